@@ -1,0 +1,1 @@
+"""The service that plays envs, for training and for evaluation."""

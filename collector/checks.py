@@ -1,0 +1,49 @@
+"""Checks what envs give before anything is made of it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from muster.core.archive import Array, Arrays
+from muster.core.errors import ConfigError
+from muster.core.settings import EnvSettings
+from muster.core.spaces import MASK, Spaces
+
+
+class Arrivals(NamedTuple):
+    """What some envs answered. One row per env."""
+
+    envs: Array
+    observation: Arrays
+    reward: Array
+    terminated: Array
+    truncated: Array
+    numbers: Array
+    """[envs, info keys]"""
+
+
+def check_declared_shapes(settings: EnvSettings, spaces: Spaces) -> None:
+    observation_shape, action_size = settings.observation_shape, settings.action_size
+    shapes = [list(space.shape) for space in spaces.observation.values()]
+    if observation_shape is not None and shapes != [observation_shape]:
+        raise ConfigError(
+            f"The config declares the observation shape {observation_shape}, but the env has {shapes[0]}."
+        )
+    action = spaces.action
+    if action_size not in (None, sum(action.choices) if action.kind == "discrete" else action.size):
+        raise ConfigError(f"The config declares the action size {action_size}, but the env has {action}.")
+
+
+def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, str]:
+    """By row, what must not reach the learner. An empty mask at an episode's end is filled in instead."""
+    faults = {}
+    for name, values in (*arrivals.observation.items(), ("reward", arrivals.reward)):
+        if values.dtype.kind == "f" and not np.abs(values).max(initial=0) < 3e38:  # false for NaN as well
+            is_sound = (np.abs(values) < 3e38).reshape(len(values), -1).all(axis=1)
+            faults |= dict.fromkeys(np.flatnonzero(~is_sound).tolist(), f"its {name!r} is NaN or infinite.")
+    if (mask := arrivals.observation.get(MASK)) is not None:
+        is_stuck = ~spaces.has_legal_action(mask)
+        is_over = arrivals.terminated | arrivals.truncated
+        mask[is_stuck & is_over] = True
+        faults |= dict.fromkeys(np.flatnonzero(is_stuck & ~is_over).tolist(), f"its {MASK} allows no action.")
+    return faults

@@ -1,0 +1,49 @@
+"""The program of an env's own process. It starts fresh, and does not import torch."""
+
+import os
+import pickle
+import random
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from muster.collector import wire
+from muster.collector.hosted import Crash, HostedEnv
+from muster.collector.manager import Reply
+from muster.core.processes import abandon, exit_with_parent, redirect_output
+
+
+def main(log: Path, parent_pid: int) -> None:
+    calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the env and its children must not touch either pipe
+    redirect_output(log)
+    exit_with_parent(parent_pid)
+
+    env = None
+    while (call := wire.receive(calls)) is not None:
+        reply: Reply
+        try:
+            name, argument = pickle.loads(call)
+            if name == "start":
+                sys.path[:], packed_factory, slot = argument
+                random.seed(slot.seed)
+                np.random.seed(slot.seed)
+                env = HostedEnv(pickle.loads(packed_factory)(), slot)
+                reply = env.start()
+            else:
+                reply = getattr(env, name)(argument)
+        except Exception as error:
+            reply = Crash.of(error)
+        with suppress(OSError):
+            wire.send(replies, wire.encode(reply))
+    try:
+        if env is not None:
+            env.close()
+    finally:
+        abandon(0)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,0 +1,204 @@
+"""A set of envs as arrays. Each is checked, and restarted alone when it fails."""
+
+import math
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from muster.collector.checks import Arrivals, check_declared_shapes, find_faults
+from muster.collector.factory import EnvFactory
+from muster.collector.hosted import Crash, Outcome, Started
+from muster.collector.inline import InlineManager
+from muster.collector.manager import Manager
+from muster.collector.processes import ProcessManager
+from muster.collector.slot import EnvMode, Slot, free_port
+from muster.core.archive import Array
+from muster.core.errors import ConfigError, Fatal
+from muster.core.seeding import derive_seed
+from muster.core.service import Desk, GaveUp
+from muster.core.spaces import Spaces
+
+_RECEIVE_SECONDS = 0.1
+_HEALTHY_STEPS = 1000
+
+
+class News(NamedTuple):
+    steps: Arrivals | None
+    resets: Arrivals | None
+    lost: list[int]
+    """Envs that failed. Whatever they were doing never happened, and each will come back as a reset."""
+
+
+class Envs:
+    """Envs are counted from 0 here. Each starts with a reset; after that the caller resets and steps them."""
+
+    spaces: Spaces
+
+    def __init__(
+        self,
+        factory: EnvFactory,
+        indices: Sequence[int],
+        mode: EnvMode,
+        *,
+        seed: int,
+        workspace: Path,
+        desk: Desk,
+        lock_step: bool = False,
+    ) -> None:
+        """`indices` are the slots' run-wide ones. With `lock_step`, `receive` waits for every env."""
+        settings = self._settings = factory.settings
+        self._manager: Manager = (
+            ProcessManager(factory, workspace / "logs") if settings.in_processes else InlineManager(factory)
+        )
+        self._indices, self._mode, self._seed = indices, mode, seed
+        self._workspace, self._desk, self._lock_step = workspace, desk, lock_step
+        self._slots: dict[int, Slot] = {}
+        self._lives = [0] * len(indices)
+        self._failures: list[list[str]] = [[] for _ in indices]
+        self._is_resetting = [True] * len(indices)
+        self._called_at = np.full(len(indices), math.inf)
+        self._early: list[tuple[int, Outcome]] = []
+        self.stream = np.zeros(len(indices), np.int64)
+        """Names each env's present life."""
+        self.step_count = np.zeros(len(indices), np.int64)
+        """Steps in that life."""
+        try:
+            self._start_all()
+        except BaseException:
+            self.close()
+            raise
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @property
+    def idle(self) -> list[int]:
+        """The envs that owe no answer."""
+        return [int(env) for env in np.flatnonzero(np.isinf(self._called_at))]
+
+    def reset(self, env: int, seed: int | None = None) -> None:
+        self._is_resetting[env], self._called_at[env] = True, time.monotonic()
+        self._manager.reset(env, seed)
+
+    def step(self, envs: Array, actions: Sequence[Any]) -> None:
+        self._called_at[envs] = time.monotonic()
+        self._manager.step(envs.tolist(), actions)
+
+    def receive(self) -> News:
+        """Whatever is ready within a moment."""
+        outcomes, lost = self._gather()
+        while self._lock_step and len(outcomes) + len(self.idle) < len(self) and not self._desk.wrap_up:
+            more_outcomes, more_lost = self._gather()
+            outcomes, lost = outcomes + more_outcomes, lost + more_lost
+        if self._lock_step:
+            outcomes.sort(key=lambda pair: pair[0])
+        resets = [pair for pair in outcomes if self._is_resetting[pair[0]]]
+        steps = [pair for pair in outcomes if not self._is_resetting[pair[0]]] if resets else outcomes
+        news = News(self._stack(steps, lost), self._stack(resets, lost), lost)
+        if news.resets is not None:
+            for env in news.resets.envs:
+                self._is_resetting[env] = False
+        if news.steps is not None:
+            self._count(news.steps)
+        return news
+
+    def describe_wait(self) -> str:
+        env = int(self._called_at.argmin())
+        if (seconds := time.monotonic() - self._called_at[env]) < 1:
+            return "stepping envs"
+        return f"env {self._indices[env]} has been in a {'reset' if self._is_resetting[env] else 'step'} for {seconds:.0f} s"
+
+    def close(self) -> None:
+        self._manager.close()
+
+    def _start_all(self) -> None:
+        for env in range(len(self)):
+            self._start(env)
+        self._desk.activity = self.describe_wait
+        started: list[tuple[int, Outcome]] = []
+        while len(started) < len(self):
+            if self._desk.wrap_up:
+                raise GaveUp("stopped starting envs")
+            started += self._gather()[0]
+        self._early = started
+
+    def _start(self, env: int) -> None:
+        index, life = self._indices[env], (self._seed, env, self._lives[env])
+        self._lives[env] += 1
+        self._slots[env] = slot = Slot(
+            index=index,
+            port=free_port(promised={slot.port for slot in self._slots.values()}),
+            seed=derive_seed(*life),
+            workdir=self._workspace / "slots" / str(index),
+            mode=self._mode,
+        )
+        self.stream[env], self.step_count[env] = derive_seed(*life, bits=63), 0
+        self._is_resetting[env], self._called_at[env] = True, time.monotonic()
+        self._manager.start(env, slot)
+
+    def _gather(self) -> tuple[list[tuple[int, Outcome]], list[int]]:
+        if self._early:
+            outcomes, self._early = self._early, []
+            return outcomes, []
+        outcomes, lost = [], []
+        for env, reply in self._manager.receive(_RECEIVE_SECONDS):
+            if isinstance(reply, Crash):
+                self._restart(env, reply)
+                lost.append(env)
+            elif isinstance(reply, Started):
+                self._check_spaces(env, reply.spaces)
+                outcomes.append((env, reply.first))
+            else:
+                outcomes.append((env, reply))
+        return outcomes, lost
+
+    def _stack(self, outcomes: list[tuple[int, Outcome]], lost: list[int]) -> Arrivals | None:
+        """The sound outcomes as arrays. The envs that gave the others are restarted, and added to `lost`."""
+        if not outcomes:
+            return None
+        envs, replies = zip(*outcomes, strict=True)
+        parts, reward, terminated, truncated, numbers = zip(*replies, strict=True)
+        arrivals = Arrivals(
+            np.array(envs),
+            dict(zip(self._part_names, map(np.array, zip(*parts, strict=True)), strict=True)),
+            np.array(reward),
+            np.array(terminated),
+            np.array(truncated),
+            np.array(numbers),
+        )
+        if faults := find_faults(arrivals, self.spaces):
+            for row, fault in faults.items():
+                self._restart(envs[row], Crash(fault))
+                lost.append(envs[row])
+            return self._stack([pair for row, pair in enumerate(outcomes) if row not in faults], lost)
+        self._called_at[arrivals.envs] = math.inf
+        return arrivals
+
+    def _count(self, steps: Arrivals) -> None:
+        self.step_count[steps.envs] += 1
+        if any(self._failures):
+            has_recovered = steps.terminated | steps.truncated | (self.step_count[steps.envs] >= _HEALTHY_STEPS)
+            for env in steps.envs[has_recovered]:
+                self._failures[env].clear()
+
+    def _restart(self, env: int, crash: Crash) -> None:
+        if crash.is_config_error:
+            raise ConfigError(crash.cause)
+        slot, failures = self._slots[env], self._failures[env]
+        moment = "in a reset" if self._is_resetting[env] else f"at step {self.step_count[env] + 1}"
+        failures.append(f"env {slot.index} (seed {slot.seed}) failed {moment}: {crash.cause}")
+        if len(failures) >= self._settings.max_failures:
+            raise Fatal(f"{failures[0]}\nThis env has now failed {len(failures)} times in a row (env.max_failures).")
+        self._desk.warn(f"{failures[-1]}\nIt is being restarted.", env_restart=True)
+        self._manager.stop(env)
+        self._start(env)
+
+    def _check_spaces(self, env: int, spaces: Spaces) -> None:
+        if not hasattr(self, "spaces"):
+            check_declared_shapes(self._settings, spaces)
+            self.spaces, self._part_names = spaces, list(spaces.stored)
+        if found := spaces.differences(self.spaces):
+            raise ConfigError(f"env {self._indices[env]} has other spaces than the first: {found}.")

@@ -1,0 +1,26 @@
+"""What an env manager does: it runs envs somewhere, and hands back their replies as they come."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from muster.collector.hosted import Crash, Outcome, Started
+from muster.collector.slot import Slot
+
+Reply = Outcome | Started | Crash
+
+
+class Manager(Protocol):
+    """An env has one call outstanding at most. Each call gets one reply, and none of them blocks."""
+
+    def start(self, env: int, slot: Slot) -> None: ...
+
+    def reset(self, env: int, seed: int | None) -> None: ...
+
+    def step(self, envs: Sequence[int], actions: Sequence[Any]) -> None: ...
+
+    def receive(self, seconds: float) -> list[tuple[int, Reply]]:
+        """The replies that are ready, spending about this long at most."""
+
+    def stop(self, env: int) -> None: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,138 @@
+"""The env manager that gives each env a process, so that it can be slow, hang or die on its own."""
+
+import functools
+import math
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from muster.collector import wire
+from muster.collector.factory import EnvFactory
+from muster.collector.hosted import Crash
+from muster.collector.manager import Reply
+from muster.collector.slot import Slot
+from muster.core.errors import ConfigError
+from muster.core.processes import child_options, describe_exit, kill_tree, last_words
+
+_START_SECONDS = 60.0
+"""Starting may take this much longer than a step may."""
+_CLOSE_SECONDS = 3.0
+_WATCH_SECONDS = 0.1
+
+
+@dataclass
+class _Child:
+    env: int
+    process: "subprocess.Popen[bytes]"
+    log: Path
+    call: str | None = None
+    """The one that it has yet to answer."""
+    deadline: float = math.inf
+
+
+class ProcessManager:
+    def __init__(self, factory: EnvFactory, logs: Path) -> None:
+        self._packed_factory = _pack(factory)
+        self._timeout = factory.settings.step_timeout_seconds or math.inf
+        self._logs = logs
+        self._children: dict[int, _Child] = {}
+        self._replies: queue.SimpleQueue[tuple[_Child, bytes]] = queue.SimpleQueue()
+        self._watched_at = 0.0
+
+    def start(self, env: int, slot: Slot) -> None:
+        log = self._logs / f"env-{slot.index}.log"
+        command = [sys.executable, "-m", "muster.collector.env_process", str(log), str(os.getpid())]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **child_options())
+        child = self._children[env] = _Child(env, process, log)
+        threading.Thread(target=self._listen, args=(child,), name=f"env {slot.index}", daemon=True).start()
+        self._call(child, "start", (sys.path, self._packed_factory, slot))
+        child.deadline += _START_SECONDS
+
+    def reset(self, env: int, seed: int | None) -> None:
+        self._call(self._children[env], "reset", seed)
+
+    def step(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
+        for env, action in zip(envs, actions, strict=True):
+            self._call(self._children[env], "step", action)
+
+    def receive(self, seconds: float) -> list[tuple[int, Reply]]:
+        replies: list[tuple[int, Reply]] = []
+        with suppress(queue.Empty):
+            while True:
+                child, data = self._replies.get(block=not replies, timeout=min(seconds, _WATCH_SECONDS))
+                if child.call is not None:
+                    child.call = None
+                    replies.append((child.env, wire.decode(data)))
+        if (now := time.monotonic()) - self._watched_at >= _WATCH_SECONDS:
+            self._watched_at = now
+            for child in self._children.values():
+                if child.call is not None and (cause := self._diagnose(child, now)):
+                    child.call = None
+                    replies.append((child.env, Crash(cause)))
+        return replies
+
+    def stop(self, env: int) -> None:
+        child = self._children.pop(env)
+        child.call = None
+        kill_tree(child.process.pid)
+        _hang_up(child)
+        child.process.wait()
+
+    def close(self) -> None:
+        """Give the envs a moment to close in their own way, then end whatever is left."""
+        deadline = time.monotonic() + _CLOSE_SECONDS
+        for child in self._children.values():
+            _hang_up(child)
+        for env, child in list(self._children.items()):
+            with suppress(subprocess.TimeoutExpired):
+                child.process.wait(max(0, deadline - time.monotonic()))
+            self.stop(env)
+
+    def _call(self, child: _Child, name: str, argument: Any) -> None:
+        assert child.process.stdin is not None
+        child.call, child.deadline = name, time.monotonic() + self._timeout
+        with suppress(OSError):  # it has died, which `receive` reports
+            wire.send(child.process.stdin, pickle.dumps((name, argument)))
+
+    def _listen(self, child: _Child) -> None:
+        assert child.process.stdout is not None
+        with child.process.stdout as pipe:
+            while (data := wire.receive(pipe)) is not None:
+                self._replies.put((child, data))
+
+    def _diagnose(self, child: _Child, now: float) -> str | None:
+        if (code := child.process.poll()) is not None:
+            return f"its process {describe_exit(code)}.{last_words(child.log)}"
+        if now > child.deadline:
+            return f"it hung: no answer to {child.call} within env.step_timeout_seconds ({self._timeout:g} s)."
+        return None
+
+
+def _hang_up(child: _Child) -> None:
+    assert child.process.stdin is not None
+    with suppress(OSError):
+        child.process.stdin.close()
+
+
+def _pack(factory: EnvFactory) -> bytes:
+    """A pickled function that gives the factory. If that won't pickle, the child runs its config file."""
+    try:
+        return bytes(cloudpickle.dumps(lambda: factory))
+    except Exception as error:
+        if factory.source is None or factory.source.path is None:
+            raise ConfigError(
+                f"env.factory cannot be sent to an env's process: {error}. Create such objects inside the "
+                "factory, or put the factory in a module or a config file."
+            ) from None
+        return pickle.dumps(functools.partial(EnvFactory.reload, factory.source, factory.settings_json))

@@ -1,0 +1,108 @@
+"""Gives a collector's tasks to its training envs or to its evaluation envs."""
+
+import random
+from contextlib import ExitStack, closing
+
+import numpy as np
+import torch
+
+from muster.collector.envs import Envs
+from muster.collector.episodes import play
+from muster.collector.factory import EnvFactory
+from muster.collector.slot import EnvMode
+from muster.collector.steps import StepsRunner
+from muster.core.errors import ConfigError
+from muster.core.messages import EpisodesTask, Played, Result, StepsTask, Task
+from muster.core.pacing import Counters
+from muster.core.seeding import derive_seed
+from muster.core.service import Assignment
+from muster.policy.actor import Actor
+from muster.policy.experiment import Experiment
+from muster.policy.snapshot import Snapshot
+
+
+class CollectorService:
+    def __init__(self, assignment: Assignment) -> None:
+        assert assignment.seat is not None
+        self._assignment, self._seat = assignment, assignment.seat
+        self._experiment = experiment = Experiment.parse(assignment.config)
+        self._seed = derive_seed(experiment.settings.seed, "envs", str(self._seat.rank), self._seat.life)
+        self._evaluation: EpisodesTask | None = None
+        self._eval_envs: Envs | None = None
+        self._steps: StepsRunner | None = None
+        self._open = ExitStack()
+        random.seed(self._seed)  # for envs that draw from the global streams
+        np.random.seed(self._seed)
+        try:
+            self._set_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def _set_up(self) -> None:
+        """Both modes act once before the collector calls itself ready, so a bad policy stops no run halfway."""
+        seat, recipe, assignment = self._seat, self._experiment.recipe, self._assignment
+        if seat.envs:
+            envs = self._build_envs("collect", seat.slots[: seat.envs])
+            actor = Actor(recipe, "collect", envs.spaces, seat.envs)
+            actor.rehearse(recipe.command(Counters(env_steps=0, version=0)))
+            self._steps = StepsRunner(self._experiment, envs, actor, assignment.exchange, assignment.desk)
+        elif seat.eval_envs:
+            envs = self._eval_envs = self._build_envs("eval", seat.slots)
+        else:
+            raise ConfigError("This collector is --eval-only, but policy.eval.every_steps is None.")
+        self.spaces = envs.spaces
+        self._eval_actor = Actor(recipe, "eval", self.spaces, max(1, seat.eval_envs))
+        self._eval_actor.rehearse({})
+
+    @property
+    def wants_task(self) -> bool:
+        return self._evaluation is None and (self._steps is None or self._steps.wants_task)
+
+    def accept(self, task: Task) -> None:
+        if isinstance(task, EpisodesTask):
+            self._evaluation = task
+        else:
+            assert isinstance(task, StepsTask) and self._steps is not None
+            self._steps.accept(task)
+
+    def work(self) -> list[Result]:
+        if self._evaluation is not None:
+            return [self._evaluate(self._evaluation)]
+        assert self._steps is not None
+        return self._steps.work()
+
+    def drop_tasks(self) -> None:
+        self._evaluation = None
+        if self._steps is not None:
+            self._steps.drop_tasks()
+
+    def close(self) -> None:
+        self._open.close()
+
+    def _evaluate(self, task: EpisodesTask) -> Played:
+        desk = self._assignment.desk
+        if self._eval_envs is None:
+            self._eval_envs = self._build_envs("eval", self._seat.slots[self._seat.envs :])
+            if found := self._eval_envs.spaces.differences(self.spaces):
+                raise ConfigError(f"env.eval_kwargs: the evaluation envs have other spaces: {found}.")
+        snapshot = Snapshot.from_bytes(self._assignment.exchange.read(task.snapshot), task.snapshot)
+        self._eval_actor.mode.state.load(snapshot.state)
+        torch.default_generator.manual_seed(task.seeds[0])
+        desk.stopwatch.lap("transfer")
+        returns, lengths = play(self._eval_actor, self._eval_envs, task.seeds, desk)
+        self._evaluation = None
+        return Played(task=task.id, returns=returns, lengths=lengths, seconds=desk.stopwatch.drain())
+
+    def _build_envs(self, mode: EnvMode, indices: range) -> Envs:
+        assignment, settings = self._assignment, self._experiment.settings
+        envs = Envs(
+            EnvFactory.of(settings.env, assignment.source),
+            indices,
+            mode,
+            seed=derive_seed(self._seed, mode),
+            workspace=assignment.workspace,
+            desk=assignment.desk,
+            lock_step=settings.system.deterministic,
+        )
+        return self._open.enter_context(closing(envs))

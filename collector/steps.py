@@ -1,0 +1,185 @@
+"""Runs steps tasks. Envs live on from task to task, and none waits for another."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from muster.collector.checks import Arrivals
+from muster.collector.envs import Envs
+from muster.collector.recorder import Recorder
+from muster.core.archive import Array, Arrays
+from muster.core.exchange import Exchange, file_name
+from muster.core.messages import Collected, Result, StepsTask
+from muster.core.service import Desk
+from muster.policy.actor import Acted, Actor
+from muster.policy.experiment import Experiment
+from muster.policy.snapshot import Snapshot
+
+REPORT_SECONDS = 10.0
+
+
+@dataclass(eq=False)
+class _Job:
+    task: StepsTask
+    serial: int
+    recorder: Recorder
+    unsent: int
+    report_at: float
+    part: int = 0
+
+
+class StepsRunner:
+    """A step belongs to the task that sent its action, so an old task may wait for a slow env while the
+    other envs have gone on to a new one."""
+
+    def __init__(self, experiment: Experiment, envs: Envs, actor: Actor, exchange: Exchange, desk: Desk) -> None:
+        recurrent = experiment.recipe.settings.model.recurrent
+        self._max_length = recurrent.sequence_length if recurrent else None
+        self._is_deterministic = experiment.settings.system.deterministic
+        self._info_keys = experiment.settings.env.info_keys
+        self._envs, self._actor, self._exchange, self._desk = envs, actor, exchange, desk
+        self._snapshot: str | None = None
+        self._jobs: list[_Job] = []
+        self._serial = 0
+        self._idle = np.zeros(0, np.int64)
+        """Envs whose observation awaits an action, the longest waiting first."""
+        self._sender = np.zeros(len(envs), np.int64)
+        """The serial of the job whose action each env is working on, or 0."""
+        self._sent: list[Arrays] = []
+        """Per env, what went with that action."""
+        self._returns, self._lengths = np.zeros(len(envs)), np.zeros(len(envs), np.int64)
+        self._ask_at = self._ask_delay = 0.0
+
+    @property
+    def wants_task(self) -> bool:
+        return not self._jobs or (not self._jobs[-1].unsent and not self._is_deterministic)
+
+    def accept(self, task: StepsTask) -> None:
+        self._serial += 1
+        recorder = Recorder(task.version, self._max_length)
+        self._jobs.append(_Job(task, self._serial, recorder, task.steps, self._next_report()))
+        self._ask_at, self._ask_delay = 0.0, 0.01
+
+    def drop_tasks(self) -> None:
+        self._jobs.clear()
+
+    def work(self) -> list[Result]:
+        desk, newest = self._desk, self._jobs[-1]
+        if newest.unsent == newest.task.steps:
+            self._begin(newest.task)
+        desk.activity = self._envs.describe_wait
+        while True:
+            if desk.wrap_up or desk.stopping:
+                return [self._report(job, done=True) for job in list(self._jobs)]
+            if newest.unsent and len(self._idle):
+                self._send(newest)
+            desk.stopwatch.lap("acting")
+            news = self._envs.receive()
+            desk.stopwatch.lap("env")
+            self._sender[news.lost] = 0  # the commander hands such a step out again
+            if news.steps is not None:
+                self._take_steps(news.steps)
+            if news.resets is not None:
+                self._take_resets(news.resets)
+
+            now = time.monotonic()
+            if due := [job for job in self._jobs if self._is_finished(job) or now >= job.report_at]:
+                return [self._report(job, done=self._is_finished(job)) for job in due]
+            if self.wants_task and len(self._idle) and now >= self._ask_at:
+                self._ask_at, self._ask_delay = now + self._ask_delay, min(2 * self._ask_delay, 1.0)
+                return []  # to ask for the next task, which the idle envs could start on
+
+    def _begin(self, task: StepsTask) -> None:
+        if task.snapshot != self._snapshot:
+            self._actor.mode.state.load(Snapshot.from_bytes(self._exchange.read(task.snapshot), task.snapshot).state)
+            self._snapshot = task.snapshot
+        torch.default_generator.manual_seed(task.seed)
+        self._desk.stopwatch.lap("transfer")
+
+    def _send(self, job: _Job) -> None:
+        envs, self._idle = self._idle[: job.unsent], self._idle[job.unsent :]
+        acted = self._actor.act(envs, job.task.command)
+        self._envs.step(envs, acted.env_action)
+        self._remember(envs, acted)
+        self._sender[envs] = job.serial
+        job.unsent -= len(envs)
+
+    def _remember(self, envs: Array, acted: Acted) -> None:
+        tables = [acted.observation, acted.record, {"action": acted.action, "memory": acted.memory}]
+        if not self._sent:
+            self._sent = [
+                {name: np.zeros((len(self._envs), *rows.shape[1:]), rows.dtype) for name, rows in table.items()}
+                for table in tables
+            ]
+        for store, table in zip(self._sent, tables, strict=True):
+            for name, rows in table.items():
+                store[name][envs] = rows
+
+    def _take_steps(self, steps: Arrivals) -> None:
+        envs, is_over = steps.envs, steps.terminated | steps.truncated
+        after = self._actor.observe(envs, steps.observation, first=False)
+        self._returns[envs] += steps.reward
+        self._lengths[envs] += 1
+        senders = self._sender[envs]
+        for job in self._jobs:
+            if len(rows := np.flatnonzero(senders == job.serial)):
+                self._record(job.recorder, steps, after, rows, is_over[rows])
+        self._sender[envs] = 0
+        for env in envs[is_over].tolist():
+            self._envs.reset(env)
+        self._idle = np.concatenate([self._idle, envs[~is_over]])
+
+    def _record(self, recorder: Recorder, steps: Arrivals, after: Arrays, rows: Array, is_over: Array) -> None:
+        envs = steps.envs[rows]
+        before, record, sent = ({name: store[envs] for name, store in table.items()} for table in self._sent)
+        recorder.add(
+            before,
+            {name: part[rows] for name, part in after.items()},
+            record,
+            stream=self._envs.stream[envs],
+            step=self._envs.step_count[envs] - 1,
+            reward=steps.reward[rows],
+            terminated=steps.terminated[rows],
+            truncated=steps.truncated[rows],
+            **sent,
+        )
+        if len(ended := envs[is_over]):
+            recorder.tally("episode_return", self._returns[ended])
+            recorder.tally("episode_length", self._lengths[ended])
+        for column, key in enumerate(self._info_keys):
+            numbers = steps.numbers[rows, column]
+            recorder.tally(f"info/{key}", numbers[np.isfinite(numbers)])
+
+    def _take_resets(self, resets: Arrivals) -> None:
+        self._actor.observe(resets.envs, resets.observation, first=True)
+        self._returns[resets.envs] = self._lengths[resets.envs] = 0
+        self._idle = np.concatenate([self._idle, resets.envs])
+
+    def _is_finished(self, job: _Job) -> bool:
+        return not job.unsent and job.serial not in self._sender
+
+    def _report(self, job: _Job, *, done: bool) -> Collected:
+        recorder, part, name = job.recorder, job.part, None
+        if (fragment := recorder.pack()) is not None:
+            name = self._exchange.write(file_name("fragments", job.task.id, part), fragment.to_bytes())
+        job.recorder = Recorder(job.task.version, self._max_length)
+        job.part, job.report_at = part + 1, self._next_report()
+        if done:
+            self._jobs.remove(job)
+        self._desk.stopwatch.lap("transfer")
+        return Collected(
+            task=job.task.id,
+            part=part,
+            done=done,
+            fragment=name,
+            steps=0 if fragment is None else fragment.steps,
+            episodes=recorder.tallies["episode_return"][1],
+            tallies=recorder.tallies,
+            seconds=self._desk.stopwatch.drain(),
+        )
+
+    def _next_report(self) -> float:
+        """Where fragments are cut must not depend on timing in a deterministic run."""
+        return float("inf") if self._is_deterministic else time.monotonic() + REPORT_SECONDS

@@ -1,0 +1,1 @@
+"""Decides what happens next. Pure: events and the time go in, tasks come out."""

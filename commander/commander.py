@@ -1,0 +1,292 @@
+"""Hands out tasks, and accepts each result once."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+from statistics import fmean
+
+from muster.commander import batches, ending, evaluations, rows
+from muster.commander.leases import Hand, Lease, Leases
+from muster.commander.ledger import Ledger, OpenBatch, Score, add_up
+from muster.commander.plan import Plan
+from muster.core import messages
+from muster.core.messages import EpisodesTask, Failure, LearnTask, Lesson, Phase, SaveTask, StepsTask, Task
+from muster.core.pacing import Counters
+from muster.core.seeding import derive_seed
+
+MAX_ERRORS = 3
+
+
+@dataclass(frozen=True)
+class Accepted:
+    """What an accepted result leaves to be written down, besides the ledger."""
+
+    lesson: Lesson | None = None
+    row: rows.Row | None = None
+    notice: str | None = None
+
+
+class Commander:
+    """Call `tick` with the time before any other method. The ledger changes in place."""
+
+    def __init__(self, plan: Plan, ledger: Ledger, now: float) -> None:
+        self.plan, self.ledger = plan, ledger
+        self.hands: dict[str, Hand] = {}
+        self.leases = Leases()
+        self._now = now
+        self._is_timing = False
+        self._interrupted_at: float | None = None
+        self._errors: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
+        self._serials = itertools.count(1)
+
+        ledger.restarts += bool(ledger.incarnations and not ledger.ended)
+        ledger.incarnations += 1
+        ledger.ended, ledger.failure, ledger.signal = False, None, None
+        if ledger.stop_reason not in ending.conditions_met(ledger, plan):
+            ledger.stop_reason = None
+        self._settle()
+
+    @property
+    def phase(self) -> Phase:
+        return "ended" if self.ledger.ended else "running" if self.ledger.stop_reason is None else "stopping"
+
+    @property
+    def collectors(self) -> list[Hand]:
+        """Those that collect for training."""
+        return [hand for hand in self.hands.values() if hand.rank is not None]
+
+    # Events
+
+    def tick(self, now: float) -> None:
+        if self._is_timing and self.ledger.stop_reason != "interrupted" and not self.ledger.ended:
+            self.ledger.seconds += now - self._now
+        self._now = now
+
+    def expire(self) -> None:
+        """End the leases that were not renewed, so that what is left of them is handed out again."""
+        for lease in self.leases:
+            if lease.deadline < self._now:
+                self.leases.end(lease)
+        self._settle()
+
+    def add(self, worker: str, hand: Hand) -> None:
+        self.hands.setdefault(worker, hand)
+
+    def remove(self, worker: str) -> None:
+        if (hand := self.hands.pop(worker, None)) is not None:
+            self.leases.end_others(hand, kept=())
+            self._settle()
+
+    def renew(self, worker: str, holding: Collection[str], *, is_complete: bool = False) -> None:
+        """Renew the named leases. If the list `is_complete`, any other was in a reply that got lost."""
+        if (hand := self.hands.get(worker)) is not None:
+            if is_complete:
+                self.leases.end_others(hand, kept=holding)
+            for task in hand.leases.keys() & set(holding):
+                hand.leases[task].deadline = self._now + self.plan.lease_seconds
+
+    def interrupt(self, signal: int | None) -> None:
+        if self._interrupted_at is None and not self.ledger.ended:
+            self._interrupted_at = self._now
+            if self.ledger.stop_reason is None:
+                self.ledger.stop_reason, self.ledger.signal = "interrupted", signal
+            self._settle()
+
+    def fail(self, failure: Failure) -> None:
+        if not self.ledger.ended:
+            self.ledger.stop_reason, self.ledger.failure = "failed", failure
+            self._settle()
+
+    def accept(self, worker: str, result: messages.Result) -> Accepted | None:
+        """None for a result that is late, repeated, or not an answer to its task."""
+        lease = self.leases.get(result.task)
+        if lease is None or lease.hand is not self.hands.get(worker) or self.ledger.ended:
+            return None
+        match lease.task, result:
+            case _, messages.Failed():
+                accepted = self._failed(lease, result)
+            case _ if result.part < lease.next_part:
+                return None
+            case StepsTask(), messages.Collected() if result.steps <= lease.steps_left:
+                accepted = self._collected(lease, result)
+            case LearnTask() as task, messages.Learned() if result.done:
+                accepted = self._learned(task.lesson, result)
+            case LearnTask() | SaveTask(), messages.Saved() if result.checkpoint.version <= self.ledger.version:
+                accepted = self._saved(result.checkpoint)
+            case EpisodesTask() as task, messages.Played() if result.done:
+                evaluations.record(self.ledger, Score(version=task.version, mean_return=fmean(result.returns)))
+                accepted = Accepted(row=rows.eval_row(self.ledger, task, result))
+            case _:
+                return None
+        role = "evaluator" if lease.task.kind == "episodes" else lease.hand.role
+        add_up(self.ledger.phase_seconds, result.seconds, prefix=f"{role}/")
+        lease.next_part = result.part + 1
+        if result.done or (lease.task.kind == "steps" and not lease.steps_left):
+            self.leases.end(lease)
+        self._settle()
+        return accepted
+
+    def _collected(self, lease: Lease, result: messages.Collected) -> Accepted:
+        batch = next(batch for batch in self.ledger.batches if batch.number == lease.subject)
+        batches.credit(batch, lease.hand, result)
+        lease.steps_left -= result.steps
+        self.ledger.env_steps += result.steps
+        self.ledger.episodes += result.episodes
+        return Accepted()
+
+    def _learned(self, lesson: Lesson, result: messages.Learned) -> Accepted:
+        ledger = self.ledger
+        ledger.version, ledger.snapshots[lesson.version] = lesson.version, result.snapshot
+        ledger.updates += result.updates
+        ledger.last_updates, ledger.learned_seconds = result.updates, ledger.seconds
+        if result.checkpoint is not None:
+            self._saved(result.checkpoint)
+        if lesson.version == 0:
+            return Accepted()
+        batch = ledger.batches.pop(0)
+        ledger.learned_steps += batch.size
+        ledger.dropped_steps += sum(batch.fragments.get(name, 0) for name in result.dropped)
+        row = rows.learn_row(ledger, batch, lesson, result)
+        ledger.episode_return = row.get("episode_return", ledger.episode_return)
+        evaluations.consider(ledger, self.plan)
+        used = [name for name in lesson.fragments if name not in result.dropped]
+        return Accepted(lesson=lesson.model_copy(update={"fragments": used}), row=row)
+
+    def _saved(self, checkpoint: messages.Checkpoint) -> Accepted:
+        """A learner that saves an earlier version than we list has fallen back past those, as damaged."""
+        ledger = self.ledger
+        older = [known for known in ledger.checkpoints if known.version < checkpoint.version]
+        ledger.checkpoints = [checkpoint, *older][: self.plan.settings.checkpoint.keep]
+        ledger.checkpoint_seconds, ledger.checkpoint_updates = ledger.seconds, ledger.updates
+        return Accepted()
+
+    def _failed(self, lease: Lease, result: messages.Failed) -> Accepted:
+        errors = self._errors[lease.task.kind, lease.subject]
+        errors.append(f"{lease.hand.name}: {result.error}")
+        if len(errors) >= MAX_ERRORS:
+            self.fail(Failure(cause=f"{errors[0]}\nThe same {lease.task.kind} task failed {MAX_ERRORS} times."))
+            return Accepted()
+        return Accepted(notice=f"{errors[-1].splitlines()[0]} (the {lease.task.kind} task is handed out again)")
+
+    def _settle(self) -> None:
+        """Draw the consequences of the last event."""
+        ledger, plan = self.ledger, self.plan
+        if ledger.stop_reason is None:
+            ledger.stop_reason = next(iter(ending.conditions_met(ledger, plan)), None)
+        if ledger.stop_reason is None:
+            batches.open_batches(ledger, plan)
+        else:
+            has_learner = any(hand.role == "learner" for hand in self.hands.values())
+            is_learning = ending.may_learn(ledger, plan) or self.leases.of_kind("learn")
+            if ledger.stop_reason in ending.BUDGETS and not is_learning:
+                evaluations.consider(ledger, plan, is_last=True)
+            since = None if self._interrupted_at is None else self._now - self._interrupted_at
+            ledger.ended |= ending.is_over(ledger, plan, self.leases, has_learner, since)
+        needed = {*ledger.evaluations_due, *(batch.version for batch in ledger.batches)}
+        needed |= {*range(ledger.version - plan.pacing.max_lag, ledger.version + 1)}
+        needed |= {ledger.best_score.version} if ledger.best_score else set()
+        ledger.snapshots = {version: name for version, name in ledger.snapshots.items() if version in needed}
+
+    # Tasks
+
+    def next_task(self, worker: str) -> Task | None:
+        hand = self.hands.get(worker)
+        if hand is None or self.ledger.ended:
+            return None
+        if hand.role == "learner":
+            return self._learner_task(hand)
+        if self._should_evaluate(hand):
+            return None if hand.leases else self._evaluation_task(hand)
+        return self._steps_task(hand)
+
+    def _learner_task(self, hand: Hand) -> Task | None:
+        ledger = self.ledger
+        if self.leases.of_kind("learn", "save"):
+            return None
+        if ending.may_learn(ledger, self.plan):
+            task = LearnTask(id=self._new_id(), lesson=self._next_lesson(), checkpoint=self._is_checkpoint_due())
+            return self._grant(task, hand, ledger.version + 1)
+        if ledger.stop_reason is not None and ending.is_unsaved(ledger):
+            return self._grant(SaveTask(id=self._new_id(), version=ledger.version), hand, ledger.version)
+        return None
+
+    def _next_lesson(self) -> Lesson:
+        """It depends on the ledger alone, so a task that is handed out again is the same task."""
+        version = self.ledger.version + 1
+        seed = derive_seed(self.plan.settings.seed, "learn", version)
+        if version == 0:
+            return Lesson(version=0, env_steps=0, fragments=[], command={}, seed=seed)
+        batch = self.ledger.batches[0]
+        return Lesson(
+            version=version,
+            env_steps=batch.env_steps + batch.size,
+            fragments=list(batch.fragments),
+            command=self._command(batch),
+            seed=seed,
+        )
+
+    def _is_checkpoint_due(self) -> bool:
+        ledger, every = self.ledger, self.plan.settings.checkpoint
+        seconds = ledger.seconds - ledger.checkpoint_seconds
+        updates = ledger.updates + ledger.last_updates - ledger.checkpoint_updates
+        return (
+            not ledger.checkpoints
+            or (every.every_seconds is not None and seconds >= every.every_seconds)
+            or (every.every_updates is not None and updates >= every.every_updates)
+        )
+
+    def _should_evaluate(self, hand: Hand) -> bool:
+        """A training collector evaluates only where there is no evaluation-only one."""
+        return (
+            bool(self.ledger.evaluations_due)
+            and self.ledger.stop_reason in (None, *ending.BUDGETS)
+            and not self.leases.of_kind("episodes")
+            and (hand.rank is None or not any(other.seat and other.rank is None for other in self.hands.values()))
+        )
+
+    def _evaluation_task(self, hand: Hand) -> Task:
+        ledger = self.ledger
+        version = ledger.evaluations_due[0]
+        task = EpisodesTask(
+            id=self._new_id(),
+            snapshot=ledger.snapshots[version],
+            version=version,
+            seeds=evaluations.seeds(self.plan),
+        )
+        return self._grant(task, hand, version)
+
+    def _steps_task(self, hand: Hand) -> Task | None:
+        if hand.rank is None or self.ledger.stop_reason is not None:
+            return None
+        for batch in self.ledger.batches:
+            if batch.missing and (steps := self._share(batch, hand, hand.rank)) > 0:
+                turn = (batch.number, hand.rank, batch.steps_by_rank.get(hand.rank, 0), len(hand.leases))
+                task = StepsTask(
+                    id=self._new_id(),
+                    snapshot=self.ledger.snapshots[batch.version],
+                    version=batch.version,
+                    steps=steps,
+                    command=self._command(batch),
+                    seed=derive_seed(self.plan.settings.seed, "collect", *turn),
+                )
+                self._is_timing, hand.version = True, batch.version
+                return self._grant(task, hand, batch.number, steps)
+        return None
+
+    def _share(self, batch: OpenBatch, hand: Hand, rank: int) -> int:
+        leased = sum(lease.steps_left for lease in self.leases.of_kind("steps") if lease.subject == batch.number)
+        unassigned, system = batch.missing - leased, self.plan.settings.system
+        if system.deterministic:
+            return 0 if hand.leases else min(unassigned, batches.equal_share(batch, rank, system.collectors))
+        return batches.share_by_speed(batch, unassigned, hand, self.collectors) if unassigned else 0
+
+    def _command(self, batch: OpenBatch) -> messages.Command:
+        return self.plan.command(Counters(env_steps=batch.env_steps, version=batch.number - 1))
+
+    def _new_id(self) -> str:
+        return f"{self.ledger.incarnations}.{next(self._serials)}"
+
+    def _grant(self, task: Task, hand: Hand, subject: int, steps: int = 0) -> Task:
+        self.leases.grant(Lease(task, hand, subject, self._now + self.plan.lease_seconds, steps))
+        return task

@@ -1,0 +1,57 @@
+"""When a run stops, and what it still finishes before it ends."""
+
+from muster.commander.leases import Leases
+from muster.commander.ledger import Ledger
+from muster.commander.plan import Plan
+from muster.core.status import StopReason
+
+BUDGETS = ("env_steps", "episodes", "seconds")
+
+INTERRUPT_SECONDS = 4.0
+"""How long an interrupted run waits for reports. The journal has all that was accepted, either way."""
+SAVE_SECONDS = 30.0
+"""How long it waits for a checkpoint that is being written."""
+
+
+def conditions_met(ledger: Ledger, plan: Plan) -> list[StopReason]:
+    stop, episodes = plan.settings.stop, ledger.episodes
+    if plan.settings.system.deterministic:  # how far collecting has run ahead is a matter of timing
+        episodes -= sum(batch.episodes for batch in ledger.batches)
+    reached: dict[StopReason, float | None] = {
+        "eval_return": ledger.best_score.mean_return if ledger.best_score else None,
+        "env_steps": ledger.learned_steps,
+        "episodes": episodes,
+        "seconds": ledger.seconds,
+    }
+    return [
+        reason
+        for reason, value in reached.items()
+        if value is not None and getattr(stop, reason) is not None and value >= getattr(stop, reason)
+    ]
+
+
+def may_learn(ledger: Ledger, plan: Plan) -> bool:
+    """Whether the next version can be made now."""
+    is_deterministic = plan.settings.system.deterministic
+    if ledger.stop_reason is not None and (ledger.stop_reason != "episodes" or is_deterministic):
+        return False
+    if is_deterministic and ledger.evaluations_due:  # so that a score always arrives at the same version
+        return False
+    if ledger.version < 0:
+        return ledger.spaces is not None
+    return bool(ledger.batches) and not ledger.batches[0].missing
+
+
+def is_unsaved(ledger: Ledger) -> bool:
+    return ledger.version >= 0 and ledger.checkpoints[0].version != ledger.version
+
+
+def is_over(ledger: Ledger, plan: Plan, leases: Leases, has_learner: bool, interrupted_for: float | None) -> bool:
+    if ledger.stop_reason in (None, "failed"):
+        return ledger.stop_reason is not None
+    is_saving = bool(leases.of_kind("learn", "save")) or (has_learner and is_unsaved(ledger))
+    if interrupted_for is not None:
+        limit = SAVE_SECONDS if leases.of_kind("save") else INTERRUPT_SECONDS
+        return interrupted_for >= limit or not (is_saving or leases.of_kind("steps"))
+    is_evaluating = ledger.stop_reason in BUDGETS and bool(ledger.evaluations_due)
+    return not (is_saving or is_evaluating or may_learn(ledger, plan))

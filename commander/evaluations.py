@@ -1,0 +1,31 @@
+"""Which versions are evaluated, and which of them is best."""
+
+from muster.commander.ledger import Ledger, Score
+from muster.commander.plan import Plan
+from muster.core.seeding import derive_seed
+
+
+def seeds(plan: Plan) -> list[int]:
+    """The same for every evaluation of a run, so that scores compare."""
+    first = derive_seed(plan.settings.seed, "evaluation", bits=30)
+    return list(range(first, first + plan.eval_episodes))
+
+
+def consider(ledger: Ledger, plan: Plan, *, is_last: bool = False) -> None:
+    """Queue the newest version if it is due. It takes the place of one that was waiting."""
+    every = plan.eval_every_steps
+    if every is None or ledger.version < 0:
+        return
+    is_due = is_last or ledger.learned_steps // every > ledger.evaluated_steps // every
+    is_scored = ledger.last_score is not None and ledger.last_score.version == ledger.version
+    if is_due and not is_scored and ledger.version not in ledger.evaluations_due:
+        ledger.evaluations_due[1:] = [ledger.version]
+        ledger.evaluated_steps = ledger.learned_steps
+
+
+def record(ledger: Ledger, score: Score) -> None:
+    """A tie goes to the later version, which has had more training."""
+    ledger.evaluations_due.remove(score.version)
+    ledger.last_score = score
+    if ledger.best_score is None or score.mean_return >= ledger.best_score.mean_return:
+        ledger.best_score = score

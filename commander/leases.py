@@ -1,0 +1,59 @@
+"""Who holds which task, and until when."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from muster.core.messages import Role, Seat, Task
+
+
+@dataclass
+class Hand:
+    """A worker that is ready for tasks."""
+
+    name: str
+    role: Role
+    seat: Seat | None
+    steps_per_second: float | None = None
+    version: int | None = None
+    """The last that it was given to act with."""
+    leases: dict[str, "Lease"] = field(default_factory=dict)
+
+    @property
+    def rank(self) -> int | None:
+        """None for all but training collectors."""
+        return self.seat.rank if self.seat else None
+
+
+@dataclass
+class Lease:
+    task: Task
+    hand: Hand
+    subject: int
+    """The batch that a steps task belongs to, or the version that any other task is about."""
+    deadline: float
+    steps_left: int = 0
+    next_part: int = 0
+
+
+class Leases:
+    def __init__(self) -> None:
+        self._by_task: dict[str, Lease] = {}
+
+    def __iter__(self) -> Iterator[Lease]:
+        return iter(list(self._by_task.values()))
+
+    def get(self, task: str) -> Lease | None:
+        return self._by_task.get(task)
+
+    def of_kind(self, *kinds: str) -> list[Lease]:
+        return [lease for lease in self._by_task.values() if lease.task.kind in kinds]
+
+    def grant(self, lease: Lease) -> None:
+        self._by_task[lease.task.id] = lease.hand.leases[lease.task.id] = lease
+
+    def end(self, lease: Lease) -> None:
+        del self._by_task[lease.task.id], lease.hand.leases[lease.task.id]
+
+    def end_others(self, hand: Hand, kept: Collection[str]) -> None:
+        for task in hand.leases.keys() - set(kept):
+            self.end(hand.leases[task])

@@ -1,0 +1,87 @@
+"""All that a run has accepted so far. The journal stores it, and a new commander carries on from it."""
+
+from collections.abc import Mapping
+
+from pydantic import BaseModel, Field
+
+from muster.core.messages import Checkpoint, Failure
+from muster.core.spaces import Spaces
+from muster.core.status import StopReason
+
+
+class OpenBatch(BaseModel):
+    """A batch that is being collected, or waits for the learner."""
+
+    number: int
+    """Also the version that learning from it makes."""
+    env_steps: int
+    """In all the batches before it."""
+    size: int
+    version: int
+    """The version that collects it."""
+    fragments: dict[str, int] = Field(default_factory=dict)
+    """The accepted ones, each with its steps."""
+    steps_by_rank: dict[int, int] = Field(default_factory=dict)
+    episodes: int = 0
+    tallies: dict[str, tuple[float, int]] = Field(default_factory=dict)
+    seconds: dict[str, float] = Field(default_factory=dict)
+
+    @property
+    def missing(self) -> int:
+        return self.size - sum(self.steps_by_rank.values())
+
+
+class Score(BaseModel):
+    version: int
+    mean_return: float
+
+
+class Ledger(BaseModel):
+    run: str
+    incarnations: int = 0
+    """How often a coordinator has started on this run. Task ids begin with it, so none is used twice."""
+    spaces: Spaces | None = None
+    lives: dict[int, int] = Field(default_factory=dict)
+    """How often each collector rank has been given out."""
+
+    version: int = -1
+    snapshots: dict[int, str] = Field(default_factory=dict)
+    """The file of each version that is still needed."""
+    batches: list[OpenBatch] = Field(default_factory=list)
+    checkpoints: list[Checkpoint] = Field(default_factory=list)
+    """Newest first."""
+    checkpoint_seconds: float = 0
+    checkpoint_updates: int = 0
+    last_updates: int = 0
+    """Gradient steps in the latest learn task."""
+
+    evaluations_due: list[int] = Field(default_factory=list)
+    """The version being evaluated, and at most one that waits."""
+    evaluated_steps: int = 0
+    """`learned_steps` when the last evaluation fell due."""
+    last_score: Score | None = None
+    best_score: Score | None = None
+    episode_return: float | None = None
+
+    env_steps: int = 0
+    learned_steps: int = 0
+    dropped_steps: int = 0
+    episodes: int = 0
+    updates: int = 0
+    restarts: int = 0
+    env_restarts: int = 0
+    seconds: float = 0
+    """Since the first collect task, not counting any time without a coordinator."""
+    learned_seconds: float = 0
+    """`seconds` at the last learn result."""
+    phase_seconds: dict[str, float] = Field(default_factory=dict)
+
+    stop_reason: StopReason | None = None
+    failure: Failure | None = None
+    signal: int | None = None
+    ended: bool = False
+
+
+def add_up(totals: dict[str, float], amounts: Mapping[str, float], prefix: str = "") -> None:
+    for name, amount in amounts.items():
+        totals[prefix + name] = totals.get(prefix + name, 0.0) + amount

@@ -1,0 +1,71 @@
+"""The coordinator's HTTP routes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from flask import Flask, Response, abort, jsonify, request, send_file
+from pydantic import BaseModel, ValidationError
+
+from muster.coordinator.coordinator import Coordinator
+from muster.coordinator.roster import Refused
+from muster.coordinator.store import BadTransfer
+from muster.core import messages
+from muster.core.server import guarded_app
+
+_STATUS_CODES = {BadTransfer: 400, FileNotFoundError: 404, Refused: 409, messages.Forgotten: 410}
+
+
+def create_app(coordinator: Coordinator, token: str, on_join: Callable[[], None] = lambda: None) -> Flask:
+    app = guarded_app(__name__, lambda: token)
+
+    def join(message: messages.Join) -> messages.Welcome:
+        welcome = coordinator.join(message)
+        on_join()
+        return welcome
+
+    posts: dict[str, tuple[type[BaseModel], Callable[[Any], BaseModel]]] = {
+        "join": (messages.Join, join),
+        "ready": (messages.Ready, coordinator.ready),
+        "poll": (messages.Poll, coordinator.poll),
+        "heartbeat": (messages.Heartbeat, coordinator.heartbeat),
+        "recovery": (messages.FromWorker, coordinator.recovery),
+        "leave": (messages.Leave, coordinator.leave),
+        "stop": (messages.Stop, coordinator.stop),
+    }
+
+    @app.post(f"/v1/<any({', '.join(posts)}):route>")
+    def post(route: str) -> Response:
+        message_type, handle = posts[route]
+        try:
+            message = message_type.model_validate_json(request.get_data())
+        except ValidationError as error:
+            problems = (f"{'.'.join(map(str, p['loc'])) or 'body'}: {p['msg']}" for p in error.errors()[:5])
+            abort(400, "; ".join(problems))
+        return _reply(handle(message))
+
+    @app.get("/v1/status")
+    def status() -> Response:
+        return _reply(coordinator.status())
+
+    @app.get("/v1/files/<path:name>")
+    def download(name: str) -> Response:
+        return send_file(coordinator.store.path(name), "application/octet-stream", conditional=False, etag=False)
+
+    @app.put("/v1/files/<path:name>")
+    def upload(name: str) -> Response:
+        chunk = request.get_data()
+        offset, size = request.args.get("offset", 0, int), request.args.get("size", len(chunk), int)
+        coordinator.receive(name, offset, size, chunk)
+        return jsonify(ok=True)
+
+    def refuse(error: Exception) -> tuple[Response, int]:
+        code = next(code for kind, code in _STATUS_CODES.items() if isinstance(error, kind))
+        return jsonify(error="There is no such file." if code == 404 else str(error)), code
+
+    for kind in _STATUS_CODES:
+        app.register_error_handler(kind, refuse)
+    return app
+
+
+def _reply(message: BaseModel) -> Response:
+    return Response(message.model_dump_json(), mimetype="application/json")

@@ -1,0 +1,313 @@
+"""Answers workers: passes what they say to the commander, and journals it before replying."""
+
+import itertools
+import logging
+import math
+import os
+import socket
+import sqlite3
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from secrets import token_hex
+
+from muster.commander.batches import thin_batch_warning
+from muster.commander.commander import Accepted, Commander
+from muster.commander.leases import Hand
+from muster.commander.plan import Plan
+from muster.coordinator import report
+from muster.coordinator.metrics import Metrics
+from muster.coordinator.opening import open_run
+from muster.coordinator.roster import Member, Refused, Roster
+from muster.coordinator.store import BadTransfer, Store
+from muster.core import messages
+from muster.core.errors import explain
+from muster.core.exchange import task_of
+from muster.core.folder import RunFolder
+from muster.core.messages import Dispatch, Failure, Forgotten, Task
+from muster.core.status import Notice, Status
+from muster.policy.experiment import Experiment
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Parked:
+    """A poll that waits for a task."""
+
+    woken: threading.Event = field(default_factory=threading.Event)
+    task: Task | None = None
+
+
+class Coordinator:
+    """A `Link`. Any thread may call it."""
+
+    def __init__(self, experiment: Experiment, folder: RunFolder, *, resume: bool, is_serial: bool = False) -> None:
+        """Workers of a serial run cannot be lost, and may sit in a debugger for as long as they like."""
+        settings, recipe = experiment.settings, experiment.recipe
+        evaluation = recipe.settings.eval
+        self.experiment, self.folder = experiment, folder
+        self.incarnation = token_hex(6)
+        self.ended = threading.Event()
+        self._journal, self.ledger = open_run(folder, experiment.json, resume=resume)
+        self._plan = Plan(
+            settings,
+            recipe.pacing,
+            recipe.command,
+            evaluation.episodes,
+            evaluation.every_steps,
+            lease_seconds=math.inf if is_serial else settings.system.heartbeat_timeout_seconds,
+        )
+        self._commander = Commander(self._plan, self.ledger, time.monotonic())
+        self._journal.commit(self.ledger, config=experiment.json)
+        self._roster = Roster(self.ledger, settings.system, experiment.eval_envs if evaluation.every_steps else 0)
+        self._metrics = Metrics(folder, self.ledger.incarnations)
+        self.store = Store(folder)
+        self._lock = threading.RLock()
+        self._parked: dict[str, _Parked] = {}
+        self._notices: deque[Notice] = deque(maxlen=50)
+        self._notice_ids = itertools.count()
+        self._warned_of_thin_batch = False
+        self.is_journalling = True
+        """False once a commit has failed. The ledger is then ahead of the journal, and no file may go."""
+
+    # What workers call
+
+    def join(self, message: messages.Join) -> messages.Welcome:
+        with self._event() as now:
+            self._roster.check(message)
+            if (namesake := self._roster.named(message.name)) is not None:
+                is_restart = namesake.join.pid != message.pid
+                self._drop(namesake, "was restarted" if is_restart else None)
+            member = self._roster.admit(message, now)
+            log.info("%s joined.", member.label)
+            self._commit()
+            return messages.Welcome(
+                worker=member.id,
+                run=self.ledger.run,
+                incarnation=self.incarnation,
+                config=self.experiment.json,
+                folder=str(self.folder.path),
+                seat=member.seat,
+                phase=self._commander.phase,
+            )
+
+    def ready(self, message: messages.Ready) -> Dispatch:
+        with self._event() as now:
+            member = self._roster.seen(message.worker, now)
+            if member.join.role == "collector":
+                self._check_spaces(member, message)
+            member.transport = message.transport
+            self._commander.add(member.id, Hand(member.label, member.join.role, member.seat))
+            if not self._warned_of_thin_batch and (
+                warning := thin_batch_warning(self._plan, self._commander.collectors)
+            ):
+                self._warned_of_thin_batch = True
+                self.notice(warning)
+            return Dispatch(phase=self._commander.phase)
+
+    def heartbeat(self, message: messages.Heartbeat) -> Dispatch:
+        with self._lock:
+            self._commander.tick(now := time.monotonic())
+            self._hear(message, now)
+            self._commander.renew(message.worker, message.holding)
+            return Dispatch(phase=self._commander.phase)
+
+    def poll(self, message: messages.Poll) -> Dispatch:
+        parked = _Parked()
+        with self._event() as now:
+            member = self._hear(message, now)
+            if message.serial < member.serial:  # overtaken on its way here: nobody waits for this reply
+                return Dispatch(phase=self._commander.phase)
+            member.serial = message.serial
+            self._wake(member.id)
+            for result in message.results:
+                if (accepted := self._commander.accept(member.id, result)) is not None:
+                    self._commit(accepted)
+            self._commander.renew(member.id, message.holding, is_complete=True)
+            if message.wants_task:
+                self._parked[member.id] = parked
+        if message.wants_task:
+            parked.woken.wait(message.wait_seconds)
+        with self._lock:
+            if self._parked.get(member.id) is parked:
+                del self._parked[member.id]
+            return Dispatch(phase=self._commander.phase, task=parked.task)
+
+    def recovery(self, message: messages.FromWorker) -> messages.Recovery:
+        with self._lock:
+            self._roster.seen(message.worker, time.monotonic())
+            if self.ledger.spaces is None:
+                raise Refused("there is nothing to recover before the first collector is ready.")
+            return messages.Recovery(
+                spaces=self.ledger.spaces,
+                checkpoints=self.ledger.checkpoints,
+                lessons=self._journal.lessons(),
+            )
+
+    def leave(self, message: messages.Leave) -> Dispatch:
+        with self._event() as now:
+            member, failure = self._hear(message, now), message.failure
+            if failure is not None:
+                cause = f"{member.label}: {failure.cause}"
+                if failure.fatal or (member.join.role == "collector" and self.ledger.spaces is None):
+                    self._commander.fail(failure.model_copy(update={"cause": cause}))
+                else:
+                    self.notice(cause)
+            self._drop(member, None)
+            return Dispatch(phase=self._commander.phase)
+
+    def download(self, name: str) -> bytes:
+        return self.store.path(name).read_bytes()
+
+    def upload(self, name: str, data: bytes) -> None:
+        self.receive(name, 0, len(data), data)
+
+    def receive(self, name: str, offset: int, size: int, chunk: bytes) -> None:
+        self.store.path(name)
+        if self._commander.leases.get(task_of(name)) is None:
+            raise Forgotten(f"Nobody holds the task that {name} belongs to.")
+        try:
+            self.store.receive(name, offset, size, chunk)
+        except OSError as error:
+            self.fail(error)
+            raise BadTransfer(f"The coordinator cannot store {name}: {error}") from None
+
+    # What the run's owner calls
+
+    def stop(self, message: messages.Stop) -> Dispatch:
+        with self._event():
+            if message.failure is None:
+                self._commander.interrupt(message.signal)
+            else:
+                self._commander.fail(message.failure)
+            return Dispatch(phase=self._commander.phase)
+
+    def fail(self, error: Exception) -> None:
+        is_disk = isinstance(error, OSError | sqlite3.Error)
+        cause = f"cannot write to {self.folder.path}: {error}. Mend that, then --resume." if is_disk else explain(error)
+        with self._lock:
+            self.ledger.ended = self.ledger.failure is not None  # even a run that has ended can fail to be saved
+            self._commander.fail(Failure(cause=f"coordinator: {cause}"))
+            self.ended.set()
+
+    def status(self) -> Status:
+        with self._lock:
+            commander, roster, ledger = self._commander, self._roster, self.ledger
+            return Status(
+                **dict(report.summarize(commander, self.folder)),
+                run=ledger.run,
+                incarnation=self.incarnation,
+                host=socket.gethostname(),
+                pid=os.getpid(),
+                phase=commander.phase,
+                waiting_for=report.waiting_for(commander, roster),
+                progress=report.progress(commander),
+                episode_return=ledger.episode_return,
+                eval_return=ledger.last_score.mean_return if ledger.last_score else None,
+                workers=[report.describe_worker(member, commander, roster) for member in roster.members.values()],
+                notices=list(self._notices),
+            )
+
+    def notice(self, text: str) -> None:
+        log.info("%s", text)
+        self._notices.append(Notice(id=f"{self.incarnation}.{next(self._notice_ids)}", text=text))
+
+    def tick(self) -> None:
+        """Let time pass: silent workers are dropped, and their tasks handed out again."""
+        with self._event() as now:
+            for member in list(self._roster.members.values()):
+                if (silence := now - member.last_seen) > self._plan.lease_seconds:
+                    self._drop(member, f"has been silent for {silence:.0f} s, so its tasks go to others")
+            self._commander.expire()
+            self._commit()
+            self._metrics.flush()
+
+    def needed_files(self, *, with_lessons: bool) -> tuple[set[str], set[str]]:
+        """The files that the run still needs, and the tasks that may be writing more."""
+        with self._lock:
+            ledger = self.ledger
+            names = {
+                *ledger.snapshots.values(),
+                *(name for saved in ledger.checkpoints for name in saved.files),
+            }
+            if with_lessons:
+                names |= {name for source in (*ledger.batches, *self._journal.lessons()) for name in source.fragments}
+            return names, set() if ledger.ended else {lease.task.id for lease in self._commander.leases}
+
+    @property
+    def worker_count(self) -> int:
+        return len(self._roster.members)
+
+    def close(self) -> None:
+        with self._lock:
+            self.is_journalling = False
+            self._journal.close()
+            self._metrics.close()
+
+    # Inside the lock
+
+    @contextmanager
+    def _event(self) -> Iterator[float]:
+        """Anything that happens may make a task ready for a parked poll, or end the run."""
+        with self._lock:
+            self._commander.tick(now := time.monotonic())
+            yield now
+            try:
+                for worker, parked in list(self._parked.items()):
+                    parked.task = self._commander.next_task(worker)
+                    if parked.task is not None:
+                        self._wake(worker)
+            except Exception as error:  # command mode may be the user's own code
+                self.fail(error)
+            if self.ledger.ended:
+                self.ended.set()
+                for worker in list(self._parked):
+                    self._wake(worker)
+
+    def _wake(self, worker: str) -> None:
+        if (parked := self._parked.pop(worker, None)) is not None:
+            parked.woken.set()
+
+    def _hear(self, message: messages.Heartbeat, now: float) -> Member:
+        member = self._roster.seen(message.worker, now)
+        member.activity = message.activity
+        self.ledger.env_restarts += message.env_restarts
+        for text in message.notices:
+            self.notice(f"{member.label}: {text}")
+        return member
+
+    def _check_spaces(self, member: Member, message: messages.Ready) -> None:
+        if message.spaces is None:
+            raise Refused("a collector must report its env's spaces.")
+        if self.ledger.spaces is None:
+            self.ledger.spaces = message.spaces
+            self._commit()
+        elif found := message.spaces.differences(self.ledger.spaces):
+            raise Refused(f"the env's spaces on {member.join.host} are not the run's: {found}.")
+
+    def _drop(self, member: Member, loss: str | None) -> None:
+        del self._roster.members[member.id]
+        self._commander.remove(member.id)
+        self._wake(member.id)
+        if loss is not None and not self.ledger.ended:
+            self.ledger.restarts += 1
+            self._roster.losses[member.join.name] += 1
+            self.notice(f"{member.label} {loss}.")
+
+    def _commit(self, accepted: Accepted | None = None) -> None:
+        accepted = accepted or Accepted()
+        if not self.is_journalling:
+            return
+        try:
+            self._journal.commit(self.ledger, accepted.lesson)
+            if accepted.row is not None:
+                self._metrics.write(accepted.row)
+        except (OSError, sqlite3.Error) as error:
+            self.is_journalling = False
+            self.fail(error)
+        if accepted.notice is not None:
+            self.notice(accepted.notice)

@@ -1,0 +1,64 @@
+"""The run's durable record: the config, the ledger, and the lessons since the oldest checkpoint."""
+
+import json
+import sqlite3
+from pathlib import Path
+
+from muster.commander.ledger import Ledger
+from muster.core.code import Json
+from muster.core.errors import ConfigError, MusterError
+from muster.core.messages import Lesson
+
+FORMAT_VERSION = 1
+
+_SCHEMA = f"""
+CREATE TABLE IF NOT EXISTS state (name TEXT PRIMARY KEY, json TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS lessons (version INTEGER PRIMARY KEY, json TEXT NOT NULL);
+PRAGMA user_version = {FORMAT_VERSION};
+"""
+
+
+class Journal:
+    """Only the coordinator opens it, and it holds the lock until it exits.
+
+    With that lock SQLite's write-ahead log needs no shared memory, which is what allows a network disk.
+    A commit survives the death of the process. After a power cut the last few may be gone.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._database = sqlite3.connect(path, timeout=1, check_same_thread=False)
+        try:
+            self._database.execute("PRAGMA locking_mode = EXCLUSIVE")
+            self._database.execute("PRAGMA journal_mode = WAL")
+            self._database.execute("PRAGMA synchronous = NORMAL")
+            (version,) = self._database.execute("PRAGMA user_version").fetchone()
+            if version > FORMAT_VERSION:
+                raise MusterError(f"{path} has journal format {version}. Upgrade Muster to open it.")
+            self._database.executescript(_SCHEMA)
+        except sqlite3.DatabaseError as error:
+            self._database.close()
+            if "locked" in str(error):
+                raise ConfigError(f"Another coordinator is running in {path.parent}.") from None
+            raise MusterError(f"Cannot open the journal {path}: {error}.") from None
+
+    def read(self) -> tuple[Json, Ledger] | None:
+        state = dict(self._database.execute("SELECT name, json FROM state"))
+        return (json.loads(state["config"]), Ledger.model_validate_json(state["ledger"])) if state else None
+
+    def commit(self, ledger: Ledger, lesson: Lesson | None = None, config: Json | None = None) -> None:
+        put = "INSERT OR REPLACE INTO {} VALUES (?, ?)".format
+        with self._database as database:
+            database.execute(put("state"), ("ledger", ledger.model_dump_json()))
+            if config is not None:
+                database.execute(put("state"), ("config", json.dumps(config)))
+            if lesson is not None:
+                database.execute(put("lessons"), (lesson.version, lesson.model_dump_json()))
+            if ledger.checkpoints:
+                database.execute("DELETE FROM lessons WHERE version <= ?", (ledger.checkpoints[-1].version,))
+
+    def lessons(self) -> list[Lesson]:
+        rows = self._database.execute("SELECT json FROM lessons ORDER BY version")
+        return [Lesson.model_validate_json(text) for (text,) in rows]
+
+    def close(self) -> None:
+        self._database.close()

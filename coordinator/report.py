@@ -1,0 +1,102 @@
+"""Describes the state of a run for people: its summary, its workers, and what it is waiting for."""
+
+from muster.commander import ending
+from muster.commander.commander import Commander
+from muster.commander.leases import Lease
+from muster.coordinator.roster import Member, Roster
+from muster.core.folder import RunFolder
+from muster.core.status import Summary, WorkerStatus
+
+_NAMED_WORKERS = 3
+
+
+def summarize(commander: Commander, folder: RunFolder) -> Summary:
+    ledger = commander.ledger
+    best, failure = ledger.best_score, ledger.failure
+    counters = {
+        "stop_reason",
+        "env_steps",
+        "episodes",
+        "updates",
+        "dropped_steps",
+        "restarts",
+        "env_restarts",
+    }
+    return Summary(
+        **{name: getattr(ledger, name) for name in counters},
+        name=commander.plan.settings.name,
+        dir=str(folder.path),
+        error=failure.cause if failure else None,
+        exit_status=failure.exit_status if failure else 128 + ledger.signal if ledger.signal else 0,
+        version=ledger.version,
+        best_eval_return=best.mean_return if best else None,
+        best_version=best.version if best else None,
+        seconds=ledger.seconds,
+        steps_per_second=ledger.learned_steps / ledger.learned_seconds if ledger.learned_seconds else 0,
+        phase_seconds=dict(sorted(ledger.phase_seconds.items())),
+    )
+
+
+def progress(commander: Commander) -> float | None:
+    stop = commander.plan.settings.stop
+    shares = [getattr(commander.ledger, key) / limit for key in ending.BUDGETS if (limit := getattr(stop, key))]
+    return min(1.0, max(shares)) if shares else None
+
+
+def describe_worker(member: Member, commander: Commander, roster: Roster) -> WorkerStatus:
+    hand, join = commander.hands.get(member.id), member.join
+    return WorkerStatus(
+        name=join.name,
+        role=join.role,
+        host=join.host,
+        pid=join.pid,
+        transport=member.transport,
+        envs=(member.seat.envs or member.seat.eval_envs) if member.seat else 0,
+        eval_only=join.eval_only,
+        tasks=[_describe_task(lease) for lease in hand.leases.values()] if hand else [],
+        activity=member.activity,
+        steps_per_second=hand.steps_per_second if hand else None,
+        lag=commander.ledger.version - hand.version if hand and hand.version is not None else None,
+        restarts=roster.losses[join.name],
+    )
+
+
+def waiting_for(commander: Commander, roster: Roster) -> str:
+    """What has to happen before the next version, or before the run can end."""
+    ledger, system = commander.ledger, commander.plan.settings.system
+    if ledger.ended:
+        return "nothing"
+    if leases := commander.leases.of_kind("learn", "save"):
+        return _holders(leases, commander, roster)
+    if ending.may_learn(ledger, commander.plan):
+        return _absent("learner", roster)
+    is_held_up = ledger.evaluations_due and (ledger.stop_reason in ending.BUDGETS or system.deterministic)
+    if leases := commander.leases.of_kind("episodes" if is_held_up else "steps"):
+        return _holders(sorted(leases, key=lambda lease: lease.subject), commander, roster)
+    if system.deterministic and 0 < len(commander.collectors) < system.collectors:
+        return f"all {system.collectors} collectors of this deterministic run to join"
+    return _absent("collector", roster)
+
+
+def _holders(leases: list[Lease], commander: Commander, roster: Roster) -> str:
+    activities = {id(hand): roster.members[worker].activity for worker, hand in commander.hands.items()}
+    named = [
+        f"{lease.hand.name} to {_describe_task(lease)} ({activities[id(lease.hand)]})"
+        for lease in leases[:_NAMED_WORKERS]
+    ]
+    more = len(leases) - len(named)
+    return "; ".join(named) + (f"; and {more} more" if more else "")
+
+
+def _absent(role: str, roster: Roster) -> str:
+    for member in roster.members.values():
+        if member.join.role == role and not member.join.eval_only:
+            return f"{member.label} ({member.activity})"
+    return f"a {role} to join"
+
+
+def _describe_task(lease: Lease) -> str:
+    if lease.task.kind == "steps":
+        return f"collect {lease.steps_left:,} steps of batch {lease.subject}"
+    verb = {"episodes": "evaluate", "learn": "learn", "save": "checkpoint"}[lease.task.kind]
+    return f"{verb} version {lease.subject}"

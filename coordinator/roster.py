@@ -1,0 +1,94 @@
+"""Who is here, and which seat each collector has."""
+
+import itertools
+import secrets
+from collections import Counter
+from dataclasses import dataclass
+
+from muster.commander.ledger import Ledger
+from muster.core.errors import ConfigError
+from muster.core.messages import PROTOCOL, Forgotten, Join, Seat
+from muster.core.settings import MAX_COLLECTORS, SystemSettings
+
+
+class Refused(ConfigError):
+    """This worker does not belong in this run."""
+
+
+@dataclass
+class Member:
+    id: str
+    join: Join
+    seat: Seat | None
+    last_seen: float
+    transport: str | None = None
+    """Known once it is ready."""
+    activity: str = "starting"
+    serial: int = 0
+    """Of its latest poll."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.join.name} on {self.join.host}"
+
+
+class Roster:
+    def __init__(self, ledger: Ledger, system: SystemSettings, eval_envs: int) -> None:
+        self.members: dict[str, Member] = {}
+        self.losses: Counter[str] = Counter()
+        """By worker name."""
+        self._ledger, self._system, self._eval_envs = ledger, system, eval_envs
+
+    def check(self, join: Join) -> None:
+        if join.protocol != PROTOCOL:
+            raise Refused(
+                f"it speaks protocol {join.protocol}, and the coordinator {PROTOCOL}. Install the same Muster on both."
+            )
+        if join.run not in (None, self._ledger.run):
+            raise Refused(
+                f"it, or the folder given as --dir, belongs to run {join.run}, and this is run {self._ledger.run}."
+            )
+        if len(self.members) >= MAX_COLLECTORS + 16:
+            raise Refused(f"the run has {len(self.members)} workers, which is the limit.")
+
+    def named(self, name: str) -> Member | None:
+        return next((member for member in self.members.values() if member.join.name == name), None)
+
+    def admit(self, join: Join, now: float) -> Member:
+        member = Member(secrets.token_hex(8), join, self._seat(join) if join.role == "collector" else None, now)
+        self.members[member.id] = member
+        return member
+
+    def seen(self, worker: str, now: float) -> Member:
+        if worker not in self.members:
+            raise Forgotten("This worker is not known here. Join again.")
+        self.members[worker].last_seen = now
+        return self.members[worker]
+
+    def _seat(self, join: Join) -> Seat:
+        """The seat that the collector had if that is free, else the lowest free rank and block of slots."""
+        taken = sorted((m.seat for m in self.members.values() if m.seat), key=lambda seat: seat.first_slot)
+        ranks = {seat.rank for seat in taken} - {None}
+        envs = 0 if join.eval_only else join.envs or self._system.envs_per_collector
+        eval_envs = (join.eval_only and join.envs) or self._eval_envs
+        rank = None if join.eval_only else next(rank for rank in itertools.count() if rank not in ranks)
+        if self._system.deterministic and rank is not None:
+            layout = self._system.collectors, self._system.envs_per_collector
+            if rank >= layout[0] or envs != layout[1]:
+                raise Refused(f"this run is deterministic, with exactly {layout[0]} collectors of {layout[1]} envs.")
+
+        if (old := join.seat) and (old.envs, old.eval_envs) == (envs, eval_envs) and old.rank not in ranks:
+            mine = old.slots
+            if not any(mine.start < seat.slots.stop and seat.slots.start < mine.stop for seat in taken):
+                return old
+
+        first = 0
+        for seat in taken:
+            if first + envs + eval_envs <= seat.first_slot:
+                break
+            first = seat.slots.stop
+        life = 0
+        if rank is not None:
+            life = self._ledger.lives.get(rank, 0)
+            self._ledger.lives[rank] = life + 1
+        return Seat(rank=rank, life=life, first_slot=first, envs=envs, eval_envs=eval_envs)

@@ -1,0 +1,53 @@
+"""Runs a coordinator as an HTTP service, until its run has ended and its workers are dismissed."""
+
+import socket
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+from muster.coordinator.app import create_app
+from muster.coordinator.coordinator import Coordinator
+from muster.coordinator.keeper import Keeper
+from muster.core.messages import Stop
+from muster.core.processes import on_stop_signals
+from muster.core.server import Server
+from muster.core.status import Status
+from muster.core.token import ensure_token
+
+_TICK_SECONDS = 0.25
+_DISMISSAL_SECONDS = 5.0
+_SPARE_THREADS = 8
+
+
+def serve(
+    coordinator: Coordinator,
+    listener: socket.socket,
+    show: Callable[[Status], None],
+    *,
+    linger_seconds: float = 0,
+) -> Status:
+    """`show` is called a few times a second, first when requests are being answered.
+
+    The service lasts at least `linger_seconds`, so that workers still dialling are dismissed too.
+    """
+    started = time.monotonic()
+    signals: list[int] = []
+
+    def fit_threads() -> None:  # a parked poll and a heartbeat for each worker, with room for those joining
+        server.ensure_threads(2 * coordinator.worker_count + _SPARE_THREADS)
+
+    with closing(coordinator), on_stop_signals(signals.append):
+        keeper = Keeper(coordinator, listener)
+        app = create_app(coordinator, ensure_token(coordinator.folder.path), on_join=fit_threads)
+        with closing(server := Server(app, listener, _SPARE_THREADS)):
+            server.start()
+            show(keeper.tidy())
+            while not coordinator.ended.wait(_TICK_SECONDS):
+                if signals:
+                    coordinator.stop(Stop(signal=signals[0]))
+                show(keeper.tidy())
+            status = keeper.finish()
+            deadline = time.monotonic() + _DISMISSAL_SECONDS
+            while (now := time.monotonic()) < started + linger_seconds or (coordinator.worker_count and now < deadline):
+                time.sleep(0.02)
+    return status

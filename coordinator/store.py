@@ -1,0 +1,68 @@
+"""The coordinator's side of the file exchange: transfers, the best and final policies, and clean-up."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from muster.core.errors import MusterError
+from muster.core.exchange import task_of
+from muster.core.files import partial_path, remove, replace, write_whole
+from muster.core.folder import RunFolder
+from muster.core.messages import FILE_NAME
+
+MAX_FILE_BYTES = 16 * 2**30
+
+_OURS = re.compile(rf"{FILE_NAME}(\.partial)?")
+
+
+class BadTransfer(MusterError):
+    """The name or the offsets of a transfer make no sense."""
+
+
+class Store:
+    def __init__(self, folder: RunFolder) -> None:
+        self._root = folder.path
+        self._published: dict[Path, str] = {}
+
+    def path(self, name: str) -> Path:
+        if not re.fullmatch(FILE_NAME, name):
+            raise BadTransfer(f"{name!r:.100} is not the name of a fragment, a snapshot or a checkpoint.")
+        return self._root / name
+
+    def receive(self, name: str, offset: int, size: int, chunk: bytes) -> None:
+        """Take one chunk of an upload. The file appears when it is whole, and never changes after that."""
+        path = self.path(name)
+        if path.exists():
+            return
+        partial = partial_path(path)
+        received = partial.stat().st_size if partial.exists() else 0
+        if not (0 <= offset <= received and offset + len(chunk) <= size <= MAX_FILE_BYTES):
+            raise BadTransfer(f"Send a file of at most {MAX_FILE_BYTES} bytes, in order. {received} have come.")
+        with partial.open("r+b" if received else "wb") as file:
+            file.seek(offset)
+            file.write(chunk)
+        if offset + len(chunk) == size:
+            replace(partial, path)
+
+    def publish(self, name: str, target: Path) -> bool:
+        """Copy a snapshot to a name that users know. False if a network disk does not show it yet."""
+        if self._published.get(target) != name:
+            try:
+                data = self.path(name).read_bytes()
+            except FileNotFoundError:
+                return False
+            write_whole(target, data)
+            self._published[target] = name
+        return True
+
+    def listing(self, subfolders: Collection[str]) -> list[str]:
+        names = (f"{folder}/{path.name}" for folder in subfolders for path in (self._root / folder).iterdir())
+        return [name for name in names if _OURS.fullmatch(name)]
+
+    def sweep(self, listing: list[str], needed: Collection[str], live_tasks: Collection[str]) -> None:
+        """Remove listed files that nothing needs. Take the listing first, or a new file might be among them."""
+        for name in listing:
+            if name not in needed and task_of(name) not in live_tasks:
+                with suppress(PermissionError):  # someone still has it open: the next sweep will do
+                    remove(self._root / name)

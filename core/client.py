@@ -1,0 +1,178 @@
+"""Speaks to the coordinator over HTTP."""
+
+import ipaddress
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import requests
+from pydantic import BaseModel
+
+from muster.core import messages
+from muster.core.errors import ConfigError, MusterError
+from muster.core.messages import MAX_BODY_BYTES, Dispatch, Forgotten, Message
+from muster.core.status import Status
+from muster.core.token import read_token, token_file
+
+log = logging.getLogger(__name__)
+
+Reply = TypeVar("Reply", bound=BaseModel)
+
+_CONNECT_SECONDS = 3.0
+_REPLY_SECONDS = 10.0
+_REMIND_SECONDS = 15.0
+
+
+class Unreachable(MusterError):
+    """The coordinator did not answer in the time allowed."""
+
+
+class Client:
+    """A `Link`. Every route is safe to repeat, so a request is retried until `patience_seconds` are up."""
+
+    def __init__(
+        self,
+        url: str,
+        folder: Path | None,
+        patience_seconds: float = 0,
+        pause: Callable[[float], object] = time.sleep,
+    ) -> None:
+        self.url = _normalize(url)
+        self.token = read_token(folder)
+        self._folder = folder
+        self._patience_seconds = patience_seconds
+        self._pause = pause
+        self._local = threading.local()
+
+    def join(self, message: messages.Join) -> messages.Welcome:
+        return self._post("join", message, messages.Welcome)
+
+    def ready(self, message: messages.Ready) -> Dispatch:
+        return self._post("ready", message, Dispatch)
+
+    def poll(self, message: messages.Poll) -> Dispatch:
+        return self._post("poll", message, Dispatch, wait_seconds=message.wait_seconds)
+
+    def heartbeat(self, message: messages.Heartbeat) -> Dispatch:
+        return self._post("heartbeat", message, Dispatch, retry=False)
+
+    def recovery(self, message: messages.FromWorker) -> messages.Recovery:
+        return self._post("recovery", message, messages.Recovery)
+
+    def leave(self, message: messages.Leave) -> Dispatch:
+        return self._post("leave", message, Dispatch, retry=False)
+
+    def stop(self, message: messages.Stop) -> Dispatch:
+        return self._post("stop", message, Dispatch)
+
+    def status(self) -> Status:
+        return Status.model_validate_json(self._request("GET", "status"))
+
+    def download(self, name: str) -> bytes:
+        return self._request("GET", f"files/{name}")
+
+    def upload(self, name: str, data: bytes) -> None:
+        for offset in range(0, len(data), MAX_BODY_BYTES):
+            chunk = data[offset : offset + MAX_BODY_BYTES]
+            self._request("PUT", f"files/{name}?offset={offset}&size={len(data)}", chunk)
+
+    def _post(self, route: str, message: Message, reply: type[Reply], **options: Any) -> Reply:
+        body = message.model_dump_json().encode()
+        return reply.model_validate_json(self._request("POST", route, body, **options))
+
+    def _request(
+        self, method: str, route: str, body: bytes | None = None, wait_seconds: float = 0, retry: bool = True
+    ) -> bytes:
+        first_failure = next_reminder = None
+        delay = 0.05
+        while True:
+            try:
+                return self._attempt(method, route, body, wait_seconds)
+            except Unreachable as problem:
+                now = time.monotonic()
+                first_failure, next_reminder = first_failure or now, next_reminder or now + 1
+                if not retry or now - first_failure >= self._patience_seconds:
+                    waited = f" for {now - first_failure:.0f} s" if now > first_failure else ""
+                    raise Unreachable(f"No coordinator answered at {self.url}{waited}: {problem}") from None
+                if now >= next_reminder:
+                    log.warning("Waiting for the coordinator at %s: %s", self.url, problem)
+                    next_reminder = now + _REMIND_SECONDS
+            self._pause(delay)
+            delay = min(2 * delay, 1.0)
+
+    def _attempt(self, method: str, route: str, body: bytes | None, wait_seconds: float) -> bytes:
+        if self.token is None or route in ("join", "status"):  # the next run may come with a new token
+            self.token = read_token(self._folder)
+        if self.token is None:
+            raise Unreachable(f"there is no token file {token_file(self._folder)} yet")
+        timeout = (_CONNECT_SECONDS, wait_seconds + _REPLY_SECONDS)
+        try:
+            response = self._session().request(method, f"{self.url}/v1/{route}", data=body, timeout=timeout)
+        except requests.RequestException as error:
+            if isinstance(error, requests.exceptions.SSLError) and "CERTIFICATE" in str(error):
+                raise ConfigError(
+                    f"The certificate of {self.url} is not trusted: {_root_cause(error)}. "
+                    "Set REQUESTS_CA_BUNDLE to the file of the authority that signed it."
+                ) from None
+            raise Unreachable(_root_cause(error)) from None
+        if response.ok:
+            return response.content
+        raise self._refusal(response, route)
+
+    def _refusal(self, response: requests.Response, route: str) -> Exception:
+        is_json = response.headers.get("Content-Type") == "application/json"
+        reason = response.json().get("error") if is_json else f"HTTP {response.status_code} {response.reason}"
+        match response.status_code:
+            case 404 if route.startswith("files/"):
+                return FileNotFoundError(reason)
+            case 401:
+                return ConfigError(f"{self.url} refused the token in {token_file(self._folder) or 'MUSTER_TOKEN'}.")
+            case 409:
+                return ConfigError(f"The coordinator refused this worker: {reason}")
+            case 410:
+                return Forgotten(reason)
+            case 502 | 503 | 504:
+                return Unreachable(reason)
+        return MusterError(f"{self.url}/v1/{route} answered: {reason}")
+
+    def _session(self) -> requests.Session:
+        """One per thread, so that a heartbeat never queues behind a parked poll."""
+        if not hasattr(self._local, "session"):
+            session = self._local.session = requests.Session()
+            session.auth = self._authorize
+            session.trust_env = not _is_loopback(urlsplit(self.url).hostname or "")  # no proxy for loopback
+            session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
+        return self._local.session  # type: ignore[no-any-return]
+
+    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers["Authorization"] = f"Bearer {self.token}"
+        return request
+
+
+def _normalize(url: str) -> str:
+    full = url.strip() if "://" in url else f"http://{url.strip()}"
+    try:
+        parts = urlsplit(full)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return full.rstrip("/")
+    except ValueError:
+        pass
+    raise ConfigError(f"{url!r} is not a coordinator's URL. Write it as http://HOST:PORT.")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _root_cause(error: BaseException) -> str:
+    while (inner := error.__cause__ or error.__context__) is not None:
+        error = inner
+    return str(error) or type(error).__name__

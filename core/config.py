@@ -1,0 +1,145 @@
+"""Turns a config file or dict, and `--set` changes, into a plain dict. EasyDict ends here."""
+
+import ast
+import difflib
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from easydict import EasyDict
+
+from muster.core import di_engine
+from muster.core.code import Json
+from muster.core.errors import ConfigError
+
+ConfigLike = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | os.PathLike[str]
+
+BUNDLED = Path(__file__).parent.parent / "configs"
+
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+_ALWAYS_TEXT = ("name", "env.id", "policy.init_from")
+_loading: ContextVar[Path | None] = ContextVar("loading", default=None)
+
+
+class Loaded(NamedTuple):
+    config: Json
+    notices: list[str]
+
+
+@dataclass(frozen=True)
+class ConfigSource:
+    """Where a config comes from. Each process loads it for itself, so a file's code is never pickled."""
+
+    path: Path | None = None
+    given: Any = None
+    changes: dict[str, Any] = field(default_factory=dict)
+    """New values by dotted key."""
+
+    @classmethod
+    def of(cls, config: ConfigLike) -> "ConfigSource":
+        """From a path, a bundled config's name, a dict, or the list of a DI-engine config's dicts."""
+        if (path := _loading.get()) is not None:
+            raise ConfigError(f'{path} starts a run when it is loaded. Put that under `if __name__ == "__main__":`.')
+        return cls(path=_find(Path(config))) if isinstance(config, str | os.PathLike) else cls(given=config)
+
+    def changed(self, changes: Mapping[str, Any]) -> "ConfigSource":
+        return replace(self, changes=self.changes | dict(changes))
+
+    def load(self) -> Loaded:
+        given = _plain(self.given if self.path is None else _execute(self.path))
+        if isinstance(given, list) and len(given) in (2, 3) and all(isinstance(part, dict) for part in given):
+            config, notices = di_engine.translate(*given)
+        elif isinstance(given, dict):
+            config, notices = given, []
+        else:
+            raise ConfigError(f"A config is a dict, not {given!r:.80}.")
+        if self.path is not None:
+            config.setdefault("name", self.path.stem[:100])
+        for key, value in self.changes.items():
+            _assign(config, key, value)
+        return Loaded(config, notices)
+
+
+def parse_change(text: str) -> tuple[str, Any]:
+    """Read `KEY=VALUE`. The value is a Python literal, a `dict(...)` of them, or else text."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not all(key.split(".")):
+        raise ConfigError(f"--set takes KEY=VALUE, as in policy.learn.epochs=4, not {text!r}.")
+    try:
+        parsed = ast.literal_eval(_Literals().visit(ast.parse(value, mode="eval")))
+    except (SyntaxError, ValueError, TypeError):
+        return key, value
+    return key, value if key in _ALWAYS_TEXT and not isinstance(parsed, str | None) else parsed
+
+
+class _Literals(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_WORDS[node.id.lower()]) if node.id.lower() in _WORDS else node
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        if not isinstance(node.func, ast.Name) or node.func.id != "dict" or node.args:
+            return node
+        return ast.Dict([ast.Constant(k.arg) for k in node.keywords], [self.visit(k.value) for k in node.keywords])
+
+
+def _assign(config: Json, key: str, value: Any) -> None:
+    section: Any = config
+    *parents, last = key.split(".")
+    try:
+        for name in parents:
+            if isinstance(section, dict) and not isinstance(section.get(name), dict | list):
+                section[name] = {}
+            section = section[int(name) if isinstance(section, list) else name]
+        section[int(last) if isinstance(section, list) else last] = _plain(value, key)
+    except (ValueError, IndexError, TypeError):
+        raise ConfigError(f"--set {key}: the config has no such place.") from None
+
+
+def _find(path: Path) -> Path:
+    bundled = {file.stem: file for file in sorted(BUNDLED.glob("[!_]*.py"))}
+    if path.expanduser().is_file():
+        return path.expanduser().resolve()
+    if str(path) in bundled:
+        return bundled[str(path)]
+    close = difflib.get_close_matches(path.stem, bundled, n=1)
+    hint = f"Did you mean {close[0]}?" if close else f"The bundled ones are {', '.join(bundled)}."
+    raise ConfigError(f"There is no config file or bundled config named {str(path)!r}. {hint}")
+
+
+def _execute(path: Path) -> Any:
+    if str(path.parent) not in sys.path:  # as for a script, so that it can import its neighbours
+        sys.path.insert(0, str(path.parent))
+    entered = _loading.set(path)
+    try:
+        names = runpy.run_path(str(path), run_name="__muster_config__")
+    except ConfigError:
+        raise
+    except Exception as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+        place = f"{path}, line {lines[-1]}" if lines else path
+        raise ConfigError(f"Cannot load {place}: {type(error).__name__}: {error}") from None
+    finally:
+        _loading.reset(entered)
+    if "main_config" in names and "create_config" in names:
+        return [names["main_config"], names["create_config"], names.get("system_config", {})]
+    if "config" not in names:
+        raise ConfigError(f"{path} must define `config`, as in: config = dict(env=..., policy=...)")
+    return names["config"]
+
+
+def _plain(value: Any, at: str = "") -> Any:
+    """A copy in built-in containers. What is passed on to the env keeps its tuples and its arrays."""
+    is_for_env = at.startswith(("env.kwargs.", "env.eval_kwargs."))
+    if type(value) is dict or isinstance(value, EasyDict) or (isinstance(value, Mapping) and not is_for_env):
+        items = dict.items(value) if isinstance(value, dict) else value.items()  # a key may hide `items`
+        return {key: _plain(item, f"{at}.{key}" if at else str(key)) for key, item in items}
+    if type(value) in (list, tuple):
+        return (type(value) if is_for_env else list)(_plain(item, at) for item in value)
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) and not is_for_env else value

@@ -1,0 +1,140 @@
+"""Runs a worker as a process of its own: heartbeats, signals, a bounded exit and a small status app."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+
+from flask import Flask, Response, jsonify
+
+from muster.core.client import Client
+from muster.core.errors import MusterError
+from muster.core.messages import MAX_POLL_SECONDS
+from muster.core.processes import abandon, on_stop_signals
+from muster.core.server import LOOPBACK, Server, guarded_app, listen
+from muster.core.service import Assignment, Service
+from muster.core.worker import Worker, WorkerOptions
+
+log = logging.getLogger(__name__)
+
+_GRACE_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Contact:
+    url: str
+    wait_seconds: float = 300.0
+    """How long the coordinator may be out of reach before the worker exits."""
+    stay: bool = False
+    """Serve one run after another, and wait for each without limit."""
+    status_port: int = 0
+
+
+class _Signalled(BaseException):
+    """Ends a wait for the coordinator. Like KeyboardInterrupt, it is no error in a task."""
+
+
+class Daemon:
+    def __init__(self, contact: Contact, options: WorkerOptions, build: Callable[[Assignment], Service]) -> None:
+        patience = float("inf") if contact.stay else contact.wait_seconds
+        self._client = Client(contact.url, options.folder, patience, self._pause)
+        self._new_worker = lambda: Worker(self._client, options, build)
+        self._contact = contact
+        self._worker = self._new_worker()
+        self._signal: int | None = None
+        self._exiting = threading.Event()
+        self._finished = threading.Event()
+
+    def run(self) -> int:
+        """Serve until dismissed or signalled, and return the exit status."""
+        server = Server(self._app(), listen(LOOPBACK, self._contact.status_port), threads=1)
+        server.start()
+        log.info("This worker's own status is at %s/status.", server.url)
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+        threading.Thread(target=self._see_out, name="exit watch", daemon=True).start()
+        try:
+            with closing(server), on_stop_signals(self._on_signal), suppress(_Signalled):
+                self._serve_run()
+                while self._contact.stay and self._signal is None:
+                    self._worker = self._new_worker()
+                    self._serve_run()
+        finally:
+            self._finished.set()
+        return self._exit_status
+
+    @property
+    def _exit_status(self) -> int:
+        return 0 if self._signal is None else 128 + self._signal
+
+    def _serve_run(self) -> None:
+        with closing(self._worker) as worker:
+            try:
+                while worker.phase != "ended" and (self._signal is None or worker.holding):
+                    worker.turn(MAX_POLL_SECONDS)
+            except MusterError as error:
+                if not (self._contact.stay and worker.welcome):
+                    raise
+                log.error("%s", error)
+                self._sit_out(worker.welcome.incarnation)
+            worker.leave()
+            if worker.phase == "ended" and worker.welcome:
+                log.info("Run %s has ended.", worker.welcome.run)
+                if self._contact.stay:
+                    worker.close()
+                    self._sit_out(worker.welcome.incarnation)
+
+    def _sit_out(self, incarnation: str) -> None:
+        """Wait until a coordinator other than the one that this worker served is up."""
+        self._worker.desk.activity = "waiting for the next run"
+        while self._client.status().incarnation == incarnation:
+            self._pause(1.0)
+
+    def _beat(self) -> None:
+        last = time.monotonic()
+        while not self._finished.wait(0.1):
+            worker = self._worker
+            if worker.phase == "ended" and not self._contact.stay:
+                self._exiting.set()
+            elif worker.welcome and worker.phase != "ended":
+                timeout = worker.welcome.config["system"]["heartbeat_timeout_seconds"]
+                if time.monotonic() - last >= min(1.5, timeout / 4):
+                    last = time.monotonic()
+                    with suppress(MusterError):  # the main thread meets the same error, and reports it
+                        worker.heartbeat()
+
+    def _see_out(self) -> None:
+        """Once it is time to go, go: the main thread may be inside an env step that takes ten minutes."""
+        self._exiting.wait()
+        if self._worker.holding and self._finished.wait(_GRACE_SECONDS):
+            return
+        threading.Thread(target=self._worker.leave, daemon=True).start()  # which also ends a parked poll
+        if not self._finished.wait(_GRACE_SECONDS if self._worker.holding else 3 * _GRACE_SECONDS):
+            abandon(self._exit_status)
+
+    def _on_signal(self, number: int) -> None:
+        self._signal = number
+        self._worker.wrap_up()
+        self._exiting.set()
+
+    def _pause(self, seconds: float) -> None:
+        if self._signal is not None:
+            raise _Signalled
+        time.sleep(seconds)
+
+    def _app(self) -> Flask:
+        app = guarded_app(__name__, lambda: self._client.token)
+
+        @app.get("/status")
+        def status() -> Response:
+            worker = self._worker
+            return jsonify(
+                name=worker.options.name,
+                role=worker.options.role,
+                run=worker.welcome and worker.welcome.run,
+                tasks=worker.holding,
+                activity=worker.desk.describe(),
+            )
+
+        return app

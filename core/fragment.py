@@ -1,0 +1,134 @@
+"""The steps that a collector sends to the learner."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+
+from muster.core.archive import Array, Arrays, Format
+
+_FORMAT = Format("fragment", 1)
+
+
+class End(IntEnum):
+    """Why a piece stops where it does."""
+
+    CUT = 0
+    TERMINATED = 1
+    TRUNCATED = 2
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """Pieces of experience, packed end to end.
+
+    A piece is a run of consecutive steps from one episode of one stream, a stream being one life of one
+    env. A piece of n steps has n + 1 observations: the last is what its final action led to. So no
+    episode starts inside a piece, nothing is padded, and final observations need no place of their own.
+    """
+
+    observation: Arrays
+    """[steps + pieces, ...] per part, after per-env preprocessing and before normalization."""
+
+    action: Array
+    """[steps, ...], as the policy chose it."""
+    reward: Array
+    """[steps], as the env gave it."""
+    record: Arrays
+    """[steps, ...] each: what collect mode noted down for learn mode."""
+
+    length: Array
+    """[pieces]"""
+    end: Array
+    """[pieces], each an `End`."""
+    stream: Array
+    """[pieces]"""
+    first_step: Array
+    """[pieces]: how many steps the stream had taken before the piece."""
+    version: Array
+    """[pieces]: the version that acted."""
+    memory: Array
+    """[pieces, memory size]: collect mode's memory before the piece's first step."""
+
+    @property
+    def steps(self) -> int:
+        return len(self.reward)
+
+    @property
+    def starts(self) -> Array:
+        """[pieces]: the index of each piece's first step."""
+        return np.asarray(np.cumsum(self.length) - self.length)
+
+    @property
+    def first_rows(self) -> Array:
+        """[pieces]: the row of each piece's first observation."""
+        return self.starts + np.arange(len(self.length))
+
+    @property
+    def rows(self) -> Array:
+        """[steps]: the row of the observation that each step acted on. Its outcome is one row on."""
+        return ranges(self.first_rows, self.length)
+
+    @property
+    def terminated(self) -> Array:
+        """[steps]"""
+        return self._at_last_steps(self.end == End.TERMINATED, elsewhere=False)
+
+    @property
+    def continues(self) -> Array:
+        """[steps]: whether the following step here is the next step of the same episode."""
+        joins = np.zeros(len(self.length), bool)
+        follows = self.first_step[1:] == (self.first_step + self.length)[:-1]
+        joins[:-1] = follows & (self.stream[1:] == self.stream[:-1]) & (self.end[:-1] == End.CUT)
+        return self._at_last_steps(joins, elsewhere=True)
+
+    def _at_last_steps(self, per_piece: Array, *, elsewhere: bool) -> Array:
+        flags = np.full(self.steps, elsewhere)
+        flags[np.cumsum(self.length) - 1] = per_piece
+        return flags
+
+    def select(self, pieces: Array) -> "Fragment":
+        """These pieces, in this order."""
+        steps = ranges(self.starts[pieces], self.length[pieces])
+        rows = ranges(self.first_rows[pieces], self.length[pieces] + 1)
+        return Fragment(
+            observation={name: part[rows] for name, part in self.observation.items()},
+            action=self.action[steps],
+            reward=self.reward[steps],
+            record={name: column[steps] for name, column in self.record.items()},
+            **{name: getattr(self, name)[pieces] for name in _PER_PIECE},
+        )
+
+    @classmethod
+    def join(cls, fragments: Sequence["Fragment"]) -> "Fragment":
+        """All their pieces, ordered by stream and step, whatever order the fragments came in."""
+        whole = cls(
+            observation=concatenate([fragment.observation for fragment in fragments]),
+            record=concatenate([fragment.record for fragment in fragments]),
+            **{
+                name: np.concatenate([getattr(fragment, name) for fragment in fragments])
+                for name in ("action", "reward", *_PER_PIECE)
+            },
+        )
+        return whole.select(np.lexsort((whole.first_step, whole.stream)))
+
+    def to_bytes(self) -> bytes:
+        return _FORMAT.dump(vars(self))
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: object = "the fragment") -> "Fragment":
+        return cls(**_FORMAT.load(data, name))
+
+
+_PER_PIECE = ("length", "end", "stream", "first_step", "version", "memory")
+
+
+def ranges(starts: Array, lengths: Array) -> Array:
+    """`range(start, start + length)` for each pair, end to end."""
+    offsets = np.cumsum(lengths) - lengths
+    return np.asarray(np.arange(lengths.sum()) + np.repeat(starts - offsets, lengths))
+
+
+def concatenate(tables: Sequence[Arrays]) -> Arrays:
+    return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}

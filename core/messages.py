@@ -1,0 +1,253 @@
+"""What workers and the coordinator say to each other. Messages name files and never hold arrays."""
+
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from muster.core.errors import MusterError
+from muster.core.settings import MAX_ENVS
+from muster.core.spaces import Spaces
+
+PROTOCOL = 1
+MAX_BODY_BYTES = 8 * 2**20
+MAX_POLL_SECONDS = 20.0
+
+FILE_NAME = r"(fragments|snapshots|checkpoints)/[0-9]{1,9}\.[0-9]{1,18}-[a-z0-9-]{1,64}\.safetensors"
+FileName = Annotated[str, Field(pattern=f"^{FILE_NAME}$")]
+"""Relative to the run folder. It starts with the id of the task that wrote the file."""
+
+Natural = Annotated[int, Field(ge=0, lt=2**63)]
+Label = Annotated[str, Field(max_length=200)]
+Nonce = Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")]
+Role = Literal["learner", "collector"]
+Phase = Literal["running", "stopping", "ended"]
+Command = dict[str, float]
+"""What command mode sends with a task: a learning rate, an epsilon."""
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, ser_json_inf_nan="strings")
+
+
+class Forgotten(MusterError):
+    """The coordinator does not know this worker: one was cut off, or the other restarted."""
+
+
+# Tasks
+
+
+class StepsTask(Message):
+    """Send this many actions with this snapshot."""
+
+    kind: Literal["steps"] = "steps"
+    id: str
+    snapshot: FileName
+    version: int
+    steps: int
+    command: Command
+    seed: int
+
+
+class EpisodesTask(Message):
+    """Play one whole episode per seed with this snapshot."""
+
+    kind: Literal["episodes"] = "episodes"
+    id: str
+    snapshot: FileName
+    version: int
+    seeds: list[int]
+
+
+class Lesson(Message):
+    """All that it takes to make one version from the one before. Version 0 has no fragments."""
+
+    version: int
+    env_steps: int
+    fragments: list[FileName]
+    command: Command
+    seed: int
+
+
+class LearnTask(Message):
+    kind: Literal["learn"] = "learn"
+    id: str
+    lesson: Lesson
+    checkpoint: bool
+
+
+class SaveTask(Message):
+    """Checkpoint this version, as the run is ending."""
+
+    kind: Literal["save"] = "save"
+    id: str
+    version: int
+
+
+Task = StepsTask | EpisodesTask | LearnTask | SaveTask
+
+
+# Results
+
+
+class Report(Message):
+    task: Label
+    part: Natural = 0
+    """Counts the reports on one task, so that a repeated one is recognised."""
+    done: bool = True
+    seconds: dict[Label, float] = Field(default_factory=dict)
+    """The worker's time per phase since its last report."""
+
+
+class Collected(Report):
+    kind: Literal["collected"] = "collected"
+    fragment: FileName | None
+    steps: Natural
+    episodes: Natural = 0
+    tallies: dict[Label, tuple[float, int]] = Field(default_factory=dict)
+    """The sum and the count of each quantity whose mean is logged."""
+
+
+class Played(Report):
+    kind: Literal["played"] = "played"
+    returns: list[float] = Field(min_length=1)
+    lengths: list[Natural] = Field(min_length=1)
+
+
+class Checkpoint(Message):
+    version: Natural
+    files: list[FileName] = Field(min_length=1)
+
+
+class Learned(Report):
+    kind: Literal["learned"] = "learned"
+    snapshot: FileName
+    updates: Natural
+    metrics: dict[Label, float] = Field(default_factory=dict)
+    dropped: list[FileName] = Field(default_factory=list)
+    """Fragments that were damaged, and not learned from."""
+    checkpoint: Checkpoint | None = None
+
+
+class Saved(Report):
+    kind: Literal["saved"] = "saved"
+    checkpoint: Checkpoint
+
+
+class Failed(Report):
+    kind: Literal["failed"] = "failed"
+    error: str
+
+
+Result = Collected | Played | Learned | Saved | Failed
+
+
+# Requests and their replies
+
+
+class Seat(Message):
+    """A collector's place in the run, from which its slots and its seeds follow."""
+
+    rank: Natural | None
+    """Counts training collectors from 0. None for an evaluation-only one."""
+    life: Natural
+    """How often this rank was taken before, so that no two collectors replay the same seeds."""
+    first_slot: Natural
+    envs: Natural
+    eval_envs: Natural
+
+    @property
+    def slots(self) -> range:
+        return range(self.first_slot, self.first_slot + self.envs + self.eval_envs)
+
+
+class Join(Message):
+    protocol: int = PROTOCOL
+    role: Role
+    name: Label
+    host: Label
+    pid: int
+    envs: Annotated[int, Field(ge=1, le=MAX_ENVS)] | None = None
+    eval_only: bool = False
+    run: Label | None = None
+    """The run that the worker already belongs to."""
+    seat: Seat | None = None
+    """The seat that it had, and would like again so as to keep its envs."""
+
+
+class Welcome(Message):
+    worker: str
+    run: Nonce
+    incarnation: Nonce
+    """New with each start of the coordinator."""
+    config: dict[str, Any]
+    folder: str
+    """The run folder, as the coordinator sees it."""
+    seat: Seat | None
+    phase: Phase
+
+
+class FromWorker(Message):
+    worker: Label
+
+
+class Ready(FromWorker):
+    transport: Literal["files", "http"]
+    spaces: Spaces | None = None
+
+
+class Heartbeat(FromWorker):
+    holding: list[Label] = Field(default_factory=list)
+    activity: Label = ""
+    notices: list[str] = Field(default_factory=list)
+    env_restarts: Natural = 0
+
+
+class Poll(Heartbeat):
+    """Reports results and asks for the next task, in one round trip."""
+
+    serial: Natural
+    results: list[Annotated[Result, Field(discriminator="kind")]] = Field(default_factory=list)
+    wants_task: bool = True
+    wait_seconds: Annotated[float, Field(ge=0, le=MAX_POLL_SECONDS)] = 0
+
+
+class Dispatch(Message):
+    phase: Phase
+    task: Annotated[Task, Field(discriminator="kind")] | None = None
+
+
+class Failure(Message):
+    cause: str
+    exit_status: Literal[1, 2] = 1
+    fatal: bool = True
+    """False for a worker that could not be set up, which need not end a run that others can carry."""
+
+
+class Leave(Heartbeat):
+    failure: Failure | None = None
+
+
+class Recovery(Message):
+    """How a new learner catches up: a checkpoint, newest first, and then the lessons after it."""
+
+    spaces: Spaces
+    checkpoints: list[Checkpoint]
+    lessons: list[Lesson]
+
+
+class Stop(Message):
+    failure: Failure | None = None
+    signal: Annotated[int, Field(ge=1, le=64)] | None = None
+
+
+class Link(Protocol):
+    """A worker's way to the coordinator: HTTP, or in a serial run the coordinator itself."""
+
+    def join(self, message: Join) -> Welcome: ...
+    def ready(self, message: Ready) -> Dispatch: ...
+    def poll(self, message: Poll) -> Dispatch: ...
+    def heartbeat(self, message: Heartbeat) -> Dispatch: ...
+    def recovery(self, message: FromWorker) -> Recovery: ...
+    def leave(self, message: Leave) -> Dispatch: ...
+    def download(self, name: str) -> bytes: ...
+    def upload(self, name: str, data: bytes) -> None: ...

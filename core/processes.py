@@ -1,0 +1,126 @@
+"""Makes sure that no process outlives the one that started it, and that their output is kept and bounded."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+MAX_LOG_BYTES = 5 * 2**20
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+
+
+def maths_threads() -> int:
+    """One per process, since the processes already fill the cores, unless `OMP_NUM_THREADS` says more."""
+    return int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 1)
+
+
+def thread_settings() -> dict[str, str]:
+    """The environment variables that hold NumPy and torch to `maths_threads`, if set before they load."""
+    return {name: os.environ.get(name) or str(maths_threads()) for name in _THREAD_VARIABLES}
+
+
+def child_options() -> dict[str, Any]:
+    """`Popen` options for a child that gets no Ctrl-C from the terminal: its parent tells it when to go."""
+    options: dict[str, Any] = {"env": os.environ | thread_settings()}
+    if sys.platform == "win32":
+        return options | {"creationflags": 0x200}  # CREATE_NEW_PROCESS_GROUP
+    return options | {"start_new_session": True}
+
+
+def kill_tree(pid: int) -> None:
+    """Kill a process that we started, with all that it started. It may have died already."""
+    family = []
+    with suppress(psutil.Error):
+        root = psutil.Process(pid)
+        family = [*root.children(recursive=True), root]
+    for process in family:
+        if process.pid != os.getpid():
+            with suppress(psutil.Error):
+                process.kill()
+    if sys.platform != "win32" and pid != os.getpid():
+        with suppress(ProcessLookupError, PermissionError):  # orphans are still in its process group
+            os.killpg(pid, signal.SIGKILL)
+
+
+def abandon(exit_status: int) -> NoReturn:
+    """Exit at once, from any thread, whatever the main thread is stuck in."""
+    kill_tree(os.getpid())
+    os._exit(exit_status)
+
+
+def is_alive(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def exit_with_parent(parent_pid: int) -> None:
+    def watch() -> None:
+        while is_alive(parent_pid):
+            time.sleep(0.5)
+        abandon(1)
+
+    threading.Thread(target=watch, name="parent watch", daemon=True).start()
+
+
+def describe_exit(code: int) -> str:
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+
+
+@contextmanager
+def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
+    """Call `handler` on Ctrl-C and SIGTERM. Only the main thread can, so in any other this does nothing."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {
+        number: signal.signal(number, lambda received, _: handler(received))
+        for number in (_STOP_SIGNALS if in_main_thread else [])
+    }
+    try:
+        yield
+    finally:
+        for number, original in previous.items():
+            signal.signal(number, original)
+
+
+def redirect_output(path: Path) -> None:
+    """Send all that this process and its children print to a log, which is rotated once it is large."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.stdout = sys.stderr = open(2, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+
+    def rotate() -> None:
+        while True:
+            time.sleep(0.25)
+            with suppress(OSError):
+                if path.stat().st_size > MAX_LOG_BYTES:  # the writers keep it open, so it is cut in place
+                    kept = tail(path, MAX_LOG_BYTES)
+                    os.truncate(path, 0)
+                    path.with_suffix(".1.log").write_bytes(kept)
+
+    threading.Thread(target=rotate, name="log rotation", daemon=True).start()
+
+
+def tail(path: Path, size: int) -> bytes:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - size))
+        return file.read(size)
+
+
+def last_words(log: Path) -> str:
+    """The end of a dead process's log, to follow a message about its death."""
+    with suppress(OSError):
+        if lines := tail(log, 4000).decode(errors="replace").splitlines()[-15:]:
+            return f" The end of {log}:\n" + "\n".join(lines)
+    return ""

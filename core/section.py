@@ -1,0 +1,78 @@
+"""The base of every settings class: strict about keys, lenient about how numbers are spelt."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
+
+from muster.core.errors import ConfigError
+
+Count = Annotated[int, Field(ge=1, le=10**15)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Section(BaseModel):
+    """One dict of a config. A field's docstring is its entry in the config reference."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True, protected_namespaces=()
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if isinstance(given, Mapping) and cls.model_config["extra"] == "forbid":
+            for key in given:
+                if key not in cls.model_fields:
+                    context = {"key": str(key), "hint": cls._hint(str(key))}
+                    raise PydanticCustomError("unknown_key", "unknown key. {hint}", context)
+        return given
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_text_for_numbers(cls, given: Any, validate: Any) -> Any:
+        value = validate(given)
+        if isinstance(given, str | bool) and type(value) in (int, float):
+            raise ValueError(f"must be a number, such as {value}, not {given!r}")
+        return value
+
+    @classmethod
+    def _keys(cls) -> Iterator[str]:
+        for name, field in cls.model_fields.items():
+            yield name
+            if isinstance(field.default, Section):
+                yield from (f"{name}.{key}" for key in field.default._keys())
+
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        paths = {path.rpartition(".")[2]: path for path in reversed(list(cls._keys()))}
+        if close := difflib.get_close_matches(key, paths, n=1, cutoff=0.7):
+            return f"Did you mean {paths[close[0]]!r}?"
+        return f"The keys here are: {', '.join(cls.model_fields)}."
+
+
+S = TypeVar("S", bound=Section)
+
+
+def validate(section: type[S], given: Any, at: str = "") -> S:
+    """Turn a dict into settings, or say what is wrong with each key. `at` is the dict's place in the config."""
+    try:
+        return section.model_validate(given)
+    except ValidationError as error:
+        raise ConfigError("\n".join(_describe(problem, at) for problem in error.errors())) from None
+
+
+def _describe(problem: ErrorDetails, at: str) -> str:
+    path = [at, *map(str, problem["loc"]), problem.get("ctx", {}).get("key", "")]
+    place = ".".join(filter(None, path)) or "config"
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        return f"{place}: this key is required."
+    if problem["type"] in ("unknown_key", "value_error"):
+        return f"{place}: {message}"
+    message = "should be a dict" if problem["type"] == "model_type" else message.removeprefix("Input ")
+    return f"{place}: {message}, but it is {problem['input']!r:.80}."

@@ -1,0 +1,101 @@
+"""The line between a worker, which talks to the coordinator, and its service, which does the tasks."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from muster.core.code import Json
+from muster.core.config import ConfigSource
+from muster.core.errors import MusterError
+from muster.core.exchange import Exchange
+from muster.core.messages import Recovery, Result, Seat, Task
+from muster.core.spaces import Spaces
+from muster.core.timing import Stopwatch
+
+log = logging.getLogger(__name__)
+
+_MAX_NOTICE_LENGTH = 8000
+
+
+class GaveUp(MusterError):
+    """A wait was cut short because the worker is wrapping up."""
+
+
+class Desk:
+    """What a service and its worker's heartbeat thread tell each other while the service works."""
+
+    def __init__(self) -> None:
+        self.activity: str | Callable[[], str] = "starting"
+        """A function, if the words change while the service is too busy to say them."""
+        self.wrap_up = False
+        """Asks the service to report what it has and return."""
+        self.stopping = False
+        """The run needs no more training steps, though it may still need an evaluation."""
+        self.stopwatch = Stopwatch()
+        self._lock = threading.Lock()
+        self._notices: deque[str] = deque(maxlen=50)
+        self._env_restarts = 0
+
+    def describe(self) -> str:
+        activity = self.activity
+        return (activity if isinstance(activity, str) else activity())[:200]
+
+    def warn(self, text: str, *, env_restart: bool = False) -> None:
+        """Log here, and show on the coordinator's terminal."""
+        log.info("%s", text)
+        with self._lock:
+            self._notices.append(text[:_MAX_NOTICE_LENGTH])
+            self._env_restarts += env_restart
+
+    def wait(self, reason: str) -> None:
+        if self.wrap_up:
+            raise GaveUp(f"stopped {reason}")
+        self.activity = reason
+        time.sleep(0.2)
+
+    def drain(self) -> tuple[list[str], int]:
+        with self._lock:
+            news = list(self._notices), self._env_restarts
+            self._notices.clear()
+            self._env_restarts = 0
+        return news
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a service is built from."""
+
+    config: Json
+    """The coordinator's values, with the local config's code."""
+    source: ConfigSource | None
+    seat: Seat | None
+    workspace: Path
+    """For logs and scratch files: the run folder if it is visible here, else a temporary one."""
+    exchange: Exchange
+    desk: Desk
+    recovery: Callable[[], Recovery]
+
+
+class Service(Protocol):
+    """The worker calls `accept`, then `work` for as long as a task is unfinished, and `close` last."""
+
+    @property
+    def spaces(self) -> Spaces | None: ...
+
+    @property
+    def wants_task(self) -> bool: ...
+
+    def accept(self, task: Task) -> None: ...
+
+    def work(self) -> list[Result]:
+        """Work until there is something to report, or room for another task."""
+
+    def drop_tasks(self) -> None:
+        """Forget the unfinished tasks: they failed, or their leases are gone."""
+
+    def close(self) -> None: ...

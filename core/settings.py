@@ -1,0 +1,134 @@
+"""The settings of a run, apart from the policy's own."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from muster.core.section import Count, Positive, Section
+
+MAX_ENVS = 65_536
+MAX_COLLECTORS = 4096
+
+_FACTORY_ADVICE = (
+    "Each env is built in the process that steps it, so give a way to build one: "
+    "env=dict(factory=lambda: MyEnv(...)), or the class itself."
+)
+
+
+def _is_live_env(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_is_live_env, value))
+    return not isinstance(value, type) and hasattr(value, "step") and hasattr(value, "reset")
+
+
+class EnvSettings(Section):
+    id: str | None = None
+    """A Gymnasium id. `"module:Id"` imports the module first."""
+    factory: Any = None
+    """Instead of `id`: a class, function, lambda or `"module:name"`. It may take a `slot` parameter."""
+    kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Passed to the env."""
+    eval_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Changes to `kwargs` for evaluation."""
+    max_episode_steps: Count | None = None
+    """Truncates episodes at this length."""
+    atari: bool = False
+    """The usual Atari frames: up to 30 no-ops at the start, 4 frames a step, 84 x 84 grey."""
+    manager: Literal["inline", "process"] | None = None
+    """`"inline"` steps envs in the collector, and is the default. `"process"` gives each a process."""
+    step_timeout_seconds: Positive | None = None
+    """After this a step or reset counts as hung, and the env is restarted. Implies `"process"`."""
+    max_failures: Count = 3
+    """The run fails once one env fails this often with no whole episode or 1,000 good steps between."""
+    info_keys: list[str] = Field(default_factory=list)
+    """Numbers in `info` to log, each as its mean over the steps that have it."""
+    observation_shape: list[int] | None = None
+    """Shapes come from the env. If this is given, an env whose observation has another shape is refused."""
+    action_size: Count | None = None
+    """Likewise for the number of discrete actions, or of entries in a Box action."""
+
+    @property
+    def in_processes(self) -> bool:
+        return self.manager == "process" or self.step_timeout_seconds is not None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_live_envs(cls, given: Any) -> Any:
+        values = [given.get("id"), given.get("factory")] if isinstance(given, dict) else [given]
+        if _is_live_env(values):
+            raise ValueError(f"this holds a live env. {_FACTORY_ADVICE}")
+        return given
+
+    @field_validator("factory")
+    @classmethod
+    def _check_factory(cls, factory: Any) -> Any:
+        if factory is not None and not callable(factory) and not isinstance(factory, str):
+            raise ValueError(f"a {type(factory).__name__} cannot be called. {_FACTORY_ADVICE}")
+        return factory
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> "EnvSettings":
+        if (self.id is None) == (self.factory is None):
+            raise ValueError("give either id or factory, as in env=dict(id='CartPole-v1').")
+        if self.manager == "inline" and self.step_timeout_seconds is not None:
+            raise ValueError("step_timeout_seconds needs manager='process': an inline env cannot be ended.")
+        return self
+
+
+class StopSettings(Section):
+    eval_return: float | None = None
+    """Stop once an evaluation's mean return reaches this."""
+    env_steps: Count | None = None
+    """Stop once this many env steps are learned from."""
+    episodes: Count | None = None
+    """Stop once this many training episodes have ended."""
+    seconds: Positive | None = None
+    """Stop after this much training time, summed over resumes."""
+
+
+class CheckpointSettings(Section):
+    every_seconds: Positive | None = 10.0
+    """Time between checkpoints. It bounds the work that a new learner redoes."""
+    every_updates: Count | None = None
+    """Gradient steps between checkpoints."""
+    keep: Count = 2
+    """Checkpoints kept. The older ones are the fallback if the newest is damaged."""
+
+    @model_validator(mode="after")
+    def _check_interval(self) -> "CheckpointSettings":
+        if self.every_seconds is None and self.every_updates is None:
+            raise ValueError("set every_seconds or every_updates: used files go only after a checkpoint.")
+        return self
+
+
+class SystemSettings(Section):
+    collectors: Annotated[int, Field(ge=0, le=MAX_COLLECTORS)] = 2
+    """Collector processes that `muster run` starts. More may join."""
+    envs_per_collector: Annotated[int, Field(ge=1, le=MAX_ENVS)] = 8
+    """Envs in each collector, unless it is started with `--envs`."""
+    learner_device: str = "cpu"
+    """The learner's torch device. `"auto"` is CUDA where there is one."""
+    deterministic: bool = False
+    """The same seed and layout give the same weights, bit for bit, at some cost in speed."""
+    transport: Literal["auto", "files", "http"] = "auto"
+    """How workers reach the run's files. `"auto"` uses the run folder where a worker sees it."""
+    heartbeat_timeout_seconds: Annotated[float, Field(ge=0.5)] = 10.0
+    """A worker that is silent for this long loses its tasks."""
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> "SystemSettings":
+        if self.deterministic and not self.collectors:
+            raise ValueError("a deterministic run has a fixed layout, so collectors must be at least 1.")
+        return self
+
+
+class Settings(Section):
+    name: Annotated[str, Field(min_length=1, max_length=100)] = "run"
+    """Names the run folder. By default, the config file's name."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """The root of every random stream in the run."""
+    env: EnvSettings
+    policy: dict[str, Any]
+    stop: StopSettings = StopSettings()
+    checkpoint: CheckpointSettings = CheckpointSettings()
+    system: SystemSettings = SystemSettings()

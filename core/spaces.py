@@ -1,0 +1,185 @@
+"""Describes an env's observations and actions in a form that can be sent, stored and compared.
+
+However nested an observation is, inside Muster it is a flat dict of arrays, its *parts*. A part is named
+by its path, as in `"camera.left"`. A plain observation is the one part `"observation"`.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from muster.core.archive import Array
+from muster.core.code import differences
+from muster.core.errors import ConfigError, MusterError
+
+MASK = "action_mask"
+PLAIN = "observation"
+
+Route = tuple[str | int, ...]
+
+
+class Space(BaseModel):
+    """One array. A discrete space holds whole numbers from `low` to `high`, both included."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+    kind: Literal["box", "discrete", "binary"]
+    shape: tuple[int, ...]
+    dtype: str
+    low: tuple[float, ...]
+    """Flat, or a single value where all are equal. So is `high`."""
+    high: tuple[float, ...]
+
+    @classmethod
+    def box(cls, shape: tuple[int, ...], low: Any = -np.inf, high: Any = np.inf, dtype: Any = "f4") -> "Space":
+        return cls.of("box", shape, low, high, dtype)
+
+    @classmethod
+    def of(cls, kind: Any, shape: tuple[int, ...], low: Any, high: Any, dtype: Any) -> "Space":
+        def compact(bound: Any) -> tuple[float, ...]:
+            flat = np.broadcast_to(np.asarray(bound, np.float64), shape).ravel()
+            return tuple((flat[:1] if (flat == flat[:1]).all() else flat).tolist())
+
+        return cls(kind=kind, shape=shape, dtype=np.dtype(dtype).name, low=compact(low), high=compact(high))
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape))
+
+    @property
+    def bounds(self) -> tuple[Array, Array]:
+        """`low` and `high` in full. A bound as large as float32's largest number counts as none."""
+        low, high = np.resize(self.low, self.shape), np.resize(self.high, self.shape)
+        return np.where(low < -1e30, -np.inf, low), np.where(high > 1e30, np.inf, high)
+
+    @property
+    def choices(self) -> list[int]:
+        """How many values each entry of a discrete space can take."""
+        low, high = self.bounds
+        return [int(count) for count in (high - low + 1).ravel()]
+
+    @property
+    def picture_axis(self) -> int | None:
+        """The axis of an image's height, with its width next and channels on the others. None for a non-image."""
+        if self.kind != "box" or (len(self.shape) < 3 and self.dtype != "uint8"):
+            return None
+        axes = [axis for axis in range(len(self.shape) - 1) if min(self.shape[axis : axis + 2]) >= 16]
+        return axes[-1] if axes else None
+
+    def __str__(self) -> str:
+        if self.kind == "discrete":
+            return f"MultiDiscrete({self.choices})" if self.shape else f"Discrete({self.choices[0]})"
+        return f"Box({self.shape}, {self.dtype})" if self.kind == "box" else f"MultiBinary({self.shape})"
+
+
+class Spaces(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+    observation: dict[str, Space]
+    routes: dict[str, Route]
+    """The keys that lead to each part in the env's own observation."""
+    action: Space
+    mask_in: Literal["observation", "info"] | None = None
+    """Where the env gives its legal-action mask."""
+
+    @classmethod
+    def of(cls, observation_space: Any, action_space: Any, info: Mapping[str, Any]) -> "Spaces":
+        """Describe Gymnasium's spaces, or old Gym's. `info` is from a reset, and may show a mask."""
+        leaves = dict(_leaves(observation_space, ()))
+        mask_in: Any = "observation" if leaves.pop((MASK,), None) is not None else None
+        mask_in = mask_in or ("info" if MASK in info else None)
+        routes = {".".join(map(str, route)) or PLAIN: route for route in leaves}
+        if not routes or len(routes) < len(leaves):
+            raise ConfigError(f"env: {observation_space} is empty, or two of its paths read alike.")
+        action = _describe(action_space, "the action space")
+        if mask_in and action.kind != "discrete":
+            raise ConfigError(f"env: it gives an {MASK}, which needs discrete actions, not {action}.")
+        parts = {name: _describe(leaves[routes[name]], f"observation part {name!r}") for name in sorted(routes)}
+        return cls(observation=parts, routes=routes, action=action, mask_in=mask_in)
+
+    @property
+    def stored(self) -> dict[str, Space]:
+        """The parts, and after them the mask if there is one."""
+        if self.mask_in is None:
+            return self.observation
+        return self.observation | {MASK: Space.of("binary", (sum(self.action.choices),), 0, 1, bool)}
+
+    def differences(self, expected: "Spaces") -> str:
+        """Empty if the two are the same."""
+        found = differences(self.model_dump(), expected.model_dump())
+        return "; ".join(f"{key} is {change}" for key, change in found.items())
+
+    def has_legal_action(self, masks: Array) -> Array:
+        """[rows]: whether each mask leaves a choice for every entry of the action."""
+        starts = np.cumsum([0, *self.action.choices[:-1]])
+        return np.asarray(np.logical_or.reduceat(masks, starts, axis=1).all(axis=1))
+
+
+class Flattener:
+    """Takes an env's observations apart into the arrays of `Spaces.stored`."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self._mask_in = spaces.mask_in
+        self._parts = [
+            (name, spaces.routes[name], space.shape, np.dtype(space.dtype))
+            for name, space in spaces.observation.items()
+        ]
+        self._mask_size = sum(spaces.action.choices) if spaces.mask_in else 0
+
+    def __call__(self, observation: Any, info: Mapping[str, Any]) -> list[Array]:
+        arrays = []
+        for name, route, shape, dtype in self._parts:
+            value = observation
+            try:
+                for key in route:
+                    value = value[key]
+            except (LookupError, TypeError):
+                raise MusterError(f"the observation has no {name!r}, though its space has.") from None
+            array = np.asarray(value, dtype)
+            if array.shape != shape:
+                if array.size != 1 or np.prod(shape) != 1:
+                    raise MusterError(f"{name!r} has shape {array.shape}, but its space has {shape}.")
+                array = array.reshape(shape)
+            arrays.append(array)
+        if self._mask_in:
+            arrays.append(self._mask(info, observation))
+        return arrays
+
+    def _mask(self, info: Mapping[str, Any], observation: Any) -> Array:
+        given = info.get(MASK, observation.get(MASK) if self._mask_in == "observation" else None)
+        if given is None:  # harmless after an episode's last step, and reported as an error anywhere else
+            return np.zeros(self._mask_size, bool)
+        mask = np.asarray(np.hstack(given) if isinstance(given, tuple) else given, bool).ravel()
+        if mask.size != self._mask_size:
+            raise MusterError(f"{MASK} has {mask.size} entries, but there are {self._mask_size} actions.")
+        return mask
+
+
+def _kinds(space: Any) -> set[str]:
+    return {base.__name__ for base in type(space).__mro__}
+
+
+def _leaves(space: Any, route: Route) -> Iterator[tuple[Route, Any]]:
+    if _kinds(space) & {"Dict", "Tuple"}:
+        children = space.spaces.items() if isinstance(space.spaces, Mapping) else enumerate(space.spaces)
+        for key, child in children:
+            yield from _leaves(child, (*route, key))
+    else:
+        yield route, space
+
+
+def _describe(space: Any, what: str) -> Space:
+    kinds = _kinds(space)
+    if "Box" in kinds:
+        return Space.box(space.shape, space.low, space.high, space.dtype)
+    if "MultiBinary" in kinds:
+        return Space.of("binary", space.shape, 0, 1, np.int8)
+    if kinds & {"Discrete", "MultiDiscrete"}:
+        start, count = getattr(space, "start", 0), space.n if "Discrete" in kinds else space.nvec
+        return Space.of("discrete", np.shape(count), start, start + count - 1, np.int64)
+    raise ConfigError(
+        f"env: {what} is {space}. Muster handles Box, Discrete, MultiDiscrete and MultiBinary, and "
+        "observations that nest them in Dict and Tuple. Wrap the env to give one of those."
+    )

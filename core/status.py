@@ -1,0 +1,72 @@
+"""What a run tells the outside: its status while it lasts, and its summary at the end."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from muster.core.messages import Phase, Role
+
+StopReason = Literal["eval_return", "env_steps", "episodes", "seconds", "interrupted", "failed"]
+
+
+class Summary(BaseModel):
+    format_version: int = 1
+    name: str
+    dir: str
+    stop_reason: StopReason | None
+    error: str | None
+    """The first cause of a failed run."""
+    exit_status: int
+    env_steps: int
+    episodes: int
+    updates: int
+    """Gradient steps."""
+    version: int
+    best_eval_return: float | None
+    best_version: int | None
+    dropped_steps: int
+    """Accepted but never learned from, other than at the run's end."""
+    restarts: int
+    """Workers that were lost, and coordinators that ended without a summary."""
+    env_restarts: int
+    seconds: float
+    steps_per_second: float
+    """Env steps over the time from the first collect task to the last learn result."""
+    phase_seconds: dict[str, float]
+    """Time per role and phase, summed over workers."""
+
+
+class WorkerStatus(BaseModel):
+    name: str
+    role: Role
+    host: str
+    pid: int
+    transport: str | None
+    envs: int
+    eval_only: bool
+    tasks: list[str]
+    activity: str
+    steps_per_second: float | None
+    lag: int | None
+    """How many versions the newest is ahead of the one this worker acts with."""
+    restarts: int
+
+
+class Notice(BaseModel):
+    id: str
+    text: str
+
+
+class Status(Summary):
+    run: str
+    incarnation: str
+    host: str
+    pid: int
+    phase: Phase
+    waiting_for: str
+    progress: float | None
+    """The largest share of any budget that is used."""
+    episode_return: float | None
+    eval_return: float | None
+    workers: list[WorkerStatus]
+    notices: list[Notice]

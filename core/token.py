@@ -1,0 +1,48 @@
+"""Finds or makes the secret that every request carries."""
+
+import os
+import re
+import secrets
+from pathlib import Path
+
+from muster.core.errors import ConfigError
+from muster.core.files import partial_path, replace
+
+
+def token_file(folder: Path | None) -> Path | None:
+    """Where the token is kept, or None if `MUSTER_TOKEN` gives it or there is nowhere to look."""
+    if os.environ.get("MUSTER_TOKEN"):
+        return None
+    if named := os.environ.get("MUSTER_TOKEN_FILE"):
+        return Path(named)
+    return None if folder is None else folder / "token"
+
+
+def read_token(folder: Path | None) -> str | None:
+    """The token, or None while the coordinator has yet to create its file."""
+    path = token_file(folder)
+    if path is not None and not path.exists():
+        return None
+    token = (path.read_text("utf-8-sig") if path else os.environ.get("MUSTER_TOKEN", "")).strip()
+    if not token and path is None:
+        raise ConfigError(
+            "No token. Set MUSTER_TOKEN to the contents of the file `token` in the run folder, "
+            "or set MUSTER_TOKEN_FILE to a copy of that file, or give the run folder."
+        )
+    if not re.fullmatch(r"[!-~]+", token):
+        raise ConfigError(f"The token in {path or 'MUSTER_TOKEN'} must be printable ASCII without spaces.")
+    return token
+
+
+def ensure_token(folder: Path) -> str:
+    """The coordinator's side: create the token, readable by its owner alone, unless there is one."""
+    path = token_file(folder)
+    if path is not None and not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = partial_path(path)
+        partial.touch(mode=0o600)
+        partial.write_text(secrets.token_hex(24) + "\n")
+        replace(partial, path)
+    token = read_token(folder)
+    assert token is not None
+    return token

@@ -1,0 +1,239 @@
+"""A worker's side of the protocol: join, poll, report, and join again if the coordinator forgets it."""
+
+import errno
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from muster.core import messages
+from muster.core.client import Unreachable
+from muster.core.code import restore_code
+from muster.core.config import ConfigSource
+from muster.core.errors import ConfigError, Fatal, MusterError, explain
+from muster.core.exchange import Exchange
+from muster.core.folder import RunFolder, read_json
+from muster.core.messages import Failed, Failure, Forgotten, Link, Phase, Result, Role, Welcome
+from muster.core.service import Assignment, Desk, GaveUp, Service
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WorkerOptions:
+    role: Role
+    name: str
+    """A worker that joins under a name in use replaces its holder."""
+    folder: Path | None = None
+    """Where this machine sees the run folder, if not at the coordinator's path."""
+    source: ConfigSource | None = None
+    """The local config, which supplies code only."""
+    envs: int | None = None
+    eval_only: bool = False
+    essential: bool = False
+    """Whether a failure to set this worker up should end the run."""
+
+
+class Worker:
+    """Serves one run. One thread calls `turn` again and again; another may call `heartbeat` and `leave`."""
+
+    def __init__(self, link: Link, options: WorkerOptions, build: Callable[[Assignment], Service]) -> None:
+        self.options = options
+        self.desk = Desk()
+        self.phase: Phase = "running"
+        self.holding: tuple[str, ...] = ()
+        self.welcome: Welcome | None = None
+        self._link = link
+        self._build = build
+        self._service: Service | None = None
+        self._folder: Path | None = None
+        self._id: str | None = None
+        self._leaving = False
+        self._serial = 0
+
+    def turn(self, wait_seconds: float) -> None:
+        """Work on the tasks in hand, report, and take the next one."""
+        try:
+            if self._id is None:
+                self._enter()
+            else:
+                self._poll(self._id, wait_seconds)
+        except Forgotten:
+            self._id = None
+            self._drop_tasks()
+
+    def heartbeat(self) -> None:
+        if (worker := self._id) is None:
+            return
+        try:
+            self._follow(self._link.heartbeat(messages.Heartbeat(worker=worker, **self._news())).phase)
+        except Forgotten:
+            self.desk.wrap_up |= worker == self._id  # its next poll finds out the same, and it joins again
+        except Unreachable:
+            pass  # so does its next poll, which says so and keeps trying
+
+    def wrap_up(self) -> None:
+        """Report what is done, and take no further task."""
+        self._leaving = self.desk.wrap_up = True
+
+    def leave(self, failure: Failure | None = None) -> None:
+        if self._id is not None:
+            with suppress(MusterError):  # if this is lost, the coordinator notices the silence
+                self._link.leave(messages.Leave(worker=self._id, failure=failure, **self._news()))
+
+    def close(self) -> None:
+        service, self._service = self._service, None
+        if service is not None:
+            service.close()
+
+    def _poll(self, worker: str, wait_seconds: float) -> None:
+        assert self._service is not None
+        results = self._work(self._service) if self.holding else []
+        finished = {result.task for result in results if result.done}
+        unfinished = tuple(task for task in self.holding if task not in finished)
+        if not unfinished:
+            self.desk.activity = "waiting for a task"
+        self._serial += 1
+        poll = messages.Poll(
+            worker=worker,
+            serial=self._serial,
+            results=results,
+            wants_task=self._service.wants_task and not self._leaving,
+            wait_seconds=0 if unfinished or self._leaving else wait_seconds,
+            **self._news(),
+        )
+        dispatch = self._link.poll(poll)
+        self.desk.stopwatch.lap("waiting")
+        self.holding = unfinished
+        self._follow(dispatch.phase)
+        if dispatch.task is not None:
+            self.holding += (dispatch.task.id,)
+            self._service.accept(dispatch.task)
+
+    def _work(self, service: Service) -> list[Result]:
+        try:
+            return service.work()
+        except Forgotten:
+            raise
+        except GaveUp:
+            self._drop_tasks()
+            return []
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                error = Fatal(f"The disk is full ({error}). Free some space, then continue with --resume.")
+            if isinstance(error, Fatal | ConfigError | Unreachable):
+                self.leave(_failure(error, fatal=not isinstance(error, Unreachable)))
+                raise error from None
+            failed, cause = self.holding, explain(error)
+            log.info("Task %s failed: %s", ", ".join(failed), cause)
+            self._drop_tasks()
+            return [Failed(task=task, error=cause) for task in failed]
+
+    def _enter(self) -> None:
+        options, previous = self.options, self.welcome
+        welcome = self._link.join(
+            messages.Join(
+                role=options.role,
+                name=options.name,
+                host=socket.gethostname(),
+                pid=os.getpid(),
+                envs=options.envs,
+                eval_only=options.eval_only,
+                run=previous.run if previous else self._run_in_folder(),
+                seat=previous.seat if previous else None,
+            )
+        )
+        self.welcome, self._id, self.desk.wrap_up = welcome, welcome.worker, self._leaving
+        self._follow(welcome.phase)
+        if self.phase == "ended":
+            return
+        log.info("Joined run %s as %s.", welcome.run, options.name)
+        try:
+            if self._service is None or previous is None or _terms(previous) != _terms(welcome):
+                self.close()
+                self._service = self._set_up(welcome)
+            transport: Any = "http" if self._folder is None else "files"
+            ready = messages.Ready(worker=welcome.worker, transport=transport, spaces=self._service.spaces)
+            self._follow(self._link.ready(ready).phase)
+        except (Forgotten, GaveUp):
+            self.leave()
+            self._id = None
+        except _OwnFault as error:
+            self.desk.warn(f"could not start: {error}")
+            self.leave(_failure(error, fatal=True) if options.essential else None)
+            raise
+        except Exception as error:
+            self.leave(_failure(error, fatal=options.essential))
+            raise
+        self.desk.stopwatch.lap("start-up")
+
+    def _set_up(self, welcome: Welcome) -> Service:
+        source = self.options.source
+        try:
+            config = restore_code(welcome.config, source.load().config if source else None)
+        except ConfigError as error:
+            raise _OwnFault(str(error)) from None
+        folder = self.options.folder or Path(welcome.folder)
+        probe = RunFolder(folder).probe(welcome.incarnation)
+        is_visible = os.access(probe, os.R_OK) and os.access(folder, os.W_OK)
+        transport = config["system"]["transport"]
+        if transport == "files" and not is_visible:
+            raise _OwnFault(
+                f"system.transport is 'files', but this machine cannot write to the run folder at {folder}. "
+                "Say where it is mounted with --dir, or use transport='auto'."
+            )
+        self._folder = folder if is_visible and transport != "http" else None
+        return self._build(
+            Assignment(
+                config=config,
+                source=source,
+                seat=welcome.seat,
+                workspace=folder if is_visible else Path(tempfile.mkdtemp(prefix=f"muster-{welcome.run}-")),
+                exchange=Exchange(self._link, self._folder, self.desk.wait),
+                desk=self.desk,
+                recovery=lambda: self._link.recovery(messages.FromWorker(worker=self._id or "")),
+            )
+        )
+
+    def _run_in_folder(self) -> str | None:
+        folder = self.options.folder
+        return read_json(RunFolder(folder).address).get("run") if folder else None
+
+    def _follow(self, phase: Phase) -> None:
+        if self.phase != "ended":
+            self.phase = phase
+        self.desk.wrap_up |= phase == "ended"
+        self.desk.stopping = phase != "running"
+
+    def _drop_tasks(self) -> None:
+        self.holding = ()
+        if self._service is not None:
+            self._service.drop_tasks()
+
+    def _news(self) -> dict[str, Any]:
+        notices, env_restarts = self.desk.drain()
+        activity = self.desk.describe()
+        return {
+            "holding": self.holding,
+            "activity": activity,
+            "notices": notices,
+            "env_restarts": env_restarts,
+        }
+
+
+class _OwnFault(ConfigError):
+    """This worker was started with the wrong options, which says nothing about the run."""
+
+
+def _terms(welcome: Welcome) -> tuple[object, ...]:
+    """If these are unchanged, a worker that joins again keeps its envs or its networks."""
+    return welcome.seat, welcome.config
+
+
+def _failure(error: Exception, *, fatal: bool) -> Failure:
+    return Failure(cause=explain(error), exit_status=2 if isinstance(error, ConfigError) else 1, fatal=fatal)

@@ -1,0 +1,43 @@
+"""Tries a config out: the real roles in real processes, for two small batches and one short evaluation."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from muster.core.code import Json
+from muster.core.config import ConfigSource
+from muster.core.errors import error_for
+from muster.entry.display import Display
+from muster.entry.launch import launch
+from muster.entry.request import Request
+
+_BATCH_STEPS = 32
+
+
+def check(source: ConfigSource) -> int:
+    """Prints the resolved config, and returns the exit status."""
+    with Display(quiet=True) as display, tempfile.TemporaryDirectory(prefix="muster-check-") as scratch:
+        config = Request(source).experiment(display).json
+        summary = launch(Request(source.changed(_small(config)), Path(scratch)), display)
+        if summary.error is not None:
+            raise error_for(summary.exit_status, summary.error)
+        if not summary.exit_status:
+            display.say(json.dumps(config, indent=2))
+            display.say(
+                f"The config works. Each mode was built in a process of its own, and they made "
+                f"{summary.env_steps} env steps, {summary.updates} updates and an evaluation."
+            )
+        return summary.exit_status
+
+
+def _small(config: Json) -> Json:
+    changes = {
+        "stop": {"env_steps": 2 * _BATCH_STEPS},  # the first batch may only fit the statistics
+        "system.collectors": 1,
+        "system.envs_per_collector": min(2, config["system"]["envs_per_collector"]),
+        "env.max_episode_steps": min(_BATCH_STEPS // 2, config["env"]["max_episode_steps"] or _BATCH_STEPS),
+        "policy.eval": {"episodes": 1},
+    }
+    if "steps" in config["policy"].get("collect", {}):
+        changes["policy.collect.steps"] = _BATCH_STEPS
+    return changes

@@ -1,0 +1,106 @@
+"""Starts roles as child processes, and tells a crash from a chosen exit.
+
+Use it only in a process of Muster's own that has one thread and has run no tensor operation: on Linux the
+children are forks, so that torch is imported once for all of them.
+"""
+
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from muster.core.errors import MusterError, explain
+from muster.core.processes import abandon, exit_with_parent, kill_tree
+
+MAX_CRASHES = 5
+"""A role that crashes this often with no progress in between is not brought back."""
+
+_CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+_END_SECONDS = 8.0
+
+
+class Farewell(NamedTuple):
+    exit_status: int
+    text: str = ""
+
+
+class Child:
+    def __init__(self, name: str, main: Callable[..., Farewell], *arguments: Any) -> None:
+        self.name = name
+        self._main, self._arguments = main, arguments
+        self._crashes = 0
+        self._progress: object = None
+        self.start()
+
+    def start(self, *arguments: Any) -> None:
+        self._arguments = arguments or self._arguments
+        self.pipe, far_end = _CONTEXT.Pipe(duplex=False)
+        self.process = _CONTEXT.Process(target=_run, args=(far_end, os.getpid(), self._main, self._arguments))
+        self.process.start()
+        far_end.close()
+
+    def farewell(self) -> Farewell | None:
+        """Once it is done: what it had to say, or None if it crashed. Whatever it left running is ended."""
+        farewell = None
+        with suppress(EOFError, OSError):
+            if self.pipe.poll():
+                farewell = Farewell(*json.loads(self.pipe.recv_bytes()))
+        kill_tree(self.process.pid)
+        self.process.join()
+        return farewell
+
+    def may_restart(self, progress: object) -> bool:
+        """`progress` is anything that changes while the run gets on."""
+        self._crashes = self._crashes + 1 if progress == self._progress else 1
+        self._progress = progress
+        return self._crashes < MAX_CRASHES
+
+    @property
+    def is_done(self) -> bool:
+        """It has exited, or is saying its farewell, which may be too long to fit in the pipe."""
+        try:
+            return self.process.exitcode is not None or bool(self.pipe.poll())
+        except OSError:  # how Windows says that the other end has closed
+            return True
+
+
+def wait_for_any(children: Collection[Child], seconds: float) -> list[Child]:
+    """Those that are done."""
+    multiprocessing.connection.wait([child.pipe for child in children], seconds)
+    return [child for child in children if child.is_done]
+
+
+def end_all(children: Collection[Child], patience_seconds: float = 0) -> None:
+    """Wait for them to go by themselves, then ask them, then kill what is left."""
+    _wait_for_all(children, patience_seconds)
+    for child in children:
+        child.process.terminate()
+    _wait_for_all(children, _END_SECONDS)
+    for child in children:
+        kill_tree(child.process.pid)
+        child.process.join()
+
+
+def _wait_for_all(children: Collection[Child], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while (running := [child for child in children if not child.is_done]) and time.monotonic() < deadline:
+        wait_for_any(running, 0.05)
+
+
+def _run(pipe: Any, parent_pid: int, main: Callable[..., Farewell], arguments: tuple[Any, ...]) -> None:
+    if sys.platform != "win32":
+        os.setsid()  # whatever it starts can then be found, even after it has died
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    exit_with_parent(parent_pid)
+    try:
+        farewell = main(*arguments)
+    except Exception as error:
+        farewell = Farewell(error.exit_status if isinstance(error, MusterError) else 1, explain(error))
+    pipe.send_bytes(json.dumps(farewell).encode())
+    abandon(farewell.exit_status)

@@ -1,0 +1,149 @@
+"""Shows a run's progress: live on a terminal, and as plain lines anywhere else."""
+
+import re
+import sys
+import time
+from pathlib import Path
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from muster.core.status import Status, Summary
+
+_LINE_SECONDS = 5.0
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+_ENDINGS = {
+    "eval_return": "Reached stop.eval_return",
+    "env_steps": "Used up stop.env_steps",
+    "episodes": "Used up stop.episodes",
+    "seconds": "Used up stop.seconds",
+    "interrupted": "Interrupted",
+    "failed": "Failed",
+}
+
+
+class Display:
+    def __init__(self, *, quiet: bool = False) -> None:
+        """A quiet display shows notices alone."""
+        self._quiet = quiet
+        self._live = Live(auto_refresh=False, transient=True) if sys.stdout.isatty() and not quiet else None
+        self._seen: list[str] = []
+        self._line_at = time.monotonic()
+        self._version: int | None = None
+        self._score: float | None = None
+
+    def __enter__(self) -> "Display":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live is not None:
+            self._live.stop()
+
+    def say(self, text: str) -> None:
+        if self._live is not None:
+            self._live.console.print(Text(printable(text)), soft_wrap=True)
+        else:
+            print(printable(text), flush=True)
+
+    def announce(self, text: str) -> None:
+        if not self._quiet:
+            self.say(text)
+
+    def show(self, status: Status) -> None:
+        for notice in status.notices:
+            if notice.id not in self._seen:
+                self.say(notice.text)
+        self._seen = [notice.id for notice in status.notices]
+        if self._quiet or status.phase == "ended":
+            return
+        if self._live is not None:
+            self._live.start()
+            self._live.update(_panel(status), refresh=True)
+        elif status.eval_return != self._score or time.monotonic() - self._line_at >= _LINE_SECONDS:
+            is_stalled = status.version == self._version and status.eval_return == self._score
+            self.say(headline(status) + (f"  waiting for {status.waiting_for}" if is_stalled else ""))
+            self._line_at, self._version, self._score = time.monotonic(), status.version, status.eval_return
+
+    def conclude(self, status: Status) -> Summary:
+        self.show(status)
+        self.__exit__()
+        if status.stop_reason != "failed":
+            self.announce(outcome(status))
+        return Summary(**status.model_dump(include=set(Summary.model_fields)))
+
+
+def printable(text: str) -> str:
+    """Names and messages come from users and envs, and must not steer the terminal."""
+    return _CONTROL_CHARACTERS.sub("?", text)
+
+
+def headline(status: Status) -> str:
+    return (
+        f"{status.seconds:6.1f} s  {status.env_steps:,} steps  {status.steps_per_second:,.0f}/s  "
+        f"return {_score(status.episode_return)}  eval {_score(status.eval_return)}  "
+        f"best {_score(status.best_eval_return)}"
+    )
+
+
+def outcome(summary: Summary) -> str:
+    lines = [
+        f"{_ENDINGS[summary.stop_reason or 'interrupted']} after {summary.env_steps:,} env steps in "
+        f"{summary.seconds:.1f} s ({summary.steps_per_second:,.0f} steps/s)."
+    ]
+    if summary.best_eval_return is not None:
+        lines.append(
+            f"Best policy, which scored {_score(summary.best_eval_return)}: {Path(summary.dir, 'best.safetensors')}"
+        )
+    elif summary.version >= 0:
+        lines.append(f"Final policy: {Path(summary.dir, 'final.safetensors')}")
+    if summary.stop_reason == "interrupted":
+        lines.append("To continue, run the same command with --resume.")
+    return "\n".join(lines)
+
+
+def print_status(status: Status, *, is_live: bool) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 160)
+    state = status.phase if is_live or status.phase == "ended" else "not answering; this is its last known state"
+    lines = [f"{status.name} in {status.dir}: {state}", headline(status).strip()]
+    if status.phase == "ended":
+        lines += filter(None, [outcome(status), status.error])
+    else:
+        lines.append(f"Waiting for {status.waiting_for}")
+    console.print(Text(printable("\n".join(lines))), soft_wrap=True)
+    if status.workers and status.phase != "ended":
+        table = Table("worker", "host", "pid", "transport", "envs", "steps/s", "lag", "restarts", "doing", box=None)
+        for worker in status.workers:
+            rate = worker.steps_per_second and f"{worker.steps_per_second:,.0f}"
+            doing = f"{'; '.join(worker.tasks)}: {worker.activity}" if worker.tasks else worker.activity
+            cells = (
+                worker.name,
+                worker.host,
+                worker.pid,
+                worker.transport,
+                worker.envs or None,
+                rate,
+                worker.lag,
+            )
+            table.add_row(
+                *(Text("-" if cell is None else printable(str(cell))) for cell in (*cells, worker.restarts, doing))
+            )
+        console.print(table)
+
+
+def _panel(status: Status) -> Group:
+    total = None if status.progress is None else 1.0
+    waiting = f"version {max(status.version, 0)}, {len(status.workers)} workers, waiting for {status.waiting_for}"
+    return Group(
+        ProgressBar(total, status.progress or 0, width=60),
+        Text(),
+        Text(headline(status).strip(), style="bold"),
+        Text(printable(waiting), style="dim", no_wrap=True, overflow="ellipsis"),
+    )
+
+
+def _score(value: float | None) -> str:
+    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"

@@ -1,0 +1,43 @@
+"""What a run says as it starts."""
+
+import shlex
+from urllib.parse import urlsplit
+
+from muster.core.code import Json, restore_code
+from muster.core.config import BUNDLED
+from muster.core.errors import ConfigError
+from muster.core.folder import RunFolder
+from muster.core.server import LOOPBACK
+from muster.core.token import token_file
+from muster.entry.request import Request
+
+
+def greeting(config: Json, folder: RunFolder) -> str:
+    conditions = [f"{key} {limit:,.10g}" for key, limit in config["stop"].items() if limit is not None]
+    until = " or ".join(conditions) or "it is stopped: the config has no stop condition. Use Ctrl-C or `muster stop`"
+    return f"Training {config['name']} in {folder.path}, until {until}."
+
+
+def join_advice(request: Request, config: Json, folder: RunFolder, url: str) -> str:
+    """The exact commands that add workers to this run."""
+    options = f"--coordinator {url}"
+    try:
+        restore_code(config, None)
+    except ConfigError:
+        path = request.source.path
+        name = "FILE" if path is None else path.stem if path.parent == BUNDLED.resolve() else str(path)
+        options += f" --config {shlex.quote(name)}"
+    token = token_file(folder.path)
+    prefix = f"MUSTER_TOKEN_FILE={shlex.quote(str(token))} " if token else ""
+    lines = [
+        "Workers join with:",
+        f"  {prefix}muster learner {options}",
+        f"  {prefix}muster collector {options}",
+    ]
+    if token is None:
+        lines.append("They need the MUSTER_TOKEN that is set here.")
+    else:
+        lines.append(f"The token is in {token}. On another machine, set MUSTER_TOKEN to its contents.")
+    if urlsplit(url).hostname in (LOOPBACK, "::1"):
+        lines.append("Only this machine can reach that address. For others, start with --host 0.0.0.0.")
+    return "\n".join(lines)

@@ -1,0 +1,126 @@
+"""Runs a whole cluster on this machine through a supervisor process, and watches it from the caller's."""
+
+import json
+import os
+import pickle
+import queue
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from muster.core.client import Client
+from muster.core.code import Json
+from muster.core.config import ConfigSource
+from muster.core.errors import ConfigError, MusterError, error_for
+from muster.core.messages import Stop
+from muster.core.processes import child_options, describe_exit, kill_tree, on_stop_signals
+from muster.core.status import Status, Summary
+from muster.entry.display import Display
+from muster.entry.greeting import greeting, join_advice
+from muster.entry.request import Request
+
+_REFRESH_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Order:
+    """What the supervisor is told."""
+
+    config: Json
+    code: bytes
+    """The config's source, and its env's registration, pickled."""
+    sys_path: list[str]
+    folder: Path
+    resume: bool
+    host: str
+    port: int
+    parent_pid: int
+
+
+def launch(request: Request, display: Display, *, serial: bool = False) -> Summary:
+    if serial:
+        from muster.entry.serial import run_serial
+
+        return run_serial(request, display)
+    with _supervisor() as supervisor:  # started first, so that it imports torch while this process does
+        config = request.experiment(display).json
+        code = _pack(request.source, config)
+        folder = request.folder(config)
+        order = Order(config, code, sys.path, folder.path, request.resume, request.host, request.port, os.getpid())
+        answers = _give_order(supervisor, order)
+        if "url" in (answer := answers.get()):
+            display.announce(greeting(config, folder))
+            if request.port or request.host != Request.host or not config["system"]["collectors"]:
+                display.announce(join_advice(request, config, folder, answer["url_from_outside"]))
+            answer = _watch(Client(answer["url"], folder.path), answers, display)
+    if answer["exit_status"]:
+        raise error_for(answer["exit_status"], answer["text"])
+    return display.conclude(Status.model_validate_json(answer["text"]))
+
+
+@contextmanager
+def _supervisor() -> Iterator["subprocess.Popen[bytes]"]:
+    command = [sys.executable, "-m", "muster.entry.supervisor"]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **child_options())
+    try:
+        yield process
+    finally:
+        kill_tree(process.pid)
+        process.wait()
+
+
+def _pack(source: ConfigSource, config: Json) -> bytes:
+    """A file is run again by each role. A dict has to travel, with any env that the caller registered for it."""
+    import gymnasium
+
+    name = config["env"]["id"]
+    registration = gymnasium.registry.get(name) if source.path is None and isinstance(name, str) else None
+    try:
+        return bytes(cloudpickle.dumps((source, registration)))
+    except Exception as error:
+        raise ConfigError(
+            f"The config cannot be sent to the workers: {error}. Create such objects inside the env's factory, "
+            "or put the config in a file and pass its path."
+        ) from None
+
+
+def _give_order(supervisor: "subprocess.Popen[bytes]", order: Order) -> "queue.SimpleQueue[dict[str, Any]]":
+    answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+
+    def converse() -> None:
+        assert supervisor.stdin is not None and supervisor.stdout is not None
+        with suppress(OSError), supervisor.stdin as pipe:
+            pipe.write(pickle.dumps(order))
+        with supervisor.stdout as pipe:
+            for line in pipe:
+                answers.put(json.loads(line))
+        answers.put({"exit_status": 1, "text": f"The supervisor {describe_exit(supervisor.wait())}."})
+
+    threading.Thread(target=converse, name="supervisor", daemon=True).start()
+    return answers
+
+
+def _watch(client: Client, answers: "queue.SimpleQueue[dict[str, Any]]", display: Display) -> dict[str, Any]:
+    """Show progress until the supervisor's last answer. A first Ctrl-C stops the run, and a second kills it."""
+    signals: list[int] = []
+
+    def on_signal(number: int) -> None:
+        if signals:
+            raise KeyboardInterrupt
+        signals.append(number)
+
+    with on_stop_signals(on_signal):
+        while True:
+            with suppress(queue.Empty):
+                return answers.get(timeout=_REFRESH_SECONDS)
+            with suppress(MusterError):  # the coordinator is being brought back, or has just ended
+                if signals:
+                    client.stop(Stop(signal=signals[0]))
+                display.show(client.status())

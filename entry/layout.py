@@ -1,0 +1,18 @@
+"""The workers that a launcher starts for a config."""
+
+from muster.core.code import Json
+from muster.core.config import ConfigSource
+from muster.core.folder import RunFolder
+from muster.core.messages import Role
+from muster.core.worker import WorkerOptions
+
+
+def local_workers(config: Json, folder: RunFolder, source: ConfigSource | None) -> list[WorkerOptions]:
+    def worker(role: Role, name: str, eval_only: bool = False) -> WorkerOptions:
+        return WorkerOptions(role, name, folder.path, source, eval_only=eval_only, essential=True)
+
+    workers = [worker("learner", "learner")]
+    workers += [worker("collector", f"collector-{index}") for index in range(config["system"]["collectors"])]
+    if config["policy"]["eval"]["every_steps"] is not None:
+        workers.append(worker("collector", "evaluator", eval_only=True))
+    return workers

@@ -1,0 +1,50 @@
+"""Puts each role together from its parts."""
+
+import functools
+import logging
+from collections.abc import Callable
+
+import torch
+
+from muster.collector.service import CollectorService
+from muster.coordinator import service
+from muster.coordinator.coordinator import Coordinator
+from muster.core.daemon import Contact, Daemon
+from muster.core.processes import maths_threads
+from muster.core.server import listen, url_of
+from muster.core.service import Assignment, Service
+from muster.core.status import Summary
+from muster.core.worker import WorkerOptions
+from muster.entry.display import Display
+from muster.entry.greeting import greeting, join_advice
+from muster.entry.request import Request
+from muster.learner.service import LearnerService
+
+_LINGER_SECONDS = 3.0
+
+
+def service_for(options: WorkerOptions, device: str | None = None) -> Callable[[Assignment], Service]:
+    return functools.partial(LearnerService, device=device) if options.role == "learner" else CollectorService
+
+
+def log_as(name: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name.replace('%', '%%')}: %(message)s", force=True)
+    logging.getLogger("muster").setLevel(logging.INFO)
+
+
+def run_worker(contact: Contact, options: WorkerOptions, device: str | None = None) -> int:
+    """Returns the exit status."""
+    log_as(options.name)
+    torch.set_num_threads(maths_threads())
+    return Daemon(contact, options, service_for(options, device)).run()
+
+
+def run_coordinator(request: Request, display: Display) -> Summary:
+    """The coordinator alone, in this process."""
+    experiment = request.experiment(display)
+    with listen(request.host, request.port) as listener:
+        folder = request.folder(experiment.json)
+        coordinator = Coordinator(experiment, folder, resume=request.resume)
+        display.announce(greeting(experiment.json, folder))
+        display.announce(join_advice(request, experiment.json, folder, url_of(listener, from_outside=True)))
+        return display.conclude(service.serve(coordinator, listener, display.show, linger_seconds=_LINGER_SECONDS))

@@ -1,0 +1,67 @@
+"""Runs every role in this one process, taking turns, so that a debugger can follow."""
+
+import time
+from contextlib import ExitStack, closing
+
+import torch
+
+from muster.coordinator.coordinator import Coordinator
+from muster.coordinator.keeper import Keeper
+from muster.core.errors import ConfigError, explain
+from muster.core.messages import Failure, Stop
+from muster.core.processes import maths_threads, on_stop_signals
+from muster.core.status import Summary
+from muster.core.worker import Worker
+from muster.entry.display import Display
+from muster.entry.greeting import greeting
+from muster.entry.layout import local_workers
+from muster.entry.request import Request
+from muster.entry.roles import service_for
+
+_TIDY_SECONDS = 0.25
+
+
+def run_serial(request: Request, display: Display) -> Summary:
+    experiment = request.experiment(display)
+    if not experiment.settings.system.collectors:
+        raise ConfigError("system.collectors is 0, and no collector can join a --serial run.")
+    folder = request.folder(experiment.json)
+    signals: list[int] = []
+
+    def on_signal(number: int) -> None:
+        if signals:  # asked twice: an env is stuck
+            raise KeyboardInterrupt
+        signals.append(number)
+        for worker in workers:
+            worker.desk.stopping = True
+
+    with ExitStack() as stack:
+        coordinator = stack.enter_context(
+            closing(Coordinator(experiment, folder, resume=request.resume, is_serial=True))
+        )
+        keeper = Keeper(coordinator, listener=None)
+        workers = [
+            stack.enter_context(closing(Worker(coordinator, options, service_for(options))))
+            for options in local_workers(experiment.json, folder, request.source)
+        ]
+        stack.enter_context(on_stop_signals(on_signal))
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(maths_threads())
+        display.announce(greeting(experiment.json, folder))
+
+        tidy_at = 0.0
+        while not coordinator.ended.is_set():
+            for worker in workers:
+                try:
+                    worker.turn(wait_seconds=0)
+                except Exception as error:  # the worker has told the coordinator, unless it was never let in
+                    coordinator.stop(Stop(failure=Failure(cause=explain(error))))
+                if signals:
+                    coordinator.stop(Stop(signal=signals[0]))
+                if coordinator.ended.is_set():
+                    break
+            if time.monotonic() >= tidy_at:
+                display.show(keeper.tidy())
+                tidy_at = time.monotonic() + _TIDY_SECONDS
+        return display.conclude(keeper.finish())

@@ -1,0 +1,155 @@
+"""The process behind `muster run`: it starts each role, and brings back any that crashes.
+
+It reads one pickled `Order` from its parent, and answers in lines of JSON: the coordinator's URLs once
+that is up, and the coordinator's farewell at the end.
+"""
+
+import dataclasses
+import faulthandler
+import json
+import multiprocessing
+import os
+import pickle
+import socket
+import sys
+from contextlib import suppress
+from typing import IO, Any
+
+import gymnasium
+
+from muster.coordinator import service
+from muster.coordinator.coordinator import Coordinator
+from muster.core.client import Client, Unreachable
+from muster.core.code import restore_code
+from muster.core.config import ConfigSource
+from muster.core.daemon import Contact
+from muster.core.errors import MusterError, error_for
+from muster.core.folder import RunFolder
+from muster.core.messages import Failure, Stop
+from muster.core.processes import abandon, describe_exit, is_alive, last_words, redirect_output
+from muster.core.server import listen, url_of
+from muster.core.status import Status
+from muster.core.worker import WorkerOptions
+from muster.entry.children import MAX_CRASHES, Child, Farewell, end_all, wait_for_any
+from muster.entry.launch import Order
+from muster.entry.layout import local_workers
+from muster.entry.roles import log_as, run_worker
+from muster.policy.experiment import Experiment
+
+_WATCH_SECONDS = 0.2
+
+
+class Supervisor:
+    def __init__(self, order: Order, answers: IO[str]) -> None:
+        self._order, self._answers = order, answers
+        self._folder = RunFolder(order.folder)
+        self._workers: list[Child] = []
+
+    def run(self) -> None:
+        """The socket is held here, so that a new coordinator answers at the old one's address."""
+        try:
+            with listen(self._order.host, self._order.port) as listener:
+                farewell = self._supervise(listener)
+        except MusterError as error:
+            farewell = Farewell(error.exit_status, str(error))
+        end_all(self._workers, patience_seconds=0.5)
+        self._answer(**farewell._asdict())
+
+    def _supervise(self, listener: socket.socket) -> Farewell:
+        order = self._order
+        is_up, tell_up = multiprocessing.Pipe(duplex=False)
+        coordinator = Child("coordinator", _coordinate, order, listener, tell_up)
+        while not is_up.poll(0.01):  # until it has the folder, nothing else may write there
+            if coordinator.is_done:
+                return coordinator.farewell() or Farewell(
+                    1, f"The coordinator {describe_exit(coordinator.process.exitcode)}."
+                )
+        self._answer(url=url_of(listener), url_from_outside=url_of(listener, from_outside=True))
+        for options in local_workers(order.config, self._folder, source=None):
+            self._workers.append(Child(options.name, _work, order, listener, options))
+
+        while is_alive(order.parent_pid):
+            for child in wait_for_any([coordinator, *self._workers], _WATCH_SECONDS):
+                farewell = child.farewell()
+                if child is not coordinator:
+                    self._after_worker(child, farewell, url_of(listener))
+                elif farewell is None:
+                    self._restart(coordinator, dataclasses.replace(order, resume=True), listener, None)
+                else:
+                    return farewell
+        abandon(1)
+
+    def _after_worker(self, worker: Child, farewell: Farewell | None, url: str) -> None:
+        try:
+            if self._folder.summary.exists() or (farewell and farewell.exit_status == 0):
+                self._workers.remove(worker)
+            elif farewell is None or farewell.exit_status > 128:
+                self._restart(worker)
+            else:
+                raise error_for(farewell.exit_status, f"{worker.name}: {farewell.text}")
+        except MusterError as error:
+            self._workers.remove(worker)
+            failure = Failure.model_validate({"cause": str(error), "exit_status": error.exit_status})
+            with suppress(Unreachable):  # it has ended already, for this same cause
+                Client(url, self._folder.path).stop(Stop(failure=failure))
+
+    def _restart(self, child: Child, *arguments: Any) -> None:
+        if not child.may_restart(progress=self._folder.metrics.stat().st_size):
+            raise MusterError(
+                f"{child.name} {describe_exit(child.process.exitcode)}, and has died {MAX_CRASHES} times without "
+                f"the run getting on.{last_words(self._folder.logs / f'{child.name}.log')}"
+            )
+        child.start(*arguments)
+
+    def _answer(self, **fields: Any) -> None:
+        print(json.dumps(fields), file=self._answers, flush=True)
+
+
+def _coordinate(order: Order, listener: socket.socket, tell_up: Any) -> Farewell:
+    """Its farewell is its last status, which a full disk may have kept out of the run folder."""
+    folder = RunFolder(order.folder)
+    experiment = Experiment.parse(restore_code(order.config, _unpack(order).load().config))
+    coordinator = Coordinator(experiment, folder, resume=order.resume)
+    _log_to(folder, "coordinator")
+    untold = [tell_up] if tell_up else []
+
+    def on_status(_: Status) -> None:
+        while untold:
+            untold.pop().send_bytes(b"")
+
+    return Farewell(0, service.serve(coordinator, listener, on_status).model_dump_json())
+
+
+def _work(order: Order, listener: socket.socket, options: WorkerOptions) -> Farewell:
+    with listener:
+        contact = Contact(url_of(listener))
+    _log_to(RunFolder(order.folder), options.name)
+    return Farewell(run_worker(contact, dataclasses.replace(options, source=_unpack(order))))
+
+
+def _unpack(order: Order) -> ConfigSource:
+    """Only the roles unpickle the user's objects, so that the supervisor stays safe to fork."""
+    sys.path[:] = order.sys_path
+    source: ConfigSource
+    source, registration = pickle.loads(order.code)
+    if registration is not None:
+        gymnasium.registry[registration.id] = registration
+    return source
+
+
+def _log_to(folder: RunFolder, name: str) -> None:
+    redirect_output(folder.logs / f"{name}.log")
+    faulthandler.enable()
+    log_as(name)
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the config may print, and each role loads it again
+    if data := sys.stdin.buffer.read():
+        Supervisor(pickle.loads(data), answers).run()
+    abandon(0)
+
+
+if __name__ == "__main__":
+    main()

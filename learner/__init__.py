@@ -1,0 +1,1 @@
+"""The service that runs learn tasks and keeps checkpoints."""

@@ -1,0 +1,125 @@
+"""Runs learn tasks, first catching up from a checkpoint if this learner is new to the run."""
+
+import time
+from collections.abc import Generator, Iterator
+
+from muster.core.errors import DamagedFile
+from muster.core.exchange import file_name
+from muster.core.fragment import Fragment
+from muster.core.messages import Checkpoint, Learned, LearnTask, Lesson, Result, Saved, SaveTask, Task
+from muster.core.service import Assignment, GaveUp
+from muster.learner import checkpoints
+from muster.learner.trainer import Trainer, choose_device
+from muster.policy.experiment import Experiment
+
+_CATCH_UP_SAVE_SECONDS = 2.0
+"""Catching up is checkpointed this often, so that a learner that keeps being killed still gets there."""
+
+
+class LearnerService:
+    spaces = None
+
+    def __init__(self, assignment: Assignment, device: str | None = None) -> None:
+        self._experiment = Experiment.parse(assignment.config)
+        self._device = choose_device(device or self._experiment.settings.system.learner_device)
+        self._assignment = assignment
+        self._exchange, self._desk = assignment.exchange, assignment.desk
+        self._trainer: Trainer | None = None
+        self._latest: tuple[Lesson, int, dict[str, float], list[str]] | None = None
+        self._job: Iterator[Result] | None = None
+
+    @property
+    def wants_task(self) -> bool:
+        return self._job is None
+
+    def accept(self, task: Task) -> None:
+        assert isinstance(task, LearnTask | SaveTask)
+        self._job = self._learn(task) if isinstance(task, LearnTask) else self._save(task)
+
+    def work(self) -> list[Result]:
+        assert self._job is not None
+        try:
+            result = next(self._job)
+        except Exception:
+            self._trainer = self._latest = None  # it may be half updated
+            raise
+        if result.done:
+            self._job = None
+        return [result]
+
+    def drop_tasks(self) -> None:
+        self._job = None
+
+    def close(self) -> None:
+        self._trainer = None
+
+    def _learn(self, task: LearnTask) -> Iterator[Result]:
+        lesson, stopwatch, part = task.lesson, self._desk.stopwatch, 0
+        if self._latest is None or self._latest[0] != lesson:  # or else it is done, and the result was lost
+            part = yield from self._catch_up(task.id, lesson.version - 1)
+            self._desk.activity = "learning"
+            self._study(lesson)
+        assert self._trainer is not None and self._latest is not None
+        _, updates, metrics, dropped = self._latest
+        name = file_name("snapshots", task.id, f"v{lesson.version}")
+        self._exchange.write(name, self._trainer.snapshot().to_bytes())
+        stopwatch.lap("transfer")
+        checkpoint = self._checkpoint(task.id) if task.checkpoint else None
+        yield Learned(
+            task=task.id,
+            part=part,
+            snapshot=name,
+            updates=updates,
+            metrics=metrics,
+            dropped=dropped,
+            checkpoint=checkpoint,
+            seconds=stopwatch.drain(),
+        )
+
+    def _save(self, task: SaveTask) -> Iterator[Result]:
+        part = yield from self._catch_up(task.id, task.version)
+        yield Saved(task=task.id, part=part, checkpoint=self._checkpoint(task.id))
+
+    def _catch_up(self, task: str, version: int) -> Generator[Result, None, int]:
+        """Reach this version, publishing nothing but checkpoints. Returns how many of those it reported."""
+        if self._trainer is not None and self._trainer.version == version:
+            return 0
+        self._desk.activity = "loading a checkpoint"
+        recovery = self._assignment.recovery()
+        self._trainer = trainer = Trainer(self._experiment, recovery.spaces, self._device)
+        self._latest = None
+        if recovery.checkpoints:
+            trainer.load(checkpoints.load_newest(self._exchange, recovery.checkpoints, self._desk))
+        saves, saved_at = 0, time.monotonic()
+        for lesson in recovery.lessons:
+            if trainer.version < lesson.version <= version:
+                if self._desk.wrap_up:
+                    raise GaveUp("stopped catching up")
+                if time.monotonic() - saved_at >= _CATCH_UP_SAVE_SECONDS:
+                    yield Saved(task=task, part=saves, done=False, checkpoint=self._checkpoint(task))
+                    saves, saved_at = saves + 1, time.monotonic()
+                self._desk.activity = f"catching up: redoing version {lesson.version} of {version}"
+                self._study(lesson)
+        if trainer.version != version:
+            raise GaveUp("the run has moved past this task")
+        return saves
+
+    def _study(self, lesson: Lesson) -> None:
+        assert self._trainer is not None
+        fragments, dropped = [], []
+        for name in lesson.fragments:
+            try:
+                fragments.append(Fragment.from_bytes(self._exchange.read(name), name))
+            except DamagedFile as error:
+                dropped.append(name)
+                self._desk.warn(f"{error} Its steps are dropped.")
+        self._desk.stopwatch.lap("transfer")
+        self._latest = (lesson, *self._trainer.learn(lesson, fragments), dropped)
+        self._desk.stopwatch.lap("learning")
+
+    def _checkpoint(self, task: str) -> Checkpoint:
+        assert self._trainer is not None
+        self._desk.activity = "writing a checkpoint"
+        checkpoint = checkpoints.save(self._exchange, task, self._trainer.dump())
+        self._desk.stopwatch.lap("checkpoint")
+        return checkpoint

@@ -1,0 +1,142 @@
+"""Turns one version into the next: learn mode, with the steps that every algorithm needs around it."""
+
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from muster.core.code import differences
+from muster.core.errors import ConfigError, MusterError
+from muster.core.fragment import Fragment
+from muster.core.messages import Lesson
+from muster.core.seeding import derive_seed
+from muster.core.spaces import Spaces
+from muster.policy.batch import Batch
+from muster.policy.contract import LearnMode
+from muster.policy.experiment import Experiment
+from muster.policy.optimizer import Optimizer
+from muster.policy.settings import PolicySettings
+from muster.policy.snapshot import Snapshot
+from muster.policy.tensors import to_arrays, to_tensors
+
+
+class Trainer:
+    """A lesson's outcome depends on the state before it and on the lesson, so redoing it gives the same."""
+
+    def __init__(self, experiment: Experiment, spaces: Spaces, device: torch.device) -> None:
+        self.version = -1
+        self._env_steps = 0
+        self._experiment, self._spaces = experiment, spaces
+        self._settings = experiment.recipe.settings
+        _seed(derive_seed(experiment.settings.seed, "weights"), device)
+        self._mode: LearnMode[PolicySettings]
+        self._mode, _ = experiment.recipe.build("learn", spaces, device)
+
+    def learn(self, lesson: Lesson, fragments: list[Fragment]) -> tuple[int, dict[str, float]]:
+        """Returns the number of gradient steps, and the metrics."""
+        assert lesson.version == self.version + 1
+        self.version, self._env_steps = lesson.version, lesson.env_steps
+        state = self._mode.state
+        _seed(lesson.seed, state.device)
+        if lesson.version == 0 and self._settings.init_from is not None:
+            self._start_from(Path(self._settings.init_from))
+        if not fragments:
+            return 0, {}
+
+        batch = Batch(self._shape_rewards(Fragment.join(fragments)), state)
+        optimizers = {name: value for name, value in vars(self._mode).items() if isinstance(value, Optimizer)}
+        steps_before = {name: optimizer.steps for name, optimizer in optimizers.items()}
+        normalizer, metrics = state.observation_normalizer, {}
+        if normalizer is None or normalizer.is_fitted:  # the first batch only fits the statistics
+            metrics = {name: float(value) for name, value in self._mode.learn(batch, lesson.command).items()}
+        if normalizer is not None:
+            normalizer.update({name: part[batch.rows] for name, part in batch.stored.items()})
+
+        for name, optimizer in optimizers.items():
+            if (norm := optimizer.gradient_norm()) is not None:
+                metrics[f"{name.removesuffix('optimizer')}gradient_norm"] = norm
+        updates = max((optimizer.steps - steps_before[name] for name, optimizer in optimizers.items()), default=0)
+        return updates, {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+    def snapshot(self) -> Snapshot:
+        state = self._mode.state.dump()
+        for component, arrays in state.items():
+            for name, array in arrays.items():
+                if array.dtype.kind == "f" and np.isnan(array).any():
+                    raise MusterError(f"Learning version {self.version} left NaN in {component}.{name}.")
+        return Snapshot(self.version, self._env_steps, self._experiment.json, self._spaces, state)
+
+    def dump(self) -> dict[str, Any]:
+        """The learner's whole state. It needs no RNG state, since each lesson has its seed."""
+        private = {
+            name: value.state_dict() if hasattr(value, "state_dict") else value
+            for name, value in self._private_state().items()
+        }
+        shared = self._mode.state.dump()
+        return {
+            "version": self.version,
+            "env_steps": self._env_steps,
+            "shared": shared,
+            "private": to_arrays(private),
+        }
+
+    def load(self, tree: dict[str, Any]) -> None:
+        self.version, self._env_steps = tree["version"], tree["env_steps"]
+        self._mode.state.load(tree["shared"])
+        for name, stored in tree["private"].items():
+            current = getattr(self._mode, name, None)
+            if hasattr(current, "load_state_dict"):
+                current.load_state_dict(to_tensors(stored))  # type: ignore[union-attr]
+            elif isinstance(current, torch.Tensor):
+                current.data = to_tensors(stored).to(current.device)
+            elif isinstance(stored, np.ndarray) and not isinstance(current, np.ndarray):
+                setattr(self._mode, name, to_tensors(stored).to(self._mode.state.device))
+            else:
+                setattr(self._mode, name, stored)
+
+    def _private_state(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self._mode).items()
+            if (hasattr(value, "state_dict") and not self._mode.state.holds(value))
+            or isinstance(value, int | float | torch.Tensor | np.ndarray)
+        }
+
+    def _start_from(self, path: Path) -> None:
+        try:
+            snapshot = Snapshot.read(path)
+            if found := differences(_shapes(snapshot.spaces), _shapes(self._spaces)):
+                listing = "; ".join(f"{key} is {change}" for key, change in found.items())
+                raise MusterError(f"{path} was trained on other spaces: its {listing}.")
+            self._mode.state.load(snapshot.state)
+        except MusterError as error:
+            raise ConfigError(f"policy.init_from: {error}") from None
+        # Learn mode may have copied the shared state, as into a target network.
+        self._mode = type(self._mode)(self._settings, self._mode.spaces, self._mode.state)
+
+    def _shape_rewards(self, fragment: Fragment) -> Fragment:
+        low, high = self._settings.reward_clip
+        reward = fragment.reward * np.float32(self._settings.reward_scale)
+        return dataclasses.replace(fragment, reward=reward if low is high is None else reward.clip(low, high))
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).splitlines()[0]
+        raise ConfigError(f"system.learner_device: cannot use {name!r}: {reason}. Use 'cpu' or 'auto'.") from None
+
+
+def _shapes(spaces: Spaces) -> dict[str, str]:
+    return {"action": str(spaces.action)} | {name: str(space) for name, space in spaces.observation.items()}
+
+
+def _seed(seed: int, device: torch.device) -> None:
+    (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)
+    np.random.seed(seed)

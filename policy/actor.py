@@ -1,0 +1,122 @@
+"""Drives collect or eval mode over a set of envs, keeping each env's memory apart."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from muster.core.archive import Array, Arrays
+from muster.core.errors import ConfigError
+from muster.core.messages import Command
+from muster.core.spaces import Space, Spaces
+from muster.policy.contract import ActMode
+from muster.policy.encoders import example_of
+from muster.policy.recipe import Recipe
+from muster.policy.settings import PolicySettings
+from muster.policy.state import ModeName
+
+
+class Acted(NamedTuple):
+    """One row per env that acted."""
+
+    env_action: list[object]
+    """A plain int for a Discrete space, and an array for any other."""
+    action: Array
+    observation: Arrays
+    memory: Array
+    """From before the action."""
+    record: Arrays
+
+
+class Actor:
+    """For any subset of the envs: `observe` what they gave, then `act` on it."""
+
+    def __init__(self, recipe: Recipe, mode: ModeName, spaces: Spaces, envs: int) -> None:
+        self.mode: ActMode[PolicySettings]
+        self.mode, self._pipeline = recipe.build(mode, spaces)
+        self._name, self._spaces, self._envs = mode, spaces, envs
+        self._to_env = _EnvActions(spaces.action)
+        self._observation = {name: example_of(space, envs) for name, space in self._pipeline.spaces.stored.items()}
+        self._memory = np.zeros((envs, self.mode.memory_size), np.float32)
+        self._pipeline_memory: list[Tensor] = []
+
+    def observe(self, envs: Array, raw: Arrays, *, first: bool) -> Arrays:
+        """Take in observations, the `first` of their episodes or not. Returns them as they are stored."""
+        observation = raw if self._pipeline.is_identity else self._preprocess(envs, raw, first)
+        for name, part in observation.items():
+            self._observation[name][envs] = part
+        if first:
+            self._memory[envs] = 0
+        return observation
+
+    def act(self, envs: Array, command: Command) -> Acted:
+        observation = {name: part[envs] for name, part in self._observation.items()}
+        memory = self._memory[envs]
+        with torch.inference_mode():
+            stored = {name: torch.from_numpy(part) for name, part in observation.items()}
+            decision = self.mode.act(self.mode.state.inputs(stored, torch.from_numpy(memory)), command)
+        if self.mode.memory_size and decision.memory is not None:
+            self._memory[envs] = decision.memory.numpy()
+        action = decision.action.numpy()
+        record = {name: column.numpy() for name, column in decision.record.items()}
+        return Acted(self._to_env(action), action, observation, memory, record)
+
+    def rehearse(self, command: Command) -> None:
+        """Act once on made-up observations, so that a mode that cannot work is refused before any training."""
+        envs = np.arange(self._envs)
+        raw = {name: example_of(space, self._envs) for name, space in self._spaces.stored.items()}
+        self.observe(envs, raw, first=True)
+        try:
+            self.act(envs, command)
+        except AttributeError as error:
+            if error.obj is not self.mode:
+                raise
+            raise ConfigError(
+                f"policy: {self._name} mode reads self.{error.name}, which it does not have. Modes share "
+                f"nothing but declared state: return it from the policy's `state` function as "
+                f"Shared(..., read_by=[{self._name!r}]), and read it as self.state[{error.name!r}]."
+            ) from None
+
+    @torch.inference_mode()
+    def _preprocess(self, envs: Array, raw: Arrays, first: bool) -> Arrays:
+        rows = torch.from_numpy(envs)
+        before = None if first else [memory[rows] for memory in self._pipeline_memory]
+        parts, after = self._pipeline({name: torch.from_numpy(part) for name, part in raw.items()}, before)
+        if not self._pipeline_memory:
+            self._pipeline_memory = [memory.new_zeros(self._envs, *memory.shape[1:]) for memory in after]
+        for store, memory in zip(self._pipeline_memory, after, strict=True):
+            store[rows] = memory
+        return {name: np.asarray(part.numpy(), self._observation[name].dtype) for name, part in parts.items()}
+
+
+class _EnvActions:
+    """From the policy's actions to the env's: offset if discrete, scaled and clipped if a Box."""
+
+    def __init__(self, space: Space) -> None:
+        self._space = space
+        self._low, self._high = space.bounds
+        is_bounded = np.isfinite(self._low) & np.isfinite(self._high)
+        low, high = np.where(is_bounded, self._low, -1.0), np.where(is_bounded, self._high, 1.0)
+        self._centre, self._radius = (low + high) / 2, (high - low) / 2
+        self._is_whole = np.dtype(space.dtype).kind != "f"
+
+    def __call__(self, action: Array) -> list[object]:
+        space = self._space
+        try:
+            action = action.reshape(len(action), *space.shape)
+        except ValueError:
+            raise ConfigError(
+                f"policy: its actions have the shape {action.shape[1:]}, which does not fit the env's action "
+                f"space {space}. Use a policy that is made for such actions."
+            ) from None
+        if space.kind != "box":
+            if space.kind == "discrete" and action.dtype.kind == "f":
+                raise ConfigError(
+                    f"policy: its actions are {action.dtype}, but the env's action space is {space}. "
+                    "Use a policy that is made for discrete actions."
+                )
+            action = (action + self._low).astype(space.dtype)
+            return list(action if space.shape else action.tolist())
+        action = np.minimum(np.maximum(self._centre + self._radius * action, self._low), self._high)
+        return list(np.asarray(action.round() if self._is_whole else action, space.dtype))

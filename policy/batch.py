@@ -1,0 +1,96 @@
+"""The new steps of one learn task, as learn mode sees them."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from muster.core.archive import Array
+from muster.core.fragment import Fragment, ranges
+from muster.policy.state import SharedState
+from muster.policy.tensors import Inputs, Tensors
+
+
+class Batch:
+    """Tensors on the learner's device. The steps lie end to end, each env's in order."""
+
+    def __init__(self, fragment: Fragment, state: SharedState) -> None:
+        self.fragment = fragment
+        self.steps = fragment.steps
+        self._state = state
+        self.action = self._tensor(fragment.action)
+        self.reward = self._tensor(fragment.reward)
+        """[steps], scaled and clipped as the config says."""
+        self.terminated = self._tensor(fragment.terminated)
+        self.continues = self._tensor(fragment.continues)
+        """[steps]: whether the following step is the next one of the same episode."""
+        self.record = {name: self._tensor(column) for name, column in fragment.record.items()}
+        self.rows = self._tensor(fragment.rows)
+        """[steps]: the row of `inputs` that each step acted on. It led to the row after that."""
+        self.stored = {name: self._tensor(part) for name, part in fragment.observation.items()}
+        """Every observation, before normalization."""
+
+    @cached_property
+    def inputs(self) -> Inputs:
+        """Every observation, those that end a piece included: a network gives one output row for each."""
+        if not self._is_recurrent:
+            return self._flat
+        return self._sequences(np.arange(len(self.fragment.length)), extra_rows=1)
+
+    @cached_property
+    def action_by_row(self) -> Tensor:
+        """The action taken at each row of `inputs`, and zero at the rows that end a piece."""
+        rows = self.steps + len(self.fragment.length)
+        return self.action.new_zeros(rows, *self.action.shape[1:]).index_copy_(0, self.rows, self.action)
+
+    def minibatches(self, size: int, **columns: Tensor) -> Iterator[tuple[Inputs, Tensors]]:
+        """One shuffled pass over the steps, in parts of about `size`, each with its rows of the [steps] columns."""
+        count = max(1, round(self.steps / size))
+        return self._shuffled_pieces(count, columns) if self._is_recurrent else self._shuffled_steps(count, columns)
+
+    def _shuffled_steps(self, count: int, columns: Tensors) -> Iterator[tuple[Inputs, Tensors]]:
+        order = torch.randperm(self.steps).to(self._state.device)
+        flat, rows = self._flat, self.rows[order]
+        shuffled = {name: column[order].tensor_split(count) for name, column in columns.items()}
+        for index, chosen in enumerate(rows.tensor_split(count)):
+            observation = {name: part.index_select(0, chosen) for name, part in flat.observation.items()}
+            inputs = Inputs(observation, flat.memory, None if flat.mask is None else flat.mask[chosen])
+            yield inputs, {name: parts[index] for name, parts in shuffled.items()}
+
+    def _shuffled_pieces(self, count: int, columns: Tensors) -> Iterator[tuple[Inputs, Tensors]]:
+        length, starts = self.fragment.length, self.fragment.starts
+        order = torch.randperm(len(length)).numpy()
+        minibatch = (np.cumsum(length[order]) - 1) * count // self.steps
+        for pieces in np.split(order, np.flatnonzero(np.diff(minibatch)) + 1):
+            steps = self._tensor(ranges(starts[pieces], length[pieces]))
+            yield (
+                self._sequences(pieces, extra_rows=0),
+                {name: column[steps] for name, column in columns.items()},
+            )
+
+    def _sequences(self, pieces: Array, extra_rows: int) -> Inputs:
+        """Pieces side by side, the shorter ones padded with their last row. Outputs come piece by piece."""
+        flat, first = self._flat, self.fragment.first_rows[pieces]
+        length = self.fragment.length[pieces] + extra_rows
+        time = np.arange(length.max())[:, None]
+        rows = self._tensor((first + np.minimum(time, length - 1)).ravel())
+        piece, step = np.nonzero((time < length).T)
+        return Inputs(
+            observation={name: part[rows] for name, part in flat.observation.items()},
+            memory=self._tensor(self.fragment.memory[pieces]),
+            mask=None if flat.mask is None else flat.mask[self._tensor(first[piece] + step)],
+            keep=self._tensor(step * len(pieces) + piece),
+        )
+
+    @cached_property
+    def _flat(self) -> Inputs:
+        return self._state.inputs(self.stored, memory=torch.zeros(0, 0))
+
+    @property
+    def _is_recurrent(self) -> bool:
+        return bool(self.fragment.memory.shape[1])
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self._state.device)

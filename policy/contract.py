@@ -1,0 +1,70 @@
+"""The mode contract: what a policy declares, and what each of its modes must do.
+
+The modes are separate objects in separate processes. All that they have in common is the shared state,
+which learn mode writes and every snapshot carries whole.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from muster.core.messages import Command
+from muster.core.pacing import Counters, Pacing
+from muster.core.spaces import Spaces
+from muster.policy.batch import Batch
+from muster.policy.settings import PolicySettings, scheduled_rates
+from muster.policy.state import Shared, SharedState
+from muster.policy.tensors import Inputs
+
+__all__ = ["ActMode", "Decision", "LearnMode", "Mode", "Policy", "Shared"]
+
+S = TypeVar("S", bound=PolicySettings)
+
+
+class Mode(Generic[S]):
+    def __init__(self, settings: S, spaces: Spaces, state: SharedState) -> None:
+        """`spaces` are as preprocessing leaves them. `state[name]` is a component declared for this mode."""
+        self.settings, self.spaces, self.state = settings, spaces, state
+
+
+class Decision(NamedTuple):
+    action: Tensor
+    """[envs, ...]. Discrete actions count from 0, and -1 to 1 spans a bounded Box."""
+    memory: Tensor | None = None
+    """[envs, memory_size], given back with each env's next observation. Zeros start an episode."""
+    record: Mapping[str, Tensor] = {}
+    """[envs, ...] each. Learn mode finds them in `batch.record`."""
+
+
+class ActMode(Mode[S], ABC):
+    """Collect mode or eval mode. It runs without gradients, on whichever envs are ready."""
+
+    memory_size = 0
+
+    @abstractmethod
+    def act(self, inputs: Inputs, command: Command) -> Decision:
+        """Choose actions. Eval mode is frozen, so its `command` is empty."""
+
+
+class LearnMode(Mode[S], ABC):
+    """Its attributes are its private state: numbers, tensors and all with a `state_dict` are checkpointed."""
+
+    @abstractmethod
+    def learn(self, batch: Batch, command: Command) -> Mapping[str, Tensor | float]:
+        """Update the shared state from new steps, and return metrics. Torch's RNG is seeded for the task."""
+
+
+@dataclass(frozen=True)
+class Policy(Generic[S]):
+    settings: type[S]
+    state: Callable[[S, Spaces], dict[str, Shared]]
+    """Builds the shared state, or raises `ConfigError` if the policy does not fit the spaces."""
+    pacing: Callable[[S], Pacing]
+    learn: type[LearnMode[S]]
+    collect: type[ActMode[S]]
+    eval: type[ActMode[S]]
+    command: Callable[[S, Counters], Command] = scheduled_rates
+    """Command mode: the values sent with each task. By default, every `Schedule` in the settings."""

@@ -1,0 +1,117 @@
+"""Action distributions. `torch.distributions` does the same maths, in twice the time at RL's batch sizes.
+
+Actions are [rows] for a Discrete space, and [rows, entries] for any other.
+"""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from muster.core.spaces import Space
+
+ILLEGAL = -1e30
+"""The logit of an illegal action. It is finite, so that its zero probability times it is zero."""
+
+
+class Distribution(Protocol):
+    def sample(self) -> Tensor: ...
+    def mode(self) -> Tensor: ...
+    def log_prob(self, action: Tensor) -> Tensor: ...
+    def entropy(self) -> Tensor: ...
+
+
+class Categorical:
+    def __init__(self, logits: Tensor) -> None:
+        self.log_probs = logits.log_softmax(1)
+
+    def sample(self) -> Tensor:
+        noise = torch.empty_like(self.log_probs).exponential_().clamp_(min=1e-30)
+        return (self.log_probs - noise.log_()).argmax(1)  # the Gumbel-max trick
+
+    def mode(self) -> Tensor:
+        return self.log_probs.argmax(1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.log_probs.gather(1, action.unsqueeze(1)).squeeze(1)
+
+    def entropy(self) -> Tensor:
+        return -(self.log_probs.exp() * self.log_probs).sum(1)
+
+
+class MultiCategorical:
+    def __init__(self, logits: Tensor, choices: list[int]) -> None:
+        self._entries = [Categorical(part) for part in logits.split(choices, dim=1)]
+
+    def sample(self) -> Tensor:
+        return torch.stack([entry.sample() for entry in self._entries], 1)
+
+    def mode(self) -> Tensor:
+        return torch.stack([entry.mode() for entry in self._entries], 1)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return torch.stack([entry.log_prob(action[:, i]) for i, entry in enumerate(self._entries)]).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([entry.entropy() for entry in self._entries]).sum(0)
+
+
+class Bernoulli:
+    def __init__(self, logits: Tensor) -> None:
+        self._logits = logits
+
+    def sample(self) -> Tensor:
+        return torch.bernoulli(self._logits.sigmoid())
+
+    def mode(self) -> Tensor:
+        return (self._logits > 0).float()
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return (action * self._logits - functional.softplus(self._logits)).sum(1)
+
+    def entropy(self) -> Tensor:
+        return -self.log_prob(self._logits.sigmoid())
+
+
+class Gaussian:
+    """Independent entries. `log_std` is [entries] or [rows, entries]."""
+
+    def __init__(self, mean: Tensor, log_std: Tensor) -> None:
+        self._mean, self._log_std = mean, log_std
+        self._std = log_std.exp()
+        self._log_scale = log_std.sum(-1) + 0.5 * math.log(2 * math.pi) * mean.shape[1]
+
+    def sample(self) -> Tensor:
+        return torch.addcmul(self._mean, self._std, torch.randn_like(self._mean))
+
+    def mode(self) -> Tensor:
+        return self._mean
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        error = (action - self._mean) / self._std
+        return -0.5 * (error * error).sum(1) - self._log_scale
+
+    def entropy(self) -> Tensor:
+        return (self._log_scale + 0.5 * self._mean.shape[1]).expand(len(self._mean))
+
+
+class DistributionHead(nn.Module):
+    """Reads `inputs` numbers per row as the distribution that suits an action space."""
+
+    def __init__(self, space: Space, initial_std: float) -> None:
+        super().__init__()
+        self._space = space
+        self._choices = space.choices if space.kind == "discrete" else []
+        self.inputs = sum(self._choices) or space.size
+        if space.kind == "box":
+            self.log_std = nn.Parameter(torch.full((space.size,), math.log(initial_std)))
+
+    def forward(self, outputs: Tensor, mask: Tensor | None) -> Distribution:
+        if self._space.kind == "box":
+            return Gaussian(outputs, self.log_std)
+        if self._space.kind == "binary":
+            return Bernoulli(outputs)
+        logits = outputs if mask is None else torch.where(mask, outputs, ILLEGAL)
+        return MultiCategorical(logits, self._choices) if self._space.shape else Categorical(logits)

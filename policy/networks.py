@@ -1,0 +1,110 @@
+"""The building blocks that algorithms make their networks from."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from muster.core.spaces import Spaces
+from muster.policy.distributions import Distribution, DistributionHead
+from muster.policy.encoders import build_encoder
+from muster.policy.settings import Model, Recurrent
+from muster.policy.tensors import Inputs
+
+
+class Dense(nn.Module):
+    """Orthogonally initialized layers. With an `output_gain`, the last is an output and has no activation."""
+
+    def __init__(self, sizes: Sequence[int], activation: str, output_gain: float | None = None) -> None:
+        super().__init__()
+        layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
+        self.layers = nn.ModuleList(layers)
+        self.size = sizes[-1]
+        self._activation: Callable[[Tensor], Tensor] = (
+            torch.tanh if activation == "tanh" else getattr(functional, activation)
+        )
+        self._plan = [(layer, output_gain is None or layer is not layers[-1]) for layer in layers]
+        for layer, is_hidden in self._plan:
+            nn.init.orthogonal_(layer.weight, 2**0.5 if is_hidden or output_gain is None else output_gain)
+            nn.init.zeros_(layer.bias)
+
+    def forward(self, features: Tensor) -> Tensor:
+        for layer, is_hidden in self._plan:  # at these sizes, calling a module costs as much as its maths
+            features = functional.linear(features, layer.weight, layer.bias)
+            if is_hidden:
+                features = self._activation(features)
+        return features
+
+
+class RecurrentCore(nn.Module):
+    """An LSTM or a GRU whose whole state is one flat row per sequence."""
+
+    def __init__(self, inputs: int, settings: Recurrent) -> None:
+        super().__init__()
+        self._is_lstm = settings.type == "lstm"
+        self.cells = (nn.LSTM if self._is_lstm else nn.GRU)(inputs, settings.size, settings.layers)
+        self._layout = (2 if self._is_lstm else 1, settings.layers, settings.size)
+        self.memory_size = self._layout[0] * settings.layers * settings.size
+
+    def forward(self, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """[T * B, inputs] and [B, memory size] in; [T * B, size] and the memory after step T out."""
+        sequences = memory.shape[0]
+        state = memory.reshape(sequences, *self._layout).permute(1, 2, 0, 3).contiguous()
+        steps = features.reshape(-1, sequences, features.shape[1])
+        outputs, after = self.cells(steps, state.unbind() if self._is_lstm else state[0])
+        after = torch.stack(after) if self._is_lstm else after[None]
+        return outputs.flatten(0, 1), after.permute(2, 0, 1, 3).flatten(1)
+
+
+class Torso(nn.Module):
+    """From observations to features: the encoder, the dense layers, and the recurrent ones if any."""
+
+    def __init__(self, spaces: Spaces, model: Model) -> None:
+        super().__init__()
+        self.encoder, features = build_encoder(spaces.observation, model.encoder)
+        self.dense = Dense([features, *model.hidden], model.activation)
+        self.core = RecurrentCore(self.dense.size, model.recurrent) if model.recurrent else None
+        self.size = model.recurrent.size if model.recurrent else self.dense.size
+        self.memory_size = self.core.memory_size if self.core else 0
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        features, memory = self.dense.forward(self.encoder.forward(inputs.observation)), inputs.memory
+        if self.memory_size:
+            features, memory = self.core(features, memory)  # type: ignore[misc]
+        return (features if inputs.keep is None else features[inputs.keep]), memory
+
+
+class ActorCritic(nn.Module):
+    def __init__(self, spaces: Spaces, model: Model, initial_std: float = 1.0) -> None:
+        super().__init__()
+        self.actor_torso = Torso(spaces, model)
+        self.critic_torso = None if model.share_encoder else Torso(spaces, model)
+        self.distribution = DistributionHead(spaces.action, initial_std)
+        sizes = [self.actor_torso.size, *model.head_hidden]
+        self.actor_head = Dense([*sizes, self.distribution.inputs], model.activation, output_gain=0.01)
+        self.critic_head = Dense([*sizes, 1], model.activation, output_gain=1.0)
+        self.memory_size = self.actor_torso.memory_size * (1 if model.share_encoder else 2)
+
+    def forward(self, inputs: Inputs) -> tuple[Distribution, Tensor, Tensor]:
+        """The action distribution, the value [outputs] and the new memory."""
+        if self.critic_torso is None:
+            actor, memory = self.actor_torso.forward(inputs)
+            critic = actor
+        elif not self.memory_size:
+            actor, memory = self.actor_torso.forward(inputs)
+            critic, _ = self.critic_torso.forward(inputs)
+        else:
+            actor_memory, critic_memory = inputs.memory.chunk(2, dim=1)
+            actor, actor_memory = self.actor_torso.forward(inputs._replace(memory=actor_memory))
+            critic, critic_memory = self.critic_torso.forward(inputs._replace(memory=critic_memory))
+            memory = torch.cat([actor_memory, critic_memory], 1)
+        distribution = self.distribution.forward(self.actor_head.forward(actor), inputs.mask)
+        return distribution, self.critic_head.forward(critic).squeeze(1), memory
+
+    def parameter_groups(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
+        """The actor's, with whatever is shared, and those that only the critic has."""
+        named = list(self.named_parameters())
+        critic = [parameter for name, parameter in named if name.startswith("critic_")]
+        return [parameter for name, parameter in named if not name.startswith("critic_")], critic

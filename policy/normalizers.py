@@ -1,0 +1,64 @@
+"""Running statistics as modules, so that they travel like weights."""
+
+import torch
+from torch import Tensor, nn
+
+from muster.core.spaces import Space
+from muster.policy.tensors import Tensors
+
+
+class Normalizer(nn.Module):
+    """The mean and variance of all samples so far. Before the first, it changes nothing."""
+
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+    scale: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = (), variance_floor: float = 1e-8) -> None:
+        super().__init__()
+        self._variance_floor = variance_floor
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(shape, dtype=torch.float64))
+        self.register_buffer("variance", torch.ones(shape, dtype=torch.float64))
+        self.register_buffer("scale", torch.ones(shape, dtype=torch.float64))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return ((values - self.mean) / self.scale).float()
+
+    def restore(self, normalized: Tensor) -> Tensor:
+        return torch.addcmul(self.mean, normalized.double(), self.scale).float()
+
+    def update(self, samples: Tensor) -> None:
+        """Merge [n, *shape] new samples, by the pairwise formula of Chan, Golub and LeVeque."""
+        variance, mean = torch.var_mean(samples.double(), dim=0, correction=0)
+        self.count += len(samples)
+        share, shift = len(samples) / self.count.double(), mean - self.mean
+        self.mean += share * shift
+        self.variance.copy_((1 - share) * self.variance + share * variance + share * (1 - share) * shift**2)
+        self.scale.copy_(self.variance.clamp(min=self._variance_floor).sqrt())
+
+
+class ObservationNormalizer(nn.Module):
+    def __init__(self, parts: dict[str, Space], clip: float, variance_floor: float) -> None:
+        super().__init__()
+        self._names = list(parts)
+        self._clip = clip
+        self.parts = nn.ModuleList(Normalizer(space.shape, variance_floor) for space in parts.values())
+
+    @property
+    def is_fitted(self) -> bool:
+        return all(normalizer.count > 0 for normalizer in self._by_name().values())
+
+    def forward(self, observation: Tensors) -> Tensors:
+        return observation | {
+            name: normalizer.forward(observation[name]).clamp_(-self._clip, self._clip)
+            for name, normalizer in self._by_name().items()
+        }
+
+    def update(self, observation: Tensors) -> None:
+        for name, normalizer in self._by_name().items():
+            normalizer.update(observation[name])
+
+    def _by_name(self) -> dict[str, Normalizer]:
+        return dict(zip(self._names, self.parts, strict=True))  # type: ignore[arg-type]

@@ -1,0 +1,131 @@
+"""Chains a config's preprocessing steps over the parts of an observation."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from muster.core.code import resolve
+from muster.core.errors import ConfigError
+from muster.core.section import Positive, Section, validate
+from muster.core.spaces import Space, Spaces
+from muster.policy.normalizers import ObservationNormalizer
+from muster.policy.preprocess import BUILT_IN, Preprocessor, is_vector
+from muster.policy.settings import PreprocessStep
+from muster.policy.tensors import Tensors
+
+
+class NormalizeOptions(Section):
+    clip: Positive = 10.0
+    """The most standard deviations that a value may be from the mean."""
+    variance_floor: Positive = 1e-8
+
+
+@dataclass(frozen=True)
+class _Step:
+    """A step whose type and options are checked. `preprocessor` is None for the two that need none."""
+
+    at: str
+    kind: Any
+    keys: list[str] | None
+    preprocessor: type[Preprocessor] | None
+    options: dict[str, Any]
+
+
+def check_steps(steps: list[PreprocessStep]) -> list[_Step]:
+    """All that can be checked before the env's spaces are known."""
+    checked = []
+    for index, step in enumerate(steps):
+        at, options, preprocessor = f"policy.preprocess.{index}", dict(step.model_extra or {}), None
+        if step.type == "normalize":
+            if index != len(steps) - 1:
+                raise ConfigError(f"{at}: put normalize last. Its statistics change, so steps are stored before it.")
+            options = dict(validate(NormalizeOptions, options, at))
+        elif step.type != "select" or options or not step.keys:
+            preprocessor = _find(step.type, f"{at}.type")
+            if preprocessor.Options is not None:
+                options = dict(validate(preprocessor.Options, options, at))
+            try:
+                inspect.signature(preprocessor).bind(None, **options)
+            except TypeError as error:
+                raise ConfigError(f"{at}: {preprocessor.__name__}(space, ...) {error}.") from None
+        checked.append(_Step(at, step.type, step.keys, preprocessor, options))
+    return checked
+
+
+def _find(name: Any, key: str) -> type[Preprocessor]:
+    if isinstance(name, str) and ":" not in name:
+        if name not in BUILT_IN:
+            raise ConfigError(f"{key}: {name!r} is not one of {', '.join(BUILT_IN)}, normalize.")
+        return BUILT_IN[name]
+    found = resolve(name, key)
+    if not (isinstance(found, type) and issubclass(found, Preprocessor)):
+        raise ConfigError(f"{key}: {found!r} is not a subclass of muster.policy.Preprocessor.")
+    return found
+
+
+class Pipeline:
+    """The per-env steps. Normalization comes after them, and is shared state."""
+
+    def __init__(self, steps: list[PreprocessStep], spaces: Spaces) -> None:
+        parts = dict(spaces.observation)
+        self._chain: list[tuple[str, Preprocessor]] = []
+        self._normalize: tuple[dict[str, Space], dict[str, Any]] | None = None
+        for step in check_steps(steps):
+            suits = step.preprocessor.suits if step.preprocessor else is_vector
+            chosen = {name: parts[name] for name in _choose(step, parts, suits)}
+            if step.preprocessor is not None:
+                for name, space in chosen.items():
+                    try:
+                        self._chain.append((name, step.preprocessor(space, **step.options)))
+                    except ConfigError as error:
+                        raise ConfigError(f"{step.at}: on {name!r}, {error}") from None
+                    parts[name] = self._chain[-1][1].space
+            elif step.kind == "select":
+                parts = chosen
+            else:
+                self._normalize = chosen, step.options
+        self._chain = [(name, preprocessor) for name, preprocessor in self._chain if name in parts]
+        self.spaces = spaces.model_copy(update={"observation": parts})
+        self._stored = list(self.spaces.stored)
+        self.is_identity = not self._chain and self.spaces == spaces
+
+    def normalizer(self) -> ObservationNormalizer | None:
+        if self._normalize is None:
+            return None
+        parts, options = self._normalize
+        return ObservationNormalizer(parts, **options)
+
+    def __call__(self, raw: Tensors, memories: list[Tensor] | None) -> tuple[Tensors, list[Tensor]]:
+        """Process some envs' observations. `memories` is None where they start an episode."""
+        parts, updated = dict(raw), []
+        for index, (name, preprocessor) in enumerate(self._chain):
+            memory = preprocessor.start(parts[name]) if memories is None else memories[index]
+            parts[name], memory = preprocessor(parts[name], memory)
+            if parts[name].shape[1:] != preprocessor.space.shape:
+                raise ConfigError(
+                    f"policy.preprocess: {type(preprocessor).__name__} gave the shape "
+                    f"{tuple(parts[name].shape[1:])}, but its `space` has {preprocessor.space.shape}."
+                )
+            updated.append(memory)
+        return {name: parts[name] for name in self._stored}, updated
+
+
+def _choose(step: _Step, parts: dict[str, Space], suits: Callable[[Space], bool]) -> list[str]:
+    """The parts that a step applies to. A key may also name a whole branch of a nested observation."""
+    listing = ", ".join(f"{name}: {space}" for name, space in parts.items())
+    if not step.keys:
+        if chosen := [name for name, space in parts.items() if suits(space)]:
+            return chosen
+        raise ConfigError(f"{step.at}: it suits no part of the observation ({listing}).")
+    chosen = []
+    for key in step.keys:
+        branch = [name for name in parts if name == key or name.startswith(f"{key}.")]
+        if not branch:
+            raise ConfigError(f"{step.at}.keys: the observation has no {key!r} ({listing}).")
+        chosen += branch
+    if step.kind == "normalize" and any(parts[name].kind != "box" for name in chosen):
+        raise ConfigError(f"{step.at}.keys: only Box parts can be normalized ({listing}).")
+    return chosen

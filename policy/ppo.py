@@ -1,0 +1,192 @@
+"""Proximal policy optimization (Schulman et al. 2017).
+
+With lag, the policy that collected a batch is older than the one that the learner starts from. The
+objective is then the decoupled one of Hilton et al. 2022, "Batch size-invariance for policy
+optimization": clip against the learner's starting policy, and weight each step by that policy's ratio to
+the one that collected. Without lag the weight is 1, and this is plain PPO.
+"""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from muster.core.messages import Command
+from muster.core.pacing import Pacing
+from muster.core.schedule import Schedule
+from muster.core.section import Count, Fraction, NonNegative, Positive, Section
+from muster.core.spaces import Spaces
+from muster.policy.batch import Batch
+from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
+from muster.policy.maths import explained_variance, generalized_advantages, standardize
+from muster.policy.networks import ActorCritic
+from muster.policy.normalizers import Normalizer
+from muster.policy.optimizer import Optimizer
+from muster.policy.settings import PolicySettings
+from muster.policy.state import SharedState
+from muster.policy.tensors import Inputs, Tensors
+
+MAX_LAG_WEIGHT = 10.0
+
+
+class CollectSettings(Section):
+    steps: Count = 2048
+    """Env steps per learn task, over all collectors."""
+    initial_std: Positive = 1.0
+    """For Box actions, whose bounds are -1 and 1 here: the noise to start from. It is then learned."""
+
+
+class LearnSettings(Section):
+    epochs: Count = 10
+    """Passes over each batch."""
+    batch_size: Count = 256
+    """Steps in a minibatch."""
+    learning_rate: Schedule = Schedule.constant(3e-4)
+    critic_learning_rate: Schedule | None = None
+    """For the layers that only the critic has. By default `learning_rate`."""
+    max_grad_norm: Positive | None = 0.5
+    clip_ratio: Schedule = Schedule.constant(0.2)
+    gae_lambda: Fraction = 0.95
+    entropy_weight: Schedule = Schedule.constant(0.0)
+    value_weight: NonNegative = 0.5
+    value_norm: bool = True
+    """The critic predicts returns normalized by their running statistics, whatever the reward's scale."""
+    advantage_norm: bool = True
+    """Standardize the advantages of each batch."""
+    recompute_advantages: bool = False
+    """Estimate advantages anew before every epoch."""
+
+
+class Settings(PolicySettings):
+    gamma: Fraction = 0.99
+    max_lag: Annotated[int, Field(ge=0, le=16)] = 1
+    """0 collects and learns in turns. 1 collects the next batch while the last is learned from."""
+    collect: CollectSettings = CollectSettings()
+    learn: LearnSettings = LearnSettings()
+
+
+def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
+    return {
+        "network": Shared(ActorCritic(spaces, settings.model, settings.collect.initial_std)),
+        "value_normalizer": Shared(Normalizer(variance_floor=1e-6), read_by=["collect"]),
+    }
+
+
+class Eval(ActMode[Settings]):
+    def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
+        super().__init__(settings, spaces, state)
+        self.memory_size = state["network"].memory_size
+
+    def act(self, inputs: Inputs, command: Command) -> Decision:
+        distribution, _, memory = self.state["network"].forward(inputs)
+        return Decision(distribution.mode(), memory)
+
+
+class Collect(Eval):
+    def act(self, inputs: Inputs, command: Command) -> Decision:
+        distribution, value, memory = self.state["network"].forward(inputs)
+        action = distribution.sample()
+        record = {
+            "log_prob": distribution.log_prob(action),
+            "value": self.state["value_normalizer"].restore(value),
+        }
+        return Decision(action, memory, record)
+
+
+class Learn(LearnMode[Settings]):
+    def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
+        super().__init__(settings, spaces, state)
+        self.network: ActorCritic = state["network"]
+        self.value_normalizer: Normalizer = state["value_normalizer"]
+        self.optimizer = Optimizer(*self.network.parameter_groups(), max_grad_norm=settings.learn.max_grad_norm)
+
+    def learn(self, batch: Batch, command: Command) -> Tensors:
+        settings = self.settings.learn
+        start_log_prob, _, advantage, returns = self.assess(batch)
+        lag_log_ratio = start_log_prob - batch.record["log_prob"]
+        lag_weight = lag_log_ratio.exp().clamp(max=MAX_LAG_WEIGHT)
+        if settings.value_norm:
+            self.value_normalizer.update(returns)
+
+        losses = []
+        for epoch in range(settings.epochs):
+            if epoch and settings.recompute_advantages:
+                _, _, advantage, returns = self.assess(batch)
+            for inputs, columns in batch.minibatches(
+                settings.batch_size,
+                action=batch.action,
+                start_log_prob=start_log_prob,
+                advantage=lag_weight * (standardize(advantage) if settings.advantage_norm else advantage),
+                target=self.value_normalizer(returns),
+            ):
+                losses += self.update(inputs, command, **columns)
+
+        policy_loss, value_loss = torch.stack(losses).view(-1, 2).mean(0)
+        log_prob, entropy, _, _ = self.assess(batch)
+        log_ratio = log_prob - start_log_prob
+        return {
+            "policy_loss": policy_loss,
+            "value_loss": value_loss,
+            "entropy": entropy.mean(),
+            "kl": approximate_kl(log_ratio),
+            "lag_kl": approximate_kl(lag_log_ratio),
+            "clip_fraction": (log_ratio.expm1().abs() > command["clip_ratio"]).float().mean(),
+            "explained_variance": explained_variance(batch.record["value"], returns),
+        }
+
+    @torch.no_grad()
+    def assess(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Each step's log-probability, entropy, advantage and return, under the network as it is now."""
+        distribution, value, _ = self.network(batch.inputs)
+        value, rows = self.value_normalizer.restore(value), batch.rows
+        advantage = generalized_advantages(
+            batch.reward,
+            value[rows],
+            value[rows + 1],
+            batch.terminated,
+            batch.continues,
+            self.settings.gamma,
+            self.settings.learn.gae_lambda,
+        )
+        log_prob = distribution.log_prob(batch.action_by_row)[rows]
+        return log_prob, distribution.entropy()[rows], advantage, advantage + value[rows]
+
+    def update(
+        self,
+        inputs: Inputs,
+        command: Command,
+        action: Tensor,
+        start_log_prob: Tensor,
+        advantage: Tensor,
+        target: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """One gradient step. Returns the policy loss and the value loss."""
+        distribution, value, _ = self.network.forward(inputs)
+        ratio = (distribution.log_prob(action) - start_log_prob).exp()
+        clipped = ratio.clamp(1 - command["clip_ratio"], 1 + command["clip_ratio"])
+        policy_loss = -torch.min(ratio * advantage, clipped * advantage).mean()
+        value_loss = functional.mse_loss(value, target)
+
+        loss = policy_loss + self.settings.learn.value_weight * value_loss
+        if command["entropy_weight"]:
+            loss = loss - command["entropy_weight"] * distribution.entropy().mean()
+        rate = command["learning_rate"]
+        self.optimizer.step(loss, rate, command.get("critic_learning_rate", rate))
+        return policy_loss.detach(), value_loss.detach()
+
+
+def approximate_kl(log_ratio: Tensor) -> Tensor:
+    """KL(old, new) from samples of the old policy: the mean of r - 1 - log r."""
+    return (log_ratio.expm1() - log_ratio).mean()
+
+
+PPO = Policy(
+    settings=Settings,
+    state=shared_state,
+    pacing=lambda settings: Pacing(steps=settings.collect.steps, max_lag=settings.max_lag),
+    learn=Learn,
+    collect=Collect,
+    eval=Eval,
+)

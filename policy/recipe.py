@@ -1,0 +1,67 @@
+"""A policy together with its validated settings: what each mode is built from."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from muster.core.code import Json, resolve
+from muster.core.errors import ConfigError
+from muster.core.messages import Command
+from muster.core.pacing import Counters, Pacing
+from muster.core.section import validate
+from muster.core.spaces import Spaces
+from muster.policy.contract import Policy, Shared
+from muster.policy.pipeline import Pipeline, check_steps
+from muster.policy.ppo import PPO
+from muster.policy.settings import PolicySettings
+from muster.policy.state import OBSERVATION_NORMALIZER, ModeName, SharedState
+
+BUILT_IN: dict[str, Policy[Any]] = {"ppo": PPO}
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    policy: Policy[Any]
+    settings: PolicySettings
+
+    @classmethod
+    def parse(cls, section: Json) -> "Recipe":
+        """From the `policy` dict of a config whose code is the user's own."""
+        policy = _find(section.get("type"))
+        settings = validate(policy.settings, section, "policy")
+        check_steps(settings.preprocess)
+        return cls(policy, settings)
+
+    @property
+    def pacing(self) -> Pacing:
+        return self.policy.pacing(self.settings)
+
+    def command(self, counters: Counters) -> Command:
+        return self.policy.command(self.settings, counters)
+
+    def build(self, mode: ModeName, spaces: Spaces, device: torch.device = _CPU) -> tuple[Any, Pipeline]:
+        """The mode with a fresh shared state of its own, and the preprocessing in front of it."""
+        pipeline = Pipeline(self.settings.preprocess, spaces)
+        declared = dict(self.policy.state(self.settings, pipeline.spaces))
+        for name, shared in declared.items():
+            if not isinstance(shared, Shared) or not isinstance(shared.module, torch.nn.Module):
+                raise ConfigError(f"policy: declare {name!r} as Shared(module), around a torch.nn.Module.")
+        if (normalizer := pipeline.normalizer()) is not None:
+            declared[OBSERVATION_NORMALIZER] = Shared(normalizer)
+        state = SharedState(declared, mode, device)
+        return getattr(self.policy, mode)(self.settings, pipeline.spaces, state), pipeline
+
+
+def _find(name: Any) -> Policy[Any]:
+    if name is None or (isinstance(name, str) and ":" not in name):
+        if name not in BUILT_IN:
+            problem = "this key is required" if name is None else f"{name!r} is not built in"
+            raise ConfigError(f"policy.type: {problem}. Use {', '.join(map(repr, BUILT_IN))}, or your own Policy.")
+        return BUILT_IN[name]
+    policy = resolve(name, "policy.type")
+    if not isinstance(policy, Policy):
+        raise ConfigError(f"policy.type: {policy!r} is not a muster.policy.Policy.")
+    return policy

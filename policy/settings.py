@@ -1,0 +1,93 @@
+"""The settings that every policy has."""
+
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, field_validator, model_validator
+
+from muster.core.messages import Command
+from muster.core.pacing import Counters
+from muster.core.schedule import Schedule
+from muster.core.section import Count, Positive, Section
+
+Width = Annotated[int, Field(ge=1, le=65_536)]
+
+
+class Recurrent(Section):
+    type: Literal["lstm", "gru"] = "lstm"
+    size: Width = 64
+    """Units in each layer."""
+    layers: Annotated[int, Field(ge=1, le=64)] = 1
+    sequence_length: Count = 16
+    """The most steps that a gradient flows back through."""
+
+
+class Model(Section):
+    encoder: Any = None
+    """Your own `nn.Module` class, called with the observation space. It replaces the built-in encoder."""
+    hidden: list[Width] = Field(default=[64, 64])
+    """The dense layers after the encoder."""
+    recurrent: Recurrent | None = None
+    """Recurrent layers after the dense ones."""
+    head_hidden: list[Width] = Field(default=[])
+    """Dense layers that each output has to itself."""
+    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "tanh"
+    share_encoder: bool = False
+    """Whether actor and critic share all that comes before their heads."""
+
+
+class Evaluation(Section):
+    episodes: Annotated[int, Field(ge=1, le=100_000)] = 10
+    """Episodes in an evaluation, on the same seeds each time."""
+    envs: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Envs that play them. By default one per episode, up to `system.envs_per_collector`."""
+    every_steps: Count | None = 10_000
+    """Env steps between evaluations. None turns evaluation off."""
+
+
+class PreprocessStep(Section):
+    """Its other keys are the preprocessor's own."""
+
+    model_config = ConfigDict(extra="allow")
+
+    type: Any
+    keys: list[str] | None = None
+    """The observation parts that it applies to. By default all that suit it."""
+
+
+class PolicySettings(Section):
+    type: Any
+    """A built-in algorithm's name, or your own `Policy` as an object or as `"module:name"`."""
+    init_from: str | None = None
+    """A snapshot, or a run folder, whose shared state this run starts from."""
+    preprocess: list[PreprocessStep] = Field(default=[])
+    """Steps applied in order to each observation, such as `[dict(type="normalize")]`."""
+    reward_scale: Positive = 1.0
+    """Multiplies rewards for learning. Reported returns stay raw."""
+    reward_clip: list[float | None] = Field(default=[None, None], min_length=2, max_length=2)
+    """`[low, high]` for rewards in learning, after scaling. Either may be None."""
+    model: Model = Model()
+    eval: Evaluation = Evaluation()
+
+    @field_validator("init_from", mode="before")
+    @classmethod
+    def _path_as_text(cls, path: Any) -> Any:
+        return str(path) if isinstance(path, PurePath) else path
+
+    @model_validator(mode="after")
+    def _check_clip(self) -> "PolicySettings":
+        low, high = self.reward_clip
+        if low is not None and high is not None and low >= high:
+            raise ValueError(f"reward_clip is [low, high], but {low} is not below {high}.")
+        return self
+
+
+def scheduled_rates(settings: Section, counters: Counters) -> Command:
+    """The default command mode: the current value of every schedule in the settings, by its own key."""
+    command: Command = {}
+    for name, value in settings:
+        if isinstance(value, Schedule):
+            command[name] = value.at(counters.env_steps)
+        elif isinstance(value, Section):
+            command |= scheduled_rates(value, counters)
+    return command

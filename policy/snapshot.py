@@ -1,0 +1,41 @@
+"""One version of a policy, as the single file that collectors, evaluation and users all load."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from muster.core.archive import Arrays, Format
+from muster.core.code import Json
+from muster.core.errors import ConfigError
+from muster.core.folder import RunFolder
+from muster.core.spaces import Spaces
+
+_FORMAT = Format("snapshot", 1)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    version: int
+    env_steps: int
+    """Env steps learned from."""
+    config: Json
+    spaces: Spaces
+    """The env's own, before preprocessing."""
+    state: dict[str, Arrays]
+    """Every declared component."""
+
+    def to_bytes(self) -> bytes:
+        return _FORMAT.dump(vars(self) | {"spaces": self.spaces.model_dump_json()})
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: object = "the snapshot") -> "Snapshot":
+        tree = _FORMAT.load(data, name)
+        return cls(**tree | {"spaces": Spaces.model_validate_json(tree["spaces"])})
+
+    @classmethod
+    def read(cls, path: Path) -> "Snapshot":
+        """From a file, or from a run folder: its best policy, or without evaluations its final one."""
+        folder = RunFolder(path)
+        for candidate in (folder.best, folder.final) if path.is_dir() else (path,):
+            if candidate.is_file():
+                return cls.from_bytes(candidate.read_bytes(), candidate)
+        raise ConfigError(f"There is no policy at {path}. Give a .safetensors file, or a run folder with one.")
