@@ -36,7 +36,7 @@ def check_declared_shapes(settings: EnvSettings, spaces: Spaces) -> None:
 
 def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, str]:
     """By row, what must not reach the learner. An empty mask at an episode's end is filled in instead."""
-    faults = {}
+    faults: dict[int, str] = {}
     for name, values in (*arrivals.observation.items(), ("reward", arrivals.reward)):
         if values.dtype.kind == "f" and not np.abs(values).max(initial=0) < 3e38:  # false for NaN as well
             is_sound = (np.abs(values) < 3e38).reshape(len(values), -1).all(axis=1)

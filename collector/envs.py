@@ -109,7 +109,8 @@ class Envs:
         env = int(self._called_at.argmin())
         if (seconds := time.monotonic() - self._called_at[env]) < 1:
             return "stepping envs"
-        return f"env {self._indices[env]} has been in a {'reset' if self._is_resetting[env] else 'step'} for {seconds:.0f} s"
+        call = "reset" if self._is_resetting[env] else "step"
+        return f"env {self._indices[env]} has been in a {call} for {seconds:.0f} s"
 
     def close(self) -> None:
         self._manager.close()

@@ -30,8 +30,7 @@ def encode(reply: Reply) -> bytes:
         return marshal.dumps(("crash", *reply))
     if isinstance(reply, Started):
         return marshal.dumps(("started", reply.spaces.model_dump_json(), encode(reply.first)))
-    parts, *rest = reply
-    return marshal.dumps(("outcome", [(part.tobytes(), part.dtype.str, part.shape) for part in parts], *rest))
+    return marshal.dumps(("outcome", [(part.tobytes(), part.dtype.str, part.shape) for part in reply[0]], *reply[1:]))
 
 
 def decode(data: bytes) -> Reply:

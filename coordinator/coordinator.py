@@ -235,7 +235,8 @@ class Coordinator:
                 *(name for saved in ledger.checkpoints for name in saved.files),
             }
             if with_lessons:
-                names |= {name for source in (*ledger.batches, *self._journal.lessons()) for name in source.fragments}
+                names |= {name for batch in ledger.batches for name in batch.fragments}
+                names |= {name for lesson in self._journal.lessons() for name in lesson.fragments}
             return names, set() if ledger.ended else {lease.task.id for lease in self._commander.leases}
 
     @property

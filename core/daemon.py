@@ -1,5 +1,6 @@
 """Runs a worker as a process of its own: heartbeats, signals, a bounded exit and a small status app."""
 
+import functools
 import logging
 import threading
 import time
@@ -40,7 +41,7 @@ class Daemon:
     def __init__(self, contact: Contact, options: WorkerOptions, build: Callable[[Assignment], Service]) -> None:
         patience = float("inf") if contact.stay else contact.wait_seconds
         self._client = Client(contact.url, options.folder, patience, self._pause)
-        self._new_worker = lambda: Worker(self._client, options, build)
+        self._new_worker = functools.partial(Worker, self._client, options, build)
         self._contact = contact
         self._worker = self._new_worker()
         self._signal: int | None = None

@@ -130,10 +130,10 @@ def _work(order: Order, listener: socket.socket, options: WorkerOptions) -> Fare
 def _unpack(order: Order) -> ConfigSource:
     """Only the roles unpickle the user's objects, so that the supervisor stays safe to fork."""
     sys.path[:] = order.sys_path
-    source: ConfigSource
     source, registration = pickle.loads(order.code)
     if registration is not None:
         gymnasium.registry[registration.id] = registration
+    assert isinstance(source, ConfigSource)
     return source
 
 

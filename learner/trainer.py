@@ -120,7 +120,7 @@ class Trainer:
     def _shape_rewards(self, fragment: Fragment) -> Fragment:
         low, high = self._settings.reward_clip
         reward = fragment.reward * np.float32(self._settings.reward_scale)
-        return dataclasses.replace(fragment, reward=reward if low is high is None else reward.clip(low, high))
+        return dataclasses.replace(fragment, reward=reward if low is high is None else np.clip(reward, low, high))
 
 
 def choose_device(name: str) -> torch.device:

@@ -28,8 +28,8 @@ class Categorical:
         self.log_probs = logits.log_softmax(1)
 
     def sample(self) -> Tensor:
-        noise = torch.empty_like(self.log_probs).exponential_().clamp_(min=1e-30)
-        return (self.log_probs - noise.log_()).argmax(1)  # the Gumbel-max trick
+        """Each action gets an exponential waiting time at its probability, and the first to come is taken."""
+        return self.log_probs.exp().div_(torch.empty_like(self.log_probs).exponential_()).argmax(1)
 
     def mode(self) -> Tensor:
         return self.log_probs.argmax(1)

@@ -25,14 +25,14 @@ class Dense(nn.Module):
         self._activation: Callable[[Tensor], Tensor] = (
             torch.tanh if activation == "tanh" else getattr(functional, activation)
         )
-        self._plan = [(layer, output_gain is None or layer is not layers[-1]) for layer in layers]
-        for layer, is_hidden in self._plan:
-            nn.init.orthogonal_(layer.weight, 2**0.5 if is_hidden or output_gain is None else output_gain)
-            nn.init.zeros_(layer.bias)
+        self._plan = [(layer.weight, layer.bias, output_gain is None or layer is not layers[-1]) for layer in layers]
+        for weight, bias, is_hidden in self._plan:
+            nn.init.orthogonal_(weight, 2**0.5 if is_hidden or output_gain is None else output_gain)
+            nn.init.zeros_(bias)
 
     def forward(self, features: Tensor) -> Tensor:
-        for layer, is_hidden in self._plan:  # at these sizes, calling a module costs as much as its maths
-            features = functional.linear(features, layer.weight, layer.bias)
+        for weight, bias, is_hidden in self._plan:  # at these sizes, calling a module costs as much as its maths
+            features = functional.linear(features, weight, bias)
             if is_hidden:
                 features = self._activation(features)
         return features
@@ -102,6 +102,14 @@ class ActorCritic(nn.Module):
             memory = torch.cat([actor_memory, critic_memory], 1)
         distribution = self.distribution.forward(self.actor_head.forward(actor), inputs.mask)
         return distribution, self.critic_head.forward(critic).squeeze(1), memory
+
+    def act(self, inputs: Inputs) -> tuple[Distribution, Tensor]:
+        """The distribution and the new memory. The critic runs only if it has a memory to keep up."""
+        if self.memory_size:
+            distribution, _, memory = self.forward(inputs)
+            return distribution, memory
+        features, memory = self.actor_torso.forward(inputs)
+        return self.distribution.forward(self.actor_head.forward(features), inputs.mask), memory
 
     def parameter_groups(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         """The actor's, with whatever is shared, and those that only the critic has."""

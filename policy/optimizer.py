@@ -30,24 +30,25 @@ class Optimizer:
             parameter.data = view.view_as(parameter)
         self._gradient = torch.zeros_like(self._flat)
         self._moments = self._flat.new_zeros(2, len(self._flat))
-        self._counts = self._flat.new_zeros(len(trained))
+        self._count = self._flat.new_zeros(())
+        self._whole = (self._flat, self._gradient, *self._moments)
         sizes = [sum(parameter.numel() for parameter in group) for group in trained]
-        buffers = (self._flat, self._gradient, *self._moments)
-        self._groups = list(zip(*(buffer.split(sizes) for buffer in buffers), self._counts, strict=True))
+        self._groups = list(zip(*(buffer.split(sizes) for buffer in self._whole), strict=True))
         self._norms: list[Tensor] = []
 
     def step(self, loss: Tensor, *learning_rates: float) -> None:
-        """Descend on the loss, at one rate per group."""
+        """Descend on the loss, at one rate per group, or one for all."""
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         torch.cat([gradient.reshape(-1) for gradient in gradients], out=self._gradient)
         norm = torch.linalg.vector_norm(self._gradient)
         self._norms.append(norm)
         if self._max_grad_norm is not None:
             self._gradient /= (norm / self._max_grad_norm).clamp_(min=1)
-        for (weights, gradient, mean, square, count), rate in zip(self._groups, learning_rates, strict=True):
+        groups = self._groups if len(set(learning_rates)) > 1 else [self._whole]
+        for (weights, gradient, mean, square), rate in zip(groups, learning_rates, strict=False):
             adam(
-                [weights], [gradient], [mean], [square], [], [count], fused=True, amsgrad=False,
-                beta1=0.9, beta2=0.999, lr=rate, weight_decay=0.0, eps=self._epsilon, maximize=False,
+                [weights], [gradient], [mean], [square], [], [self._count.fill_(self.steps)], fused=True,
+                amsgrad=False, beta1=0.9, beta2=0.999, lr=rate, weight_decay=0.0, eps=self._epsilon, maximize=False,
             )  # fmt: skip
         self.steps += 1
 
@@ -65,9 +66,8 @@ class Optimizer:
         return float(norms.mean())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self.steps, "moments": self._moments, "counts": self._counts}
+        return {"steps": self.steps, "moments": self._moments}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = state["steps"]
         self._moments.copy_(state["moments"])
-        self._counts.copy_(state["counts"])

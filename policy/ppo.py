@@ -68,31 +68,29 @@ class Settings(PolicySettings):
 
 
 def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
+    """The critic's output means nothing without its normalizer, so that goes wherever the network goes."""
     return {
         "network": Shared(ActorCritic(spaces, settings.model, settings.collect.initial_std)),
-        "value_normalizer": Shared(Normalizer(variance_floor=1e-6), read_by=["collect"]),
+        "value_normalizer": Shared(Normalizer(variance_floor=1e-6)),
     }
 
 
 class Eval(ActMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
-        self.memory_size = state["network"].memory_size
+        self.network: ActorCritic = state["network"]
+        self.memory_size = self.network.memory_size
 
     def act(self, inputs: Inputs, command: Command) -> Decision:
-        distribution, _, memory = self.state["network"].forward(inputs)
+        distribution, memory = self.network.act(inputs)
         return Decision(distribution.mode(), memory)
 
 
 class Collect(Eval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
-        distribution, value, memory = self.state["network"].forward(inputs)
+        distribution, memory = self.network.act(inputs)
         action = distribution.sample()
-        record = {
-            "log_prob": distribution.log_prob(action),
-            "value": self.state["value_normalizer"].restore(value),
-        }
-        return Decision(action, memory, record)
+        return Decision(action, memory, record={"log_prob": distribution.log_prob(action)})
 
 
 class Learn(LearnMode[Settings]):
@@ -107,10 +105,11 @@ class Learn(LearnMode[Settings]):
         start_log_prob, _, advantage, returns = self.assess(batch)
         lag_log_ratio = start_log_prob - batch.record["log_prob"]
         lag_weight = lag_log_ratio.exp().clamp(max=MAX_LAG_WEIGHT)
+        fit = explained_variance(prediction=returns - advantage, target=returns)
         if settings.value_norm:
             self.value_normalizer.update(returns)
 
-        losses = []
+        losses: list[Tensor] = []
         for epoch in range(settings.epochs):
             if epoch and settings.recompute_advantages:
                 _, _, advantage, returns = self.assess(batch)
@@ -133,7 +132,7 @@ class Learn(LearnMode[Settings]):
             "kl": approximate_kl(log_ratio),
             "lag_kl": approximate_kl(lag_log_ratio),
             "clip_fraction": (log_ratio.expm1().abs() > command["clip_ratio"]).float().mean(),
-            "explained_variance": explained_variance(batch.record["value"], returns),
+            "explained_variance": fit,
         }
 
     @torch.no_grad()

@@ -29,7 +29,7 @@ class Snapshot:
     @classmethod
     def from_bytes(cls, data: bytes, name: object = "the snapshot") -> "Snapshot":
         tree = _FORMAT.load(data, name)
-        return cls(**tree | {"spaces": Spaces.model_validate_json(tree["spaces"])})
+        return cls(spaces=Spaces.model_validate_json(tree.pop("spaces")), **tree)
 
     @classmethod
     def read(cls, path: Path) -> "Snapshot":

@@ -1,0 +1,29 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.runs import Command
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """No test writes into the checkout, or sees the user's token."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("MUSTER_TOKEN", raising=False)
+    monkeypatch.delenv("MUSTER_TOKEN_FILE", raising=False)
+
+
+@pytest.fixture
+def muster(tmp_path):
+    """Starts `muster ARGUMENTS...`. Whatever is still running when the test ends is killed."""
+    commands = []
+
+    def start(*arguments, **options):
+        commands.append(Command(arguments, tmp_path, tmp_path / f"command-{len(commands)}.log", **options))
+        return commands[-1]
+
+    yield start
+    for command in commands:
+        command.kill()

@@ -1,0 +1,71 @@
+"""Small envs whose every step can be checked. Nothing here imports torch."""
+
+import time
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+UNBOUNDED = (-np.inf, np.inf)
+
+
+class Counter(gymnasium.Env):
+    """Observes [slot index, episode, t], and pays 1 a step. `lengths` are dealt out by slot index."""
+
+    observation_space = spaces.Box(0, 1e6, (3,))
+
+    def __init__(self, slot, lengths=(3,), truncates=False, actions=2, step_seconds=(0,)):
+        self.action_space = spaces.Discrete(actions)
+        self.index, self.episode, self.t = slot.index, -1, 0
+        self.length = lengths[slot.index % len(lengths)]
+        self.step_seconds = step_seconds[slot.index % len(step_seconds)]
+        self.truncates = truncates
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.t = self.episode + 1, 0
+        return self.observe(), {}
+
+    def step(self, action):
+        assert self.t < self.length, "stepped after the episode's end"
+        if self.step_seconds:
+            time.sleep(self.step_seconds)
+        self.t += 1
+        is_over = self.t == self.length
+        return self.observe(), 1.0, is_over and not self.truncates, is_over and self.truncates, {}
+
+    def observe(self):
+        return np.array([self.index, self.episode, self.t], np.float32)
+
+
+class Offset(gymnasium.Env):
+    """Noise around a mean that depends on the slot index."""
+
+    observation_space = spaces.Box(*UNBOUNDED, (2,), np.float64)
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, slot, means=(0,), spread=1.0):
+        self.mean, self.spread = means[slot.index % len(means)], spread
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.normal(self.mean, self.spread, 2), {}
+
+    def step(self, action):
+        return self.np_random.normal(self.mean, self.spread, 2), 0.0, self.np_random.random() < 0.1, False, {}
+
+
+class Bandit(gymnasium.Env):
+    """One-step episodes in any action space. `pay(action)` is the reward."""
+
+    observation_space = spaces.Box(0, 1, (1,))
+
+    def __init__(self, action_space, pay, truncates=False):
+        self.action_space, self.pay, self.truncates = action_space, pay, truncates
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), f"{action!r} is not in {self.action_space}"
+        return np.ones(1, np.float32), self.pay(action), not self.truncates, self.truncates, {}
