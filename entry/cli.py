@@ -39,6 +39,7 @@ SeenDir = Annotated[Path | None, Option(help="Where this machine sees the run fo
 Code = Annotated[str | None, Option(metavar="FILE", help="Your config file. It supplies code only.")]
 Stay = Annotated[bool, Option("--stay", help="When a run ends, wait for the next one.")]
 Wait = Annotated[float, Option(min=0, help="Exit once the coordinator is out of reach for this long.")]
+Essential = Annotated[bool, Option("--essential", help="Fail the run if this worker cannot be set up.")]
 StatusPort = Annotated[int, Option(min=0, max=65535, help="The loopback port for /healthz and /status.")]
 Target = Annotated[str, Argument(metavar="DIR_OR_URL", help="A run folder, or a coordinator's URL.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -94,13 +95,14 @@ def learner(
     stay: Stay = False,
     wait_seconds: Wait = 300,
     status_port: StatusPort = 0,
+    essential: Essential = False,
 ) -> None:
     """Run a learner."""
     from muster.core.daemon import Contact
     from muster.core.worker import WorkerOptions
     from muster.entry.roles import run_worker
 
-    options = WorkerOptions("learner", _name("learner"), dir and dir.resolve(), _code(config))
+    options = WorkerOptions("learner", _name("learner"), dir and dir.resolve(), _code(config), essential=essential)
     sys.exit(run_worker(Contact(url, wait_seconds, stay, status_port), options, device))
 
 
@@ -115,6 +117,7 @@ def collector(
     stay: Stay = False,
     wait_seconds: Wait = 300,
     status_port: StatusPort = 0,
+    essential: Essential = False,
 ) -> None:
     """Run collectors."""
     from muster.core.daemon import Contact
@@ -123,7 +126,7 @@ def collector(
     from muster.entry.roles import run_worker
 
     name = _name("evaluator" if eval_only else "collector")
-    options = WorkerOptions("collector", name, dir and dir.resolve(), _code(config), envs, eval_only)
+    options = WorkerOptions("collector", name, dir and dir.resolve(), _code(config), envs, eval_only, essential)
     contact = Contact(url, wait_seconds, stay, status_port)
     sys.exit(run_worker(contact, options) if processes == 1 else run_collectors(contact, options, processes))
 
