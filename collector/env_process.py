@@ -1,5 +1,6 @@
 """The program of an env's own process. It starts fresh, and does not import torch."""
 
+import faulthandler
 import os
 import pickle
 import random
@@ -12,14 +13,16 @@ import numpy as np
 from muster.collector import wire
 from muster.collector.hosted import Crash, HostedEnv
 from muster.collector.manager import Reply
-from muster.core.processes import abandon, exit_with_parent, redirect_output
+from muster.core.processes import abandon, exit_with_parent, own_mark, redirect_output
 
 
 def main(log: Path, parent_pid: int) -> None:
     calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the env and its children must not touch either pipe
     redirect_output(log)
-    exit_with_parent(parent_pid)
+    faulthandler.enable()
+    mark = own_mark()
+    exit_with_parent(parent_pid, mark)
 
     env = None
     while (call := wire.receive(calls)) is not None:
@@ -34,7 +37,7 @@ def main(log: Path, parent_pid: int) -> None:
                 reply = env.start()
             else:
                 reply = getattr(env, name)(argument)
-        except Exception as error:
+        except BaseException as error:  # after sys.exit, a thread of the env's would keep this process alive
             reply = Crash.of(error)
         with suppress(OSError):
             wire.send(replies, wire.encode(reply))
@@ -42,7 +45,7 @@ def main(log: Path, parent_pid: int) -> None:
         if env is not None:
             env.close()
     finally:
-        abandon(0)
+        abandon(0, mark)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """A set of envs as arrays. Each is checked, and restarted alone when it fails."""
 
 import math
+import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -91,6 +92,7 @@ class Envs:
         """Whatever is ready within a moment."""
         outcomes, lost = self._gather()
         while self._lock_step and len(outcomes) + len(self.idle) < len(self) and not self._desk.wrap_up:
+            self._hold(outcomes)
             more_outcomes, more_lost = self._gather()
             outcomes, lost = outcomes + more_outcomes, lost + more_lost
         if self._lock_step:
@@ -106,7 +108,9 @@ class Envs:
         return news
 
     def describe_wait(self) -> str:
-        env = int(self._called_at.argmin())
+        env = self._manager.current
+        if env is None:
+            env = int(self._called_at.argmin())
         if (seconds := time.monotonic() - self._called_at[env]) < 1:
             return "stepping envs"
         call = "reset" if self._is_resetting[env] else "step"
@@ -124,7 +128,12 @@ class Envs:
             if self._desk.wrap_up:
                 raise GaveUp("stopped starting envs")
             started += self._gather()[0]
+            self._hold(started)
         self._early = started
+
+    def _hold(self, outcomes: list[tuple[int, Outcome]]) -> None:
+        """While their answers are kept back, these envs are neither idle nor waited for."""
+        self._called_at[[env for env, _ in outcomes]] = sys.float_info.max
 
     def _start(self, env: int) -> None:
         index, life = self._indices[env], (self._seed, env, self._lives[env])

@@ -17,6 +17,7 @@ class InlineManager:
     """Calls are queued, and made in `receive`."""
 
     def __init__(self, factory: EnvFactory) -> None:
+        self.current = 0
         self._factory = factory
         self._envs: dict[int, HostedEnv] = {}
         self._calls: deque[tuple[int, Callable[[Any], Reply], Any]] = deque()
@@ -40,12 +41,12 @@ class InlineManager:
     def receive(self, seconds: float) -> list[tuple[int, Reply]]:
         replies, calls, deadline = [], self._calls, time.monotonic() + seconds
         while calls:
-            env, call, argument = calls.popleft()
+            self.current, call, argument = calls.popleft()
             try:
                 reply = call(argument)
             except (Exception, SystemExit) as error:
                 reply = Crash.of(error)
-            replies.append((env, reply))
+            replies.append((self.current, reply))
             if time.monotonic() > deadline:
                 break
         return replies

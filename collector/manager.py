@@ -12,6 +12,10 @@ Reply = Outcome | Started | Crash
 class Manager(Protocol):
     """An env has one call outstanding at most. Each call gets one reply, and none of them blocks."""
 
+    @property
+    def current(self) -> int | None:
+        """Where envs take turns, the one whose turn it is."""
+
     def start(self, env: int, slot: Slot) -> None: ...
 
     def reset(self, env: int, seed: int | None) -> None: ...

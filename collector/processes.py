@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from muster.collector.hosted import Crash
 from muster.collector.manager import Reply
 from muster.collector.slot import Slot
 from muster.core.errors import ConfigError
-from muster.core.processes import child_options, describe_exit, kill_tree, last_words
+from muster.core.processes import Spawned, describe_exit, last_words
 
 _START_SECONDS = 60.0
 """Starting may take this much longer than a step may."""
@@ -34,7 +34,7 @@ _WATCH_SECONDS = 0.1
 @dataclass
 class _Child:
     env: int
-    process: "subprocess.Popen[bytes]"
+    process: Spawned
     log: Path
     call: str | None = None
     """The one that it has yet to answer."""
@@ -42,6 +42,8 @@ class _Child:
 
 
 class ProcessManager:
+    current = None
+
     def __init__(self, factory: EnvFactory, logs: Path) -> None:
         self._packed_factory = _pack(factory)
         self._timeout = factory.settings.step_timeout_seconds or math.inf
@@ -52,9 +54,7 @@ class ProcessManager:
 
     def start(self, env: int, slot: Slot) -> None:
         log = self._logs / f"env-{slot.index}.log"
-        command = [sys.executable, "-m", "muster.collector.env_process", str(log), str(os.getpid())]
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **child_options())
-        child = self._children[env] = _Child(env, process, log)
+        child = self._children[env] = _Child(env, Spawned("muster.collector.env_process", log, os.getpid()), log)
         threading.Thread(target=self._listen, args=(child,), name=f"env {slot.index}", daemon=True).start()
         self._call(child, "start", (sys.path, self._packed_factory, slot))
         child.deadline += _START_SECONDS
@@ -85,9 +85,8 @@ class ProcessManager:
     def stop(self, env: int) -> None:
         child = self._children.pop(env)
         child.call = None
-        kill_tree(child.process.pid)
+        child.process.end()
         _hang_up(child)
-        child.process.wait()
 
     def close(self) -> None:
         """Give the envs a moment to close in their own way, then end whatever is left."""
@@ -115,7 +114,8 @@ class ProcessManager:
         if (code := child.process.poll()) is not None:
             return f"its process {describe_exit(code)}.{last_words(child.log)}"
         if now > child.deadline:
-            return f"it hung: no answer to {child.call} within env.step_timeout_seconds ({self._timeout:g} s)."
+            limit = f"{self._timeout:g} s" + (f", and {_START_SECONDS:g} s more" if child.call == "start" else "")
+            return f"it hung: no answer to {child.call} within env.step_timeout_seconds ({limit})."
         return None
 
 
@@ -127,8 +127,9 @@ def _hang_up(child: _Child) -> None:
 
 def _pack(factory: EnvFactory) -> bytes:
     """A pickled function that gives the factory. If that won't pickle, the child runs its config file."""
+    alone = replace(factory, source=None)  # the rest of the config may hold a network, which would import torch
     try:
-        return bytes(cloudpickle.dumps(lambda: factory))
+        return bytes(cloudpickle.dumps(lambda: alone))
     except Exception as error:
         if factory.source is None or factory.source.path is None:
             raise ConfigError(

@@ -1,7 +1,9 @@
 """Makes sure that no process outlives the one that started it, and that their output is kept and bounded."""
 
 import os
+import secrets
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -14,6 +16,8 @@ import psutil
 
 MAX_LOG_BYTES = 5 * 2**20
 
+_DYING_SECONDS = 5.0
+_OWN_MARK = "MUSTER_FAMILY"
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
@@ -28,32 +32,64 @@ def thread_settings() -> dict[str, str]:
     return {name: os.environ.get(name) or str(maths_threads()) for name in _THREAD_VARIABLES}
 
 
-def child_options() -> dict[str, Any]:
-    """`Popen` options for a child that gets no Ctrl-C from the terminal: its parent tells it when to go."""
-    options: dict[str, Any] = {"env": os.environ | thread_settings()}
-    if sys.platform == "win32":
-        return options | {"creationflags": 0x200}  # CREATE_NEW_PROCESS_GROUP
-    return options | {"start_new_session": True}
+class Spawned(subprocess.Popen[bytes]):
+    """`python -m MODULE` with a pipe each way. It gets no Ctrl-C from the terminal: its parent tells it when to go.
+
+    A mark in its environment passes to all that it starts. That finds a simulator whose parent has died,
+    though Windows has no process groups to kill, and on POSIX the simulator may have left its group.
+    """
+
+    def __init__(self, module: str, *arguments: object) -> None:
+        self._mark = f"MUSTER_FAMILY_{secrets.token_hex(8).upper()}"
+        options: dict[str, Any] = {"env": os.environ | thread_settings() | {self._mark: "1", _OWN_MARK: self._mark}}
+        if sys.platform == "win32":
+            options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
+        else:
+            options["start_new_session"] = True
+        command = [sys.executable, "-m", module, *map(str, arguments)]
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
+
+    def end(self) -> None:
+        """Kill it with all that it started. When this returns, their ports and locks are free."""
+        kill_tree(self.pid, self._mark)
+        self.wait()
 
 
-def kill_tree(pid: int) -> None:
+def own_mark() -> str:
+    """In a `Spawned` process: the mark that its descendants bear."""
+    return os.environ[_OWN_MARK]
+
+
+def kill_tree(pid: int, mark: str | None = None) -> None:
     """Kill a process that we started, with all that it started. It may have died already."""
-    family = []
+    family = list(_marked(mark)) if mark else []
     with suppress(psutil.Error):
         root = psutil.Process(pid)
-        family = [*root.children(recursive=True), root]
+        family += [root, *root.children(recursive=True)]
+    family = [process for process in family if process.pid != os.getpid()]
     for process in family:
-        if process.pid != os.getpid():
-            with suppress(psutil.Error):
-                process.kill()
+        with suppress(psutil.Error):
+            process.kill()
     if sys.platform != "win32" and pid != os.getpid():
         with suppress(ProcessLookupError, PermissionError):  # orphans are still in its process group
             os.killpg(pid, signal.SIGKILL)
+    deadline = time.monotonic() + _DYING_SECONDS
+    while any(is_alive(process.pid) for process in family) and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
-def abandon(exit_status: int) -> NoReturn:
+def _marked(mark: str) -> Iterator[psutil.Process]:
+    born = psutil.Process().create_time()
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(pid)
+            if process.create_time() >= born and mark in process.environ():  # no older one descends from us
+                yield process
+
+
+def abandon(exit_status: int, mark: str | None = None) -> NoReturn:
     """Exit at once, from any thread, whatever the main thread is stuck in."""
-    kill_tree(os.getpid())
+    kill_tree(os.getpid(), mark)
     os._exit(exit_status)
 
 
@@ -64,17 +100,19 @@ def is_alive(pid: int) -> bool:
         return False
 
 
-def exit_with_parent(parent_pid: int) -> None:
+def exit_with_parent(parent_pid: int, mark: str | None = None) -> None:
     def watch() -> None:
         while is_alive(parent_pid):
             time.sleep(0.5)
-        abandon(1)
+        abandon(1, mark)
 
     threading.Thread(target=watch, name="parent watch", daemon=True).start()
 
 
 def describe_exit(code: int) -> str:
-    return f"was killed by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with code {code}"
+    if code < 0:
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code:#x}" if code >= 2**30 else f"exited with code {code}"  # a Windows status
 
 
 @contextmanager
@@ -107,6 +145,7 @@ def redirect_output(path: Path) -> None:
                 if path.stat().st_size > MAX_LOG_BYTES:  # the writers keep it open, so it is cut in place
                     kept = tail(path, MAX_LOG_BYTES)
                     os.truncate(path, 0)
+                    os.lseek(2, 0, os.SEEK_END)  # on Windows, children do not append: they share our position
                     path.with_suffix(".1.log").write_bytes(kept)
 
     threading.Thread(target=rotate, name="log rotation", daemon=True).start()

@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import queue
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from muster.core.code import Json
 from muster.core.config import ConfigSource
 from muster.core.errors import ConfigError, MusterError, error_for
 from muster.core.messages import Stop
-from muster.core.processes import child_options, describe_exit, kill_tree, on_stop_signals
+from muster.core.processes import Spawned, describe_exit, on_stop_signals
 from muster.core.status import Status, Summary
 from muster.entry.display import Display
 from muster.entry.greeting import greeting, join_advice
@@ -66,14 +65,12 @@ def launch(request: Request, display: Display, *, serial: bool = False) -> Summa
 
 
 @contextmanager
-def _supervisor() -> Iterator["subprocess.Popen[bytes]"]:
-    command = [sys.executable, "-m", "muster.entry.supervisor"]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **child_options())
+def _supervisor() -> Iterator[Spawned]:
+    process = Spawned("muster.entry.supervisor")
     try:
         yield process
     finally:
-        kill_tree(process.pid)
-        process.wait()
+        process.end()
 
 
 def _pack(source: ConfigSource, config: Json) -> bytes:
@@ -91,7 +88,7 @@ def _pack(source: ConfigSource, config: Json) -> bytes:
         ) from None
 
 
-def _give_order(supervisor: "subprocess.Popen[bytes]", order: Order) -> "queue.SimpleQueue[dict[str, Any]]":
+def _give_order(supervisor: Spawned, order: Order) -> "queue.SimpleQueue[dict[str, Any]]":
     answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
 
     def converse() -> None:
