@@ -41,6 +41,11 @@ def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, str]:
         if values.dtype.kind == "f" and not np.abs(values).max(initial=0) < 3e38:  # false for NaN as well
             is_sound = (np.abs(values) < 3e38).reshape(len(values), -1).all(axis=1)
             faults |= dict.fromkeys(np.flatnonzero(~is_sound).tolist(), f"its {name!r} is NaN or infinite.")
+        elif values.dtype.kind == "i" and (space := spaces.observation[name]).kind == "discrete":
+            entries = values.reshape(len(values), -1)
+            if (is_outside := (entries < space.low) | (entries > space.high)).any():
+                rows = np.flatnonzero(is_outside.any(axis=1)).tolist()
+                faults |= {row: f"its {name!r} is {values[row]}, which is outside {space}." for row in rows}
     if (mask := arrivals.observation.get(MASK)) is not None:
         is_stuck = ~spaces.has_legal_action(mask)
         is_over = arrivals.terminated | arrivals.truncated

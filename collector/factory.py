@@ -71,7 +71,7 @@ class EnvFactory:
     def _make(self, name: str, kwargs: dict[str, Any]) -> Any:
         options: dict[str, Any] = {"disable_env_checker": True}
         if self.settings.max_episode_steps is not None:
-            options["max_episode_steps"] = self.settings.max_episode_steps
+            options["max_episode_steps"] = -1  # lifts the registered limit; ours counts steps, not Atari frames
         if self.settings.atari:
             options["frameskip"] = 1  # the wrapper skips frames, so that it can take their maximum
         try:

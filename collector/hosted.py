@@ -35,7 +35,7 @@ class HostedEnv:
         self.env = factory.build(slot)
         self._seed = slot.seed
         self._info_keys = factory.settings.info_keys
-        self._limit = factory.settings.max_episode_steps if factory.settings.id is None else None
+        self._limit = factory.settings.max_episode_steps
         self._steps = 0
         self._takes_seed = _takes_seed(self.env)
 
@@ -104,6 +104,6 @@ def _was_time_limit(info: Mapping[str, Any]) -> bool:
 
 def _number(info: Mapping[str, Any], key: str) -> float:
     try:
-        return float(np.asarray(info.get(key, np.nan)).item())
+        return np.nan if (value := info.get(key)) is None else float(np.asarray(value).item())
     except (TypeError, ValueError):
         raise ConfigError(f"env.info_keys: info[{key!r}] is {info[key]!r:.80}, not a number.") from None

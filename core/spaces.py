@@ -65,8 +65,8 @@ class Space(BaseModel):
         """The axis of an image's height, with its width next and channels on the others. None for a non-image."""
         if self.kind != "box" or (len(self.shape) < 3 and self.dtype != "uint8"):
             return None
-        axes = [axis for axis in range(len(self.shape) - 1) if min(self.shape[axis : axis + 2]) >= 16]
-        return axes[-1] if axes else None
+        sides = {axis: min(self.shape[axis : axis + 2]) for axis in reversed(range(len(self.shape) - 1))}
+        return max((axis for axis, side in sides.items() if side >= 16), key=sides.__getitem__, default=None)
 
     def __str__(self) -> str:
         if self.kind == "discrete":
@@ -87,9 +87,9 @@ class Spaces(BaseModel):
     @classmethod
     def of(cls, observation_space: Any, action_space: Any, info: Mapping[str, Any]) -> "Spaces":
         """Describe Gymnasium's spaces, or old Gym's. `info` is from a reset, and may show a mask."""
-        leaves = dict(_leaves(observation_space, ()))
-        mask_in: Any = "observation" if leaves.pop((MASK,), None) is not None else None
-        mask_in = mask_in or ("info" if MASK in info else None)
+        with_mask = dict(_leaves(observation_space, ()))
+        leaves = {route: leaf for route, leaf in with_mask.items() if route[:1] != (MASK,)}
+        mask_in: Any = "observation" if len(leaves) < len(with_mask) else "info" if MASK in info else None
         routes = {".".join(map(str, route)) or PLAIN: route for route in leaves}
         if not routes or len(routes) < len(leaves):
             raise ConfigError(f"env: {observation_space} is empty, or two of its paths read alike.")

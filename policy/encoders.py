@@ -102,13 +102,21 @@ class _CustomEncoder(nn.Module):
         elif callable(custom):
             spaces = {name: _to_gymnasium(space) for name, space in parts.items()}
             space = spaces[PLAIN] if list(parts) == [PLAIN] else gymnasium.spaces.Dict(spaces)
-            self.module = custom(space) if inspect.signature(custom).parameters else custom()
+            self.module = custom(space) if _needs_argument(custom) else custom()
         if not isinstance(getattr(self, "module", None), nn.Module):
             raise ConfigError(f"policy.model.encoder: {custom!r} does not give a torch.nn.Module.")
 
     def forward(self, observation: Tensors) -> Any:
         parts = {name: part.float() if part.is_floating_point() else part for name, part in observation.items()}
         return self.module(parts[PLAIN] if list(parts) == [PLAIN] else parts)
+
+
+def _needs_argument(build: Any) -> bool:
+    try:
+        inspect.signature(build).bind()
+    except TypeError:
+        return True
+    return False
 
 
 def _to_gymnasium(space: Space) -> Any:
