@@ -37,10 +37,10 @@ def halfway(score: float, env_steps: int, random_play: float) -> Target:
 
 
 TARGETS = {
-    "cartpole_ppo": halfway(475, 100_000, random_play=22),
-    "pendulum_ppo": halfway(-200, 200_000, random_play=-1230),
-    "pendulum_ppo_lstm": halfway(-200, 300_000, random_play=-1230),
-    "cartpole_novel_ppo_lstm": halfway(475, 200_000, random_play=22),
+    "cartpole_ppo": halfway(475, 100_000, random_play=24),
+    "pendulum_ppo": halfway(-200, 200_000, random_play=-1208),
+    "pendulum_ppo_lstm": halfway(-200, 300_000, random_play=-1208),
+    "cartpole_novel_ppo_lstm": halfway(475, 200_000, random_play=24),
 }
 
 

@@ -43,7 +43,7 @@ def strip_code(value: Any, at: Place = ()) -> Any:
     """The JSON form of a config."""
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+    if type(value) is dict and all(isinstance(key, str) for key in value):
         return {key: strip_code(item, (*at, key)) for key, item in value.items()}
     if type(value) in (list, tuple):
         items = [strip_code(item, (*at, index)) for index, item in enumerate(value)]

@@ -210,6 +210,10 @@ def _fail(cause: str, exit_status: int) -> NoReturn:
 def main() -> None:
     os.environ.update(thread_settings())
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # until a role takes it over
+    run_command()
+
+
+def run_command() -> None:
     try:
         app(prog_name="muster")
     except MusterError as error:

@@ -1,0 +1,54 @@
+import pytest
+from torch import nn
+
+from muster.core.config import ConfigSource
+from muster.core.errors import ConfigError
+from muster.policy.experiment import Experiment
+
+
+def parallel_config(**learn):
+    main = dict(
+        exp_name="first",
+        env=dict(collector_env_num=8, evaluator_env_num=5, evaluator_episode_num=2, stop_value=195),
+        policy=dict(
+            model=dict(obs_shape=4, action_shape=2, activation=nn.Tanh()),
+            learn=dict(batch_size=32, learning_rate=1e-3, learner=dict(send_policy_freq=1)) | learn,
+            collect=dict(n_sample=256, discount_factor=0.9, collector=dict(collector_num=3)),
+            eval=dict(evaluator=dict(eval_freq=50)),
+            other=dict(eps=dict(start=0.9, end=0.1), commander=dict(eval_interval=5)),
+        ),
+    )
+    create = dict(env=dict(type="cartpole", import_names=["dizoo.cartpole"]), policy=dict(type="ppo_command"))
+    return [main, create, dict(path_data="./data", coordinator=dict())]
+
+
+def test_a_parallel_config_keeps_its_meaning():
+    config = Experiment.parse(ConfigSource.of(parallel_config()).load().config).json
+    env, policy, system = config["env"], config["policy"], config["system"]
+
+    assert (env["id"], env["max_episode_steps"], env["observation_shape"]) == ("CartPole-v1", 200, [4])
+    assert (system["collectors"], system["envs_per_collector"], config["stop"]["eval_return"]) == (3, 8, 195)
+    assert (policy["gamma"], policy["collect"]["steps"]) == (0.9, 256)
+    assert policy["learn"].items() >= dict(epochs=10, batch_size=32, learning_rate=1e-3, value_norm=True).items()
+    assert policy["model"].items() >= dict(hidden=[128, 128, 64], share_encoder=True, activation="tanh").items()
+    assert policy["eval"] == dict(episodes=10, envs=5, every_steps=160)  # 50 updates, at 80 for 256 steps
+
+
+def test_one_notice_lists_the_keys_without_effect():
+    (notice,) = ConfigSource.of(parallel_config()).load().notices
+    for key in ("policy.other.eps", "send_policy_freq", "eval_interval", "system_config.path_data"):
+        assert key in notice
+    assert "learning_rate" not in notice
+
+
+@pytest.mark.parametrize(
+    ("learn", "message"),
+    [
+        (dict(dual_clip=3.0), r"policy\.learn\.dual_clip: Muster has nothing like 3\.0"),
+        (dict(clip_ration=0.1), r"policy\.learn\.clip_ration: .*Did you mean policy\.learn\.clip_ratio"),
+        (dict(batch_size="32"), r"policy\.learn\.batch_size: must be a whole number"),
+    ],
+)
+def test_a_key_that_cannot_be_honoured_is_an_error(learn, message):
+    with pytest.raises(ConfigError, match=message):
+        ConfigSource.of(parallel_config(**learn)).load()

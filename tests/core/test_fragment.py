@@ -1,0 +1,43 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from muster.collector.recorder import Recorder
+from muster.core.fragment import Fragment
+
+# A step is its stream, how it ends, and the fragment that carries it. Fragment 3 never arrives.
+steps = st.lists(st.tuples(st.integers(0, 2), st.sampled_from("...TL"), st.integers(0, 3)), max_size=40)
+
+
+@given(steps, st.none() | st.integers(1, 4), st.randoms(use_true_random=False))
+def test_steps_scattered_over_fragments_join_into_their_streams(steps, max_length, random):
+    recorders, counts, arrived = [Recorder(0, max_length) for _ in range(4)], [0, 0, 0], {}
+    for stream, end, carrier in [(0, ".", 0), *steps]:
+        code = np.array([1000.0 * stream + counts[stream]])
+        recorders[carrier].add(
+            {"x": code},
+            {"x": code + (1 if end == "." else 0.5)},
+            {"note": -code},
+            stream=np.array([stream]),
+            step=np.array([counts[stream]]),
+            action=code,
+            reward=code,
+            terminated=np.array([end == "T"]),
+            truncated=np.array([end == "L"]),
+            memory=code[None],
+        )
+        if carrier != 3:
+            arrived[code.item()] = end
+        counts[stream] += 1
+    fragments = [Fragment.from_bytes(packed.to_bytes()) for recorder in recorders[:3] if (packed := recorder.pack())]
+    random.shuffle(fragments)
+
+    whole, codes = Fragment.join(fragments), sorted(arrived)
+
+    assert whole.action.tolist() == whole.reward.tolist() == (-whole.record["note"]).tolist() == codes
+    assert whole.observation["x"][whole.rows].tolist() == codes
+    assert whole.observation["x"][whole.rows + 1].tolist() == [c + (1 if arrived[c] == "." else 0.5) for c in codes]
+    assert whole.terminated.tolist() == [arrived[code] == "T" for code in codes]
+    assert whole.continues.tolist() == [arrived[code] == "." and code + 1 in arrived for code in codes]
+    assert whole.memory[:, 0].tolist() == whole.action[whole.starts].tolist()
+    assert whole.length.max() <= (max_length or len(codes))

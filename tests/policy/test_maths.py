@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from muster.policy.maths import explained_variance, generalized_advantages
+from muster.policy.normalizers import Normalizer
+
+number = st.floats(-10, 10)
+unit = st.floats(0, 1)
+ends = st.sampled_from(["goes on", "goes on", "terminated", "truncated or cut"])
+
+
+@given(st.lists(st.tuples(number, number, number, ends), min_size=1, max_size=20), unit, unit)
+def test_advantages_match_the_papers_sum(steps, gamma, gae_lambda):
+    expected = []
+    for start in range(len(steps)):
+        total = 0.0
+        for k, (reward, value, next_value, end) in enumerate(steps[start:]):
+            total += (gamma * gae_lambda) ** k * (reward + (0 if end == "terminated" else gamma * next_value) - value)
+            if end != "goes on":
+                break
+        expected.append(total)
+    *numbers, end = zip(*steps, strict=True)
+
+    advantages = generalized_advantages(
+        *torch.tensor(numbers, dtype=torch.float64),
+        terminated=torch.tensor([each == "terminated" for each in end]),
+        continues=torch.tensor([each == "goes on" for each in end]),
+        gamma=gamma,
+        gae_lambda=gae_lambda,
+    )
+
+    assert advantages.tolist() == pytest.approx(expected, abs=1e-9)
+
+
+def test_shapes_that_would_broadcast_are_refused():
+    with pytest.raises(ValueError, match=r"\(3,\), \(3, 1\)"):
+        explained_variance(torch.zeros(3), torch.zeros(3, 1))
+
+
+def test_explained_variance_is_one_for_a_perfect_fit_and_zero_for_a_constant():
+    target = torch.tensor([1.0, 2.0, 6.0])
+    assert explained_variance(target, target) == 1
+    assert explained_variance(torch.full((3,), 5.0), target) == pytest.approx(0, abs=1e-6)
+    assert explained_variance(target, torch.ones(3)) == 0
+
+
+@given(st.lists(st.lists(number, min_size=1, max_size=9), min_size=1, max_size=6), st.sampled_from([0, 1e6]))
+def test_statistics_merged_in_pieces_match_those_of_the_whole(pieces, offset):
+    normalizer = Normalizer()
+    for piece in pieces:
+        normalizer.update(torch.tensor(piece, dtype=torch.float64) + offset)
+    whole = np.concatenate(pieces) + offset
+
+    assert normalizer.count == len(whole)
+    assert normalizer.mean.item() == pytest.approx(whole.mean(), abs=1e-7)
+    assert normalizer.variance.item() == pytest.approx(whole.var(), abs=1e-7)

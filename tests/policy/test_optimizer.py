@@ -1,0 +1,38 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from muster.core.errors import MusterError
+from muster.policy.optimizer import Optimizer
+
+
+@pytest.mark.parametrize("rates", [(1e-2, 1e-2), (1e-2, 1e-3)])
+def test_steps_match_torchs_adam_with_clipping(rates):
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1))
+    theirs = copy.deepcopy(ours)
+    optimizer = Optimizer(ours[0].parameters(), ours[2].parameters(), max_grad_norm=0.1)
+    groups = [dict(params=layer.parameters(), lr=rate) for layer, rate in zip(theirs[::2], rates, strict=True)]
+    reference, norms = torch.optim.Adam(groups, eps=1e-5), []
+
+    for inputs in torch.randn(20, 8, 3):
+        optimizer.step(ours(inputs).square().mean(), *rates)
+        reference.zero_grad()
+        theirs(inputs).square().mean().backward()
+        norms.append(nn.utils.clip_grad_norm_(theirs.parameters(), 0.1).item())
+        reference.step()
+
+    assert min(norms) < 0.1 < max(norms)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert optimizer.gradient_norm() == pytest.approx(sum(norms) / 20, rel=1e-4)
+
+
+def test_a_nan_loss_is_named_with_its_update():
+    layer = nn.Linear(1, 1)
+    optimizer = Optimizer(layer.parameters())
+    for value in (1.0, float("nan"), 1.0):
+        optimizer.step(layer(torch.tensor([value])).sum(), 0.1)
+    with pytest.raises(MusterError, match="NaN or infinite at update 2"):
+        optimizer.gradient_norm()

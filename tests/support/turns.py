@@ -1,0 +1,43 @@
+"""A real coordinator and real workers in this process, which move only when a test lets them."""
+
+from contextlib import ExitStack, closing
+
+from muster.coordinator.coordinator import Coordinator
+from muster.coordinator.keeper import Keeper
+from muster.core.config import ConfigSource
+from muster.core.folder import RunFolder
+from muster.core.worker import Worker
+from muster.entry.layout import local_workers
+from muster.entry.roles import service_for
+from muster.policy.experiment import Experiment
+
+
+class Turns(ExitStack):
+    def __init__(self, config, path, resume=False, wrap_link=lambda link: link):
+        super().__init__()
+        source, self.folder = ConfigSource.of(config), RunFolder(path)
+        experiment = Experiment.parse(source.load().config)
+        coordinator = Coordinator(experiment, self.folder, resume=resume, is_serial=True)
+        self.coordinator = self.enter_context(closing(coordinator))
+        self.ledger, self.keeper = coordinator.ledger, Keeper(coordinator, None)
+        self.link = wrap_link(coordinator)
+        self.workers = {}
+        for options in local_workers(experiment.json, self.folder, source):
+            self.start(options)
+
+    def start(self, options):
+        self.workers[options.name] = self.enter_context(closing(Worker(self.link, options, service_for(options))))
+
+    def replace(self, name):
+        """As if the worker were killed and started again."""
+        self.start(self.workers[name].options)
+
+    def run(self, until=None, without=(), rounds=10_000):
+        """Gives the workers turns until the condition holds, or by default until the run has ended."""
+        for _ in range(rounds):
+            for name, worker in self.workers.items():
+                if until() if until else self.ledger.ended:
+                    return self.keeper.tidy() if until else self.keeper.finish()
+                if name not in without:
+                    worker.turn(wait_seconds=0)
+        raise AssertionError(f"stuck, waiting for {self.coordinator.status().waiting_for}")
