@@ -1,7 +1,8 @@
 """The coordinator's HTTP routes."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from flask import Flask, Response, abort, jsonify, request, send_file
 from pydantic import BaseModel, ValidationError
@@ -13,6 +14,19 @@ from muster.core import messages
 from muster.core.server import guarded_app
 
 _STATUS_CODES = {BadTransfer: 400, FileNotFoundError: 404, Refused: 409, messages.Forgotten: 410}
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+class _Versioned(BaseModel):
+    """All that a join of another protocol version is sure to have."""
+
+    protocol: int = messages.PROTOCOL
+
+
+class _Chunk(BaseModel):
+    offset: messages.Natural = 0
+    size: messages.Natural | None = None
 
 
 def create_app(coordinator: Coordinator, token: str, on_join: Callable[[], None] = lambda: None) -> Flask:
@@ -36,12 +50,12 @@ def create_app(coordinator: Coordinator, token: str, on_join: Callable[[], None]
     @app.post(f"/v1/<any({', '.join(posts)}):route>")
     def post(route: str) -> Response:
         message_type, handle = posts[route]
-        try:
-            message = message_type.model_validate_json(request.get_data())
-        except ValidationError as error:
-            problems = (f"{'.'.join(map(str, p['loc'])) or 'body'}: {p['msg']}" for p in error.errors()[:5])
-            abort(400, "; ".join(problems))
-        return _reply(handle(message))
+        if route == "join" and (theirs := _body(_Versioned).protocol) != messages.PROTOCOL:
+            raise Refused(
+                f"it speaks protocol {theirs}, and the coordinator {messages.PROTOCOL}. "
+                "Install the same Muster on both."
+            )
+        return _reply(handle(_body(message_type)))
 
     @app.get("/v1/status")
     def status() -> Response:
@@ -53,9 +67,10 @@ def create_app(coordinator: Coordinator, token: str, on_join: Callable[[], None]
 
     @app.put("/v1/files/<path:name>")
     def upload(name: str) -> Response:
-        chunk = request.get_data()
-        offset, size = request.args.get("offset", 0, int), request.args.get("size", len(chunk), int)
-        coordinator.receive(name, offset, size, chunk)
+        data = request.get_data()
+        with _blaming_the_request():
+            chunk = _Chunk.model_validate(request.args.to_dict())
+        coordinator.receive(name, chunk.offset, len(data) if chunk.size is None else chunk.size, data)
         return jsonify(ok=True)
 
     def refuse(error: Exception) -> tuple[Response, int]:
@@ -65,6 +80,20 @@ def create_app(coordinator: Coordinator, token: str, on_join: Callable[[], None]
     for kind in _STATUS_CODES:
         app.register_error_handler(kind, refuse)
     return app
+
+
+def _body(message_type: type[Body]) -> Body:
+    with _blaming_the_request():
+        return message_type.model_validate_json(request.get_data())
+
+
+@contextmanager
+def _blaming_the_request() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, p['loc'])) or 'body'}: {p['msg']}" for p in error.errors()[:5])
+        abort(400, "; ".join(problems))
 
 
 def _reply(message: BaseModel) -> Response:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from muster.commander.ledger import Ledger
 from muster.core.errors import ConfigError
-from muster.core.messages import PROTOCOL, Forgotten, Join, Seat
+from muster.core.messages import Forgotten, Join, Seat
 from muster.core.settings import MAX_COLLECTORS, SystemSettings
 
 
@@ -40,10 +40,6 @@ class Roster:
         self._ledger, self._system, self._eval_envs = ledger, system, eval_envs
 
     def check(self, join: Join) -> None:
-        if join.protocol != PROTOCOL:
-            raise Refused(
-                f"it speaks protocol {join.protocol}, and the coordinator {PROTOCOL}. Install the same Muster on both."
-            )
         if join.run not in (None, self._ledger.run):
             raise Refused(
                 f"it, or the folder given as --dir, belongs to run {join.run}, and this is run {self._ledger.run}."

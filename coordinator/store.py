@@ -1,12 +1,14 @@
 """The coordinator's side of the file exchange: transfers, the best and final policies, and clean-up."""
 
+import os
 import re
+import threading
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from muster.core.errors import MusterError
-from muster.core.exchange import task_of
+from muster.core.exchange import is_durable, task_of
 from muster.core.files import partial_path, remove, replace, write_whole
 from muster.core.folder import RunFolder
 from muster.core.messages import FILE_NAME
@@ -24,6 +26,8 @@ class Store:
     def __init__(self, folder: RunFolder) -> None:
         self._root = folder.path
         self._published: dict[Path, str] = {}
+        self._partials = threading.Lock()
+        """A repeated chunk may overtake its first copy, and a sweep may meet the chunk of an expired lease."""
 
     def path(self, name: str) -> Path:
         if not re.fullmatch(FILE_NAME, name):
@@ -33,17 +37,21 @@ class Store:
     def receive(self, name: str, offset: int, size: int, chunk: bytes) -> None:
         """Take one chunk of an upload. The file appears when it is whole, and never changes after that."""
         path = self.path(name)
-        if path.exists():
-            return
-        partial = partial_path(path)
-        received = partial.stat().st_size if partial.exists() else 0
-        if not (0 <= offset <= received and offset + len(chunk) <= size <= MAX_FILE_BYTES):
-            raise BadTransfer(f"Send a file of at most {MAX_FILE_BYTES} bytes, in order. {received} have come.")
-        with partial.open("r+b" if received else "wb") as file:
-            file.seek(offset)
-            file.write(chunk)
-        if offset + len(chunk) == size:
-            replace(partial, path)
+        partial, is_last = partial_path(path), offset + len(chunk) == size
+        with self._partials:
+            if path.exists():
+                return
+            received = partial.stat().st_size if partial.exists() else 0
+            if not (0 <= offset <= received and max(received, offset + len(chunk)) <= size <= MAX_FILE_BYTES):
+                raise BadTransfer(f"Send a file of at most {MAX_FILE_BYTES} bytes, in order. {received} have come.")
+            with partial.open("r+b" if received else "wb") as file:
+                file.seek(offset)
+                file.write(chunk)
+                if is_last and is_durable(name):
+                    file.flush()
+                    os.fsync(file.fileno())
+            if is_last:
+                replace(partial, path)
 
     def publish(self, name: str, target: Path) -> bool:
         """Copy a snapshot to a name that users know. False if a network disk does not show it yet."""
@@ -64,5 +72,5 @@ class Store:
         """Remove listed files that nothing needs. Take the listing first, or a new file might be among them."""
         for name in listing:
             if name not in needed and task_of(name) not in live_tasks:
-                with suppress(PermissionError):  # someone still has it open: the next sweep will do
+                with self._partials, suppress(PermissionError):  # someone still has it open: the next sweep will do
                     remove(self._root / name)

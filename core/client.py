@@ -1,5 +1,6 @@
 """Speaks to the coordinator over HTTP."""
 
+import io
 import ipaddress
 import logging
 import os
@@ -11,17 +12,20 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import requests
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from muster.core import messages
 from muster.core.errors import ConfigError, MusterError
-from muster.core.messages import MAX_BODY_BYTES, Dispatch, Forgotten, Message
+from muster.core.messages import Dispatch, Forgotten, Message
 from muster.core.status import Status
 from muster.core.token import read_token, token_file
 
 log = logging.getLogger(__name__)
 
 Reply = TypeVar("Reply", bound=BaseModel)
+
+CHUNK_BYTES = 2**20
+"""Of an upload. Proxies commonly refuse a larger body."""
 
 _CONNECT_SECONDS = 3.0
 _REPLY_SECONDS = 10.0
@@ -71,19 +75,27 @@ class Client:
         return self._post("stop", message, Dispatch)
 
     def status(self) -> Status:
-        return Status.model_validate_json(self._request("GET", "status"))
+        return self._parse(self._request("GET", "status"), Status)
 
     def download(self, name: str) -> bytes:
         return self._request("GET", f"files/{name}")
 
     def upload(self, name: str, data: bytes) -> None:
-        for offset in range(0, len(data), MAX_BODY_BYTES):
-            chunk = data[offset : offset + MAX_BODY_BYTES]
+        for offset in range(0, len(data), CHUNK_BYTES):
+            chunk = data[offset : offset + CHUNK_BYTES]
             self._request("PUT", f"files/{name}?offset={offset}&size={len(data)}", chunk)
 
     def _post(self, route: str, message: Message, reply: type[Reply], **options: Any) -> Reply:
         body = message.model_dump_json().encode()
-        return reply.model_validate_json(self._request("POST", route, body, **options))
+        return self._parse(self._request("POST", route, body, **options), reply)
+
+    def _parse(self, body: bytes, reply: type[Reply]) -> Reply:
+        try:
+            return reply.model_validate_json(body)
+        except ValidationError:
+            raise ConfigError(
+                f"What answers at {self.url} is no coordinator of this Muster version. It said: {body[:80]!r}"
+            ) from None
 
     def _request(
         self, method: str, route: str, body: bytes | None = None, wait_seconds: float = 0, retry: bool = True
@@ -110,9 +122,15 @@ class Client:
             self.token = read_token(self._folder)
         if self.token is None:
             raise Unreachable(f"there is no token file {token_file(self._folder)} yet")
-        timeout = (_CONNECT_SECONDS, wait_seconds + _REPLY_SECONDS)
         try:
-            response = self._session().request(method, f"{self.url}/v1/{route}", data=body, timeout=timeout)
+            response = self._session().request(
+                method,
+                f"{self.url}/v1/{route}",
+                # Bytes must be sent whole within the first timeout. A stream gets it anew for each block.
+                data=io.BytesIO(body) if body and method == "PUT" else body,
+                timeout=(_CONNECT_SECONDS, wait_seconds + _REPLY_SECONDS),
+                allow_redirects=False,
+            )
         except requests.RequestException as error:
             if isinstance(error, requests.exceptions.SSLError) and "CERTIFICATE" in str(error):
                 raise ConfigError(
@@ -120,14 +138,20 @@ class Client:
                     "Set REQUESTS_CA_BUNDLE to the file of the authority that signed it."
                 ) from None
             raise Unreachable(_root_cause(error)) from None
-        if response.ok:
+        except OSError as error:  # requests could not open the certificates
+            raise ConfigError(f"{error}. Check REQUESTS_CA_BUNDLE.") from None
+        if response.status_code == 200:
             return response.content
         raise self._refusal(response, route)
 
     def _refusal(self, response: requests.Response, route: str) -> Exception:
-        is_json = response.headers.get("Content-Type") == "application/json"
-        reason = response.json().get("error") if is_json else f"HTTP {response.status_code} {response.reason}"
+        try:
+            reason = response.json()["error"]
+        except (ValueError, LookupError, TypeError):  # a proxy's answer, or another program's
+            reason = f"HTTP {response.status_code} {response.reason}"
         match response.status_code:
+            case _ if response.is_redirect:
+                return ConfigError(f"{self.url} redirects to {response.headers['Location']}. Give the final URL.")
             case 404 if route.startswith("files/"):
                 return FileNotFoundError(reason)
             case 401:
@@ -145,7 +169,7 @@ class Client:
         if not hasattr(self._local, "session"):
             session = self._local.session = requests.Session()
             session.auth = self._authorize
-            session.trust_env = not _is_loopback(urlsplit(self.url).hostname or "")  # no proxy for loopback
+            session.trust_env = _may_use_proxy(self.url)
             session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
         return self._local.session  # type: ignore[no-any-return]
 
@@ -165,7 +189,13 @@ def _normalize(url: str) -> str:
     raise ConfigError(f"{url!r} is not a coordinator's URL. Write it as http://HOST:PORT.")
 
 
-def _is_loopback(host: str) -> bool:
+def _may_use_proxy(url: str) -> bool:
+    """Plain HTTP never does: it stays inside the cluster, and a proxy would read the token."""
+    parts = urlsplit(url)
+    return parts.scheme == "https" and not is_loopback(parts.hostname or "")
+
+
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

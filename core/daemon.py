@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from flask import Flask, Response, jsonify
 
 from muster.core.client import Client
-from muster.core.errors import MusterError
+from muster.core.errors import MusterError, explain
 from muster.core.messages import MAX_POLL_SECONDS
 from muster.core.processes import abandon, on_stop_signals
 from muster.core.server import LOOPBACK, Server, guarded_app, listen
@@ -59,7 +59,7 @@ class Daemon:
             with closing(server), on_stop_signals(self._on_signal), suppress(_Signalled):
                 self._serve_run()
                 while self._contact.stay and self._signal is None:
-                    self._worker = self._new_worker()
+                    self._sit_out()
                     self._serve_run()
         finally:
             self._finished.set()
@@ -74,21 +74,21 @@ class Daemon:
             try:
                 while worker.phase != "ended" and (self._signal is None or worker.holding):
                     worker.turn(MAX_POLL_SECONDS)
-            except MusterError as error:
-                if not (self._contact.stay and worker.welcome):
+            except Exception as error:
+                if not self._contact.stay:
                     raise
-                log.error("%s", error)
-                self._sit_out(worker.welcome.incarnation)
+                log.error("%s", explain(error))
             worker.leave()
             if worker.phase == "ended" and worker.welcome:
                 log.info("Run %s has ended.", worker.welcome.run)
-                if self._contact.stay:
-                    worker.close()
-                    self._sit_out(worker.welcome.incarnation)
 
-    def _sit_out(self, incarnation: str) -> None:
-        """Wait until a coordinator other than the one that this worker served is up."""
+    def _sit_out(self) -> None:
+        """Wait until a coordinator is up other than the one that this worker served, or was refused by."""
+        welcome = self._worker.welcome
+        incarnation = (welcome or self._client.status()).incarnation
+        self._worker = self._new_worker()
         self._worker.desk.activity = "waiting for the next run"
+        log.info("Waiting for the next run.")
         while self._client.status().incarnation == incarnation:
             self._pause(1.0)
 

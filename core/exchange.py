@@ -22,6 +22,11 @@ def task_of(name: str) -> str:
     return name.partition("/")[2].partition("-")[0]
 
 
+def is_durable(name: str) -> bool:
+    """Whether the file has to be on the disk before it is announced. Others can be made again, or done without."""
+    return name.startswith("checkpoints/")
+
+
 class Exchange:
     def __init__(self, link: Link, folder: Path | None, wait: Callable[[str], None]) -> None:
         """`wait(reason)` pauses for a moment, and raises if the worker should give the task up."""
@@ -33,7 +38,7 @@ class Exchange:
         if self._folder is None:
             self._link.upload(name, data)
         else:
-            write_whole(self._folder / name, data, durable=name.startswith("checkpoints/"))
+            write_whole(self._folder / name, data, durable=is_durable(name))
         return name
 
     def read(self, name: str, patience_seconds: float = LATE_FILE_SECONDS) -> bytes:

@@ -12,6 +12,7 @@ from flask import Flask, Response, abort, jsonify, request
 from waitress import wasyncore
 from werkzeug.exceptions import HTTPException
 
+from muster.core.client import CHUNK_BYTES
 from muster.core.errors import ConfigError
 from muster.core.messages import MAX_BODY_BYTES
 
@@ -44,8 +45,8 @@ def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        raise ConfigError(f"Cannot listen on {host}:{port}: {error}. Check --host and --port.") from None
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"Cannot listen on {host}:{port}: {error}. Choose another address or port.") from None
 
 
 def url_of(listener: socket.socket, *, from_outside: bool = False) -> str:
@@ -60,7 +61,7 @@ class Server:
     """Runs in a thread, from `start` to `close`."""
 
     def __init__(self, app: Flask, listener: socket.socket, threads: int) -> None:
-        logging.getLogger("waitress.queue").setLevel(logging.ERROR)
+        logging.getLogger("waitress").setLevel(logging.ERROR)  # it warns of each queued or cancelled request
         self.url = url_of(listener)
         self._threads = threads
         self._channels: dict[int, Any] = {}
@@ -72,7 +73,7 @@ class Server:
             threads=threads,
             connection_limit=20_000,
             max_request_body_size=MAX_BODY_BYTES + 1,
-            inbuf_overflow=MAX_BODY_BYTES,
+            inbuf_overflow=2 * CHUNK_BYTES,  # a larger body waits on disk, as its token is not checked yet
             recv_bytes=2**18,
         )
         self._thread = threading.Thread(target=self._serve, name="http", daemon=True)

@@ -21,9 +21,12 @@ def token_file(folder: Path | None) -> Path | None:
 def read_token(folder: Path | None) -> str | None:
     """The token, or None while the coordinator has yet to create its file."""
     path = token_file(folder)
-    if path is not None and not path.exists():
+    try:
+        token = (path.read_text("utf-8-sig", "replace") if path else os.environ.get("MUSTER_TOKEN", "")).strip()
+    except FileNotFoundError:
         return None
-    token = (path.read_text("utf-8-sig") if path else os.environ.get("MUSTER_TOKEN", "")).strip()
+    except OSError as error:
+        raise ConfigError(f"Cannot read the token file {path}: {error.strerror}.") from None
     if not token and path is None:
         raise ConfigError(
             "No token. Set MUSTER_TOKEN to the contents of the file `token` in the run folder, "
@@ -36,13 +39,16 @@ def read_token(folder: Path | None) -> str | None:
 
 def ensure_token(folder: Path) -> str:
     """The coordinator's side: create the token, readable by its owner alone, unless there is one."""
-    path = token_file(folder)
-    if path is not None and not path.exists():
+    if (token := read_token(folder)) is not None:
+        return token
+    path, token = token_file(folder), secrets.token_hex(24)
+    assert path is not None
+    try:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = partial_path(path)
         partial.touch(mode=0o600)
-        partial.write_text(secrets.token_hex(24) + "\n")
+        partial.write_text(token + "\n")
         replace(partial, path)
-    token = read_token(folder)
-    assert token is not None
+    except OSError as error:
+        raise ConfigError(f"Cannot write the token file {path}: {error.strerror}.") from None
     return token

@@ -6,7 +6,7 @@ import os
 import socket
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,6 +51,7 @@ class Worker:
         self._link = link
         self._build = build
         self._service: Service | None = None
+        self._scratch = ExitStack()
         self._folder: Path | None = None
         self._id: str | None = None
         self._leaving = False
@@ -88,8 +89,9 @@ class Worker:
 
     def close(self) -> None:
         service, self._service = self._service, None
-        if service is not None:
-            service.close()
+        with self._scratch:
+            if service is not None:
+                service.close()
 
     def _poll(self, worker: str, wait_seconds: float) -> None:
         assert self._service is not None
@@ -188,12 +190,16 @@ class Worker:
                 "Say where it is mounted with --dir, or use transport='auto'."
             )
         self._folder = folder if is_visible and transport != "http" else None
+        log.info("Files go through %s.", self._folder or "the coordinator, over HTTP")
+        if not is_visible:
+            scratch = tempfile.TemporaryDirectory(prefix=f"muster-{welcome.run}-", ignore_cleanup_errors=True)
+            folder = Path(self._scratch.enter_context(scratch))
         return self._build(
             Assignment(
                 config=config,
                 source=source,
                 seat=welcome.seat,
-                workspace=folder if is_visible else Path(tempfile.mkdtemp(prefix=f"muster-{welcome.run}-")),
+                workspace=folder,
                 exchange=Exchange(self._link, self._folder, self.desk.wait),
                 desk=self.desk,
                 recovery=lambda: self._link.recovery(messages.FromWorker(worker=self._id or "")),

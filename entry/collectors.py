@@ -9,15 +9,20 @@ from muster.core.errors import MusterError, error_for
 from muster.core.processes import describe_exit, on_stop_signals
 from muster.core.worker import WorkerOptions
 from muster.entry.children import MAX_CRASHES, Child, Farewell, end_all, wait_for_any
-from muster.entry.roles import run_worker
+from muster.entry.roles import log_as, run_worker
 
 log = logging.getLogger(__name__)
 
+_DISMISSAL_SECONDS = 3.0
+"""One that was restarted just as the run ended finds no coordinator to dismiss it."""
+
 
 def run_collectors(contact: Contact, options: WorkerOptions, processes: int) -> int:
-    """One that crashes is brought back, and one that fails ends them all. Returns the exit status."""
+    """One that crashes is brought back. One that fails, or is dismissed, ends them all. Returns the exit status."""
+    log_as(options.name)
     signals: list[int] = []
     children = []
+    exit_statuses: list[int] = []
     try:
         for index in range(processes):
             name = f"{options.name}-{index}"
@@ -25,7 +30,7 @@ def run_collectors(contact: Contact, options: WorkerOptions, processes: int) -> 
             own = dataclasses.replace(contact, status_port=port), dataclasses.replace(options, name=name)
             children.append(Child(name, _collect, *own))
         with on_stop_signals(signals.append):
-            while children and not signals:
+            while children and not signals and 0 not in exit_statuses:
                 for child in wait_for_any(children, 0.2):
                     if (farewell := child.farewell()) is None:
                         _restart(child)
@@ -33,9 +38,10 @@ def run_collectors(contact: Contact, options: WorkerOptions, processes: int) -> 
                         raise error_for(farewell.exit_status, farewell.text)
                     else:
                         children.remove(child)
+                        exit_statuses.append(farewell.exit_status)
     finally:
-        end_all(children)
-    return 128 + signals[0] if signals else 0
+        end_all(children, _DISMISSAL_SECONDS if 0 in exit_statuses else 0)
+    return 128 + signals[0] if signals else min(exit_statuses)
 
 
 def _collect(contact: Contact, options: WorkerOptions) -> Farewell:

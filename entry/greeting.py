@@ -3,11 +3,11 @@
 import shlex
 from urllib.parse import urlsplit
 
+from muster.core.client import is_loopback
 from muster.core.code import Json, restore_code
 from muster.core.config import BUNDLED
 from muster.core.errors import ConfigError
 from muster.core.folder import RunFolder
-from muster.core.server import LOOPBACK
 from muster.core.token import token_file
 from muster.entry.request import Request
 
@@ -38,6 +38,6 @@ def join_advice(request: Request, config: Json, folder: RunFolder, url: str) -> 
         lines.append("They need the MUSTER_TOKEN that is set here.")
     else:
         lines.append(f"The token is in {token}. On another machine, set MUSTER_TOKEN to its contents.")
-    if urlsplit(url).hostname in (LOOPBACK, "::1"):
+    if is_loopback(urlsplit(url).hostname or ""):
         lines.append("Only this machine can reach that address. For others, start with --host 0.0.0.0.")
     return "\n".join(lines)

@@ -35,14 +35,14 @@ def find_status(target: str) -> tuple[Status, Client | None]:
 
 
 def stop(target: str) -> str:
-    """Ask the run to checkpoint and end, and wait until it has."""
+    """Ask the run to checkpoint and end, and wait until its coordinator has gone."""
     status, client = find_status(target)
     if status.phase == "ended":
         return f"{status.name} has ended already."
     if client is None:
         raise MusterError(f"No coordinator answers for {target}. If it is running, give its URL.")
     client.stop(Stop())
-    with suppress(Unreachable):
-        while client.status().phase != "ended":  # the coordinator bounds how long stopping takes
+    with suppress(Unreachable):  # once it has gone, its summary is written and its folder is free
+        while client.status().incarnation == status.incarnation:  # the coordinator bounds how long that takes
             time.sleep(0.1)
     return f"Stopped {status.name}. Continue it with --resume --dir {status.dir}"
