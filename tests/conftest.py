@@ -1,10 +1,12 @@
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support.runs import Command
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # on a busy machine, several threads spend their time waiting for each other
 
 
 @pytest.fixture(autouse=True)
