@@ -261,6 +261,7 @@ class Coordinator:
                 for worker, parked in list(self._parked.items()):
                     parked.task = self._commander.next_task(worker)
                     if parked.task is not None:
+                        self._roster.members[worker].activity = "working"  # until its next heartbeat says more
                         self._wake(worker)
             except Exception as error:  # command mode may be the user's own code
                 self.fail(error)
