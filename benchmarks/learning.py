@@ -41,6 +41,11 @@ TARGETS = {
     "pendulum_ppo": halfway(-200, 200_000, random_play=-1208),
     "pendulum_ppo_lstm": halfway(-200, 300_000, random_play=-1208),
     "cartpole_novel_ppo_lstm": halfway(475, 200_000, random_play=24),
+    "cartpole_dqn": halfway(475, 100_000, random_play=24),
+    "cartpole_impala": halfway(475, 1_000_000, random_play=24),
+    "pendulum_sac": halfway(-200, 20_000, random_play=-1208),
+    "pendulum_td3": halfway(-200, 20_000, random_play=-1208),
+    "cartpole_es": halfway(475, 500_000, random_play=24),
 }
 
 

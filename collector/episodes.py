@@ -1,17 +1,28 @@
 """Plays one whole episode per seed."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from muster.collector.envs import Envs
+from muster.core.archive import Array
 from muster.core.service import Desk, GaveUp
 from muster.policy.actor import Actor
 
 
-def play(actor: Actor, envs: Envs, seeds: Sequence[int], desk: Desk) -> tuple[list[float], list[int]]:
-    """The raw return and the length for each seed, whatever the number of envs and their speed."""
+def play(
+    actor: Actor,
+    envs: Envs,
+    seeds: Sequence[int],
+    desk: Desk,
+    act: Callable[[Array, Array], list[object]] | None = None,
+    max_steps: int | None = None,
+) -> tuple[list[float], list[int]]:
+    """The raw return and the length for each seed, whatever the number of envs and their speed.
+
+    `act(envs, their episodes)` stands in for the actor's plain actions.
+    """
     returns, lengths = np.zeros(len(seeds)), np.zeros(len(seeds), np.int64)
     waiting = deque(range(len(seeds)))
     episode = np.full(len(envs), -1)  # the one that each env is playing
@@ -19,7 +30,7 @@ def play(actor: Actor, envs: Envs, seeds: Sequence[int], desk: Desk) -> tuple[li
 
     while waiting or episode.max() >= 0:
         if desk.wrap_up:
-            raise GaveUp("stopped evaluating")
+            raise GaveUp("stopped playing episodes")
         for env in envs.idle[: len(waiting)] if waiting else ():
             episode[env] = waiting.popleft()
             returns[episode[env]] = lengths[episode[env]] = 0
@@ -38,11 +49,12 @@ def play(actor: Actor, envs: Envs, seeds: Sequence[int], desk: Desk) -> tuple[li
             is_playing = episode[steps.envs] >= 0
             returns[episode[steps.envs[is_playing]]] += steps.reward[is_playing]
             lengths[episode[steps.envs[is_playing]]] += 1
-            episode[steps.envs[steps.terminated | steps.truncated]] = -1
+            is_cut = lengths[episode[steps.envs]] == max_steps
+            episode[steps.envs[steps.terminated | steps.truncated | is_cut]] = -1
             ready = steps.envs
         if (resets := news.resets) is not None:
             actor.observe(resets.envs, resets.observation, first=True)
             ready = np.concatenate([ready, resets.envs])
         if len(acting := ready[episode[ready] >= 0]):
-            envs.step(acting, actor.act(acting, {}).env_action)
+            envs.step(acting, act(acting, episode[acting]) if act else actor.act(acting, {}).env_action)
     return returns.tolist(), lengths.tolist()

@@ -9,6 +9,7 @@ import torch
 from muster.collector.envs import Envs
 from muster.collector.episodes import play
 from muster.collector.factory import EnvFactory
+from muster.collector.generation import play_share
 from muster.collector.slot import EnvMode
 from muster.collector.steps import StepsRunner
 from muster.core.errors import ConfigError
@@ -27,7 +28,7 @@ class CollectorService:
         self._assignment, self._seat = assignment, assignment.seat
         self._experiment = experiment = Experiment.parse(assignment.config)
         self._seed = derive_seed(experiment.settings.seed, "envs", str(self._seat.rank), self._seat.life)
-        self._evaluation: EpisodesTask | None = None
+        self._episodes: EpisodesTask | None = None
         self._eval_envs: Envs | None = None
         self._steps: StepsRunner | None = None
         self._open = ExitStack()
@@ -46,7 +47,9 @@ class CollectorService:
             envs = self._build_envs("collect", seat.slots[: seat.envs])
             actor = Actor(recipe, "collect", envs.spaces, seat.envs)
             actor.rehearse(recipe.command(Counters(env_steps=0, version=0)))
-            self._steps = StepsRunner(self._experiment, envs, actor, assignment.exchange, assignment.desk)
+            self._envs, self._actor = envs, actor
+            if recipe.pacing.steps:
+                self._steps = StepsRunner(self._experiment, envs, actor, assignment.exchange, assignment.desk)
         elif seat.eval_envs:
             envs = self._eval_envs = self._build_envs("eval", seat.slots)
         else:
@@ -57,23 +60,25 @@ class CollectorService:
 
     @property
     def wants_task(self) -> bool:
-        return self._evaluation is None and (self._steps is None or self._steps.wants_task)
+        return self._episodes is None and (self._steps is None or self._steps.wants_task)
 
     def accept(self, task: Task) -> None:
         if isinstance(task, EpisodesTask):
-            self._evaluation = task
+            self._episodes = task
         else:
             assert isinstance(task, StepsTask) and self._steps is not None
             self._steps.accept(task)
 
     def work(self) -> list[Result]:
-        if self._evaluation is not None:
-            return [self._evaluate(self._evaluation)]
+        if (task := self._episodes) is not None:
+            result = self._evaluate(task) if task.kind == "evaluation" else self._play_share(task)
+            self._episodes = None
+            return [result]
         assert self._steps is not None
         return self._steps.work()
 
     def drop_tasks(self) -> None:
-        self._evaluation = None
+        self._episodes = None
         if self._steps is not None:
             self._steps.drop_tasks()
 
@@ -86,13 +91,19 @@ class CollectorService:
             self._eval_envs = self._build_envs("eval", self._seat.slots[self._seat.envs :])
             if found := self._eval_envs.spaces.differences(self.spaces):
                 raise ConfigError(f"env.eval_kwargs: the evaluation envs have other spaces: {found}.")
-        snapshot = Snapshot.from_bytes(self._assignment.exchange.read(task.snapshot), task.snapshot)
-        self._eval_actor.mode.state.load(snapshot.state)
-        torch.default_generator.manual_seed(task.seeds[0])
-        desk.stopwatch.lap("transfer")
+        self._load(self._eval_actor, task)
         returns, lengths = play(self._eval_actor, self._eval_envs, task.seeds, desk)
-        self._evaluation = None
         return Played(task=task.id, returns=returns, lengths=lengths, seconds=desk.stopwatch.drain())
+
+    def _play_share(self, task: EpisodesTask) -> Result:
+        assignment, max_steps = self._assignment, self._experiment.recipe.pacing.max_episode_steps
+        self._load(self._actor, task)
+        return play_share(task, self._actor, self._envs, max_steps, assignment.exchange, assignment.desk)
+
+    def _load(self, actor: Actor, task: EpisodesTask) -> None:
+        actor.mode.state.load(Snapshot.from_bytes(self._assignment.exchange.read(task.snapshot), task.snapshot).state)
+        torch.default_generator.manual_seed(task.seeds[0])
+        self._assignment.desk.stopwatch.lap("transfer")
 
     def _build_envs(self, mode: EnvMode, indices: range) -> Envs:
         assignment, settings = self._assignment, self._experiment.settings

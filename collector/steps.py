@@ -35,8 +35,7 @@ class StepsRunner:
     other envs have gone on to a new one."""
 
     def __init__(self, experiment: Experiment, envs: Envs, actor: Actor, exchange: Exchange, desk: Desk) -> None:
-        recurrent = experiment.recipe.settings.model.recurrent
-        self._max_length = recurrent.sequence_length if recurrent else None
+        self._max_length = experiment.recipe.settings.sequence_length
         self._is_deterministic = experiment.settings.system.deterministic
         self._info_keys = experiment.settings.env.info_keys
         self._envs, self._actor, self._exchange, self._desk = envs, actor, exchange, desk

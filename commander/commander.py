@@ -5,9 +5,10 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from muster.commander import batches, ending, evaluations, rows
-from muster.commander.leases import Hand, Lease, Leases
+from muster.commander.leases import COLLECTING, Hand, Lease, Leases
 from muster.commander.ledger import Ledger, OpenBatch, Score, add_up
 from muster.commander.plan import Plan
 from muster.core import messages
@@ -108,29 +109,30 @@ class Commander:
                 accepted = self._failed(lease, result)
             case _ if result.part < lease.next_part:
                 return None
-            case StepsTask(), messages.Collected() if result.steps <= lease.steps_left:
+            case StepsTask(), messages.Collected() if result.steps <= lease.left:
+                accepted = self._collected(lease, result)
+            case EpisodesTask(kind="episodes"), messages.Collected() if result.fragment is not None:
                 accepted = self._collected(lease, result)
             case LearnTask() as task, messages.Learned() if result.done:
                 accepted = self._learned(task.lesson, result)
             case LearnTask() | SaveTask(), messages.Saved() if result.checkpoint.version <= self.ledger.version:
                 accepted = self._saved(result.checkpoint)
-            case EpisodesTask() as task, messages.Played() if result.done:
+            case EpisodesTask(kind="evaluation") as task, messages.Played() if result.done:
                 evaluations.record(self.ledger, Score(version=task.version, mean_return=fmean(result.returns)))
                 accepted = Accepted(row=rows.eval_row(self.ledger, task, result))
             case _:
                 return None
-        role = "evaluator" if lease.task.kind == "episodes" else lease.hand.role
+        role = "evaluator" if lease.task.kind == "evaluation" else lease.hand.role
         add_up(self.ledger.phase_seconds, result.seconds, prefix=f"{role}/")
         lease.next_part = result.part + 1
-        if result.done or (lease.task.kind == "steps" and not lease.steps_left):
+        if result.done or (lease.task.kind in COLLECTING and not lease.left):
             self.leases.end(lease)
         self._settle()
         return accepted
 
     def _collected(self, lease: Lease, result: messages.Collected) -> Accepted:
         batch = next(batch for batch in self.ledger.batches if batch.number == lease.subject)
-        batches.credit(batch, lease.hand, result)
-        lease.steps_left -= result.steps
+        batches.credit(batch, lease, result)
         self.ledger.env_steps += result.steps
         self.ledger.episodes += result.episodes
         return Accepted()
@@ -145,7 +147,7 @@ class Commander:
         if lesson.version == 0:
             return Accepted()
         batch = ledger.batches.pop(0)
-        ledger.learned_steps += batch.size
+        ledger.learned_steps += batch.steps
         ledger.dropped_steps += sum(batch.fragments.get(name, 0) for name in result.dropped)
         row = rows.learn_row(ledger, batch, lesson, result)
         ledger.episode_return = row.get("episode_return", ledger.episode_return)
@@ -198,17 +200,20 @@ class Commander:
             return self._learner_task(hand)
         if self._should_evaluate(hand):
             return None if hand.leases else self._evaluation_task(hand)
-        return self._steps_task(hand)
+        return self._collecting_task(hand)
 
     def _learner_task(self, hand: Hand) -> Task | None:
         ledger = self.ledger
         if self.leases.of_kind("learn", "save"):
             return None
+        newest = ledger.checkpoints[0].files[0] if ledger.checkpoints else None
         if ending.may_learn(ledger, self.plan):
-            task = LearnTask(id=self._new_id(), lesson=self._next_lesson(), checkpoint=self._is_checkpoint_due())
-            return self._grant(task, hand, ledger.version + 1)
+            lesson, is_due = self._next_lesson(), self._is_checkpoint_due()
+            task = LearnTask(id=self._new_id(), lesson=lesson, checkpoint=is_due, newest_checkpoint=newest)
+            return self._grant(task, hand, lesson.version)
         if ledger.stop_reason is not None and ending.is_unsaved(ledger):
-            return self._grant(SaveTask(id=self._new_id(), version=ledger.version), hand, ledger.version)
+            save = SaveTask(id=self._new_id(), version=ledger.version, newest_checkpoint=newest)
+            return self._grant(save, hand, ledger.version)
         return None
 
     def _next_lesson(self) -> Lesson:
@@ -220,7 +225,7 @@ class Commander:
         batch = self.ledger.batches[0]
         return Lesson(
             version=version,
-            env_steps=batch.env_steps + batch.size,
+            env_steps=batch.env_steps + batch.steps,
             fragments=list(batch.fragments),
             command=self._command(batch),
             seed=seed,
@@ -241,7 +246,7 @@ class Commander:
         return (
             bool(self.ledger.evaluations_due)
             and self.ledger.stop_reason in (None, *ending.BUDGETS)
-            and not self.leases.of_kind("episodes")
+            and not self.leases.of_kind("evaluation")
             and (hand.rank is None or not any(other.seat and other.rank is None for other in self.hands.values()))
         )
 
@@ -256,37 +261,34 @@ class Commander:
         )
         return self._grant(task, hand, version)
 
-    def _steps_task(self, hand: Hand) -> Task | None:
+    def _collecting_task(self, hand: Hand) -> Task | None:
         if hand.rank is None or self.ledger.stop_reason is not None:
             return None
         for batch in self.ledger.batches:
-            if batch.missing and (steps := self._share(batch, hand, hand.rank)) > 0:
-                turn = (batch.number, hand.rank, batch.steps_by_rank.get(hand.rank, 0), len(hand.leases))
-                task = StepsTask(
-                    id=self._new_id(),
-                    snapshot=self.ledger.snapshots[batch.version],
-                    version=batch.version,
-                    steps=steps,
-                    command=self._command(batch),
-                    seed=derive_seed(self.plan.settings.seed, "collect", *turn),
-                )
+            leases = [lease for lease in self.leases.of_kind(*COLLECTING) if lease.subject == batch.number]
+            if (share := batches.share(batch, hand, leases, self.collectors, self.plan)) > 0:
                 self._is_timing, hand.version = True, batch.version
-                return self._grant(task, hand, batch.number, steps)
+                return self._grant(self._part_of(batch, hand, leases, share), hand, batch.number, share)
         return None
 
-    def _share(self, batch: OpenBatch, hand: Hand, rank: int) -> int:
-        leased = sum(lease.steps_left for lease in self.leases.of_kind("steps") if lease.subject == batch.number)
-        unassigned, system = batch.missing - leased, self.plan.settings.system
-        if system.deterministic:
-            return 0 if hand.leases else min(unassigned, batches.equal_share(batch, rank, system.collectors))
-        return batches.share_by_speed(batch, unassigned, hand, self.collectors) if unassigned else 0
+    def _part_of(self, batch: OpenBatch, hand: Hand, leases: list[Lease], share: int) -> Task:
+        seed, pacing = self.plan.settings.seed, self.plan.pacing
+        terms: dict[str, Any] = {"id": self._new_id(), "version": batch.version, "command": self._command(batch)}
+        terms["snapshot"] = self.ledger.snapshots[batch.version]
+        if pacing.episodes:
+            numbers = batches.open_episodes(batch, hand, leases, self.plan)[:share]
+            seeds = [derive_seed(seed, "episode", batch.number, n // pacing.episodes_per_seed) for n in numbers]
+            return EpisodesTask(kind="episodes", numbers=numbers, seeds=seeds, **terms)
+        turn = (batch.number, str(hand.rank), batch.done_by_rank.get(hand.rank or 0, 0), len(hand.leases))
+        return StepsTask(steps=share, seed=derive_seed(seed, "collect", *turn), **terms)
 
     def _command(self, batch: OpenBatch) -> messages.Command:
-        return self.plan.command(Counters(env_steps=batch.env_steps, version=batch.number - 1))
+        steps = batch.size if self.plan.pacing.steps else 0
+        return self.plan.command(Counters(env_steps=batch.env_steps, version=batch.number - 1, steps=steps))
 
     def _new_id(self) -> str:
         return f"{self.ledger.incarnations}.{next(self._serials)}"
 
-    def _grant(self, task: Task, hand: Hand, subject: int, steps: int = 0) -> Task:
-        self.leases.grant(Lease(task, hand, subject, self._now + self.plan.lease_seconds, steps))
+    def _grant(self, task: Task, hand: Hand, subject: int, share: int = 0) -> Task:
+        self.leases.grant(Lease(task, hand, subject, self._now + self.plan.lease_seconds, share))
         return task

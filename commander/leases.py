@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from muster.core.messages import Role, Seat, Task
 
+COLLECTING = ("steps", "episodes")
+
 
 @dataclass
 class Hand:
@@ -29,9 +31,10 @@ class Lease:
     task: Task
     hand: Hand
     subject: int
-    """The batch that a steps task belongs to, or the version that any other task is about."""
+    """The batch that a collecting task belongs to, or the version that any other task is about."""
     deadline: float
-    steps_left: int = 0
+    left: int = 0
+    """The part of a batch that it still owes."""
     next_part: int = 0
 
 

@@ -17,18 +17,26 @@ class OpenBatch(BaseModel):
     env_steps: int
     """In all the batches before it."""
     size: int
+    """In steps, or in episodes for a policy that is paced by those."""
     version: int
     """The version that collects it."""
     fragments: dict[str, int] = Field(default_factory=dict)
     """The accepted ones, each with its steps."""
-    steps_by_rank: dict[int, int] = Field(default_factory=dict)
+    done_by_rank: dict[int, int] = Field(default_factory=dict)
+    """In the unit of `size`."""
+    played: list[int] = Field(default_factory=list)
+    """The numbers of the accepted episodes, in a batch that is made of episodes."""
     episodes: int = 0
     tallies: dict[str, tuple[float, int]] = Field(default_factory=dict)
     seconds: dict[str, float] = Field(default_factory=dict)
 
     @property
     def missing(self) -> int:
-        return self.size - sum(self.steps_by_rank.values())
+        return self.size - sum(self.done_by_rank.values())
+
+    @property
+    def steps(self) -> int:
+        return sum(self.fragments.values())
 
 
 class Score(BaseModel):

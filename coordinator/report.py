@@ -2,7 +2,7 @@
 
 from muster.commander import ending
 from muster.commander.commander import Commander
-from muster.commander.leases import Lease
+from muster.commander.leases import COLLECTING, Lease
 from muster.coordinator.roster import Member, Roster
 from muster.core.folder import RunFolder
 from muster.core.status import Summary, WorkerStatus
@@ -71,7 +71,7 @@ def waiting_for(commander: Commander, roster: Roster) -> str:
     if ending.may_learn(ledger, commander.plan):
         return _absent("learner", roster)
     is_held_up = ledger.evaluations_due and (ledger.stop_reason in ending.BUDGETS or system.deterministic)
-    if leases := commander.leases.of_kind("episodes" if is_held_up else "steps"):
+    if leases := commander.leases.of_kind(*(["evaluation"] if is_held_up else COLLECTING)):
         return _holders(sorted(leases, key=lambda lease: lease.subject), commander, roster)
     if system.deterministic and 0 < len(commander.collectors) < system.collectors:
         return f"all {system.collectors} collectors of this deterministic run to join"
@@ -96,7 +96,7 @@ def _absent(role: str, roster: Roster) -> str:
 
 
 def _describe_task(lease: Lease) -> str:
-    if lease.task.kind == "steps":
-        return f"collect {lease.steps_left:,} steps of batch {lease.subject}"
-    verb = {"episodes": "evaluate", "learn": "learn", "save": "checkpoint"}[lease.task.kind]
+    if lease.task.kind in COLLECTING:
+        return f"collect {lease.left:,} {lease.task.kind} of batch {lease.subject}"
+    verb = {"evaluation": "evaluate", "learn": "learn", "save": "checkpoint"}[lease.task.kind]
     return f"{verb} version {lease.subject}"

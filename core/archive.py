@@ -23,6 +23,14 @@ _ARRAY, _ITEMS = "$array", "$items"
 
 
 @dataclass(frozen=True)
+class Segment:
+    """A large part of a checkpoint's tree. It gets a file of its own, which is reused while its stamp stays."""
+
+    stamp: int
+    tree: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class Format:
     kind: str
     version: int

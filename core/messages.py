@@ -49,13 +49,16 @@ class StepsTask(Message):
 
 
 class EpisodesTask(Message):
-    """Play one whole episode per seed with this snapshot."""
+    """Play one whole episode per seed with this snapshot: in eval mode, or for a batch in collect mode."""
 
-    kind: Literal["episodes"] = "episodes"
+    kind: Literal["evaluation", "episodes"] = "evaluation"
     id: str
     snapshot: FileName
     version: int
     seeds: list[int]
+    numbers: list[int] = Field(default_factory=list)
+    """Each episode's place in its batch."""
+    command: Command = Field(default_factory=dict)
 
 
 class Lesson(Message):
@@ -73,6 +76,8 @@ class LearnTask(Message):
     id: str
     lesson: Lesson
     checkpoint: bool
+    newest_checkpoint: FileName | None = None
+    """The main file of the newest accepted checkpoint, whose other files the next may reuse."""
 
 
 class SaveTask(Message):
@@ -81,6 +86,7 @@ class SaveTask(Message):
     kind: Literal["save"] = "save"
     id: str
     version: int
+    newest_checkpoint: FileName | None = None
 
 
 Task = StepsTask | EpisodesTask | LearnTask | SaveTask

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from muster.core.errors import ConfigError
 from muster.core.messages import Command
 
 
@@ -10,20 +11,35 @@ from muster.core.messages import Command
 class Pacing:
     """Collecting goes in batches. Learning from batch k makes version k."""
 
-    steps: int
+    steps: int = 0
     """Env steps in a batch, over all collectors."""
     max_lag: int = 0
     """Batch k is collected with version k - 1 - max_lag. At 0 the two sides take turns."""
+    is_replayed: bool = False
+    """Whether learn mode keeps the steps. It then gets even the first batch, and batches may be thin."""
+
+    episodes: int = 0
+    """Instead of `steps`: a batch is this many whole episodes, and only their outcomes reach learn mode."""
+    episodes_per_seed: int = 1
+    """How many episodes in a row get the same seed."""
+    max_episode_steps: int | None = None
+    """Where those episodes are cut."""
+
+    def __post_init__(self) -> None:
+        if (self.steps > 0) == (self.episodes > 0) or (self.episodes and self.max_lag):
+            raise ConfigError("policy: its Pacing needs either steps, or episodes without lag.")
 
 
 @dataclass(frozen=True)
 class Counters:
-    """Where a batch stands in the run. Neither depends on timing, so schedules repeat exactly."""
+    """Where a batch stands in the run. None depends on timing, so schedules repeat exactly."""
 
     env_steps: int
     """In all the batches before it."""
     version: int
     """The version that it is learned on top of."""
+    steps: int = 0
+    """In the batch itself, unless it is made of episodes."""
 
 
 CommandMode = Callable[[Counters], Command]

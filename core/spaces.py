@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from muster.core.archive import Array
 from muster.core.code import differences
@@ -31,6 +31,8 @@ class Space(BaseModel):
     low: tuple[float, ...]
     """Flat, or a single value where all are equal. So is `high`."""
     high: tuple[float, ...]
+    frames: int = Field(default=1, exclude=True)
+    """Above 1 if the first axis is a stack of the latest observations, which a replay stores once each."""
 
     @classmethod
     def box(cls, shape: tuple[int, ...], low: Any = -np.inf, high: Any = np.inf, dtype: Any = "f4") -> "Space":

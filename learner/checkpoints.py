@@ -1,32 +1,80 @@
-"""Writes a trainer's whole state to the exchange, and reads the newest whole one back."""
+"""Writes a trainer's whole state to the exchange, and reads the newest whole one back.
+
+A checkpoint is a main file, and a file for each `Segment` in the state. A segment whose stamp has not changed
+keeps its file from one checkpoint to the next, so a large replay is not written again each time.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
-from muster.core.archive import Format
+from muster.core.archive import Format, Segment
 from muster.core.errors import DamagedFile, Fatal
 from muster.core.exchange import Exchange, file_name
 from muster.core.messages import Checkpoint
 from muster.core.service import Desk
 
 _FORMAT = Format("checkpoint", 1)
+_SEGMENT_FORMAT = Format("checkpoint segment", 1)
+_FILE, _STAMP = "$file", "$stamp"
+
+_Known = dict[tuple[str, int], str]
+"""The file of each segment, by its place in the tree and its stamp."""
 
 
-def save(exchange: Exchange, task: str, state: dict[str, Any]) -> Checkpoint:
-    name = exchange.write(file_name("checkpoints", task, f"v{state['version']}"), _FORMAT.dump(state))
-    return Checkpoint(version=state["version"], files=[name])
+class Checkpoints:
+    def __init__(self, exchange: Exchange, desk: Desk) -> None:
+        self._exchange, self._desk = exchange, desk
+        self._known: _Known = {}
+        self._main: str | None = None
 
+    def confirm(self, newest: str | None) -> None:
+        """The coordinator removes the files of a checkpoint that it never accepted, so those cannot be reused."""
+        if newest != self._main:
+            self._known = {}
 
-def load_newest(exchange: Exchange, checkpoints: Sequence[Checkpoint], desk: Desk) -> dict[str, Any]:
-    problems = []
-    for checkpoint in checkpoints:
-        name = checkpoint.files[0]
-        try:
-            state = _FORMAT.load(exchange.read(name), name)
-        except DamagedFile as error:
-            problems.append(str(error))
-            continue
+    def save(self, task: str, state: dict[str, Any]) -> Checkpoint:
+        label = f"v{state['version']}"
+        known: _Known = {}
+
+        def store(value: Any, path: str) -> Any:
+            if isinstance(value, Segment):
+                if (name := self._known.get((path, value.stamp))) is None:
+                    name = file_name("checkpoints", task, f"{label}-{len(known)}")
+                    self._exchange.write(name, _SEGMENT_FORMAT.dump(value.tree))
+                known[path, value.stamp] = name
+                return {_FILE: name, _STAMP: value.stamp}
+            return (
+                {key: store(item, f"{path}/{key}") for key, item in value.items()} if isinstance(value, dict) else value
+            )
+
+        main = self._exchange.write(file_name("checkpoints", task, label), _FORMAT.dump(store(state, "")))
+        self._main, self._known = main, known
+        return Checkpoint(version=state["version"], files=[main, *known.values()])
+
+    def load_newest(self, checkpoints: Sequence[Checkpoint]) -> dict[str, Any] | None:
+        """None if the run has no checkpoint yet."""
+        problems = []
+        for checkpoint in checkpoints:
+            main = self._main = checkpoint.files[0]
+            self._known = {}
+            try:
+                state: dict[str, Any] = self._fetch(_FORMAT.load(self._exchange.read(main), main), "", checkpoint)
+            except DamagedFile as error:
+                problems.append(str(error))
+                continue
+            if problems:
+                self._desk.warn(f"{' '.join(problems)} Going on from the checkpoint of version {checkpoint.version}.")
+            return state
         if problems:
-            desk.warn(f"{' '.join(problems)} Going on from the checkpoint of version {checkpoint.version}.")
-        return state
-    raise Fatal(f"No checkpoint can be read. {' '.join(problems)} Start a new run with policy.init_from.")
+            raise Fatal(f"No checkpoint can be read. {' '.join(problems)} Start a new run with policy.init_from.")
+        return None
+
+    def _fetch(self, value: Any, path: str, checkpoint: Checkpoint) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if _FILE not in value:
+            return {key: self._fetch(item, f"{path}/{key}", checkpoint) for key, item in value.items()}
+        if (name := value[_FILE]) not in checkpoint.files:
+            raise DamagedFile(f"{checkpoint.files[0]} names a file that is not its own.")
+        self._known[path, value[_STAMP]] = name
+        return _SEGMENT_FORMAT.load(self._exchange.read(name), name)

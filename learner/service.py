@@ -7,8 +7,9 @@ from muster.core.errors import DamagedFile
 from muster.core.exchange import file_name
 from muster.core.fragment import Fragment
 from muster.core.messages import Checkpoint, Learned, LearnTask, Lesson, Result, Saved, SaveTask, Task
+from muster.core.outcomes import Outcomes
 from muster.core.service import Assignment, GaveUp
-from muster.learner import checkpoints
+from muster.learner.checkpoints import Checkpoints
 from muster.learner.trainer import Trainer, choose_device
 from muster.policy.experiment import Experiment
 
@@ -24,6 +25,7 @@ class LearnerService:
         self._device = choose_device(device or self._experiment.settings.system.learner_device)
         self._assignment = assignment
         self._exchange, self._desk = assignment.exchange, assignment.desk
+        self._checkpoints = Checkpoints(self._exchange, self._desk)
         self._trainer: Trainer | None = None
         self._latest: tuple[Lesson, int, dict[str, float], list[str]] | None = None
         self._job: Iterator[Result] | None = None
@@ -34,6 +36,7 @@ class LearnerService:
 
     def accept(self, task: Task) -> None:
         assert isinstance(task, LearnTask | SaveTask)
+        self._checkpoints.confirm(task.newest_checkpoint)
         self._job = self._learn(task) if isinstance(task, LearnTask) else self._save(task)
 
     def work(self) -> list[Result]:
@@ -88,8 +91,8 @@ class LearnerService:
         recovery = self._assignment.recovery()
         self._trainer = trainer = Trainer(self._experiment, recovery.spaces, self._device)
         self._latest = None
-        if recovery.checkpoints:
-            trainer.load(checkpoints.load_newest(self._exchange, recovery.checkpoints, self._desk))
+        if (state := self._checkpoints.load_newest(recovery.checkpoints)) is not None:
+            trainer.load(state)
         saves, saved_at = 0, time.monotonic()
         for lesson in recovery.lessons:
             if trainer.version < lesson.version <= version:
@@ -106,10 +109,11 @@ class LearnerService:
 
     def _study(self, lesson: Lesson) -> None:
         assert self._trainer is not None
+        kind = Outcomes if self._experiment.recipe.pacing.episodes else Fragment
         fragments, dropped = [], []
         for name in lesson.fragments:
             try:
-                fragments.append(Fragment.from_bytes(self._exchange.read(name), name))
+                fragments.append(kind.from_bytes(self._exchange.read(name), name))
             except DamagedFile as error:
                 dropped.append(name)
                 self._desk.warn(f"{error} Its steps are dropped.")
@@ -120,6 +124,6 @@ class LearnerService:
     def _checkpoint(self, task: str) -> Checkpoint:
         assert self._trainer is not None
         self._desk.activity = "writing a checkpoint"
-        checkpoint = checkpoints.save(self._exchange, task, self._trainer.dump())
+        checkpoint = self._checkpoints.save(task, self._trainer.dump())
         self._desk.stopwatch.lap("checkpoint")
         return checkpoint

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 from muster.core.code import differences
 from muster.core.errors import ConfigError, MusterError
 from muster.core.fragment import Fragment
-from muster.core.messages import Lesson
+from muster.core.messages import Command, Lesson
+from muster.core.outcomes import Outcomes
 from muster.core.seeding import derive_seed
 from muster.core.spaces import Spaces
 from muster.policy.batch import Batch
@@ -35,31 +37,42 @@ class Trainer:
         self._mode: LearnMode[PolicySettings]
         self._mode, _ = experiment.recipe.build("learn", spaces, device)
 
-    def learn(self, lesson: Lesson, fragments: list[Fragment]) -> tuple[int, dict[str, float]]:
+    def learn(self, lesson: Lesson, fragments: list[Fragment | Outcomes]) -> tuple[int, dict[str, float]]:
         """Returns the number of gradient steps, and the metrics."""
         assert lesson.version == self.version + 1
         self.version, self._env_steps = lesson.version, lesson.env_steps
-        state = self._mode.state
-        _seed(lesson.seed, state.device)
+        _seed(lesson.seed, self._mode.state.device)
         if lesson.version == 0 and self._settings.init_from is not None:
             self._start_from(Path(self._settings.init_from))
         if not fragments:
             return 0, {}
 
-        batch = Batch(self._shape_rewards(Fragment.join(fragments)), state)
         optimizers = {name: value for name, value in vars(self._mode).items() if isinstance(value, Optimizer)}
         steps_before = {name: optimizer.steps for name, optimizer in optimizers.items()}
-        normalizer, metrics = state.observation_normalizer, {}
-        if normalizer is None or normalizer.is_fitted:  # the first batch only fits the statistics
-            metrics = {name: float(value) for name, value in self._mode.learn(batch, lesson.command).items()}
-        if normalizer is not None:
-            normalizer.update({name: part[batch.rows] for name, part in batch.stored.items()})
-
+        metrics = {name: float(value) for name, value in self._learn(fragments, lesson.command).items()}
         for name, optimizer in optimizers.items():
             if (norm := optimizer.gradient_norm()) is not None:
                 metrics[f"{name.removesuffix('optimizer')}gradient_norm"] = norm
         updates = max((optimizer.steps - steps_before[name] for name, optimizer in optimizers.items()), default=0)
         return updates, {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+    def _learn(self, fragments: list[Any], command: Command) -> Mapping[str, torch.Tensor | float]:
+        """Learn with the observation statistics that the task began with, and then merge the new samples."""
+        state, pacing = self._mode.state, self._experiment.recipe.pacing
+        batch = (
+            Outcomes.join(fragments) if pacing.episodes else Batch(self._shape_rewards(Fragment.join(fragments)), state)
+        )
+        if (normalizer := state.observation_normalizer) is None:
+            return self._mode.learn(batch, command)
+        is_first = not normalizer.is_fitted
+        metrics = {} if is_first else self._mode.learn(batch, command)
+        if isinstance(batch, Batch):
+            normalizer.update({name: part[batch.rows] for name, part in batch.stored.items()})
+        else:
+            for statistics in batch.statistics:
+                normalizer.merge(statistics)
+        # The first batch only fits the statistics. A replay takes it too, as it normalizes when it samples.
+        return self._mode.learn(batch, command) if is_first and pacing.is_replayed else metrics
 
     def snapshot(self) -> Snapshot:
         state = self._mode.state.dump()

@@ -1,5 +1,7 @@
 """Policies: load a trained one, or declare your own."""
 
+from muster.core.errors import ConfigError
+from muster.core.outcomes import Outcomes
 from muster.core.pacing import Counters, Pacing
 from muster.core.schedule import Schedule
 from muster.core.section import Section
@@ -16,11 +18,13 @@ __all__ = [
     "ActMode",
     "Agent",
     "Batch",
+    "ConfigError",
     "Counters",
     "Decision",
     "Inputs",
     "LearnMode",
     "Optimizer",
+    "Outcomes",
     "Pacing",
     "Policy",
     "PolicySettings",

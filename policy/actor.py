@@ -40,6 +40,8 @@ class Actor:
         self._observation = {name: example_of(space, envs) for name, space in self._pipeline.spaces.stored.items()}
         self._memory = np.zeros((envs, self.mode.memory_size), np.float32)
         self._pipeline_memory: list[Tensor] = []
+        self.episode = np.zeros((envs, 2), np.int64) if mode == "collect" and recipe.pacing.episodes else None
+        """For `Inputs.episode`. The caller keeps it up to date."""
 
     def observe(self, envs: Array, raw: Arrays, *, first: bool) -> Arrays:
         """Take in observations, the `first` of their episodes or not. Returns them as they are stored."""
@@ -55,7 +57,10 @@ class Actor:
         memory = self._memory[envs]
         with torch.inference_mode():
             stored = {name: torch.from_numpy(part) for name, part in observation.items()}
-            decision = self.mode.act(self.mode.state.inputs(stored, torch.from_numpy(memory)), command)
+            inputs = self.mode.state.inputs(stored, torch.from_numpy(memory))
+            if self.episode is not None:
+                inputs = inputs._replace(episode=torch.from_numpy(self.episode[envs]))
+            decision = self.mode.act(inputs, command)
         if self.mode.memory_size and decision.memory is not None:
             self._memory[envs] = decision.memory.numpy()
         action = decision.action.numpy()

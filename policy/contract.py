@@ -7,14 +7,13 @@ which learn mode writes and every snapshot carries whole.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from muster.core.messages import Command
 from muster.core.pacing import Counters, Pacing
 from muster.core.spaces import Spaces
-from muster.policy.batch import Batch
 from muster.policy.settings import PolicySettings, scheduled_rates
 from muster.policy.state import Shared, SharedState
 from muster.policy.tensors import Inputs
@@ -53,8 +52,11 @@ class LearnMode(Mode[S], ABC):
     """Its attributes are its private state: numbers, tensors and all with a `state_dict` are checkpointed."""
 
     @abstractmethod
-    def learn(self, batch: Batch, command: Command) -> Mapping[str, Tensor | float]:
-        """Update the shared state from new steps, and return metrics. Torch's RNG is seeded for the task."""
+    def learn(self, batch: Any, command: Command) -> Mapping[str, Tensor | float]:
+        """Update the shared state, and return metrics. The RNGs of torch and NumPy are seeded for the task.
+
+        `batch` is a `Batch` of new steps, or the `Outcomes` of a policy that is paced by episodes.
+        """
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Policy(Generic[S]):
     """Builds the shared state, or raises `ConfigError` if the policy does not fit the spaces."""
     pacing: Callable[[S], Pacing]
     learn: type[LearnMode[S]]
-    collect: type[ActMode[S]]
-    eval: type[ActMode[S]]
+    collect: type[ActMode[Any]]
+    eval: type[ActMode[Any]]
     command: Callable[[S, Counters], Command] = scheduled_rates
     """Command mode: the values sent with each task. By default, every `Schedule` in the settings."""

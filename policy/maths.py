@@ -1,7 +1,15 @@
-"""RL maths as pure functions. Steps lie end to end along the one axis, as in a `Fragment`."""
+"""RL maths as pure functions. Where a shape is [steps], the steps lie end to end, as in a `Fragment`."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
 import torch
 from torch import Tensor
+
+from muster.core.archive import Array
+
+_SQUASH_EPSILON = 1e-3
 
 
 def discounted_sum(terms: Tensor, factors: Tensor) -> Tensor:
@@ -32,6 +40,84 @@ def generalized_advantages(
     _check_alike(reward, value, next_value, terminated, continues)
     delta = reward + gamma * next_value * ~terminated - value
     return discounted_sum(delta, gamma * gae_lambda * continues.to(delta.dtype))
+
+
+def v_trace(
+    ratio: Tensor,
+    reward: Tensor,
+    value: Tensor,
+    next_value: Tensor,
+    terminated: Tensor,
+    continues: Tensor,
+    gamma: float,
+    trace_lambda: float = 1.0,
+    rho_clip: float = 1.0,
+    trace_clip: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """The value targets v, and the advantages rho * (r + gamma * v' - V). All [steps].
+
+    v[s] = V[s] + sum over t of gamma^(t - s) * c[s] * ... * c[t - 1] * rho[t] * delta[t], where rho and
+    c / lambda are the clipped `ratio` of the learner's policy to the collector's. Espeholt et al. 2018,
+    "IMPALA: scalable distributed deep-RL with importance weighted actor-learner architectures".
+    """
+    _check_alike(ratio, reward, value, next_value, terminated, continues)
+    rho, trace = ratio.clamp(max=rho_clip), trace_lambda * ratio.clamp(max=trace_clip)
+    delta = reward + gamma * next_value * ~terminated - value
+    correction = discounted_sum(rho * delta, gamma * trace * continues)
+    return value + correction, rho * (delta + gamma * correction.roll(-1) * continues)
+
+
+def n_step_sums(reward: Array, is_step: Array, gamma: float, n: int) -> tuple[Array, Array]:
+    """r[t] + gamma * r[t + 1] + ... over the next n steps that exist, and how many those are.
+
+    Both arguments are [time, sequences], and both results [time - n + 1, sequences].
+    """
+    length = len(reward) - n + 1
+    reward = reward * is_step
+    total, count = reward[:length].copy(), is_step[:length].astype(np.int64)
+    for k in range(1, n):
+        total += gamma**k * reward[k : k + length]
+        count += is_step[k : k + length]
+    return total, count
+
+
+def best_legal(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """[rows]: the legal action with the highest of the [rows, actions] scores."""
+    return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).argmax(1)
+
+
+def double_q_value(chooser: Tensor, valuer: Tensor, mask: Tensor | None) -> Tensor:
+    """[rows]: what one Q [rows, actions] makes of the legal action that the other likes best."""
+    return valuer.gather(1, best_legal(chooser, mask).unsqueeze(1)).squeeze(1)
+
+
+def squash_value(value: Tensor) -> Tensor:
+    """h(x) = sign(x) * (sqrt(|x| + 1) - 1) + epsilon * x, from Pohlen et al. 2018, "Observe and look further"."""
+    return value.sign() * ((value.abs() + 1).sqrt() - 1) + _SQUASH_EPSILON * value
+
+
+def expand_value(squashed: Tensor) -> Tensor:
+    """The inverse of `squash_value`: the root of its quadratic, in the form that keeps float32's precision."""
+    constant = squashed.abs() + 1 + _SQUASH_EPSILON
+    root = 2 * constant / (1 + (1 + 4 * _SQUASH_EPSILON * constant).sqrt())
+    return squashed.sign() * (root.square() - 1)
+
+
+def centred_ranks(scores: Tensor) -> Tensor:
+    """Each score's rank among all, from -0.5 to 0.5. Ties share the mean of their ranks. Any shape."""
+    flat = scores.flatten()
+    ordered = flat.sort().values
+    ranks = (torch.searchsorted(ordered, flat) + torch.searchsorted(ordered, flat, right=True) - 1) / 2
+    return ((ranks - (len(flat) - 1) / 2) / max(len(flat) - 1, 1)).view_as(scores)
+
+
+def mean_metrics(updates: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """Each metric's mean over the updates that have it."""
+    columns = defaultdict(list)
+    for metrics in updates:
+        for name, value in metrics.items():
+            columns[name].append(value)
+    return {name: torch.stack(values).mean() for name, values in columns.items()}
 
 
 def explained_variance(prediction: Tensor, target: Tensor) -> Tensor:

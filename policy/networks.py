@@ -10,8 +10,12 @@ from torch.nn import functional
 from muster.core.spaces import Spaces
 from muster.policy.distributions import Distribution, DistributionHead
 from muster.policy.encoders import build_encoder
-from muster.policy.settings import Model, Recurrent
+from muster.policy.settings import ActorCriticModel, Model, Recurrent
 from muster.policy.tensors import Inputs
+
+
+def activation_named(name: str) -> Callable[[Tensor], Tensor]:
+    return torch.tanh if name == "tanh" else getattr(functional, name)
 
 
 class Dense(nn.Module):
@@ -22,9 +26,7 @@ class Dense(nn.Module):
         layers = [nn.Linear(inputs, outputs) for inputs, outputs in pairwise(sizes)]
         self.layers = nn.ModuleList(layers)
         self.size = sizes[-1]
-        self._activation: Callable[[Tensor], Tensor] = (
-            torch.tanh if activation == "tanh" else getattr(functional, activation)
-        )
+        self._activation = activation_named(activation)
         self._plan = [(layer.weight, layer.bias, output_gain is None or layer is not layers[-1]) for layer in layers]
         for weight, bias, is_hidden in self._plan:
             nn.init.orthogonal_(weight, 2**0.5 if is_hidden or output_gain is None else output_gain)
@@ -77,7 +79,7 @@ class Torso(nn.Module):
 
 
 class ActorCritic(nn.Module):
-    def __init__(self, spaces: Spaces, model: Model, initial_std: float = 1.0) -> None:
+    def __init__(self, spaces: Spaces, model: ActorCriticModel, initial_std: float = 1.0) -> None:
         super().__init__()
         self.actor_torso = Torso(spaces, model)
         self.critic_torso = None if model.share_encoder else Torso(spaces, model)

@@ -1,8 +1,11 @@
 """Running statistics as modules, so that they travel like weights."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from muster.core.archive import Arrays
+from muster.core.outcomes import Statistics
 from muster.core.spaces import Space
 from muster.policy.tensors import Tensors
 
@@ -30,10 +33,14 @@ class Normalizer(nn.Module):
         return torch.addcmul(self.mean, normalized.double(), self.scale).float()
 
     def update(self, samples: Tensor) -> None:
-        """Merge [n, *shape] new samples, by the pairwise formula of Chan, Golub and LeVeque."""
+        """Take in [n, *shape] new samples."""
         variance, mean = torch.var_mean(samples.double(), dim=0, correction=0)
-        self.count += len(samples)
-        share, shift = len(samples) / self.count.double(), mean - self.mean
+        self.merge(len(samples), mean, variance)
+
+    def merge(self, count: Tensor | int, mean: Tensor, variance: Tensor) -> None:
+        """Take in other samples' statistics, by the pairwise formula of Chan, Golub and LeVeque."""
+        self.count += count
+        share, shift = count / self.count.double(), mean - self.mean
         self.mean += share * shift
         self.variance.copy_((1 - share) * self.variance + share * variance + share * (1 - share) * shift**2)
         self.scale.copy_(self.variance.clamp(min=self._variance_floor).sqrt())
@@ -59,6 +66,15 @@ class ObservationNormalizer(nn.Module):
     def update(self, observation: Tensors) -> None:
         for name, normalizer in self._by_name().items():
             normalizer.update(observation[name])
+
+    def merge(self, statistics: Statistics) -> None:
+        for name, normalizer in self._by_name().items():
+            normalizer.merge(*(torch.as_tensor(array).to(normalizer.mean.device) for array in statistics[name]))
+
+    def statistics_of(self, observation: Arrays) -> Statistics:
+        """What a collector sends in place of these observations."""
+        parts = {name: observation[name].astype(np.float64) for name in self._names}
+        return {name: [np.array(len(part)), part.mean(0), part.var(0)] for name, part in parts.items()}
 
     def _by_name(self) -> dict[str, Normalizer]:
         return dict(zip(self._names, self.parts, strict=True))  # type: ignore[arg-type]

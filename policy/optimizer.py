@@ -1,7 +1,7 @@
 """The one place where a gradient step is taken."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -9,21 +9,23 @@ from torch.optim.adam import adam
 
 from muster.core.errors import MusterError
 
+OptimizerKind = Literal["adam", "sgd"]
+
 
 class Optimizer:
-    """Adam with gradient clipping. Each group of parameters has its own learning rate.
+    """Adam or plain descent, with gradient clipping. Each group of parameters has its own learning rate.
 
     The parameters are moved into one flat buffer, so clipping and the step are one operation each,
     however many layers there are. A step never waits for the device: `gradient_norm` does, once a task.
     """
 
     def __init__(
-        self, *groups: Iterable[nn.Parameter], max_grad_norm: float | None = None, epsilon: float = 1e-5
+        self, *groups: Iterable[nn.Parameter], max_grad_norm: float | None = None, kind: OptimizerKind = "adam"
     ) -> None:
         trained = [[parameter for parameter in group if parameter.requires_grad] for group in groups]
         self.steps = 0
         self._parameters = [parameter for group in trained for parameter in group]
-        self._max_grad_norm, self._epsilon = max_grad_norm, epsilon
+        self._max_grad_norm, self._kind = max_grad_norm, kind
         self._flat = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
         views = self._flat.split([parameter.numel() for parameter in self._parameters])
         for parameter, view in zip(self._parameters, views, strict=True):
@@ -46,9 +48,12 @@ class Optimizer:
             self._gradient /= (norm / self._max_grad_norm).clamp_(min=1)
         groups = self._groups if len(set(learning_rates)) > 1 else [self._whole]
         for (weights, gradient, mean, square), rate in zip(groups, learning_rates, strict=False):
+            if self._kind == "sgd":
+                weights.sub_(gradient, alpha=rate)
+                continue
             adam(
                 [weights], [gradient], [mean], [square], [], [self._count.fill_(self.steps)], fused=True,
-                amsgrad=False, beta1=0.9, beta2=0.999, lr=rate, weight_decay=0.0, eps=self._epsilon, maximize=False,
+                amsgrad=False, beta1=0.9, beta2=0.999, lr=rate, weight_decay=0.0, eps=1e-5, maximize=False,
             )  # fmt: skip
         self.steps += 1
 

@@ -82,7 +82,8 @@ class Pipeline:
                         self._chain.append((name, step.preprocessor(space, **step.options)))
                     except ConfigError as error:
                         raise ConfigError(f"{step.at}: on {name!r}, {error}") from None
-                    parts[name] = self._chain[-1][1].space
+                    frames = step.options["size"] if step.kind == "stack" else 1
+                    parts[name] = self._chain[-1][1].space.model_copy(update={"frames": frames})
             elif step.kind == "select":
                 parts = chosen
             else:

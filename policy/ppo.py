@@ -6,36 +6,25 @@ optimization": clip against the learner's starting policy, and weight each step 
 the one that collected. Without lag the weight is 1, and this is plain PPO.
 """
 
-from typing import Annotated
-
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn import functional
 
 from muster.core.messages import Command
-from muster.core.pacing import Pacing
 from muster.core.schedule import Schedule
 from muster.core.section import Count, Fraction, NonNegative, Positive, Section
 from muster.core.spaces import Spaces
+from muster.policy.actor_critic import ActorCriticSettings, Collect, Eval, lag_pacing, shared_state
 from muster.policy.batch import Batch
-from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
+from muster.policy.contract import LearnMode, Policy
 from muster.policy.maths import explained_variance, generalized_advantages, standardize
 from muster.policy.networks import ActorCritic
 from muster.policy.normalizers import Normalizer
 from muster.policy.optimizer import Optimizer
-from muster.policy.settings import PolicySettings
 from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs, Tensors
 
 MAX_LAG_WEIGHT = 10.0
-
-
-class CollectSettings(Section):
-    steps: Count = 2048
-    """Env steps per learn task, over all collectors."""
-    initial_std: Positive = 1.0
-    """For Box actions, whose bounds are -1 and 1 here: the noise to start from. It is then learned."""
 
 
 class LearnSettings(Section):
@@ -59,38 +48,8 @@ class LearnSettings(Section):
     """Estimate advantages anew before every epoch."""
 
 
-class Settings(PolicySettings):
-    gamma: Fraction = 0.99
-    max_lag: Annotated[int, Field(ge=0, le=16)] = 1
-    """0 collects and learns in turns. 1 collects the next batch while the last is learned from."""
-    collect: CollectSettings = CollectSettings()
+class Settings(ActorCriticSettings):
     learn: LearnSettings = LearnSettings()
-
-
-def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
-    """The critic's output means nothing without its normalizer, so that goes wherever the network goes."""
-    return {
-        "network": Shared(ActorCritic(spaces, settings.model, settings.collect.initial_std)),
-        "value_normalizer": Shared(Normalizer(variance_floor=1e-6)),
-    }
-
-
-class Eval(ActMode[Settings]):
-    def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
-        super().__init__(settings, spaces, state)
-        self.network: ActorCritic = state["network"]
-        self.memory_size = self.network.memory_size
-
-    def act(self, inputs: Inputs, command: Command) -> Decision:
-        distribution, memory = self.network.act(inputs)
-        return Decision(distribution.mode(), memory)
-
-
-class Collect(Eval):
-    def act(self, inputs: Inputs, command: Command) -> Decision:
-        distribution, memory = self.network.act(inputs)
-        action = distribution.sample()
-        return Decision(action, memory, record={"log_prob": distribution.log_prob(action)})
 
 
 class Learn(LearnMode[Settings]):
@@ -184,7 +143,7 @@ def approximate_kl(log_ratio: Tensor) -> Tensor:
 PPO = Policy(
     settings=Settings,
     state=shared_state,
-    pacing=lambda settings: Pacing(steps=settings.collect.steps, max_lag=settings.max_lag),
+    pacing=lag_pacing,
     learn=Learn,
     collect=Collect,
     eval=Eval,

@@ -12,12 +12,17 @@ from muster.core.pacing import Counters, Pacing
 from muster.core.section import validate
 from muster.core.spaces import Spaces
 from muster.policy.contract import Policy, Shared
+from muster.policy.dqn import DQN
+from muster.policy.es import ES
+from muster.policy.impala import IMPALA
 from muster.policy.pipeline import Pipeline, check_steps
 from muster.policy.ppo import PPO
+from muster.policy.sac import SAC
 from muster.policy.settings import PolicySettings
 from muster.policy.state import OBSERVATION_NORMALIZER, ModeName, SharedState
+from muster.policy.td3 import TD3
 
-BUILT_IN: dict[str, Policy[Any]] = {"ppo": PPO}
+BUILT_IN: dict[str, Policy[Any]] = {"ppo": PPO, "dqn": DQN, "impala": IMPALA, "sac": SAC, "td3": TD3, "es": ES}
 
 _CPU = torch.device("cpu")
 
@@ -33,6 +38,8 @@ class Recipe:
         policy = _find(section.get("type"))
         settings = validate(policy.settings, section, "policy")
         check_steps(settings.preprocess)
+        if policy.pacing(settings).episodes and (settings.reward_scale != 1 or settings.reward_clip != [None, None]):
+            raise ConfigError("policy: reward_scale and reward_clip act on steps, and this policy sees only returns.")
         return cls(policy, settings)
 
     @property

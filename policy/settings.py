@@ -11,6 +11,7 @@ from muster.core.schedule import Schedule
 from muster.core.section import Count, Positive, Section
 
 Width = Annotated[int, Field(ge=1, le=65_536)]
+Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]
 
 
 class Recurrent(Section):
@@ -22,16 +23,22 @@ class Recurrent(Section):
     """The most steps that a gradient flows back through."""
 
 
-class Model(Section):
+class FeedForward(Section):
     encoder: Any = None
     """Your own `nn.Module` class, called with the observation space. It replaces the built-in encoder."""
     hidden: list[Width] = Field(default=[64, 64])
     """The dense layers after the encoder."""
+    activation: Activation = "tanh"
+
+
+class Model(FeedForward):
     recurrent: Recurrent | None = None
     """Recurrent layers after the dense ones."""
     head_hidden: list[Width] = Field(default=[])
     """Dense layers that each output has to itself."""
-    activation: Literal["tanh", "relu", "elu", "gelu", "silu"] = "tanh"
+
+
+class ActorCriticModel(Model):
     share_encoder: bool = False
     """Whether actor and critic share all that comes before their heads."""
 
@@ -66,8 +73,13 @@ class PolicySettings(Section):
     """Multiplies rewards for learning. Reported returns stay raw."""
     reward_clip: list[float | None] = Field(default=[None, None], min_length=2, max_length=2)
     """`[low, high]` for rewards in learning, after scaling. Either may be None."""
-    model: Model = Model()
     eval: Evaluation = Evaluation()
+
+    @property
+    def sequence_length(self) -> int | None:
+        """None unless the model is recurrent."""
+        model = getattr(self, "model", None)
+        return model.recurrent.sequence_length if isinstance(model, Model) and model.recurrent else None
 
     @field_validator("init_from", mode="before")
     @classmethod

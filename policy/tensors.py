@@ -20,6 +20,8 @@ class Inputs(NamedTuple):
     """[outputs, actions]: which actions are legal, if the env says."""
     keep: Tensor | None = None
     """[outputs]: the rows to give outputs for, the rest being padding. None for all."""
+    episode: Tensor | None = None
+    """[B, 2], when collecting a batch of episodes: each one's number in the batch, and its seed."""
 
 
 def to_arrays(tree: Any) -> Any:

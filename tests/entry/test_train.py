@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from muster.core.errors import ConfigError
+from muster.core.folder import EXCHANGE
 from muster.entry import train
 from muster.policy.snapshot import Snapshot
 from tests.support.envs import Counter
@@ -44,7 +45,7 @@ def test_the_first_stop_condition_met_ends_the_run(tmp_path, stop, reason, count
 def test_used_files_are_removed(tmp_path):
     config = counting(env_steps=1600) | dict(checkpoint=dict(every_seconds=1e-9, keep=2))
     train(config, dir="run", serial=True)
-    left = {name: len(os.listdir(tmp_path / "run" / name)) for name in ("fragments", "snapshots", "checkpoints")}
+    left = {name: len(list((tmp_path / "run" / name).iterdir())) for name in EXCHANGE}
     assert left == dict(fragments=1, snapshots=2, checkpoints=2)
 
 

@@ -4,7 +4,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from muster.policy.maths import explained_variance, generalized_advantages
+from muster.policy.maths import (
+    double_q_value,
+    expand_value,
+    explained_variance,
+    generalized_advantages,
+    squash_value,
+    v_trace,
+)
 from muster.policy.normalizers import Normalizer
 
 number = st.floats(-10, 10)
@@ -57,3 +64,49 @@ def test_statistics_merged_in_pieces_match_those_of_the_whole(pieces, offset):
     assert normalizer.count == len(whole)
     assert normalizer.mean.item() == pytest.approx(whole.mean(), abs=1e-7)
     assert normalizer.variance.item() == pytest.approx(whole.var(), abs=1e-7)
+
+
+@given(st.lists(st.tuples(st.floats(0, 3), number, number, number, ends), min_size=1, max_size=12), unit, unit, unit)
+def test_v_trace_matches_the_papers_sum(steps, gamma, trace_lambda, trace_clip):
+    def target(start):
+        total, product = steps[start][2], 1.0
+        for k, (ratio, reward, value, next_value, end) in enumerate(steps[start:]):
+            delta = reward + (0 if end == "terminated" else gamma * next_value) - value
+            total += gamma**k * product * min(ratio, 1.5) * delta
+            product *= trace_lambda * min(ratio, trace_clip)
+            if end != "goes on":
+                break
+        return total
+
+    steps = [*steps[:-1], (*steps[-1][:4], "truncated or cut")]
+    steps = [(*step[:3], steps[t + 1][2], step[4]) if step[4] == "goes on" else step for t, step in enumerate(steps)]
+    expected = [
+        min(ratio, 1.5)
+        * (reward + gamma * (target(t + 1) if end == "goes on" else after * (end != "terminated")) - value)
+        for t, (ratio, reward, value, after, end) in enumerate(steps)
+    ]
+    *numbers, end = zip(*steps, strict=True)
+
+    targets, advantages = v_trace(
+        *torch.tensor(numbers, dtype=torch.float64),
+        terminated=torch.tensor([each == "terminated" for each in end]),
+        continues=torch.tensor([each == "goes on" for each in end]),
+        gamma=gamma,
+        trace_lambda=trace_lambda,
+        rho_clip=1.5,
+        trace_clip=trace_clip,
+    )
+
+    assert targets.tolist() == pytest.approx([target(t) for t in range(len(steps))], abs=1e-9)
+    assert advantages.tolist() == pytest.approx(expected, abs=1e-9)
+
+
+def test_a_q_target_uses_the_best_legal_action():
+    next_q = torch.tensor([[100.0, -1.0]])
+    assert 0.9 * double_q_value(next_q, next_q, torch.tensor([[False, True]])).item() == pytest.approx(-0.9)
+    assert double_q_value(-next_q, next_q, None) == -1
+
+
+@given(st.floats(-1e5, 1e5, width=32))
+def test_expanding_a_value_undoes_squashing_it(value):
+    assert expand_value(squash_value(torch.tensor(value))).item() == pytest.approx(value, rel=1e-5, abs=1e-6)

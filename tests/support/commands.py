@@ -30,7 +30,7 @@ def answers(task, rng):
             for part, steps in enumerate([first, task.steps - first])
             for name in [f"fragments/{task.id}-{part}.safetensors"]
         ]
-    if task.kind == "episodes":
+    if task.kind == "evaluation":
         return [Played(task=task.id, returns=[-abs(task.version - 5)], lengths=[1])]
     version = task.version if task.kind == "save" else task.lesson.version
     checkpoint = Checkpoint(version=version, files=[f"checkpoints/{task.id}-v.safetensors"])

@@ -1,0 +1,41 @@
+"""What a collector sends for a batch of episodes: how each went, and nothing of its steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from muster.core.archive import Array, Format
+
+_FORMAT = Format("outcomes", 1)
+
+Statistics = dict[str, list[Array]]
+"""The count, mean and variance of each observation part that is normalized."""
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    number: Array
+    """[episodes]: each one's place in its batch."""
+    seed: Array
+    """[episodes]"""
+    total_reward: Array
+    """[episodes]"""
+    statistics: list[Statistics]
+
+    @classmethod
+    def join(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
+        """In the order of their numbers, whatever order they came in."""
+        parts = sorted(parts, key=lambda part: int(part.number[0]))
+        number, seed, total_reward = (
+            np.concatenate([getattr(part, name) for part in parts]) for name in ("number", "seed", "total_reward")
+        )
+        order = number.argsort()
+        return cls(number[order], seed[order], total_reward[order], [s for part in parts for s in part.statistics])
+
+    def to_bytes(self) -> bytes:
+        return _FORMAT.dump(vars(self))
+
+    @classmethod
+    def from_bytes(cls, data: bytes, name: object = "the outcomes") -> "Outcomes":
+        return cls(**_FORMAT.load(data, name))

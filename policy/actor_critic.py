@@ -1,0 +1,61 @@
+"""What PPO and IMPALA have in common: their shared state, their pacing, and how they act."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from muster.core.messages import Command
+from muster.core.pacing import Pacing
+from muster.core.section import Count, Fraction, Positive, Section
+from muster.core.spaces import Spaces
+from muster.policy.contract import ActMode, Decision, Shared
+from muster.policy.networks import ActorCritic
+from muster.policy.normalizers import Normalizer
+from muster.policy.settings import ActorCriticModel, PolicySettings
+from muster.policy.state import SharedState
+from muster.policy.tensors import Inputs
+
+
+class CollectSettings(Section):
+    steps: Count = 2048
+    """Env steps per learn task, over all collectors."""
+    initial_std: Positive = 1.0
+    """For Box actions, whose bounds are -1 and 1 here: the noise to start from. It is then learned."""
+
+
+class ActorCriticSettings(PolicySettings):
+    gamma: Fraction = 0.99
+    max_lag: Annotated[int, Field(ge=0, le=16)] = 1
+    """0 collects and learns in turns. 1 collects the next batch while the last is learned from."""
+    model: ActorCriticModel = ActorCriticModel()
+    collect: CollectSettings = CollectSettings()
+
+
+def lag_pacing(settings: ActorCriticSettings) -> Pacing:
+    return Pacing(steps=settings.collect.steps, max_lag=settings.max_lag)
+
+
+def shared_state(settings: ActorCriticSettings, spaces: Spaces) -> dict[str, Shared]:
+    """The critic's output means nothing without its normalizer, so that goes wherever the network goes."""
+    return {
+        "network": Shared(ActorCritic(spaces, settings.model, settings.collect.initial_std)),
+        "value_normalizer": Shared(Normalizer(variance_floor=1e-6)),
+    }
+
+
+class Eval(ActMode[ActorCriticSettings]):
+    def __init__(self, settings: ActorCriticSettings, spaces: Spaces, state: SharedState) -> None:
+        super().__init__(settings, spaces, state)
+        self.network: ActorCritic = state["network"]
+        self.memory_size = self.network.memory_size
+
+    def act(self, inputs: Inputs, command: Command) -> Decision:
+        distribution, memory = self.network.act(inputs)
+        return Decision(distribution.mode(), memory)
+
+
+class Collect(Eval):
+    def act(self, inputs: Inputs, command: Command) -> Decision:
+        distribution, memory = self.network.act(inputs)
+        action = distribution.sample()
+        return Decision(action, memory, record={"log_prob": distribution.log_prob(action)})

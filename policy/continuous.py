@@ -1,0 +1,70 @@
+"""The networks and settings that SAC and TD3 have in common. Their actions lie between -1 and 1."""
+
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from muster.core.errors import ConfigError
+from muster.core.schedule import Schedule
+from muster.core.section import Count, Positive
+from muster.core.spaces import Spaces
+from muster.policy.encoders import build_encoder
+from muster.policy.networks import Dense
+from muster.policy.replay import ReplayLearn
+from muster.policy.settings import Activation, FeedForward, Width
+from muster.policy.tensors import Inputs
+
+
+class ModelSettings(FeedForward):
+    hidden: list[Width] = Field(default=[256, 256])
+    """The dense layers of the actor, and of each critic."""
+    activation: Activation = "relu"
+
+
+class ContinuousLearn(ReplayLearn):
+    batch_size: Count = 256
+    updates_per_step: Positive = 1.0
+    learning_rate: Schedule = Schedule.constant(3e-4)
+    critic_learning_rate: Schedule | None = None
+    """By default `learning_rate`."""
+    max_grad_norm: Positive | None = None
+    critics: Annotated[int, Field(ge=1, le=32)] = 2
+    """Targets use the lowest of their values."""
+    target_rate: Annotated[float, Field(gt=0, le=1)] = 0.005
+    """How far a target network moves toward its source at each update."""
+
+
+def check_actions(algorithm: str, spaces: Spaces) -> None:
+    if spaces.action.kind != "box" or not np.isfinite(spaces.action.bounds).all():
+        raise ConfigError(
+            f"policy.type: {algorithm!r} needs Box actions with finite bounds, but the env has {spaces.action}. "
+            "Use 'ppo', or 'dqn' for Discrete actions."
+        )
+
+
+class ActorNetwork(nn.Module):
+    def __init__(self, spaces: Spaces, model: FeedForward, outputs: int) -> None:
+        super().__init__()
+        self.encoder, features = build_encoder(spaces.observation, model.encoder)
+        self.dense = Dense([features, *model.hidden, outputs], model.activation, output_gain=0.01)
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        return self.dense.forward(self.encoder.forward(inputs.observation))
+
+
+class Critics(nn.Module):
+    """Several estimates of Q(s, a), on one encoder."""
+
+    def __init__(self, spaces: Spaces, model: FeedForward, count: int) -> None:
+        super().__init__()
+        self.encoder, features = build_encoder(spaces.observation, model.encoder)
+        sizes = [features + spaces.action.size, *model.hidden, 1]
+        self.members = nn.ModuleList(Dense(sizes, model.activation, output_gain=0.1) for _ in range(count))
+
+    def forward(self, inputs: Inputs, action: Tensor, count: int | None = None) -> Tensor:
+        """[rows, critics], or the first `count` of those."""
+        features = torch.cat([self.encoder.forward(inputs.observation), action], 1)
+        return torch.cat([member.forward(features) for member in list(self.members)[:count]], 1)

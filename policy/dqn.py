@@ -1,0 +1,150 @@
+"""Deep Q-learning (Mnih et al. 2015), with double targets and a dueling head.
+
+With `model.recurrent` it is R2D2 (Kapturowski et al. 2019): the replay then gives sequences that start from
+a stored memory. Nothing in this file changes for that.
+"""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from muster.core.errors import ConfigError
+from muster.core.messages import Command
+from muster.core.schedule import Schedule
+from muster.core.section import Count
+from muster.core.spaces import Spaces
+from muster.policy.batch import Batch
+from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
+from muster.policy.maths import best_legal, double_q_value, expand_value, mean_metrics, squash_value
+from muster.policy.networks import Dense, Torso
+from muster.policy.optimizer import Optimizer
+from muster.policy.replay import Replay, ReplayCollect, ReplayLearn, ReplaySettings, replay_command, replay_pacing
+from muster.policy.settings import Activation, Model
+from muster.policy.state import SharedState
+from muster.policy.target import Target
+from muster.policy.tensors import Inputs, Tensors
+
+
+class ModelSettings(Model):
+    activation: Activation = "relu"
+    dueling: bool = True
+    """Predict a state's value and each action's advantage apart (Wang et al. 2016)."""
+
+
+class CollectSettings(ReplayCollect):
+    epsilon: Schedule = Schedule(start=1.0, end=0.05, env_steps=10_000)
+    """The chance of a random legal action."""
+
+
+class LearnSettings(ReplayLearn):
+    double: bool = True
+    """The online network picks the next action, and the target network values it (van Hasselt et al. 2016)."""
+    target_every_updates: Count = 100
+    """Gradient steps between moves of the target network."""
+    target_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """How far it moves toward the online network. 1 copies."""
+    value_rescale: bool = False
+    """Predict values on a square-root scale, for rewards of any size (Pohlen et al. 2018)."""
+    burn_in: Annotated[int, Field(ge=0, le=10_000)] = 0
+    """For a recurrent model: steps before each sequence that refresh its memory, and have no loss."""
+
+
+class Settings(ReplaySettings):
+    model: ModelSettings = ModelSettings()
+    collect: CollectSettings = CollectSettings()
+    learn: LearnSettings = LearnSettings()
+
+    @model_validator(mode="after")
+    def _check_burn_in(self) -> "Settings":
+        if self.learn.burn_in and self.model.recurrent is None:
+            raise ValueError("learn.burn_in needs model.recurrent.")
+        return self
+
+
+class QNetwork(nn.Module):
+    def __init__(self, spaces: Spaces, model: ModelSettings) -> None:
+        super().__init__()
+        self.torso = Torso(spaces, model)
+        sizes = [self.torso.size, *model.head_hidden]
+        self.advantage = Dense([*sizes, spaces.action.choices[0]], model.activation, output_gain=0.1)
+        self.value = Dense([*sizes, 1], model.activation, output_gain=0.1) if model.dueling else None
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Q [outputs, actions], and the new memory."""
+        features, memory = self.torso.forward(inputs)
+        q = self.advantage.forward(features)
+        if self.value is not None:
+            q = q + (self.value.forward(features) - q.mean(1, keepdim=True))
+        return q, memory
+
+
+def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
+    if spaces.action.kind != "discrete" or spaces.action.shape:
+        raise ConfigError(
+            f"policy.type: 'dqn' needs Discrete actions, but the env has {spaces.action}. Use 'ppo' or 'sac'."
+        )
+    return {"network": Shared(QNetwork(spaces, settings.model))}
+
+
+class Eval(ActMode[Settings]):
+    def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
+        super().__init__(settings, spaces, state)
+        self.network: QNetwork = state["network"]
+        self.memory_size = self.network.torso.memory_size
+
+    def act(self, inputs: Inputs, command: Command) -> Decision:
+        q, memory = self.network.forward(inputs)
+        return Decision(best_legal(q, inputs.mask), memory)
+
+
+class Collect(Eval):
+    def act(self, inputs: Inputs, command: Command) -> Decision:
+        q, memory = self.network.forward(inputs)
+        explores = torch.rand(len(q), 1) < max(command["epsilon"], command["is_warmup"])
+        return Decision(best_legal(torch.where(explores, torch.rand_like(q), q), inputs.mask), memory)
+
+
+class Learn(LearnMode[Settings]):
+    def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
+        super().__init__(settings, spaces, state)
+        self.network: QNetwork = state["network"]
+        self.target = Target(self.network, settings.learn.target_rate)
+        self.optimizer = Optimizer(self.network.parameters(), max_grad_norm=settings.learn.max_grad_norm)
+        self.replay = Replay(settings, spaces, state, settings.learn.burn_in)
+
+    def learn(self, batch: Batch, command: Command) -> Tensors:
+        self.replay.add(batch)
+        return mean_metrics([self.update(command) for _ in range(int(command["round_updates"]))])
+
+    def update(self, command: Command) -> Tensors:
+        settings, sample = self.settings.learn, self.replay.sample(command)
+        with torch.no_grad():
+            next_q, _ = self.target.network.forward(sample.next_inputs)
+            chooser = self.network.forward(sample.next_inputs)[0] if settings.double else next_q
+            next_value = double_q_value(chooser, next_q, sample.next_inputs.mask)
+            if settings.value_rescale:
+                target = squash_value(sample.reward + sample.discount * expand_value(next_value))
+            else:
+                target = sample.reward + sample.discount * next_value
+
+        q = self.network.forward(sample.inputs)[0].gather(1, sample.action.unsqueeze(1)).squeeze(1)
+        loss = functional.smooth_l1_loss(q, target, reduction="none").dot(sample.weight) / len(q)
+        self.optimizer.step(loss, command["learning_rate"])
+        self.replay.reprioritize(target - q.detach())
+        if self.optimizer.steps % settings.target_every_updates == 0:
+            self.target.follow()
+        return {"loss": loss.detach(), "q": q.detach().mean()}
+
+
+DQN = Policy(
+    settings=Settings,
+    state=shared_state,
+    pacing=replay_pacing,
+    learn=Learn,
+    collect=Collect,
+    eval=Eval,
+    command=replay_command,
+)

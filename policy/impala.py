@@ -1,0 +1,96 @@
+"""IMPALA (Espeholt et al. 2018): one gradient step per batch, with V-trace to correct for the lag."""
+
+from typing import Annotated
+
+import torch
+from pydantic import Field
+from torch.nn import functional
+
+from muster.core.messages import Command
+from muster.core.schedule import Schedule
+from muster.core.section import Fraction, NonNegative, Positive, Section
+from muster.core.spaces import Spaces
+from muster.policy.actor_critic import ActorCriticSettings, Collect, CollectSettings, Eval, lag_pacing, shared_state
+from muster.policy.batch import Batch
+from muster.policy.contract import LearnMode, Policy
+from muster.policy.maths import explained_variance, v_trace
+from muster.policy.networks import ActorCritic
+from muster.policy.normalizers import Normalizer
+from muster.policy.optimizer import Optimizer
+from muster.policy.state import SharedState
+from muster.policy.tensors import Tensors
+
+
+class SmallBatches(CollectSettings):
+    steps: Annotated[int, Field(ge=1)] = 512
+    """Env steps per gradient step, over all collectors."""
+
+
+class LearnSettings(Section):
+    learning_rate: Schedule = Schedule.constant(2e-3)
+    critic_learning_rate: Schedule | None = None
+    """For the layers that only the critic has. By default `learning_rate`."""
+    max_grad_norm: Positive | None = 0.5
+    entropy_weight: Schedule = Schedule.constant(1e-3)
+    value_weight: NonNegative = 0.5
+    value_norm: bool = True
+    """Values and advantages are measured in deviations of the returns, whatever the reward's scale."""
+    trace_lambda: Fraction = 0.95
+    rho_clip: Positive = 1.0
+    """The most that a step counts for. It decides which policy's value is learned."""
+    trace_clip: Positive = 1.0
+    """The most that a step passes back to earlier ones. It decides how fast."""
+
+
+class Settings(ActorCriticSettings):
+    max_lag: Annotated[int, Field(ge=0, le=16)] = 2
+    """How many versions collectors may be behind the learner."""
+    collect: SmallBatches = SmallBatches()
+    learn: LearnSettings = LearnSettings()
+
+
+class Learn(LearnMode[Settings]):
+    def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
+        super().__init__(settings, spaces, state)
+        self.network: ActorCritic = state["network"]
+        self.value_normalizer: Normalizer = state["value_normalizer"]
+        self.optimizer = Optimizer(*self.network.parameter_groups(), max_grad_norm=settings.learn.max_grad_norm)
+
+    def learn(self, batch: Batch, command: Command) -> Tensors:
+        settings, rows = self.settings.learn, batch.rows
+        distribution, normalized_value, _ = self.network(batch.inputs)
+        log_prob = distribution.log_prob(batch.action_by_row)[rows]
+
+        with torch.no_grad():
+            value, ratio = self.value_normalizer.restore(normalized_value), (log_prob - batch.record["log_prob"]).exp()
+            target, advantage = v_trace(
+                ratio,
+                batch.reward,
+                value[rows],
+                value[rows + 1],
+                batch.terminated,
+                batch.continues,
+                self.settings.gamma,
+                settings.trace_lambda,
+                settings.rho_clip,
+                settings.trace_clip,
+            )
+            if settings.value_norm:
+                self.value_normalizer.update(target)
+
+        policy_loss = -(log_prob * advantage).mean() / self.value_normalizer.scale.float()
+        value_loss = functional.mse_loss(normalized_value[rows], self.value_normalizer(target))
+        entropy = distribution.entropy()[rows].mean()
+        loss = policy_loss + settings.value_weight * value_loss - command["entropy_weight"] * entropy
+        rate = command["learning_rate"]
+        self.optimizer.step(loss, rate, command.get("critic_learning_rate", rate))
+        return {
+            "policy_loss": policy_loss.detach(),
+            "value_loss": value_loss.detach(),
+            "entropy": entropy.detach(),
+            "clip_fraction": (ratio > settings.rho_clip).float().mean(),
+            "explained_variance": explained_variance(value[rows], target),
+        }
+
+
+IMPALA = Policy(settings=Settings, state=shared_state, pacing=lag_pacing, learn=Learn, collect=Collect, eval=Eval)

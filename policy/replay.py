@@ -1,0 +1,191 @@
+"""Experience replay: uniform or prioritized, as n-step transitions or as sequences for a recurrent network."""
+
+import math
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+
+from muster.core.archive import Array
+from muster.core.errors import ConfigError
+from muster.core.messages import Command
+from muster.core.pacing import Counters, Pacing
+from muster.core.schedule import Schedule
+from muster.core.section import Count, Fraction, NonNegative, Positive, Section
+from muster.core.spaces import MASK, Spaces
+from muster.policy.batch import Batch
+from muster.policy.maths import n_step_sums
+from muster.policy.ring import NONE, Ring
+from muster.policy.settings import PolicySettings, scheduled_rates
+from muster.policy.state import SharedState
+from muster.policy.sum_tree import SumTree
+from muster.policy.tensors import Inputs
+
+_PRIORITY_FLOOR = 1e-6
+_MAX_ERROR_SHARE = 0.9
+"""A sequence's priority is this much its largest error, and the rest its mean error (Kapturowski et al. 2019)."""
+
+
+class BufferSettings(Section):
+    size: Annotated[int, Field(ge=1, le=10**9)] = 100_000
+    """Observations kept. An episode has one more of them than it has steps."""
+    prioritized: bool = False
+    """Draw steps by their last error (Schaul et al. 2016)."""
+    priority_exponent: NonNegative = 0.6
+    """If prioritized: 0 is uniform, and 1 is in proportion to the error."""
+    importance_exponent: Schedule = Schedule.constant(0.4)
+    """If prioritized: how much of the bias the loss corrects, from 0 to 1."""
+
+
+class ReplayCollect(Section):
+    steps: Count = 128
+    """Env steps in a round, over all collectors. Collectors get new weights once a round."""
+    warmup_steps: Annotated[int, Field(ge=0)] = 1000
+    """Env steps taken at random before the first update."""
+
+
+class ReplayLearn(Section):
+    batch_size: Count = 64
+    """Steps in a minibatch."""
+    updates_per_step: Positive = 0.25
+    """Gradient steps per env step after the warm-up, whatever the collectors' speed."""
+    learning_rate: Schedule = Schedule.constant(1e-3)
+    max_grad_norm: Positive | None = 10.0
+    n_step: Annotated[int, Field(ge=1, le=1000)] = 1
+    """Rewards summed before a target bootstraps."""
+    replay: BufferSettings = BufferSettings()
+
+
+class ReplaySettings(PolicySettings):
+    gamma: Fraction = 0.99
+    collect: ReplayCollect = ReplayCollect()
+    learn: ReplayLearn = ReplayLearn()
+
+    @model_validator(mode="after")
+    def _check_size(self) -> "ReplaySettings":
+        if self.learn.replay.size < 4 * self.collect.steps:
+            raise ValueError(f"learn.replay.size must be at least 4 rounds of collect.steps: {4 * self.collect.steps}.")
+        return self
+
+
+def replay_pacing(settings: ReplaySettings) -> Pacing:
+    """Collectors may be one round ahead of the learner, and no more. That is what holds the replay ratio."""
+    return Pacing(steps=settings.collect.steps, max_lag=1, is_replayed=True)
+
+
+def replay_command(settings: ReplaySettings, counters: Counters) -> Command:
+    """Command mode: the schedules, whether this round is warm-up, and the updates that it earns."""
+
+    def earned(env_steps: int) -> int:
+        return math.floor(settings.learn.updates_per_step * max(0, env_steps - settings.collect.warmup_steps) + 1e-9)
+
+    return scheduled_rates(settings, counters) | {
+        "is_warmup": float(counters.env_steps < settings.collect.warmup_steps),
+        "round_updates": earned(counters.env_steps + counters.steps) - earned(counters.env_steps),
+    }
+
+
+class Sample(NamedTuple):
+    """Steps to learn from. Each tensor is [steps], and a network gives one output per step for either inputs."""
+
+    inputs: Inputs
+    action: Tensor
+    reward: Tensor
+    """The discounted sum of up to `n_step` rewards."""
+    discount: Tensor
+    """What the value of `next_inputs` counts for: zero after termination."""
+    next_inputs: Inputs
+    weight: Tensor
+    """The importance weight of a prioritized draw."""
+
+
+class Replay:
+    """Sampling uses NumPy's global generator, which is seeded for each learn task."""
+
+    def __init__(self, settings: ReplaySettings, spaces: Spaces, state: SharedState, burn_in: int = 0) -> None:
+        """With a recurrent model, each sequence begins with `burn_in` steps that only refresh its memory."""
+        self._settings, self._buffer, self._state = settings, settings.learn.replay, state
+        self._sequence_length, self._burn_in = settings.sequence_length, burn_in
+        self._ring = Ring(self._buffer.size, spaces.stored)
+        self._tree = SumTree(self._buffer.size)
+        self._top_priority = 1.0
+        self._drawn = self._owners = np.zeros(0, np.int64)
+
+    def add(self, batch: Batch) -> None:
+        """New steps get the highest priority so far, so that each is seen soon."""
+        places = self._ring.add(batch.fragment)
+        self._tree.set(places, self._ring.columns["can_start"][places] * self._top_priority)
+
+    def sample(self, command: Command) -> Sample:
+        ring, learn = self._ring, self._settings.learn
+        length = self._sequence_length or 1
+        self._drawn = starts = self._draw(max(1, learn.batch_size // length))
+        span = self._burn_in + length
+        chain = ring.follow(starts, span + learn.n_step - 1)
+        is_step = chain[1:] != chain[:-1]
+        reward, count = n_step_sums(ring.columns["reward"][chain[:-1]], is_step, self._settings.gamma, learn.n_step)
+
+        is_trained = is_step[:span]
+        if self._burn_in:  # the memory at an episode's start cannot be stale
+            is_trained[: self._burn_in] &= ring.columns["previous"][starts] == NONE
+        time, self._owners = np.nonzero(is_trained)
+        now, then = (time, self._owners), (time + count[time, self._owners], self._owners)
+        discount = self._settings.gamma ** count[now] * ~ring.columns["terminal"][chain[then]]
+        weight = self._tree.weights[starts] ** -command["importance_exponent"]
+        inputs, next_inputs = self._inputs(chain, now, then)
+        return Sample(
+            inputs=inputs,
+            action=self._tensor(ring.columns["action"][chain[now]]),
+            reward=self._tensor(reward[now]),
+            discount=self._tensor(discount.astype(np.float32)),
+            next_inputs=next_inputs,
+            weight=self._tensor((weight / weight.max()).astype(np.float32)[self._owners]),
+        )
+
+    def reprioritize(self, errors: Tensor) -> None:
+        """Take the errors [steps] of the last sample."""
+        if not self._buffer.prioritized:
+            return
+        sizes = np.nan_to_num(errors.detach().abs().cpu().numpy(), posinf=0)  # the optimizer reports a NaN loss
+        largest = np.zeros(len(self._drawn))
+        np.maximum.at(largest, self._owners, sizes)
+        counts = np.bincount(self._owners, minlength=len(largest)).clip(min=1)
+        mean = np.bincount(self._owners, sizes, len(largest)) / counts
+        size = _MAX_ERROR_SHARE * largest + (1 - _MAX_ERROR_SHARE) * mean
+        priorities = (size + _PRIORITY_FLOOR) ** self._buffer.priority_exponent
+        self._top_priority = max(self._top_priority, float(priorities.max()))
+        self._tree.set(self._drawn, priorities)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"ring": self._ring.state_dict(), "priorities": self._tree.weights, "top_priority": self._top_priority}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._ring.load_state_dict(state["ring"])
+        self._tree.set(np.arange(len(state["priorities"])), np.asarray(state["priorities"]))
+        self._top_priority = state["top_priority"]
+
+    def _draw(self, count: int) -> Array:
+        while self._tree.total > 0:
+            starts = self._tree.draw(count)
+            if (is_whole := self._ring.has_history(starts)).all():
+                return starts
+            self._tree.set(starts[~is_whole], 0)
+        raise ConfigError("policy.learn.replay.size is too small to hold one whole step. Raise it.")
+
+    def _inputs(self, chain: Array, *wanted: tuple[Array, Array]) -> list[Inputs]:
+        """For each [time, sequence] index, the inputs that make a network give outputs for just those rows."""
+        memory = self._tensor(self._ring.columns["memory"][chain[0]])
+        if self._sequence_length is None:
+            return [self._state.inputs(self._observations(chain[index]), memory) for index in wanted]
+        stored = self._observations(chain.ravel())
+        whole = self._state.inputs(stored, memory)
+        keeps = [self._tensor(np.ravel_multi_index(index, chain.shape)) for index in wanted]
+        return [whole._replace(keep=keep, mask=stored[MASK][keep] if MASK in stored else None) for keep in keeps]
+
+    def _observations(self, places: Array) -> dict[str, Tensor]:
+        return {name: self._tensor(part) for name, part in self._ring.observations(places).items()}
+
+    def _tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self._state.device)

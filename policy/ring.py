@@ -1,0 +1,140 @@
+"""The storage of a replay: the latest steps in preallocated arrays, with each observation stored once."""
+
+from typing import Any
+
+import numpy as np
+
+from muster.core.archive import Array, Arrays, Segment
+from muster.core.fragment import End, Fragment
+from muster.core.spaces import Space
+
+NONE = -1
+_SEGMENT_BYTES = 2**21
+
+
+class Ring:
+    """A row is an observation, and the step that was taken from it if there was one.
+
+    Rows are numbered for ever, and row n lies at n modulo the size. Each links to the next and the previous
+    row of its episode, however their fragments were interleaved. A part that is a stack of frames keeps
+    only its newest frame, and is put together again along the links.
+    """
+
+    def __init__(self, size: int, parts: dict[str, Space]) -> None:
+        self.size = size
+        self.columns: Arrays = {}
+        self._frames = {name: space.frames for name, space in parts.items()}
+        self._history = max(self._frames.values()) - 1
+        self._written = 0
+        self._tails: dict[int, list[int]] = {}
+        """For each stream that was cut: its next step's number, and the row that has that observation."""
+        self._changed_at: dict[int, int] = {}
+        """For each segment of the arrays, how many rows had been written when it last changed."""
+
+    def add(self, fragment: Fragment) -> Array:
+        """Returns the places that changed. `can_start` there says where a sample may begin."""
+        if not self.columns:
+            self._allocate(fragment)
+        spans = enumerate(zip(fragment.starts.tolist(), fragment.first_rows.tolist(), strict=True))
+        places = np.concatenate([self._add_piece(fragment, piece, *span) for piece, span in spans])
+        self._tails = {stream: tail for stream, tail in self._tails.items() if self._holds(tail[1])}
+        self._changed_at |= dict.fromkeys(np.unique(places // self._segment_rows).tolist(), self._written)
+        return places
+
+    def follow(self, starts: Array, steps: int) -> Array:
+        """[steps + 1, starts]: the places along each episode. The last is repeated once there are no more."""
+        chain = [starts]
+        for _ in range(steps):
+            following = self.columns["next"][chain[-1]]
+            chain.append(np.where(following == NONE, chain[-1], following % self.size))
+        return np.stack(chain)
+
+    def has_history(self, places: Array) -> Array:
+        """False where an older frame of a stack has been written over."""
+        is_whole = np.ones(len(places), bool)
+        for _ in range(self._history):
+            previous = self.columns["previous"][places]
+            is_whole &= (previous == NONE) | self._holds(previous)
+            places = np.where(previous == NONE, places, previous % self.size)
+        return is_whole
+
+    def observations(self, places: Array) -> Arrays:
+        past = [places]
+        for _ in range(self._history):  # at an episode's start, its first frame fills the stack
+            previous = self.columns["previous"][past[0]]
+            past.insert(0, np.where(previous == NONE, past[0], previous % self.size))
+        return {
+            name: self.columns[f"observation/{name}"][places if frames == 1 else np.stack(past[-frames:], axis=1)]
+            for name, frames in self._frames.items()
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        """In segments, so that a checkpoint writes only those that have changed since the last."""
+        segments = {
+            index: Segment(stamp, {name: rows[self._span(index)] for name, rows in self.columns.items()})
+            for index, stamp in self._changed_at.items()
+        }
+        return {"written": self._written, "tails": self._tails, "changed_at": self._changed_at, "segments": segments}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._written, self._tails, self._changed_at = state["written"], state["tails"], state["changed_at"]
+        for index, segment in state["segments"].items():
+            if not self.columns:
+                self._allocate_like({name: np.asarray(rows) for name, rows in segment.items()})
+            for name, rows in segment.items():
+                self.columns[name][self._span(index)] = np.asarray(rows)
+
+    def _add_piece(self, fragment: Fragment, piece: int, start: int, first_row: int) -> Array:
+        length, stream, first_step = (int(c[piece]) for c in (fragment.length, fragment.stream, fragment.first_step))
+        observed = {name: part[first_row : first_row + length + 1] for name, part in fragment.observation.items()}
+        tail_step, tail_row = self._tails.pop(stream, (NONE, NONE))
+        joins = tail_step == first_step and self._holds(tail_row - length)
+        older = 0 if joins or self._is_filled_with_newest(observed) else self._history
+
+        rows = np.arange(older + length + 1) + self._written - joins
+        self._written = int(rows[-1]) + 1
+        if joins:  # its first observation is stored already, as the last one of the piece before
+            rows[0] = tail_row
+        if fragment.end[piece] == End.CUT:
+            self._tails[stream] = [first_step + length, int(rows[-1])]
+
+        places, columns, steps = rows % self.size, self.columns, slice(start, start + length)
+        acted = places[older:-1]
+        for name, part in observed.items():
+            if (frames := self._frames[name]) > 1:
+                columns[f"observation/{name}"][places[:older][1 - frames :]] = part[0, :-1] if older else 0
+            columns[f"observation/{name}"][places[older:]] = part if frames == 1 else part[:, -1]
+        columns["previous"][places[1:]] = rows[:-1]
+        if not joins:
+            columns["previous"][places[0]] = NONE
+        columns["next"][places], columns["can_start"][places] = NONE, False
+        columns["next"][acted] = rows[older + 1 :]
+        columns["can_start"][acted[:1] if fragment.memory.shape[1] else acted] = True
+        columns["memory"][acted[0]] = fragment.memory[piece]
+        columns["action"][acted], columns["reward"][acted] = fragment.action[steps], fragment.reward[steps]
+        columns["terminal"][places] = False
+        columns["terminal"][places[-1]] = fragment.end[piece] == End.TERMINATED
+        return places
+
+    def _is_filled_with_newest(self, observed: Arrays) -> bool:
+        """As at an episode's start. After a gap in a stream, a stack's older frames need rows of their own."""
+        return all((part[0] == part[0, -1]).all() for name, part in observed.items() if self._frames[name] > 1)
+
+    def _holds(self, rows: Any) -> Any:
+        return rows >= self._written - self.size
+
+    def _allocate(self, fragment: Fragment) -> None:
+        frames = {name: part if self._frames[name] == 1 else part[:, 0] for name, part in fragment.observation.items()}
+        link, flag = np.zeros(0, np.int64), np.zeros(0, bool)
+        self._allocate_like(
+            {f"observation/{name}": part for name, part in frames.items()}
+            | {"action": fragment.action, "reward": fragment.reward, "memory": fragment.memory}
+            | {"next": link, "previous": link, "terminal": flag, "can_start": flag}
+        )
+
+    def _allocate_like(self, examples: Arrays) -> None:
+        self.columns = {name: np.zeros((self.size, *rows.shape[1:]), rows.dtype) for name, rows in examples.items()}
+        self._segment_rows = max(1, _SEGMENT_BYTES // sum(rows[0].nbytes for rows in self.columns.values()))
+
+    def _span(self, segment: int) -> slice:
+        return slice(segment * self._segment_rows, (segment + 1) * self._segment_rows)

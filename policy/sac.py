@@ -1,0 +1,135 @@
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from muster.core.messages import Command
+from muster.core.schedule import Schedule
+from muster.core.section import Positive
+from muster.core.spaces import Spaces
+from muster.policy.batch import Batch
+from muster.policy.continuous import ActorNetwork, ContinuousLearn, Critics, ModelSettings, check_actions
+from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
+from muster.policy.distributions import Gaussian
+from muster.policy.maths import mean_metrics
+from muster.policy.optimizer import Optimizer
+from muster.policy.replay import Replay, ReplayCollect, ReplaySettings, replay_command, replay_pacing
+from muster.policy.state import SharedState
+from muster.policy.target import Target
+from muster.policy.tensors import Inputs, Tensors
+
+LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class LearnSettings(ContinuousLearn):
+    initial_temperature: Positive = 0.2
+    """The weight of entropy against reward, at the start."""
+    temperature_learning_rate: Schedule | None = None
+    """By default `learning_rate`. 0 keeps the temperature fixed."""
+    target_entropy: float | None = None
+    """What the temperature steers the policy's entropy to. By default minus the number of action entries."""
+
+
+class Settings(ReplaySettings):
+    model: ModelSettings = ModelSettings()
+    collect: ReplayCollect = ReplayCollect(steps=32)
+    learn: LearnSettings = LearnSettings()
+
+
+class Temperature(nn.Module):
+    def __init__(self, initial: float) -> None:
+        super().__init__()
+        self.log = nn.Parameter(torch.tensor(math.log(initial)))
+
+
+def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
+    check_actions("sac", spaces)
+    return {
+        "actor": Shared(ActorNetwork(spaces, settings.model, outputs=2 * spaces.action.size)),
+        "critics": Shared(Critics(spaces, settings.model, settings.learn.critics), read_by=[]),
+        "temperature": Shared(Temperature(settings.learn.initial_temperature), read_by=[]),
+    }
+
+
+def before_squashing(actor: ActorNetwork, inputs: Inputs) -> Gaussian:
+    mean, log_std = actor.forward(inputs).chunk(2, dim=1)
+    return Gaussian(mean, log_std.clamp(*LOG_STD_RANGE))
+
+
+def squashed_sample(gaussian: Gaussian) -> tuple[Tensor, Tensor]:
+    """tanh(u) and its log-density. log(1 - tanh(u)^2) is written so that it stays finite for large u."""
+    u = gaussian.sample()
+    log_slope = 2 * (math.log(2) - u - functional.softplus(-2 * u))
+    return u.tanh(), gaussian.log_prob(u) - log_slope.sum(1)
+
+
+class Eval(ActMode[Settings]):
+    def act(self, inputs: Inputs, command: Command) -> Decision:
+        return Decision(before_squashing(self.state["actor"], inputs).mode().tanh())
+
+
+class Collect(ActMode[Settings]):
+    def act(self, inputs: Inputs, command: Command) -> Decision:
+        action = before_squashing(self.state["actor"], inputs).sample().tanh()
+        return Decision(action.uniform_(-1, 1) if command["is_warmup"] else action)
+
+
+class Learn(LearnMode[Settings]):
+    def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
+        super().__init__(settings, spaces, state)
+        learn = settings.learn
+        self.actor: ActorNetwork = state["actor"]
+        self.critics: Critics = state["critics"]
+        self.temperature: Temperature = state["temperature"]
+        self.target = Target(self.critics, learn.target_rate)
+        self.actor_optimizer = Optimizer(self.actor.parameters(), max_grad_norm=learn.max_grad_norm)
+        self.critic_optimizer = Optimizer(self.critics.parameters(), max_grad_norm=learn.max_grad_norm)
+        self.temperature_optimizer = Optimizer(self.temperature.parameters())
+        self.target_entropy = -spaces.action.size if learn.target_entropy is None else learn.target_entropy
+        self.replay = Replay(settings, spaces, state)
+
+    def learn(self, batch: Batch, command: Command) -> Tensors:
+        self.replay.add(batch)
+        return mean_metrics([self.update(command) for _ in range(int(command["round_updates"]))])
+
+    def update(self, command: Command) -> Tensors:
+        sample, rate = self.replay.sample(command), command["learning_rate"]
+        with torch.no_grad():
+            temperature = self.temperature.log.exp()
+            next_action, next_log_prob = squashed_sample(before_squashing(self.actor, sample.next_inputs))
+            next_q = self.target.network.forward(sample.next_inputs, next_action).amin(1)
+            target = sample.reward + sample.discount * (next_q - temperature * next_log_prob)
+
+        error = self.critics.forward(sample.inputs, sample.action) - target.unsqueeze(1)
+        critic_loss = (sample.weight * error.square().mean(1)).mean()
+        self.critic_optimizer.step(critic_loss, command.get("critic_learning_rate", rate))
+        self.replay.reprioritize(error[:, 0])
+        self.target.follow()
+
+        action, log_prob = squashed_sample(before_squashing(self.actor, sample.inputs))
+        actor_loss = (temperature * log_prob - self.critics.forward(sample.inputs, action).amin(1)).mean()
+        self.actor_optimizer.step(actor_loss, rate)
+
+        entropy = -log_prob.detach().mean()
+        temperature_loss = self.temperature.log * (entropy - self.target_entropy)
+        self.temperature_optimizer.step(temperature_loss, command.get("temperature_learning_rate", rate))
+        return {
+            "critic_loss": critic_loss.detach(),
+            "actor_loss": actor_loss.detach(),
+            "entropy": entropy,
+            "temperature": temperature,
+        }
+
+
+SAC = Policy(
+    settings=Settings,
+    state=shared_state,
+    pacing=replay_pacing,
+    learn=Learn,
+    collect=Collect,
+    eval=Eval,
+    command=replay_command,
+)

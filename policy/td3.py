@@ -1,0 +1,113 @@
+"""Twin delayed deep deterministic policy gradient (Fujimoto et al. 2018).
+
+With `critics=1`, `actor_every_updates=1` and `target_noise=0` it is DDPG (Lillicrap et al. 2016).
+"""
+
+import torch
+
+from muster.core.messages import Command
+from muster.core.schedule import Schedule
+from muster.core.section import Count, NonNegative
+from muster.core.spaces import Spaces
+from muster.policy.batch import Batch
+from muster.policy.continuous import ActorNetwork, ContinuousLearn, Critics, ModelSettings, check_actions
+from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
+from muster.policy.maths import mean_metrics
+from muster.policy.optimizer import Optimizer
+from muster.policy.replay import Replay, ReplayCollect, ReplaySettings, replay_command, replay_pacing
+from muster.policy.state import SharedState
+from muster.policy.target import Target
+from muster.policy.tensors import Inputs, Tensors
+
+
+class CollectSettings(ReplayCollect):
+    steps: Count = 32
+    noise: Schedule = Schedule.constant(0.1)
+    """The deviation of the noise on actions, whose bounds are -1 and 1 here."""
+
+
+class LearnSettings(ContinuousLearn):
+    learning_rate: Schedule = Schedule.constant(1e-3)
+    actor_every_updates: Count = 2
+    """Critic updates for each update of the actor and of the targets."""
+    target_noise: NonNegative = 0.2
+    """The deviation of the noise that smooths the target's action."""
+    target_noise_clip: NonNegative = 0.5
+
+
+class Settings(ReplaySettings):
+    model: ModelSettings = ModelSettings()
+    collect: CollectSettings = CollectSettings()
+    learn: LearnSettings = LearnSettings()
+
+
+def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
+    check_actions("td3", spaces)
+    return {
+        "actor": Shared(ActorNetwork(spaces, settings.model, outputs=spaces.action.size)),
+        "critics": Shared(Critics(spaces, settings.model, settings.learn.critics), read_by=[]),
+    }
+
+
+class Eval(ActMode[Settings]):
+    def act(self, inputs: Inputs, command: Command) -> Decision:
+        return Decision(self.state["actor"].forward(inputs).tanh())
+
+
+class Collect(ActMode[Settings]):
+    def act(self, inputs: Inputs, command: Command) -> Decision:
+        action = self.state["actor"].forward(inputs).tanh()
+        if command["is_warmup"]:
+            return Decision(action.uniform_(-1, 1))
+        return Decision((action + command["noise"] * torch.randn_like(action)).clamp(-1, 1))
+
+
+class Learn(LearnMode[Settings]):
+    def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
+        super().__init__(settings, spaces, state)
+        learn = settings.learn
+        self.actor: ActorNetwork = state["actor"]
+        self.critics: Critics = state["critics"]
+        self.target_actor = Target(self.actor, learn.target_rate)
+        self.target_critics = Target(self.critics, learn.target_rate)
+        self.actor_optimizer = Optimizer(self.actor.parameters(), max_grad_norm=learn.max_grad_norm)
+        self.critic_optimizer = Optimizer(self.critics.parameters(), max_grad_norm=learn.max_grad_norm)
+        self.replay = Replay(settings, spaces, state)
+
+    def learn(self, batch: Batch, command: Command) -> Tensors:
+        self.replay.add(batch)
+        return mean_metrics([self.update(command) for _ in range(int(command["round_updates"]))])
+
+    def update(self, command: Command) -> Tensors:
+        settings, sample, rate = self.settings.learn, self.replay.sample(command), command["learning_rate"]
+        with torch.no_grad():
+            next_action = self.target_actor.network.forward(sample.next_inputs).tanh()
+            noise = settings.target_noise * torch.randn_like(next_action)
+            next_action += noise.clamp(-settings.target_noise_clip, settings.target_noise_clip)
+            next_q = self.target_critics.network.forward(sample.next_inputs, next_action.clamp(-1, 1)).amin(1)
+            target = sample.reward + sample.discount * next_q
+
+        error = self.critics.forward(sample.inputs, sample.action) - target.unsqueeze(1)
+        critic_loss = (sample.weight * error.square().mean(1)).mean()
+        self.critic_optimizer.step(critic_loss, command.get("critic_learning_rate", rate))
+        self.replay.reprioritize(error[:, 0])
+        if self.critic_optimizer.steps % settings.actor_every_updates:
+            return {"critic_loss": critic_loss.detach()}
+
+        action = self.actor.forward(sample.inputs).tanh()
+        actor_loss = -self.critics.forward(sample.inputs, action, count=1).mean()
+        self.actor_optimizer.step(actor_loss, rate)
+        self.target_actor.follow()
+        self.target_critics.follow()
+        return {"critic_loss": critic_loss.detach(), "actor_loss": actor_loss.detach()}
+
+
+TD3 = Policy(
+    settings=Settings,
+    state=shared_state,
+    pacing=replay_pacing,
+    learn=Learn,
+    collect=Collect,
+    eval=Eval,
+    command=replay_command,
+)
