@@ -1,0 +1,26 @@
+# Gives the learner an NVIDIA GPU, and an image of its own with torch for CUDA:
+#   docker compose -f compose.yaml -f docker/compose.gpu.yaml up
+
+services:
+  learner:
+    image: ${COMPOSE_PROJECT_NAME}-muster-gpu
+    build:
+      context: .
+      dockerfile: docker/Dockerfile
+      args:
+        EXTRAS: ${MUSTER_EXTRAS:-}
+        TORCH_INDEX: ${MUSTER_GPU_TORCH_INDEX:-https://pypi.org/simple}
+    command:
+      - learner
+      - --coordinator=http://coordinator:7470
+      - --config=${MUSTER_CONFIG:-cartpole_ppo}
+      - --status-port=7470
+      - --essential
+      - --device=cuda
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              count: 1
+              capabilities: [gpu]

@@ -1,0 +1,111 @@
+"""Runs one role in a Compose container: `entrypoint.py ROLE ARGUMENTS...` is `muster ROLE ARGUMENTS...`.
+
+It adds three things that a Compose file cannot say:
+
+- The role runs as the owner of the checkout, so that the run folder belongs to that user.
+- A coordinator is restarted if it crashes, but not if it chose to exit, since it has dismissed its workers
+  by then. Docker's restart policies cannot tell the two apart.
+- A worker goes when the coordinator's container has gone, even if it started too late to be dismissed.
+"""
+
+import fcntl
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+CONFIGS, RUNS = Path("/muster/configs"), Path("/muster/runs")
+PRESENCE = Path("/run/muster/coordinator.lock")
+"""On a volume that the containers share. The coordinator's container holds a lock on it while it lives."""
+
+MAX_CRASHES, CRASH_WINDOW_SECONDS = 5, 300
+ABSENCE_SECONDS = 5
+
+
+class Role:
+    """The `muster` process. It is passed the signals that stop the container."""
+
+    def __init__(self, arguments: list[str]) -> None:
+        self.is_stopping = False
+        self._command = ["muster", *arguments]
+        self.start()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda received, _: self.stop(received))
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(self._command)
+
+    def stop(self, number: int) -> None:
+        self.is_stopping = True
+        self.process.send_signal(number)
+
+    def wait(self, seconds: float | None = None) -> int:
+        code = self.process.wait(seconds)
+        return 128 - code if code < 0 else code
+
+
+def become_owner() -> None:
+    checkout = CONFIGS.stat()
+    if RUNS.stat().st_uid == 0:  # Docker has just made it
+        os.chown(RUNS, checkout.st_uid, checkout.st_gid)
+    os.setgroups([])
+    os.setgid(checkout.st_gid)
+    os.setuid(checkout.st_uid)
+    # The image has no account with this id, and torch asks for a user's name and a home for its caches.
+    os.environ.update(USER="muster", HOME=tempfile.mkdtemp(prefix="home-"))
+
+
+def coordinate(arguments: list[str], presence: IO[str]) -> int:
+    fcntl.flock(presence, fcntl.LOCK_EX)
+    role = Role(arguments)
+    crashes: list[float] = []
+    while True:
+        status = role.wait()
+        if role.process.returncode >= 0 or role.is_stopping:
+            return status
+        now = time.monotonic()
+        crashes = [*(at for at in crashes if now - at < CRASH_WINDOW_SECONDS), now]
+        death = f"The coordinator was killed by signal {status - 128}"
+        if len(crashes) == MAX_CRASHES:
+            print(f"{death}, and has died {MAX_CRASHES} times within minutes.", file=sys.stderr)
+            return status
+        print(f"{death}. It is being restarted.", file=sys.stderr)
+        role.start()
+
+
+def work(arguments: list[str], presence: IO[str]) -> int:
+    role = Role(arguments)
+    seen_at = time.monotonic()
+    while time.monotonic() - seen_at < ABSENCE_SECONDS:
+        with suppress(subprocess.TimeoutExpired):
+            return role.wait(1)
+        if is_locked(presence):
+            seen_at = time.monotonic()
+    print("The coordinator's container has stopped, so this worker stops too.", file=sys.stderr)
+    role.stop(signal.SIGTERM)
+    role.wait()
+    return 0
+
+
+def is_locked(file: IO[str]) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    fcntl.flock(file, fcntl.LOCK_UN)
+    return False
+
+
+def main(arguments: list[str]) -> int:
+    with PRESENCE.open("a") as presence:
+        become_owner()
+        return (coordinate if arguments[0] == "coordinator" else work)(arguments, presence)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
