@@ -59,6 +59,8 @@ class Envs:
         self._slots: dict[int, Slot] = {}
         self._lives = [0] * len(indices)
         self._failures: list[list[str]] = [[] for _ in indices]
+        self._last_cause = ""
+        """When it recurs, its traceback is left out."""
         self._is_resetting = [True] * len(indices)
         self._called_at = np.full(len(indices), math.inf)
         self._early: list[tuple[int, Outcome]] = []
@@ -202,7 +204,9 @@ class Envs:
         failures.append(f"env {slot.index} (seed {slot.seed}) failed {moment}: {crash.cause}")
         if len(failures) >= self._settings.max_failures:
             raise Fatal(f"{failures[0]}\nThis env has now failed {len(failures)} times in a row (env.max_failures).")
-        self._desk.warn(f"{failures[-1]}\nIt is being restarted.", env_restart=True)
+        told = failures[-1].partition("\n")[0] if crash.cause == self._last_cause else failures[-1]
+        self._last_cause = crash.cause
+        self._desk.warn(f"{told}\nIt is being restarted.", env_restart=True)
         self._manager.stop(env)
         self._start(env)
 

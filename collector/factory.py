@@ -83,7 +83,8 @@ class EnvFactory:
         except TypeError as error:
             if "unexpected keyword argument" not in str(error):
                 raise
-            raise ConfigError(f"env.kwargs do not fit {name}: {error}") from None
+            key = "env.atari does" if self.settings.atari and "argument 'frameskip'" in str(error) else "env.kwargs do"
+            raise ConfigError(f"{key} not fit {name}: {error}") from None
 
 
 def _advice(error: Exception) -> str:
