@@ -1,0 +1,93 @@
+"""What holds for healthy envs, in the collector or in processes of their own."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+
+from muster.core.fragment import End
+from muster.core.processes import thread_settings
+from muster.entry import train
+from tests.support.envs import Counter
+from tests.support.hosting import answer, open_envs, small_config
+from tests.support.runs import wait_until
+from tests.support.spy import seen_batches, spy_policy
+from tests.support.unreliable import Locked, Sleepy
+
+THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+
+
+class Reusing(Counter):
+    """Writes every observation into the same array, as many simulators do."""
+
+    def observe(self):
+        self.buffer = getattr(self, "buffer", np.zeros(3, np.float32))
+        self.buffer[:] = super().observe()
+        return self.buffer
+
+
+@pytest.mark.parametrize("manager", ["inline", "process"])
+def test_every_step_is_stored_once_and_none_joins_two_episodes(tmp_path, manager):
+    train(small_config(dict(factory=Reusing, manager=manager), spy_policy(tmp_path / "spy")), serial=True)
+
+    stored = []
+    for batch in seen_batches(tmp_path / "spy"):
+        before, after = (batch.observation["observation"][batch.rows + shift] for shift in (0, 1))
+        assert np.array_equal(after - before, [[0, 0, 1]] * batch.steps)
+        assert np.array_equal(batch.terminated, after[:, 2] == 3)
+        assert End.TRUNCATED not in batch.end
+        stored += before.tolist()
+    assert len(stored) == 128
+    for index in (0, 1):
+        own = sorted(row for row in stored if row[0] == index)
+        assert own == [[index, step // 3, step % 3] for step in range(len(own))]
+
+
+def test_no_env_waits_for_a_slower_one_even_across_batches(tmp_path):
+    """Env 0 sleeps until env 1 has taken more steps than one batch holds."""
+    sleepy = dict(sleeper=0, alarm=str(tmp_path / "alarm"), wake_after=100)
+    env = dict(factory=Sleepy, kwargs=sleepy, step_timeout_seconds=60)
+    config = small_config(env, spy_policy(tmp_path / "spy"))
+
+    result = train(config, serial=True)
+
+    first = seen_batches(tmp_path / "spy")[0]
+    assert (result.env_steps, result.env_restarts, first.steps) == (128, 0, 64)
+    assert (first.observation["observation"][first.rows, 0] == 0).sum() <= 2
+
+
+def test_env_processes_import_no_torch_and_use_one_maths_thread(monkeypatch):
+    for name in THREAD_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    with open_envs(8, factory=Locked, manager="process", info_keys=["has_torch", "threads", "pid"]) as envs:
+        envs.step(answer(envs).resets.envs, [0] * 8)
+        told = []
+        while len(told) < 8:
+            told += answer(envs).steps.numbers.tolist()
+
+    assert [numbers[:2] for numbers in told] == [[False, 1]] * 8
+    assert len({pid for *_, pid in told} - {os.getpid()}) == 8
+
+
+def test_the_user_may_ask_for_more_maths_threads(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.setenv("MKL_NUM_THREADS", "2")
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
+    assert thread_settings() == dict(zip(THREAD_VARIABLES, "323", strict=True))
+
+
+def test_of_inline_envs_the_one_that_holds_the_others_up_is_named(tmp_path):
+    with open_envs(3, factory=Sleepy, kwargs=dict(sleeper=1, alarm=tmp_path / "alarm")) as envs:
+        everyone = answer(envs).resets.envs
+        envs.step(everyone, [0] * 3)
+        wait_until(lambda: envs.receive() and len(envs.idle) == 3)
+        envs.step(everyone, [0] * 3)
+        stepping = threading.Thread(target=wait_until, args=(lambda: envs.receive() and len(envs.idle) == 3,))
+        stepping.start()
+        try:
+            wait_until(lambda: envs.describe_wait().startswith("env 1 has been in a step for"), seconds=30)
+        finally:
+            (tmp_path / "alarm").touch()
+            stepping.join()
+        assert envs.describe_wait() == "stepping envs"
