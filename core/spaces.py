@@ -17,6 +17,9 @@ from muster.core.errors import ConfigError, MusterError
 MASK = "action_mask"
 PLAIN = "observation"
 
+_WIDER = {"bool": "int8", "uint16": "int32", "uint32": "int64", "uint64": "int64", "float16": "float32"}
+"""Torch lacks some operations on these types, so such observations are kept in another."""
+
 Route = tuple[str | int, ...]
 
 
@@ -99,6 +102,8 @@ class Spaces(BaseModel):
         if mask_in and action.kind != "discrete":
             raise ConfigError(f"env: it gives an {MASK}, which needs discrete actions, not {action}.")
         parts = {name: _describe(leaves[routes[name]], f"observation part {name!r}") for name in sorted(routes)}
+        for name, part in parts.items():
+            parts[name] = part.model_copy(update={"dtype": _WIDER.get(part.dtype, part.dtype)})
         return cls(observation=parts, routes=routes, action=action, mask_in=mask_in)
 
     @property

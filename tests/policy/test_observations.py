@@ -14,6 +14,7 @@ from muster.entry import train
 from muster.policy import load
 from muster.policy.encoders import build_encoder
 from muster.policy.snapshot import Snapshot
+from tests.support.envs import Counter
 from tests.support.hosting import open_envs, small_config
 from tests.support.probes import RECOMPUTING_PPO
 from tests.support.puzzles import Masked, Robot
@@ -62,6 +63,22 @@ def test_nested_values_and_dtypes_reach_the_learner_from_an_env_process(tmp_path
 def test_a_part_that_does_not_fit_its_space_is_named_by_its_path(spoil, message):
     with pytest.raises(MusterError, match=f"failed at step 1: .*{message}"):
         train(small_config(dict(factory=lambda: Robot(spoil))), serial=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [(bool, 1), (np.uint16, 65_535), (np.uint32, 2**32 - 1), (np.float16, 0.25)]
+)
+def test_values_of_a_type_that_torch_handles_badly_are_kept_in_a_wider_one(tmp_path, dtype, value):
+    class Sensor(Counter):
+        observation_space = spaces.Box(0, value, (1,), dtype)
+
+        def observe(self):
+            return np.array([value], dtype)
+
+    policy = spy_policy(tmp_path / "spy", preprocess=[dict(type="stack", size=2), dict(type="normalize")])
+    train(small_config(dict(factory=Sensor), policy), serial=True)
+
+    assert np.unique(seen_batches(tmp_path / "spy")[0].observation["observation"]).tolist() == [value]
 
 
 def test_a_space_that_is_not_supported_is_named():
