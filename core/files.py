@@ -3,7 +3,11 @@
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _RETRY_DELAYS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
@@ -19,8 +23,14 @@ def write_whole(path: Path, data: bytes, *, durable: bool = False) -> None:
                 os.fsync(file.fileno())
         replace(partial, path)
     except OSError:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
         raise
+
+
+def read_whole(path: Path) -> bytes:
+    """For a file that may be being replaced."""
+    return _when_released(path.read_bytes)
 
 
 def partial_path(path: Path) -> Path:
@@ -35,13 +45,11 @@ def remove(path: Path) -> None:
     _when_released(lambda: path.unlink(missing_ok=True))
 
 
-def _when_released(action: Callable[[], object]) -> None:
-    """Windows refuses to rename or delete a file that a reader or a virus scanner has open."""
+def _when_released(action: Callable[[], T]) -> T:
+    """Windows refuses to rename or delete a file that another process has open, and to open one meanwhile."""
     for delay in _RETRY_DELAYS:
         try:
-            action()
+            return action()
         except PermissionError:
             time.sleep(delay)
-        else:
-            return
-    action()
+    return action()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from muster.core.files import write_whole
+from muster.core.files import read_whole, write_whole
 
 EXCHANGE = ("fragments", "snapshots", "checkpoints")
 
@@ -67,4 +67,4 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The file's object, or an empty one if there is no such file."""
-    return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    return dict(json.loads(read_whole(path))) if path.is_file() else {}

@@ -6,6 +6,7 @@ from pathlib import Path
 from muster.core.archive import Arrays, Format
 from muster.core.code import Json
 from muster.core.errors import ConfigError
+from muster.core.files import read_whole
 from muster.core.folder import RunFolder
 from muster.core.spaces import Spaces
 
@@ -37,5 +38,5 @@ class Snapshot:
         folder = RunFolder(path)
         for candidate in (folder.best, folder.final) if path.is_dir() else (path,):
             if candidate.is_file():
-                return cls.from_bytes(candidate.read_bytes(), candidate)
+                return cls.from_bytes(read_whole(candidate), candidate)
         raise ConfigError(f"There is no policy at {path}. Give a .safetensors file, or a run folder with one.")
