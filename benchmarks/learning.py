@@ -9,7 +9,6 @@ one that was cut short is resumed. The table of all scores is printed at the end
 import argparse
 import hashlib
 import json
-import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -24,12 +23,13 @@ EPISODES = 100
 
 
 class Target(NamedTuple):
-    """The median seed must reach `score` within `env_steps`, and every seed `floor`."""
+    """Within `env_steps`, most seeds (or `passing` of them) must reach `score`, and every seed `floor`."""
 
     score: float
     env_steps: int
     floor: float
     seeds: tuple[int, ...] = (0, 1, 2)
+    passing: int | None = None
 
 
 def halfway(score: float, env_steps: int, random_play: float) -> Target:
@@ -46,6 +46,12 @@ TARGETS = {
     "pendulum_sac": halfway(-200, 20_000, random_play=-1208),
     "pendulum_td3": halfway(-200, 20_000, random_play=-1208),
     "cartpole_es": halfway(475, 500_000, random_play=24),
+    "lunarlander_ppo": halfway(200, 1_000_000, random_play=-190),
+    "lunarlander_dqn": halfway(200, 300_000, random_play=-190),
+    "hopper_ppo": halfway(2300, 1_000_000, random_play=18),
+    "halfcheetah_ppo": halfway(4000, 1_000_000, random_play=-285),
+    "pong_ram_dqn": Target(-10, 2_000_000, floor=-10, seeds=(0,)),
+    "bipedalwalker_es": Target(200, 3_000_000, floor=100, seeds=(0, 1, 2, 3, 4), passing=4),
 }
 
 
@@ -73,7 +79,8 @@ def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
         target = TARGETS[label.split()[0]]
         runs = [results[label][str(seed)] for seed in target.seeds if str(seed) in results[label]]
         scores, steps = [run["score"] for run in runs], [run["env_steps"] for run in runs]
-        is_met = statistics.median(scores) >= target.score and min(scores) >= target.floor
+        passing = target.passing or len(target.seeds) // 2 + 1
+        is_met = sum(score >= target.score for score in scores) >= passing and min(scores) >= target.floor
         verdict = "yes" if is_met and max(steps) <= target.env_steps else "no"
         lines.append(
             f"| `{label}` | {target.score:,} | {target.env_steps / 1000:,.0f}k "

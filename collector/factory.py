@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from muster.collector.slot import Slot
@@ -51,7 +52,7 @@ class EnvFactory:
                 env = gymnasium.wrappers.AtariPreprocessing(env)
             except (gymnasium.error.Error, AttributeError, ValueError) as error:
                 raise ConfigError(f"env.atari: {error}{_advice(error)}") from None
-        return env
+        return env if settings.discrete_actions is None else _with_discrete_actions(env, settings.discrete_actions)
 
     def _call(self, kwargs: dict[str, Any], slot: Slot) -> Any:
         factory = resolve(self.settings.factory, "env.factory")
@@ -85,6 +86,14 @@ class EnvFactory:
                 raise
             key = "env.atari does" if self.settings.atari and "argument 'frameskip'" in str(error) else "env.kwargs do"
             raise ConfigError(f"{key} not fit {name}: {error}") from None
+
+
+def _with_discrete_actions(env: Any, count: int) -> Any:
+    space = env.action_space
+    if not (isinstance(space, gymnasium.spaces.Box) and space.shape == (1,) and space.is_bounded()):
+        raise ConfigError(f"env.discrete_actions needs a bounded Box action of one entry, not {space}.")
+    actions = np.linspace(space.low, space.high, count, dtype=space.dtype)
+    return gymnasium.wrappers.TransformAction(env, actions.__getitem__, gymnasium.spaces.Discrete(count))
 
 
 def _advice(error: Exception) -> str:

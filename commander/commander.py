@@ -14,7 +14,7 @@ from muster.commander.plan import Plan
 from muster.core import messages
 from muster.core.messages import EpisodesTask, Failure, LearnTask, Lesson, Phase, SaveTask, StepsTask, Task
 from muster.core.pacing import Counters
-from muster.core.seeding import derive_seed
+from muster.core.seeding import derive_seed, evaluation_seeds
 
 MAX_ERRORS = 3
 
@@ -257,7 +257,7 @@ class Commander:
             id=self._new_id(),
             snapshot=ledger.snapshots[version],
             version=version,
-            seeds=evaluations.seeds(self.plan),
+            seeds=evaluation_seeds(self.plan.settings.seed, self.plan.eval_episodes),
         )
         return self._grant(task, hand, version)
 

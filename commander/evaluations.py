@@ -2,13 +2,6 @@
 
 from muster.commander.ledger import Ledger, Score
 from muster.commander.plan import Plan
-from muster.core.seeding import derive_seed
-
-
-def seeds(plan: Plan) -> list[int]:
-    """The same for every evaluation of a run, so that scores compare."""
-    first = derive_seed(plan.settings.seed, "evaluation", bits=30)
-    return list(range(first, first + plan.eval_episodes))
 
 
 def consider(ledger: Ledger, plan: Plan, *, is_last: bool = False) -> None:

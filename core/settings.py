@@ -34,6 +34,8 @@ class EnvSettings(Section):
     """Truncates episodes at this length."""
     atari: bool = False
     """The usual Atari frames: up to 30 no-ops at the start, 4 frames a step, 84 x 84 grey."""
+    discrete_actions: Annotated[int, Field(ge=2, le=65_536)] | None = None
+    """Replaces a bounded Box action of one entry with this many, evenly spaced."""
     manager: Literal["inline", "process"] | None = None
     """`"inline"` steps envs in the collector, and is the default. `"process"` gives each a process."""
     step_timeout_seconds: Positive | None = None

@@ -11,7 +11,7 @@ import torch
 
 from muster.core.code import differences
 from muster.core.errors import ConfigError, MusterError
-from muster.core.fragment import Fragment
+from muster.core.fragment import End, Fragment
 from muster.core.messages import Command, Lesson
 from muster.core.outcomes import Outcomes
 from muster.core.seeding import derive_seed
@@ -59,9 +59,7 @@ class Trainer:
     def _learn(self, fragments: list[Any], command: Command) -> Mapping[str, torch.Tensor | float]:
         """Learn with the observation statistics that the task began with, and then merge the new samples."""
         state, pacing = self._mode.state, self._experiment.recipe.pacing
-        batch = (
-            Outcomes.join(fragments) if pacing.episodes else Batch(self._shape_rewards(Fragment.join(fragments)), state)
-        )
+        batch = Outcomes.join(fragments) if pacing.episodes else Batch(self._shape(Fragment.join(fragments)), state)
         if (normalizer := state.observation_normalizer) is None:
             return self._mode.learn(batch, command)
         is_first = not normalizer.is_fitted
@@ -130,10 +128,17 @@ class Trainer:
         # Learn mode may have copied the shared state, as into a target network.
         self._mode = type(self._mode)(self._settings, self._mode.spaces, self._mode.state)
 
-    def _shape_rewards(self, fragment: Fragment) -> Fragment:
+    def _shape(self, fragment: Fragment) -> Fragment:
         low, high = self._settings.reward_clip
         reward = fragment.reward * np.float32(self._settings.reward_scale)
-        return dataclasses.replace(fragment, reward=reward if low is high is None else np.clip(reward, low, high))
+        end = (
+            np.where(fragment.end == End.CUT, End.CUT, End.TRUNCATED)
+            if self._settings.ignore_termination
+            else fragment.end
+        )
+        return dataclasses.replace(
+            fragment, reward=reward if low is high is None else np.clip(reward, low, high), end=end
+        )
 
 
 def choose_device(name: str) -> torch.device:

@@ -1,5 +1,9 @@
 """Policies: load a trained one, or declare your own."""
 
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any, Literal
+
 from muster.core.errors import ConfigError
 from muster.core.outcomes import Outcomes
 from muster.core.pacing import Counters, Pacing
@@ -34,5 +38,18 @@ __all__ = [
     "Shared",
     "Space",
     "Spaces",
+    "check_conformance",
     "load",
 ]
+
+
+def check_conformance(
+    policy: Mapping[str, Any], actions: Literal["discrete", "box"] = "discrete", env_steps: int = 30_000
+) -> None:
+    """Raises `MusterError` unless the policy, given as a config's `policy` dict, passes three checks.
+
+    With each mode alone in a fresh process, it learns a toy task within `env_steps`. Its best snapshot,
+    loaded here, scores as it did there. And its run can be resumed from the checkpoint.
+    """
+    # It launches runs, so it lives with the launchers, which nothing in this package may depend on to load.
+    import_module("muster.entry.conformance").check(policy, actions, env_steps)

@@ -24,6 +24,7 @@ from muster.policy.td3 import TD3
 
 BUILT_IN: dict[str, Policy[Any]] = {"ppo": PPO, "dqn": DQN, "impala": IMPALA, "sac": SAC, "td3": TD3, "es": ES}
 
+_ACT_ON_STEPS = ("reward_scale", "reward_clip", "ignore_termination")
 _CPU = torch.device("cpu")
 
 
@@ -38,8 +39,9 @@ class Recipe:
         policy = _find(section.get("type"))
         settings = validate(policy.settings, section, "policy")
         check_steps(settings.preprocess)
-        if policy.pacing(settings).episodes and (settings.reward_scale != 1 or settings.reward_clip != [None, None]):
-            raise ConfigError("policy: reward_scale and reward_clip act on steps, and this policy sees only returns.")
+        for key in _ACT_ON_STEPS if policy.pacing(settings).episodes else ():
+            if getattr(settings, key) != PolicySettings.model_fields[key].default:
+                raise ConfigError(f"policy.{key}: it acts on steps, and this policy sees only returns. Remove it.")
         return cls(policy, settings)
 
     @property

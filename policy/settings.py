@@ -73,6 +73,8 @@ class PolicySettings(Section):
     """Multiplies rewards for learning. Reported returns stay raw."""
     reward_clip: list[float | None] = Field(default=[None, None], min_length=2, max_length=2)
     """`[low, high]` for rewards in learning, after scaling. Either may be None."""
+    ignore_termination: bool = False
+    """Learn as if every episode's end were a time limit, and bootstrap through it."""
     eval: Evaluation = Evaluation()
 
     @property

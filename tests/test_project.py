@@ -35,7 +35,7 @@ def test_imports_point_one_way(package):
         "policy": {"flask", "requests"},
         "commander": {"flask", "requests", "torch", "threading", "time", "os", "pathlib", "random"},
     }
-    for path in (ROOT / package).glob("*.py"):
+    for path in (ROOT / package).rglob("*.py"):
         for top, *rest in (name.split(".") for name in imports(path)):
             assert top not in banned.get(package, ()), path
             assert top != "muster" or rest[0] in {package, *MAY_IMPORT[package]}, path

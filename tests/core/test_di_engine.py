@@ -3,6 +3,7 @@ from torch import nn
 
 from muster.core.config import ConfigSource
 from muster.core.errors import ConfigError
+from muster.entry import train
 from muster.policy.experiment import Experiment
 
 
@@ -52,3 +53,74 @@ def test_one_notice_lists_the_keys_without_effect():
 def test_a_key_that_cannot_be_honoured_is_an_error(learn, message):
     with pytest.raises(ConfigError, match=message):
         ConfigSource.of(parallel_config(**learn)).load()
+
+
+def two_dicts(algorithm, kind, env=None, **policy):
+    main = dict(env=dict(collector_env_num=2, evaluator_env_num=1) | (env or {}), policy=policy)
+    return [main, dict(env=dict(type=kind), env_manager=dict(type="base"), policy=dict(type=algorithm))]
+
+
+def translated(configs):
+    return Experiment.parse(ConfigSource.of(configs).load().config).json
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "kind", "env", "policy", "updates"),
+    [
+        ("a2c", "acrobot", {}, dict(collect=dict(n_sample=40)), 4),
+        ("impala", "mountain_car", {}, dict(unroll_len=8, learn=dict(batch_size=4)), 5),
+        ("dqn", "pendulum", dict(continuous=False), dict(model=dict(action_shape=11), priority=True), 36),
+        (
+            "r2d2",
+            "cartpole",
+            {},
+            dict(learn_unroll_len=8, burnin_step=2, collect=dict(n_sample=4), learn=dict(batch_size=4)),
+            4,
+        ),
+        ("ddpg", "pendulum", {}, dict(random_collect_size=150), 10),
+        (
+            "td3",
+            "pendulum",
+            {},
+            dict(random_collect_size=80, collect=dict(n_sample=8), learn=dict(ignore_done=True)),
+            10,
+        ),
+        ("sac", "pendulum", {}, dict(random_collect_size=150, learn=dict(auto_alpha=False)), 10),
+    ],
+)
+def test_each_policy_trains_at_the_update_rate_that_di_engine_means(algorithm, kind, env, policy, updates):
+    config = ConfigSource.of(two_dicts(algorithm, kind, env, **policy)).load().config
+    config["stop"], config["policy"]["eval"] = dict(env_steps=160), dict(every_steps=None)
+    assert train(config, dir="run", serial=True)["updates"] == updates
+
+
+def test_ddpg_is_td3_without_its_three_changes():
+    learn = translated(two_dicts("ddpg", "pendulum"))["policy"]["learn"]
+    assert (learn["critics"], learn["actor_every_updates"], learn["target_noise"]) == (1, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "env", "current", "policy"),
+    [
+        ("lunarlander", dict(env_id="LunarLanderContinuous-v2"), "LunarLanderContinuous-v3", {}),
+        ("bipedalwalker", dict(rew_clip=True, act_scale=True), "BipedalWalker-v3", dict(reward_clip=[-10, None])),
+        (
+            "mujoco",
+            dict(env_id="Hopper-v3", norm_obs=dict(use_norm=True)),
+            "Hopper-v5",
+            dict(preprocess=[dict(type="normalize", keys=None)]),
+        ),
+        (
+            "atari",
+            dict(env_id="PongNoFrameskip-v4", frame_stack=3),
+            "ALE/Pong-v5",
+            dict(preprocess=[dict(type="stack", keys=None, size=3)]),
+        ),
+    ],
+)
+def test_an_env_that_is_gone_runs_in_its_current_version(kind, env, current, policy):
+    configs = two_dicts("ppo", kind, env, collect=dict(n_sample=64))
+    config, (notice,) = translated(configs), ConfigSource.of(configs).load().notices
+    assert config["env"]["id"] == current
+    assert config["policy"].items() >= policy.items()
+    assert ("env_id" in env) == (current in notice)

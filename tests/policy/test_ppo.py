@@ -60,10 +60,12 @@ def test_it_finds_the_best_action_in_each_kind_of_space(tmp_path, action_space, 
     assert {row["lag"] for row in metrics(tmp_path / "run", "learn")} == {0, max_lag}
 
 
-@pytest.mark.parametrize(("truncates", "value"), [(True, 10), (False, 1)])
-def test_a_truncated_episode_is_bootstrapped_and_a_terminated_one_is_not(tmp_path, truncates, value):
+@pytest.mark.parametrize(("truncates", "ignore", "value"), [(True, False, 10), (False, False, 1), (False, True, 10)])
+def test_a_truncated_episode_is_bootstrapped_and_a_terminated_one_is_not(tmp_path, truncates, ignore, value):
     learn = dict(epochs=4, learning_rate=dict(start=0.05, end=0, env_steps=6400))
-    config = bandit_config(6400, spaces.Discrete(2), lambda _: 1, truncates, gamma=0.9, learn=learn)
+    config = bandit_config(
+        6400, spaces.Discrete(2), lambda _: 1, truncates, gamma=0.9, learn=learn, ignore_termination=ignore
+    )
     train(config, dir=tmp_path / "run", serial=True)
     assert values(tmp_path / "run", [[1.0]]) == pytest.approx([value], rel=0.03)
 

@@ -1,0 +1,49 @@
+import dataclasses
+
+import pytest
+
+from muster.core.errors import ConfigError, MusterError
+from muster.entry import train
+from muster.policy import check_conformance, ppo
+from muster.policy.recipe import BUILT_IN
+
+SMALL = dict(model=dict(hidden=[16]))
+REPLAY = SMALL | dict(gamma=0.5, collect=dict(steps=64, warmup_steps=128))
+CONTINUOUS = REPLAY | dict(learn=dict(batch_size=32, learning_rate=0.01, updates_per_step=0.25))
+
+QUICK = {
+    "ppo": (SMALL | dict(gamma=0.5, collect=dict(steps=128)), "discrete"),
+    "impala": (SMALL | dict(gamma=0.5, collect=dict(steps=128)), "discrete"),
+    "dqn": (REPLAY | dict(learn=dict(learning_rate=0.01, replay=dict(prioritized=True))), "discrete"),
+    "sac": (CONTINUOUS, "box"),
+    "td3": (CONTINUOUS, "box"),
+    "es": (dict(learn=dict(learning_rate=1)), "box"),
+}
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_every_built_in_policy_conforms(name):
+    settings, actions = QUICK[name]
+    check_conformance(dict(type=name) | settings, actions)
+
+
+class LearnsInPrivate(ppo.Learn):
+    """The old bug: its network is a copy that no snapshot carries."""
+
+    def __init__(self, settings, spaces, state):
+        super().__init__(
+            settings, spaces, {name: shared.module for name, shared in ppo.shared_state(settings, spaces).items()}
+        )
+        self.state = state
+
+
+def test_a_policy_whose_learning_stays_on_the_learner_does_not():
+    policy = QUICK["ppo"][0] | dict(type=dataclasses.replace(ppo.PPO, learn=LearnsInPrivate))
+    with pytest.raises(MusterError, match="random play scores"):
+        check_conformance(policy, "box", env_steps=1024)
+
+
+@pytest.mark.parametrize(("name", "env"), [("dqn", "Pendulum-v1"), ("sac", "CartPole-v1"), ("td3", "CartPole-v1")])
+def test_a_policy_that_does_not_fit_the_actions_is_refused(name, env):
+    with pytest.raises(ConfigError, match=rf"policy\.type: '{name}' needs .* but the env has .* Use 'ppo'"):
+        train(dict(env=dict(id=env), policy=dict(type=name)), serial=True)
