@@ -124,9 +124,7 @@ class Coordinator:
                 return Dispatch(phase=self._commander.phase)
             member.serial = message.serial
             self._wake(member.id)
-            for result in message.results:
-                if (accepted := self._commander.accept(member.id, result)) is not None:
-                    self._commit(accepted)
+            accepted = [self._accept(member, result) for result in message.results]
             self._commander.renew(member.id, message.holding, is_complete=True)
             if message.wants_task:
                 self._parked[member.id] = parked
@@ -135,7 +133,7 @@ class Coordinator:
         with self._lock:
             if self._parked.get(member.id) is parked:
                 del self._parked[member.id]
-            return Dispatch(phase=self._commander.phase, task=parked.task)
+            return Dispatch(phase=self._commander.phase, task=parked.task, accepted=accepted)
 
     def recovery(self, message: messages.FromWorker) -> messages.Recovery:
         with self._lock:
@@ -281,6 +279,11 @@ class Coordinator:
         for text in message.notices:
             self.notice(f"{member.label}: {text}")
         return member
+
+    def _accept(self, member: Member, result: messages.Result) -> bool:
+        if (accepted := self._commander.accept(member.id, result)) is not None:
+            self._commit(accepted)
+        return accepted is not None and self.is_journalling
 
     def _check_spaces(self, member: Member, message: messages.Ready) -> None:
         if message.spaces is None:

@@ -31,6 +31,7 @@ class Journal:
             self._database.execute("PRAGMA locking_mode = EXCLUSIVE")
             self._database.execute("PRAGMA journal_mode = WAL")
             self._database.execute("PRAGMA synchronous = NORMAL")
+            self._database.execute("PRAGMA wal_autocheckpoint = 128")  # pages, so the log stays at 0.5 MB
             (version,) = self._database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
                 raise MusterError(f"{path} has journal format {version}. Upgrade Muster to open it.")

@@ -220,6 +220,8 @@ class Poll(Heartbeat):
 class Dispatch(Message):
     phase: Phase
     task: Annotated[Task, Field(discriminator="kind")] | None = None
+    accepted: list[bool] = Field(default_factory=list)
+    """For each result of a poll: whether it is now in the journal, and was not before."""
 
 
 class Failure(Message):

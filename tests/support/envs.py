@@ -1,5 +1,6 @@
 """Small envs whose every step can be checked. Nothing here imports torch."""
 
+import random
 import time
 
 import gymnasium
@@ -69,3 +70,15 @@ class Bandit(gymnasium.Env):
     def step(self, action):
         assert self.action_space.contains(action), f"{action!r} is not in {self.action_space}"
         return np.ones(1, np.float32), self.pay(action), not self.truncates, self.truncates, {}
+
+
+class Jitter(gymnasium.Wrapper):
+    """Takes a time over each step that no seed decides."""
+
+    def step(self, action):
+        time.sleep(random.SystemRandom().expovariate(1000))
+        return super().step(action)
+
+
+def jittery_cartpole():
+    return Jitter(gymnasium.make("CartPole-v1"))

@@ -1,0 +1,83 @@
+"""The config of the chaos benchmark: every step has a name, and both ends of its way write it down."""
+
+import dataclasses
+import os
+import secrets
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+
+from muster.core.client import Client
+from muster.core.fragment import Fragment
+from muster.policy.recipe import BUILT_IN
+
+FOLDER = Path(os.environ["CHAOS_FOLDER"])
+ALGORITHM = os.environ["CHAOS_ALGORITHM"]
+
+
+class Counter(gymnasium.Env):
+    """Observes two random numbers that name this env, and how many steps it has taken."""
+
+    observation_space = gymnasium.spaces.Box(0, 1, (3,), np.float64)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self):
+        self.name = np.array([secrets.randbits(30), secrets.randbits(30), 0]) / 2**30
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.name.copy(), {}
+
+    def step(self, action):
+        self.name[2] += 1 / 2**30
+        return self.name.copy(), float(action), self.np_random.random() < 0.05, False, {}
+
+
+def names_in(fragment):
+    return (fragment.observation["observation"][fragment.rows] * 2**30).astype(np.int32)
+
+
+class Learn(BUILT_IN[ALGORITHM].learn):
+    """What it has seen is its private state, so it is checkpointed and recovered like an optimizer's."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.seen = np.zeros((0, 3), np.int32)
+
+    def learn(self, batch, command):
+        self.seen = np.concatenate([self.seen, names_in(batch.fragment)])
+        return super().learn(batch, command)
+
+
+def poll_and_take_note(client, message, poll=Client.poll):
+    """Each collector keeps its own record of the steps that the coordinator told it were accepted."""
+    files = [getattr(result, "fragment", None) for result in message.results]
+    try:
+        steps = [name and names_in(Fragment.from_bytes((FOLDER / "run" / name).read_bytes())) for name in files]
+    except FileNotFoundError:  # its lease ran out during a pause, and the file was cleaned up
+        return poll(client, message)
+    dispatch = poll(client, message)
+    with (FOLDER / f"accepted-{os.getpid()}.bin").open("ab", buffering=0) as record:
+        for names, is_accepted in zip(steps, dispatch.accepted, strict=False):
+            if names is not None and is_accepted:
+                record.write(names.tobytes())
+    return dispatch
+
+
+if Client.poll.__name__ == "poll":  # a worker may load its config more than once
+    Client.poll = poll_and_take_note
+
+LEARN = {"ppo": dict(epochs=1), "dqn": dict(updates_per_step=0.02, replay=dict(size=20_000, prioritized=True))}
+
+config = dict(
+    env=dict(factory=Counter),
+    policy=dict(
+        type=dataclasses.replace(BUILT_IN[ALGORITHM], learn=Learn),
+        collect=dict(steps=256),
+        learn=LEARN[ALGORITHM],
+        eval=dict(episodes=2, every_steps=2000),
+    ),
+    checkpoint=dict(every_seconds=1),
+    system=dict(heartbeat_timeout_seconds=2),
+)

@@ -1,0 +1,150 @@
+"""Kills and pauses random roles of a real run, and then checks what became of it.
+
+python -m benchmarks.chaos audit [--algorithm ppo|dqn] [--kills 50]
+    Compares the steps that the learner's final state has seen with those that were accepted.
+python -m benchmarks.chaos solve [--every-seconds 15]
+    Trains cartpole_ppo for its whole budget while roles are killed, and scores the best policy.
+"""
+
+import argparse
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from muster.core.archive import Format
+from muster.core.errors import MusterError
+from muster.core.folder import read_json
+from muster.core.status import Status
+from muster.entry.remote import find_status, stop
+
+MUSTER = [sys.executable, "-m", "muster.entry"]
+ROLES = ("coordinator", "learner", "collector")
+STALL_SECONDS = 120
+
+
+class Victim:
+    """A `muster run`, and what has been done to it."""
+
+    def __init__(self, folder: Path, seed: int, *arguments: object) -> None:
+        self.folder, self.random = folder, random.Random(seed)
+        self.kills: Counter[str] = Counter()
+        self.pauses = 0
+        self.process = psutil.Popen([*MUSTER, "run", "--dir", folder, *map(str, arguments)], stdout=subprocess.DEVNULL)
+
+    def wait_for(self, condition: Callable[[Status], bool]) -> Status | None:
+        """None once the run has ended."""
+        deadline = time.monotonic() + STALL_SECONDS
+        while self.process.poll() is None:
+            with suppress(MusterError):
+                status, client = find_status(str(self.folder))
+                if client and condition(status):
+                    return status
+            if time.monotonic() > deadline:
+                self.process.kill()
+                sys.exit(f"The run made no progress for {STALL_SECONDS} s.")
+            time.sleep(0.05)
+        return None
+
+    def pick(self, status: Status, role: str) -> psutil.Process | None:
+        pids = [status.pid] if role == "coordinator" else [w.pid for w in status.workers if w.role == role]
+        ours = [child for child in self.process.children(recursive=True) if child.pid in pids]
+        return self.random.choice(ours) if ours else None
+
+    def kill(self, status: Status, role: str) -> None:
+        with suppress(psutil.NoSuchProcess):
+            if process := self.pick(status, role):
+                process.kill()
+                self.kills[role] += 1
+
+    def pause(self, status: Status) -> None:
+        with suppress(psutil.NoSuchProcess):
+            if process := self.pick(status, self.random.choice(ROLES)):
+                process.suspend()
+                time.sleep(self.random.uniform(0.5, 3))  # the heartbeat limit is 2 s
+                process.resume()
+                self.pauses += 1
+
+
+def audit(scratch: Path, algorithm: str, kills: int, seed: int) -> bool:
+    os.environ.update(CHAOS_FOLDER=str(scratch), CHAOS_ALGORITHM=algorithm)
+    config, folder = Path(__file__).with_name("audited.py"), scratch / "run"
+    victim, version = Victim(folder, seed, config), 0
+    while status := victim.wait_for(lambda status, past=version: status.version > past):
+        if victim.kills.total() >= kills:
+            break
+        time.sleep(victim.random.uniform(0, 0.5))
+        if victim.random.random() < 0.2:
+            victim.pause(status)
+        victim.kill(status, ROLES[victim.kills.total() % len(ROLES)])
+        if victim.random.random() < 0.3 and victim.kills.total() < kills:  # another, while the first recovers
+            time.sleep(victim.random.uniform(0, 0.3))
+            victim.kill(status, ROLES[victim.kills.total() % len(ROLES)])
+        version = getattr(victim.wait_for(lambda status: True), "version", 0)
+    if status is None:
+        sys.exit(f"The run ended by itself, with status {victim.process.returncode}.")
+    stop(str(folder))
+    victim.process.wait()
+
+    budget = read_json(folder / "summary.json")["env_steps"] + 1024  # a budget's last step is learned from
+    subprocess.run(
+        [*MUSTER, "run", config, "--dir", folder, "--resume", f"--set=stop.env_steps={budget}"],
+        check=True,
+        stdout=subprocess.DEVNULL,
+    )
+    summary = read_json(folder / "summary.json")
+    (final,) = (folder / "checkpoints").glob(f"*-v{summary['version']}.safetensors")
+    seen = Counter(map(tuple, Format("checkpoint", 1).load(final.read_bytes(), final)["private"]["seen"].tolist()))
+    records = [np.fromfile(path, np.int32) for path in scratch.glob("accepted-*.bin")]
+    told = {tuple(name) for record in records for name in record[: len(record) // 3 * 3].reshape(-1, 3).tolist()}
+
+    lost = max(len(told - seen.keys()), summary["env_steps"] - len(seen))
+    duplicated = seen.total() - len(seen)
+    print(f"{algorithm}: {victim.kills.total()} kills {dict(victim.kills)} and {victim.pauses} pauses.")
+    print(f"The journal accepted {summary['env_steps']:,} steps, and collectors noted {len(told):,} of them.")
+    print(f"The learner saw {seen.total():,}: {lost} lost, {duplicated} duplicated.")
+    return lost == duplicated == 0 and 0 < len(told) <= seen.total() == summary["env_steps"]
+
+
+def solve(scratch: Path, every_seconds: float, seed: int) -> bool:
+    victim = Victim(scratch, seed, "cartpole_ppo", "--seed", seed, "--set=stop.eval_return=None")
+    victim.wait_for(lambda status: status.version > 0)
+    time.sleep(victim.random.uniform(1, 3))
+    while status := victim.wait_for(lambda status: len(status.workers) == 4):
+        victim.kill(status, ROLES[(seed + victim.kills.total()) % len(ROLES)])
+        with suppress(psutil.TimeoutExpired):
+            victim.process.wait(every_seconds)
+    scored = subprocess.run([*MUSTER, "eval", scratch, "--episodes=100", "--json"], check=True, capture_output=True)
+    score = json.loads(scored.stdout)["mean_return"]
+    print(f"Kills: {dict(victim.kills)}. The best policy scores {score:.1f} over 100 episodes.")
+    return victim.process.returncode == 0 and score >= 475
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("test", choices=["audit", "solve"])
+    parser.add_argument("--algorithm", choices=["ppo", "dqn"], default="ppo")
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--every-seconds", type=float, default=15)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="muster-chaos-") as scratch:
+        if options.test == "audit":
+            passed = audit(Path(scratch), options.algorithm, options.kills, options.seed)
+        else:
+            passed = solve(Path(scratch), options.every_seconds, options.seed)
+    sys.exit(0 if passed else 1)
+
+
+if __name__ == "__main__":
+    main()
