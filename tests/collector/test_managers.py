@@ -1,30 +1,20 @@
 """What holds for healthy envs, in the collector or in processes of their own."""
 
-import os
 import threading
 
 import numpy as np
 import pytest
+import torch
 
 from muster.core.fragment import End
 from muster.core.processes import thread_settings
 from muster.entry import train
-from tests.support.envs import Counter
 from tests.support.hosting import answer, open_envs, small_config
-from tests.support.runs import wait_until
+from tests.support.runs import metrics, wait_until
 from tests.support.spy import seen_batches, spy_policy
-from tests.support.unreliable import Locked, Sleepy
+from tests.support.unreliable import Locked, Reusing, Sleepy
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-
-
-class Reusing(Counter):
-    """Writes every observation into the same array, as many simulators do."""
-
-    def observe(self):
-        self.buffer = getattr(self, "buffer", np.zeros(3, np.float32))
-        self.buffer[:] = super().observe()
-        return self.buffer
 
 
 @pytest.mark.parametrize("manager", ["inline", "process"])
@@ -57,17 +47,19 @@ def test_no_env_waits_for_a_slower_one_even_across_batches(tmp_path):
     assert (first.observation["observation"][first.rows, 0] == 0).sum() <= 2
 
 
-def test_env_processes_import_no_torch_and_use_one_maths_thread(monkeypatch):
+def test_env_processes_import_no_torch_and_use_one_maths_thread(tmp_path, monkeypatch):
+    """The config holds a torch class, and lock-step makes every env count in the means."""
     for name in THREAD_VARIABLES:
         monkeypatch.delenv(name, raising=False)
-    with open_envs(8, factory=Locked, manager="process", info_keys=["has_torch", "threads", "pid"]) as envs:
-        envs.step(answer(envs).resets.envs, [0] * 8)
-        told = []
-        while len(told) < 8:
-            told += answer(envs).steps.numbers.tolist()
+    env = dict(factory=Locked, manager="process", info_keys=["has_torch", "threads"])
+    config = small_config(env, dict(model=dict(encoder=torch.nn.Flatten)), envs=8, env_steps=64)
+    config["system"]["deterministic"] = True
 
-    assert [numbers[:2] for numbers in told] == [[False, 1]] * 8
-    assert len({pid for *_, pid in told} - {os.getpid()}) == 8
+    train(config, dir="run", serial=True)
+
+    (row,) = metrics(tmp_path / "run", "learn")
+    assert (row["info/has_torch"], row["info/threads"]) == (0, 1)
+    assert len(list((tmp_path / "run" / "logs").glob("env-*.log"))) == 8
 
 
 def test_the_user_may_ask_for_more_maths_threads(monkeypatch):

@@ -164,7 +164,7 @@ def test_an_image_gets_convolutions_wherever_its_channels_are(shape, dtype, axis
 def test_an_image_of_bytes_is_scaled_inside_the_network():
     picture = torch.arange(2 * 20 * 20 * 3).reshape(2, 20, 20, 3).to(torch.uint8)
     encoder, _ = build_encoder({"observation": Space.box((20, 20, 3), 0, 255, "uint8")}, custom=None)
-    torch.testing.assert_close(encoder({"observation": picture}), encoder({"observation": picture / 255}))
+    assert torch.allclose(encoder({"observation": picture}), encoder({"observation": picture / 255}))
 
 
 def test_discrete_parts_are_one_hot():

@@ -1,4 +1,4 @@
-"""Envs that are slow, or that fail. Nothing here imports torch."""
+"""Envs that are slow, awkward, or that fail. Nothing here imports torch."""
 
 import json
 import os
@@ -84,6 +84,15 @@ class Sleepy(Counter):
         return super().step(action)
 
 
+class Reusing(Counter):
+    """Writes every observation into the same array, as many simulators do."""
+
+    def observe(self):
+        self.buffer = getattr(self, "buffer", np.zeros(3, np.float32))
+        self.buffer[:] = super().observe()
+        return self.buffer
+
+
 class Locked(Counter):
     """It cannot be pickled, and it tells what its process has loaded."""
 
@@ -95,4 +104,4 @@ class Locked(Counter):
         with self.lock:
             *result, _ = super().step(action)
         threads = int(os.environ.get("OMP_NUM_THREADS", 0))
-        return *result, {"has_torch": "torch" in sys.modules, "threads": threads, "pid": os.getpid()}
+        return *result, {"has_torch": "torch" in sys.modules, "threads": threads}
