@@ -1,5 +1,7 @@
 """DQN plays Pong from four bytes of its RAM, through an env class of the user's kind. Needs the atari extra."""
 
+from typing import Any
+
 import gymnasium
 import numpy as np
 from easydict import EasyDict
@@ -8,25 +10,25 @@ OPPONENT_Y, PADDLE_Y, BALL_X, BALL_Y = 21, 51, 49, 54
 UP, DOWN = 2, 3
 
 
-class PongPositions(gymnasium.Env):
+class PongPositions(gymnasium.Env[Any, Any]):
     observation_space = gymnasium.spaces.Box(0, 255, (4,))
     action_space = gymnasium.spaces.Discrete(2)
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.game = gymnasium.make("ale_py:ALE/Pong-v5", obs_type="ram")
 
-    def reset(self, *, seed=None, options=None):
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         ram, _ = self.game.reset(seed=seed)
         return self.positions(ram), {}
 
-    def step(self, action):
+    def step(self, action: int) -> Any:
         ram, reward, terminated, truncated, _ = self.game.step((UP, DOWN)[action])
         return self.positions(ram), reward, terminated, truncated, {}
 
-    def close(self):
+    def close(self) -> None:
         self.game.close()
 
-    def positions(self, ram):
+    def positions(self, ram: Any) -> Any:
         return ram[[OPPONENT_Y, PADDLE_Y, BALL_X, BALL_Y]].astype(np.float32)
 
 
