@@ -13,7 +13,8 @@ import numpy as np
 from muster.collector import wire
 from muster.collector.hosted import Crash, HostedEnv
 from muster.collector.manager import Reply
-from muster.core.processes import abandon, exit_with_parent, own_mark, redirect_output
+from muster.core.logs import redirect_output
+from muster.core.processes import abandon, exit_with_parent, own_mark
 
 
 def main(log: Path, parent_pid: int) -> None:

@@ -23,7 +23,8 @@ from muster.collector.hosted import Crash
 from muster.collector.manager import Reply
 from muster.collector.slot import Slot
 from muster.core.errors import ConfigError
-from muster.core.processes import Spawned, describe_exit, last_words
+from muster.core.logs import last_words
+from muster.core.processes import Spawned, describe_exit
 
 _START_SECONDS = 60.0
 """Starting may take this much longer than a step may."""

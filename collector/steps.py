@@ -62,7 +62,12 @@ class StepsRunner:
         self._ask_at, self._ask_delay = 0.0, 0.01
 
     def drop_tasks(self) -> None:
+        """An error may have struck between an env's answer and its next action. Such an env starts afresh."""
         self._jobs.clear()
+        for env in set(self._envs.idle) - set(self._idle.tolist()):
+            self._sender[env] = 0
+            self._envs.step_count[env] += 1  # a gap, so that no learner joins its steps across the reset
+            self._envs.reset(env)
 
     def work(self) -> list[Result]:
         desk, newest = self._desk, self._jobs[-1]

@@ -29,9 +29,11 @@ def share(batch: OpenBatch, hand: Hand, leases: Collection[Lease], collectors: C
     """How much of the batch to give this collector now. `leases` are those on the batch."""
     assert hand.rank is not None
     unassigned, system = batch.missing - sum(lease.left for lease in leases), plan.settings.system
-    if system.deterministic:
-        return 0 if hand.leases else min(unassigned, _equal_share(batch, hand.rank, system.collectors))
-    return _share_by_speed(batch, unassigned, hand, collectors) if unassigned else 0
+    if not system.deterministic:
+        return _share_by_speed(batch, unassigned, hand, collectors) if unassigned else 0
+    if plan.pacing.episodes:
+        return len(open_episodes(batch, hand, leases, plan))
+    return 0 if hand.leases else min(unassigned, _equal_share(batch, hand.rank, system.collectors))
 
 
 def open_episodes(batch: OpenBatch, hand: Hand, leases: Collection[Lease], plan: Plan) -> list[int]:

@@ -17,6 +17,7 @@ from muster.core.pacing import Counters
 from muster.core.seeding import derive_seed, evaluation_seeds
 
 MAX_ERRORS = 3
+MAX_EVALUATORS_LOST = 5
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,14 @@ class Commander:
         self._is_timing = False
         self._interrupted_at: float | None = None
         self._errors: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
+        self._evaluators_lost = 0
         self._serials = itertools.count(1)
 
         ledger.restarts += bool(ledger.incarnations and not ledger.ended)
         ledger.incarnations += 1
         ledger.ended, ledger.failure, ledger.signal = False, None, None
+        if plan.eval_every_steps is None:
+            ledger.evaluations_due = []
         if ledger.stop_reason not in ending.conditions_met(ledger, plan):
             ledger.stop_reason = None
         self._settle()
@@ -74,8 +78,14 @@ class Commander:
     def add(self, worker: str, hand: Hand) -> None:
         self.hands.setdefault(worker, hand)
 
-    def remove(self, worker: str) -> None:
+    def remove(self, worker: str, *, is_lost: bool = False) -> None:
+        """Training goes on without evaluations, so one that kills whoever plays it would go unnoticed."""
         if (hand := self.hands.pop(worker, None)) is not None:
+            if is_lost and any(lease.task.kind == "evaluation" for lease in hand.leases.values()):
+                self._evaluators_lost += 1
+                if self._evaluators_lost >= MAX_EVALUATORS_LOST:
+                    cause = f"{hand.name} died in an evaluation, as did the {MAX_EVALUATORS_LOST - 1} before it."
+                    self.fail(Failure(cause=f"{cause} Its log has the cause."))
             self.leases.end_others(hand, kept=())
             self._settle()
 
@@ -119,6 +129,7 @@ class Commander:
                 accepted = self._saved(result.checkpoint)
             case EpisodesTask(kind="evaluation") as task, messages.Played() if result.done:
                 evaluations.record(self.ledger, Score(version=task.version, mean_return=fmean(result.returns)))
+                self._evaluators_lost = 0
                 accepted = Accepted(row=rows.eval_row(self.ledger, task, result))
             case _:
                 return None
@@ -204,7 +215,8 @@ class Commander:
 
     def _learner_task(self, hand: Hand) -> Task | None:
         ledger = self.ledger
-        if self.leases.of_kind("learn", "save"):
+        is_standby = hand is not next(other for other in self.hands.values() if other.role == "learner")
+        if is_standby or self.leases.of_kind("learn", "save"):  # taking turns, each would redo the other's work
             return None
         newest = ledger.checkpoints[0].files[0] if ledger.checkpoints else None
         if ending.may_learn(ledger, self.plan):

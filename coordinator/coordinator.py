@@ -296,7 +296,7 @@ class Coordinator:
 
     def _drop(self, member: Member, loss: str | None) -> None:
         del self._roster.members[member.id]
-        self._commander.remove(member.id)
+        self._commander.remove(member.id, is_lost=loss is not None)
         self._wake(member.id)
         if loss is not None and not self.ledger.ended:
             self.ledger.restarts += 1

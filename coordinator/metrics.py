@@ -9,7 +9,7 @@ from tensorboardX.proto.summary_pb2 import Summary
 
 from muster.commander.rows import Row
 from muster.core.folder import RunFolder
-from muster.core.processes import tail
+from muster.core.logs import tail
 
 
 class Metrics:

@@ -23,8 +23,8 @@ def task_of(name: str) -> str:
 
 
 def is_durable(name: str) -> bool:
-    """Whether the file has to be on the disk before it is announced. Others can be made again, or done without."""
-    return name.startswith("checkpoints/")
+    """Whether the file has to be on the disk before it is announced. A run can do without a fragment."""
+    return not name.startswith("fragments/")
 
 
 class Exchange:

@@ -131,10 +131,10 @@ class Worker:
             if isinstance(error, Fatal | ConfigError | Unreachable):
                 self.leave(_failure(error, fatal=not isinstance(error, Unreachable)))
                 raise error from None
-            failed, cause = self.holding, explain(error)
-            log.info("Task %s failed: %s", ", ".join(failed), cause)
+            failed = Failed(task=self.holding[-1], error=explain(error))  # one error, however many tasks it ends
+            log.info("Task %s failed: %s", failed.task, failed.error)
             self._drop_tasks()
-            return [Failed(task=task, error=cause) for task in failed]
+            return [failed]
 
     def _enter(self) -> None:
         options, previous = self.options, self.welcome
@@ -153,6 +153,10 @@ class Worker:
         self.welcome, self._id, self.desk.wrap_up = welcome, welcome.worker, self._leaving
         self._follow(welcome.phase)
         if self.phase == "ended":
+            return
+        if previous and welcome.seat and previous.seat == welcome.seat and previous.config != welcome.config:
+            self.leave()  # its envs have to be rebuilt, and in the old seat they would replay their seeds
+            self.welcome, self._id = welcome.model_copy(update={"seat": None}), None
             return
         log.info("Joined run %s as %s.", welcome.run, options.name)
         try:

@@ -6,6 +6,7 @@ import pickle
 import queue
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from muster.entry.greeting import greeting, join_advice
 from muster.entry.request import Request
 
 _REFRESH_SECONDS = 0.5
+_SILENCE_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -113,11 +115,16 @@ def _watch(client: Client, answers: "queue.SimpleQueue[dict[str, Any]]", display
             raise KeyboardInterrupt
         signals.append(number)
 
+    heard_at = time.monotonic()
     with on_stop_signals(on_signal):
         while True:
             with suppress(queue.Empty):
                 return answers.get(timeout=_REFRESH_SECONDS)
-            with suppress(MusterError):  # the coordinator is being brought back, or has just ended
+            try:
                 if signals:
                     client.stop(Stop(signal=signals[0]))
                 display.show(client.status())
+                heard_at = time.monotonic()
+            except MusterError:  # briefly, while the coordinator is brought back or has just ended
+                if (silence := time.monotonic() - heard_at) >= _SILENCE_SECONDS:
+                    display.say(f"Waiting for the coordinator, silent for {silence:.0f} s. Ctrl-C twice kills the run.")

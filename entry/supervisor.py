@@ -12,7 +12,7 @@ import os
 import pickle
 import socket
 import sys
-from contextlib import suppress
+import traceback
 from typing import IO, Any
 
 import gymnasium
@@ -25,8 +25,9 @@ from muster.core.config import ConfigSource
 from muster.core.daemon import Contact
 from muster.core.errors import MusterError, error_for
 from muster.core.folder import RunFolder
+from muster.core.logs import last_words, redirect_output
 from muster.core.messages import Failure, Stop
-from muster.core.processes import abandon, describe_exit, is_alive, last_words, redirect_output
+from muster.core.processes import abandon, describe_exit, is_alive, own_mark
 from muster.core.server import listen, url_of
 from muster.core.status import Status
 from muster.core.worker import WorkerOptions
@@ -69,7 +70,7 @@ class Supervisor:
             self._workers.append(Child(options.name, _work, order, listener, options))
 
         while is_alive(order.parent_pid):
-            for child in wait_for_any([coordinator, *self._workers], _WATCH_SECONDS):
+            for child in wait_for_any([coordinator, *self._workers], _WATCH_SECONDS)[:1]:
                 farewell = child.farewell()
                 if child is not coordinator:
                     self._after_worker(child, farewell, url_of(listener))
@@ -77,7 +78,7 @@ class Supervisor:
                     self._restart(coordinator, dataclasses.replace(order, resume=True), listener, None)
                 else:
                     return farewell
-        abandon(1)
+        abandon(1, own_mark())
 
     def _after_worker(self, worker: Child, farewell: Farewell | None, url: str) -> None:
         try:
@@ -90,8 +91,11 @@ class Supervisor:
         except MusterError as error:
             self._workers.remove(worker)
             failure = Failure.model_validate({"cause": str(error), "exit_status": error.exit_status})
-            with suppress(Unreachable):  # it has ended already, for this same cause
+            try:
                 Client(url, self._folder.path).stop(Stop(failure=failure))
+            except Unreachable:
+                if not self._folder.summary.exists():  # or else it has just ended, for this same cause
+                    raise error from None
 
     def _restart(self, child: Child, *arguments: Any) -> None:
         if not child.may_restart(progress=self._folder.metrics.stat().st_size):
@@ -146,9 +150,15 @@ def _log_to(folder: RunFolder, name: str) -> None:
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the config may print, and each role loads it again
-    if data := sys.stdin.buffer.read():
-        Supervisor(pickle.loads(data), answers).run()
-    abandon(0)
+    try:
+        if data := sys.stdin.buffer.read():
+            Supervisor(pickle.loads(data), answers).run()
+    except BrokenPipeError:  # the parent has gone
+        pass
+    except Exception:
+        traceback.print_exc()
+    finally:  # an ordinary exit would wait for the roles, and they for this process
+        abandon(0, own_mark())
 
 
 if __name__ == "__main__":

@@ -16,13 +16,13 @@ from muster.core.messages import Command, Lesson
 from muster.core.outcomes import Outcomes
 from muster.core.seeding import derive_seed
 from muster.core.spaces import Spaces
+from muster.learner import private_state
 from muster.policy.batch import Batch
 from muster.policy.contract import LearnMode
 from muster.policy.experiment import Experiment
 from muster.policy.optimizer import Optimizer
 from muster.policy.settings import PolicySettings
 from muster.policy.snapshot import Snapshot
-from muster.policy.tensors import to_arrays, to_tensors
 
 
 class Trainer:
@@ -82,39 +82,13 @@ class Trainer:
 
     def dump(self) -> dict[str, Any]:
         """The learner's whole state. It needs no RNG state, since each lesson has its seed."""
-        private = {
-            name: value.state_dict() if hasattr(value, "state_dict") else value
-            for name, value in self._private_state().items()
-        }
-        shared = self._mode.state.dump()
-        return {
-            "version": self.version,
-            "env_steps": self._env_steps,
-            "shared": shared,
-            "private": to_arrays(private),
-        }
+        counters = {"version": self.version, "env_steps": self._env_steps}
+        return counters | {"shared": self._mode.state.dump()} | private_state.dump(self._mode)
 
     def load(self, tree: dict[str, Any]) -> None:
         self.version, self._env_steps = tree["version"], tree["env_steps"]
         self._mode.state.load(tree["shared"])
-        for name, stored in tree["private"].items():
-            current = getattr(self._mode, name, None)
-            if hasattr(current, "load_state_dict"):
-                current.load_state_dict(to_tensors(stored))  # type: ignore[union-attr]
-            elif isinstance(current, torch.Tensor):
-                current.data = to_tensors(stored).to(current.device)
-            elif isinstance(stored, np.ndarray) and not isinstance(current, np.ndarray):
-                setattr(self._mode, name, to_tensors(stored).to(self._mode.state.device))
-            else:
-                setattr(self._mode, name, stored)
-
-    def _private_state(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in vars(self._mode).items()
-            if (hasattr(value, "state_dict") and not self._mode.state.holds(value))
-            or isinstance(value, int | float | torch.Tensor | np.ndarray)
-        }
+        private_state.load(self._mode, tree)
 
     def _start_from(self, path: Path) -> None:
         try:

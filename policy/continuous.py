@@ -13,7 +13,7 @@ from muster.core.section import Count, Positive
 from muster.core.spaces import Spaces
 from muster.policy.encoders import build_encoder
 from muster.policy.networks import Dense
-from muster.policy.replay import ReplayLearn
+from muster.policy.rounds import ReplayLearn
 from muster.policy.settings import Activation, FeedForward, Width
 from muster.policy.tensors import Inputs
 

@@ -21,7 +21,8 @@ from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
 from muster.policy.maths import best_legal, double_q_value, expand_value, mean_metrics, squash_value
 from muster.policy.networks import Dense, Torso
 from muster.policy.optimizer import Optimizer
-from muster.policy.replay import Replay, ReplayCollect, ReplayLearn, ReplaySettings, replay_command, replay_pacing
+from muster.policy.replay import Replay
+from muster.policy.rounds import ReplayCollect, ReplayLearn, ReplaySettings, replay_command, replay_pacing
 from muster.policy.settings import Activation, Model
 from muster.policy.state import SharedState
 from muster.policy.target import Target

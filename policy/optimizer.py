@@ -40,6 +40,8 @@ class Optimizer:
 
     def step(self, loss: Tensor, *learning_rates: float) -> None:
         """Descend on the loss, at one rate per group, or one for all."""
+        if len(learning_rates) not in (1, len(self._groups)):
+            raise ValueError(f"Expected 1 or {len(self._groups)} learning rates, got {len(learning_rates)}.")
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         torch.cat([gradient.reshape(-1) for gradient in gradients], out=self._gradient)
         norm = torch.linalg.vector_norm(self._gradient)

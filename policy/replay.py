@@ -1,24 +1,19 @@
 """Experience replay: uniform or prioritized, as n-step transitions or as sequences for a recurrent network."""
 
-import math
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from pydantic import Field, model_validator
 from torch import Tensor
 
 from muster.core.archive import Array
 from muster.core.errors import ConfigError
 from muster.core.messages import Command
-from muster.core.pacing import Counters, Pacing
-from muster.core.schedule import Schedule
-from muster.core.section import Count, Fraction, NonNegative, Positive, Section
 from muster.core.spaces import MASK, Spaces
 from muster.policy.batch import Batch
 from muster.policy.maths import n_step_sums
 from muster.policy.ring import NONE, Ring
-from muster.policy.settings import PolicySettings, scheduled_rates
+from muster.policy.rounds import ReplaySettings
 from muster.policy.state import SharedState
 from muster.policy.sum_tree import SumTree
 from muster.policy.tensors import Inputs
@@ -26,65 +21,6 @@ from muster.policy.tensors import Inputs
 _PRIORITY_FLOOR = 1e-6
 _MAX_ERROR_SHARE = 0.9
 """A sequence's priority is this much its largest error, and the rest its mean error (Kapturowski et al. 2019)."""
-
-
-class BufferSettings(Section):
-    size: Annotated[int, Field(ge=1, le=10**9)] = 100_000
-    """Observations kept. An episode has one more of them than it has steps."""
-    prioritized: bool = False
-    """Draw steps by their last error (Schaul et al. 2016)."""
-    priority_exponent: NonNegative = 0.6
-    """If prioritized: 0 is uniform, and 1 is in proportion to the error."""
-    importance_exponent: Schedule = Schedule.constant(0.4)
-    """If prioritized: how much of the bias the loss corrects, from 0 to 1."""
-
-
-class ReplayCollect(Section):
-    steps: Count = 128
-    """Env steps in a round, over all collectors. Collectors get new weights once a round."""
-    warmup_steps: Annotated[int, Field(ge=0)] = 1000
-    """Env steps taken at random before the first update."""
-
-
-class ReplayLearn(Section):
-    batch_size: Count = 64
-    """Steps in a minibatch."""
-    updates_per_step: Positive = 0.25
-    """Gradient steps per env step after the warm-up, whatever the collectors' speed."""
-    learning_rate: Schedule = Schedule.constant(1e-3)
-    max_grad_norm: Positive | None = 10.0
-    n_step: Annotated[int, Field(ge=1, le=1000)] = 1
-    """Rewards summed before a target bootstraps."""
-    replay: BufferSettings = BufferSettings()
-
-
-class ReplaySettings(PolicySettings):
-    gamma: Fraction = 0.99
-    collect: ReplayCollect = ReplayCollect()
-    learn: ReplayLearn = ReplayLearn()
-
-    @model_validator(mode="after")
-    def _check_size(self) -> "ReplaySettings":
-        if self.learn.replay.size < 4 * self.collect.steps:
-            raise ValueError(f"learn.replay.size must be at least 4 rounds of collect.steps: {4 * self.collect.steps}.")
-        return self
-
-
-def replay_pacing(settings: ReplaySettings) -> Pacing:
-    """Collectors may be one round ahead of the learner, and no more. That is what holds the replay ratio."""
-    return Pacing(steps=settings.collect.steps, max_lag=1, is_replayed=True)
-
-
-def replay_command(settings: ReplaySettings, counters: Counters) -> Command:
-    """Command mode: the schedules, whether this round is warm-up, and the updates that it earns."""
-
-    def earned(env_steps: int) -> int:
-        return math.floor(settings.learn.updates_per_step * max(0, env_steps - settings.collect.warmup_steps) + 1e-9)
-
-    return scheduled_rates(settings, counters) | {
-        "is_warmup": float(counters.env_steps < settings.collect.warmup_steps),
-        "round_updates": earned(counters.env_steps + counters.steps) - earned(counters.env_steps),
-    }
 
 
 class Sample(NamedTuple):

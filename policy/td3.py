@@ -14,7 +14,8 @@ from muster.policy.continuous import ActorNetwork, ContinuousLearn, Critics, Mod
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
 from muster.policy.maths import mean_metrics
 from muster.policy.optimizer import Optimizer
-from muster.policy.replay import Replay, ReplayCollect, ReplaySettings, replay_command, replay_pacing
+from muster.policy.replay import Replay
+from muster.policy.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
 from muster.policy.state import SharedState
 from muster.policy.target import Target
 from muster.policy.tensors import Inputs, Tensors

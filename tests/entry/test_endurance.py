@@ -11,7 +11,7 @@ import gymnasium
 import psutil
 import pytest
 
-from muster.core.processes import MAX_LOG_BYTES
+from muster.core.logs import MAX_LOG_BYTES
 from muster.entry import train
 from muster.policy.snapshot import Snapshot
 from tests.support.envs import Bandit

@@ -79,6 +79,17 @@ def test_no_process_outlives_a_killed_launcher(muster, tmp_path):
     wait_until(lambda: not any(map(is_running, family)))
 
 
+@posix_only
+def test_nor_does_any_outlive_one_that_is_killed_as_the_run_starts(muster, tmp_path):
+    command = muster("run", "cartpole_ppo", *ENDLESS)
+    (supervisor,) = wait_until(command.family)
+    supervisor.suspend()
+    wait_until(lambda: list(tmp_path.glob("runs/*")) and command.process.num_threads() > 1)  # it gives its order
+    command.process.kill()
+    supervisor.resume()
+    wait_until(lambda: not is_running(supervisor))
+
+
 FAILING = """
 import dataclasses, os
 from muster.policy import ppo
