@@ -38,6 +38,10 @@ def _small(config: Json) -> Json:
         "env.max_episode_steps": min(_BATCH_STEPS // 2, config["env"]["max_episode_steps"] or _BATCH_STEPS),
         "policy.eval": {"episodes": 1},
     }
-    if "steps" in config["policy"].get("collect", {}):
-        changes["policy.collect.steps"] = _BATCH_STEPS
+    collect, learn = (config["policy"].get(section, {}) for section in ("collect", "learn"))
+    for key, most in {"steps": _BATCH_STEPS, "warmup_steps": 0, "population": 2}.items():
+        if key in collect:
+            changes[f"policy.collect.{key}"] = min(collect[key], most)
+    if "updates_per_step" in learn:
+        changes["policy.learn.updates_per_step"] = 1 / _BATCH_STEPS
     return changes

@@ -7,7 +7,9 @@ import sys
 
 import pytest
 
+from benchmarks import learning
 from muster.core.config import ConfigSource
+from muster.core.folder import read_json
 from muster.policy.experiment import Experiment
 from tests.support.runs import ROOT
 
@@ -21,6 +23,10 @@ def save_example(page, path):
 
 def test_the_settings_page_is_current():
     assert runpy.run_path(DOCS / "generate_settings.py")["page"]() == (DOCS / "settings.md").read_text("utf-8")
+
+
+def test_the_learning_table_shows_the_recorded_scores():
+    assert learning.table(read_json(learning.RESULTS)) in (DOCS / "benchmarks.md").read_text("utf-8")
 
 
 def test_the_example_config_is_valid(tmp_path):
@@ -40,5 +46,5 @@ def test_the_example_algorithm_conforms_from_outside_the_package(tmp_path):
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))):
         assert (page.parent / target).exists(), target

@@ -1,4 +1,4 @@
-# The macOS and Windows jobs have not been run yet.
+# This workflow has never been run. Muster has been tested on Linux alone.
 name: test
 
 on:
@@ -26,8 +26,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      # The pinned set is for 3.11. On 3.10, pip chooses within the ranges of setup.cfg.
-      - run: python -m pip install --editable ".[dev,atari]" ${{ matrix.python == '3.11' && '--constraint constraints.txt' || '' }}
+      - run: python -m pip install --editable ".[dev,atari]" --constraint constraints.txt
       - run: python -m pytest -n 2
 
   lint:

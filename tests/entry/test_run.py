@@ -9,7 +9,8 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from muster.core.config import BUNDLED
+from muster.core.config import BUNDLED, ConfigSource
+from muster.entry.check import check
 from tests.support.runs import is_running, metrics, summary, wait_for_status, wait_until
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
@@ -121,6 +122,11 @@ def test_a_failing_worker_ends_every_process_and_its_cause_is_shown(muster, tmp_
     assert all(part in output for part in cause), output
     assert summary(tmp_path / "run")["stop_reason"] == "failed"
     assert not any(map(is_running, command.family()))
+
+
+def test_check_makes_updates_however_long_the_warm_up_is(capsys):
+    assert check(ConfigSource.of("cartpole_dqn")) == 0
+    assert "2 updates" in capsys.readouterr().out
 
 
 def test_check_tries_the_config_and_prints_it_resolved(muster, tmp_path):
