@@ -21,22 +21,21 @@ from muster.entry import train
 def time_muster(workload: Workload, seed: int) -> float:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         summary = train(workload.muster_config(seed), dir=folder)
-    learned_batches = workload.batches - workload.normalize  # the first batch only fits the statistics
-    assert summary["updates"] == learned_batches * workload.updates_per_batch, summary
+    assert summary["updates"] == workload.batches * workload.updates_per_batch, summary
     return summary["steps_per_second"]
 
 
 def time_peer(workload: Workload, seed: int) -> float:
     import torch
     from stable_baselines3 import PPO
-    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecNormalize
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
     torch.set_num_threads(1)  # its best, on two cores
     in_processes = workload.env.get("manager") == "process"
     envs = SubprocVecEnv([workload.make_env] * ENVS) if in_processes else DummyVecEnv([workload.make_env] * ENVS)
     model = PPO(
         "MlpPolicy",
-        VecNormalize(envs, norm_reward=False) if workload.normalize else envs,
+        envs,
         n_steps=BATCH_STEPS // ENVS,
         batch_size=MINIBATCH_STEPS,
         n_epochs=workload.epochs,

@@ -39,7 +39,6 @@ class Workload:
     batches: int
     peer_batches: int
     epochs: int = 4
-    normalize: bool = False
     ideal: float | None = None
     """Steps per second if nothing but the env's sleep took any time."""
     system: dict[str, int] = field(default_factory=lambda: dict(collectors=1, envs_per_collector=ENVS))
@@ -54,7 +53,6 @@ class Workload:
             env=self.env,
             policy=dict(
                 type="ppo",
-                preprocess=[dict(type="normalize")] if self.normalize else [],
                 model=dict(hidden=[64, 64], activation="tanh"),
                 collect=dict(steps=BATCH_STEPS),
                 learn=dict(epochs=self.epochs, batch_size=MINIBATCH_STEPS),
@@ -70,7 +68,6 @@ class Workload:
 
 WORKLOADS = {
     "ppo-cartpole": Workload(dict(id="CartPole-v1"), batches=100, peer_batches=30),
-    "ppo-cheetah": Workload(dict(id="HalfCheetah-v5"), batches=50, peer_batches=15, epochs=10, normalize=True),
     "ppo-uneven": Workload(
         dict(factory=Uneven, manager="process"),
         batches=10,
