@@ -8,6 +8,9 @@ from muster.core.messages import EpisodesTask, Learned, Lesson, Played
 
 Row = dict[str, Any]
 
+_RESERVED = ("kind", "env_steps", "seconds", "version", "updates", "episodes", "lag")
+"""A policy's own metric of such a name would bend the axes that all others are drawn on."""
+
 
 def learn_row(ledger: Ledger, batch: OpenBatch, lesson: Lesson, result: Learned) -> Row:
     return {
@@ -16,8 +19,7 @@ def learn_row(ledger: Ledger, batch: OpenBatch, lesson: Lesson, result: Learned)
         "episodes": ledger.episodes,
         "lag": batch.number - 1 - batch.version,
         **{name: total / count for name, (total, count) in batch.tallies.items() if count},
-        **result.metrics,
-        **lesson.command,
+        **{name: value for name, value in (result.metrics | lesson.command).items() if name not in _RESERVED},
         **{f"seconds/collector/{phase}": seconds for phase, seconds in batch.seconds.items()},
         **{f"seconds/learner/{phase}": seconds for phase, seconds in result.seconds.items()},
     }

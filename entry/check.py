@@ -10,6 +10,7 @@ from muster.core.errors import error_for
 from muster.entry.display import Display
 from muster.entry.launch import launch
 from muster.entry.request import Request
+from muster.policy.experiment import Experiment
 
 _BATCH_STEPS = 32
 
@@ -17,7 +18,7 @@ _BATCH_STEPS = 32
 def check(source: ConfigSource) -> int:
     """Prints the resolved config, and returns the exit status."""
     with Display(quiet=True) as display, tempfile.TemporaryDirectory(prefix="muster-check-") as scratch:
-        config = Request(source).experiment(display).json
+        config = Experiment.parse(source.load().config).json
         summary = launch(Request(source.changed(_small(config)), Path(scratch)), display)
         if summary.error is not None:
             raise error_for(summary.exit_status, summary.error)

@@ -22,6 +22,8 @@ _TIDY_SECONDS = 0.25
 
 
 def run_serial(request: Request, display: Display) -> Summary:
+    if request.port or request.host != Request.host:
+        raise ConfigError("A --serial run listens nowhere, so it takes no --host or --port.")
     experiment = request.experiment(display)
     if not experiment.settings.system.collectors:
         raise ConfigError("system.collectors is 0, and no collector can join a --serial run.")

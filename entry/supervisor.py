@@ -70,6 +70,7 @@ class Supervisor:
             self._workers.append(Child(options.name, _work, order, listener, options))
 
         while is_alive(order.parent_pid):
+            # One at a time, the coordinator first: once it has ended, no worker's exit needs an answer.
             for child in wait_for_any([coordinator, *self._workers], _WATCH_SECONDS)[:1]:
                 farewell = child.farewell()
                 if child is not coordinator:

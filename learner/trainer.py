@@ -105,14 +105,10 @@ class Trainer:
     def _shape(self, fragment: Fragment) -> Fragment:
         low, high = self._settings.reward_clip
         reward = fragment.reward * np.float32(self._settings.reward_scale)
-        end = (
-            np.where(fragment.end == End.CUT, End.CUT, End.TRUNCATED)
-            if self._settings.ignore_termination
-            else fragment.end
-        )
-        return dataclasses.replace(
-            fragment, reward=reward if low is high is None else np.clip(reward, low, high), end=end
-        )
+        if low is not None or high is not None:
+            reward = np.clip(reward, low, high)
+        is_ignored = self._settings.ignore_termination & (fragment.end == End.TERMINATED)
+        return dataclasses.replace(fragment, reward=reward, end=np.where(is_ignored, End.TRUNCATED, fragment.end))
 
 
 def choose_device(name: str) -> torch.device:
