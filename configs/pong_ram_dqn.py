@@ -44,6 +44,6 @@ config = EasyDict(
         learn=dict(updates_per_step=0.125, batch_size=128, learning_rate=5e-4, n_step=5, replay=dict(size=300_000)),
         eval=dict(episodes=4, every_steps=100_000),
     ),
-    stop=dict(eval_return=-3, env_steps=2_000_000),
+    stop=dict(eval_return=-8, env_steps=2_000_000),
     system=dict(collectors=1, envs_per_collector=4),
 )
