@@ -1,0 +1,50 @@
+"""Commands that start a run."""
+
+from typing import Annotated
+
+from typer import Option, Typer
+
+from muster.entry.commands.options import Changes, Config, Dir, Host, Port, Resume, Seed, exit_with, source_of
+
+app = Typer()
+
+
+@app.command()
+def run(
+    config: Config,
+    seed: Seed = None,
+    dir: Dir = None,
+    changes: Changes = None,
+    resume: Resume = False,
+    host: Host = "127.0.0.1",
+    port: Port = 0,
+    serial: Annotated[bool, Option("--serial", help="Run every role in this one process, for a debugger.")] = False,
+) -> None:
+    """Train with a whole cluster on this machine."""
+    from muster.entry.display import Display
+    from muster.entry.launch import launch
+    from muster.entry.request import Request
+
+    with Display() as display:
+        summary = launch(Request(source_of(config, changes, seed), dir, resume, host, port), display, serial=serial)
+    exit_with(summary)
+
+
+@app.command()
+def coordinator(
+    config: Config,
+    seed: Seed = None,
+    dir: Dir = None,
+    changes: Changes = None,
+    resume: Resume = False,
+    host: Host = "127.0.0.1",
+    port: Port = 7470,
+) -> None:
+    """Run the coordinator alone. Workers join it."""
+    from muster.entry.display import Display
+    from muster.entry.request import Request
+    from muster.entry.roles import run_coordinator
+
+    with Display() as display:
+        summary = run_coordinator(Request(source_of(config, changes, seed), dir, resume, host, port), display)
+    exit_with(summary)

@@ -1,0 +1,68 @@
+"""Commands that add workers to a run."""
+
+import secrets
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, Typer
+
+from muster.entry.commands.options import Code, code_of
+
+app = Typer()
+
+Url = Annotated[str, Option("--coordinator", metavar="URL", help="The coordinator's URL.")]
+SeenDir = Annotated[Path | None, Option(help="Where this machine sees the run folder, if at another path.")]
+Stay = Annotated[bool, Option("--stay", help="When a run ends, wait for the next one.")]
+Wait = Annotated[float, Option(min=0, help="Exit once the coordinator is out of reach for this long.")]
+Essential = Annotated[bool, Option("--essential", help="Fail the run if this worker cannot be set up.")]
+StatusPort = Annotated[int, Option(min=0, max=65535, help="The loopback port for /healthz and /status.")]
+
+
+@app.command()
+def learner(
+    url: Url,
+    dir: SeenDir = None,
+    config: Code = None,
+    device: Annotated[str | None, Option(help="Replaces system.learner_device.")] = None,
+    stay: Stay = False,
+    wait_seconds: Wait = 300,
+    status_port: StatusPort = 0,
+    essential: Essential = False,
+) -> None:
+    """Run a learner."""
+    from muster.core.daemon import Contact
+    from muster.core.worker import WorkerOptions
+    from muster.entry.roles import run_worker
+
+    options = WorkerOptions("learner", _name("learner"), dir and dir.resolve(), code_of(config), essential=essential)
+    sys.exit(run_worker(Contact(url, wait_seconds, stay, status_port), options, device))
+
+
+@app.command()
+def collector(
+    url: Url,
+    dir: SeenDir = None,
+    config: Code = None,
+    envs: Annotated[int | None, Option(min=1, max=65536, help="Envs in each process, if not the config's.")] = None,
+    processes: Annotated[int, Option(min=1, max=4096, help="Collector processes to start.")] = 1,
+    eval_only: Annotated[bool, Option("--eval-only", help="Take evaluations, and nothing else.")] = False,
+    stay: Stay = False,
+    wait_seconds: Wait = 300,
+    status_port: StatusPort = 0,
+    essential: Essential = False,
+) -> None:
+    """Run collectors."""
+    from muster.core.daemon import Contact
+    from muster.core.worker import WorkerOptions
+    from muster.entry.collectors import run_collectors
+    from muster.entry.roles import run_worker
+
+    name = _name("evaluator" if eval_only else "collector")
+    options = WorkerOptions("collector", name, dir and dir.resolve(), code_of(config), envs, eval_only, essential)
+    contact = Contact(url, wait_seconds, stay, status_port)
+    sys.exit(run_worker(contact, options) if processes == 1 else run_collectors(contact, options, processes))
+
+
+def _name(role: str) -> str:
+    return f"{role}-{secrets.token_hex(3)}"

@@ -1,0 +1,1 @@
+"""Launchers that have a scheduler place and restart the roles."""
