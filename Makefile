@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PACKAGES := collector commander configs coordinator core entry learner policy
 
-.PHONY: run test test-docker lint bench
+.PHONY: run test test-docker test-slurm test-ray lint bench
 
 run: $(VENV)/installed
 	$(BIN)/muster run cartpole_ppo
@@ -16,6 +16,12 @@ test: $(VENV)/installed-dev
 
 test-docker: $(VENV)/installed-dev
 	$(BIN)/pytest -m docker
+
+test-slurm: $(VENV)/installed-dev
+	$(BIN)/pytest -m slurm
+
+test-ray: $(VENV)/installed-dev $(VENV)/installed-ray
+	$(BIN)/pytest -m ray
 
 # Each folder X installs as muster.X. The link shows mypy and editors the same.
 lint: $(VENV)/installed-dev
