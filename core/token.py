@@ -1,5 +1,6 @@
 """Finds or makes the secret that every request carries."""
 
+import hmac
 import os
 import re
 import secrets
@@ -52,3 +53,8 @@ def ensure_token(folder: Path) -> str:
     except OSError as error:
         raise ConfigError(f"Cannot write the token file {path}: {error.strerror}.") from None
     return token
+
+
+def viewing_key(token: str) -> str:
+    """Opens the dashboard and nothing else, so it may be printed. The token cannot be read back from it."""
+    return hmac.new(token.encode(), b"muster dashboard", "sha256").hexdigest()[:32]

@@ -3,12 +3,13 @@
 import shlex
 from urllib.parse import urlsplit
 
+from muster.coordinator import dashboard
 from muster.core.client import is_loopback
 from muster.core.code import Json, restore_code
 from muster.core.config import BUNDLED
 from muster.core.errors import ConfigError
 from muster.core.folder import RunFolder
-from muster.core.token import token_file
+from muster.core.token import ensure_token, token_file, viewing_key
 from muster.entry.request import Request
 
 
@@ -16,6 +17,11 @@ def greeting(config: Json, folder: RunFolder) -> str:
     conditions = [f"{key} {limit:,.10g}" for key, limit in config["stop"].items() if limit is not None]
     until = " or ".join(conditions) or "it is stopped: the config has no stop condition. Use Ctrl-C or `muster stop`"
     return f"Training {config['name']} in {folder.path}, until {until}."
+
+
+def dashboard_advice(url: str, folder: RunFolder) -> str:
+    """Call it once the coordinator has opened the folder, which may not have its token yet."""
+    return f"Watch it at {dashboard.link(url, viewing_key(ensure_token(folder.path)))}"
 
 
 def join_advice(request: Request, config: Json, folder: RunFolder, url: str) -> str:
