@@ -3,6 +3,7 @@
 from muster.commander import ending
 from muster.commander.commander import Commander
 from muster.commander.leases import COLLECTING, Lease
+from muster.coordinator.bottleneck import find_bottleneck
 from muster.coordinator.roster import Member, Roster
 from muster.core.folder import RunFolder
 from muster.core.status import Summary, WorkerStatus
@@ -34,6 +35,7 @@ def summarize(commander: Commander, folder: RunFolder) -> Summary:
         seconds=ledger.seconds,
         steps_per_second=ledger.learned_steps / ledger.learned_seconds if ledger.learned_seconds else 0,
         phase_seconds=dict(sorted(ledger.phase_seconds.items())),
+        bottleneck=find_bottleneck(ledger.phase_seconds, commander.plan),
     )
 
 

@@ -105,9 +105,13 @@ class CheckpointSettings(Section):
 
 class SystemSettings(Section):
     collectors: Annotated[int, Field(ge=0, le=MAX_COLLECTORS)] = 2
-    """Collector processes that `muster run` starts. More may join."""
+    """Collector processes that a launcher starts. More may join. If not given, it is fitted to the cores."""
     envs_per_collector: Annotated[int, Field(ge=1, le=MAX_ENVS)] = 8
     """Envs in each collector, unless it is started with `--envs`."""
+    learners: Annotated[int, Field(ge=1, le=256)] = 1
+    """Learner processes that share each minibatch. Learning waits until that many have joined."""
+    learner_threads: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Maths threads in each learner. If not given, it is fitted to the cores that collectors leave free."""
     learner_device: str = "cpu"
     """The learner's torch device. `"auto"` is CUDA where there is one."""
     deterministic: bool = False

@@ -34,6 +34,8 @@ class Summary(BaseModel):
     """Env steps over the time from the first collect task to the last learn result."""
     phase_seconds: dict[str, float]
     """Time per role and phase, summed over workers."""
+    bottleneck: str | None = None
+    """Which role holds the run back, and which setting would help."""
 
 
 class WorkerStatus(BaseModel):

@@ -21,3 +21,11 @@ class Stopwatch:
         seconds = dict(self._seconds)
         self._seconds.clear()
         return seconds
+
+
+def shares_of(phase_seconds: dict[str, float], role: str) -> dict[str, float]:
+    """From seconds by `role/phase`: each phase's share of one role's time after start-up, the largest first."""
+    prefix = f"{role}/"
+    own = {name.removeprefix(prefix): time for name, time in phase_seconds.items() if name.startswith(prefix) and time}
+    own.pop("start-up", None)
+    return {phase: own[phase] / sum(own.values()) for phase in sorted(own, key=own.__getitem__, reverse=True)}

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from muster.core.status import Status, Summary
+from muster.core.timing import shares_of
 
 _LINE_SECONDS = 5.0
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -94,6 +95,11 @@ def outcome(summary: Summary) -> str:
         f"{_ENDINGS[summary.stop_reason or 'interrupted']} after {summary.env_steps:,} env steps in "
         f"{summary.seconds:.1f} s ({summary.steps_per_second:,.0f} steps/s)."
     ]
+    if summary.bottleneck is not None:
+        for role in ("collector", "learner"):
+            shares = (f"{phase} {share:.0%}" for phase, share in shares_of(summary.phase_seconds, role).items())
+            lines.append(f"  {role.capitalize()} time: {', '.join(shares)}.")
+        lines.append(f"  {summary.bottleneck}")
     if summary.best_eval_return is not None:
         lines.append(
             f"Best policy, which scored {_score(summary.best_eval_return)}: {Path(summary.dir, 'best.safetensors')}"

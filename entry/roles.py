@@ -1,6 +1,5 @@
 """Puts each role together from its parts."""
 
-import functools
 import logging
 from collections.abc import Callable
 
@@ -9,6 +8,7 @@ import torch
 from muster.collector.service import CollectorService
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
+from muster.core.cores import available_cores
 from muster.core.daemon import Contact, Daemon
 from muster.core.processes import maths_threads
 from muster.core.server import listen, url_of
@@ -24,7 +24,11 @@ _LINGER_SECONDS = 3.0
 
 
 def service_for(options: WorkerOptions, device: str | None = None) -> Callable[[Assignment], Service]:
-    return functools.partial(LearnerService, device=device) if options.role == "learner" else CollectorService
+    def learner(assignment: Assignment) -> Service:
+        torch.set_num_threads(min(assignment.config["system"]["learner_threads"], available_cores()))
+        return LearnerService(assignment, device=device)
+
+    return learner if options.role == "learner" else CollectorService
 
 
 def log_as(name: str) -> None:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from muster.core.code import Json, strip_code
+from muster.core.cores import available_cores, fit_to_cores
 from muster.core.errors import ConfigError
 from muster.core.schedule import Schedule
 from muster.core.section import Section, validate
@@ -23,7 +24,10 @@ class Experiment:
         recipe = Recipe.parse(settings.policy)
         if settings.stop.eval_return is not None and recipe.settings.eval.every_steps is None:
             raise ConfigError("stop.eval_return needs evaluations, but policy.eval.every_steps is None.")
-        return cls(settings, recipe)
+        if settings.system.learners > 1 and recipe.pacing.episodes:
+            raise ConfigError("system.learners: this policy sees only returns, so it has no minibatch to share. Use 1.")
+        system = fit_to_cores(settings.system, recipe.pacing, available_cores())
+        return cls(settings.model_copy(update={"system": system}), recipe)
 
     @cached_property
     def json(self) -> Json:

@@ -1,0 +1,35 @@
+"""Reads from where the time went which role holds a run back, and which setting would help."""
+
+from muster.commander.plan import Plan
+from muster.core.timing import shares_of
+
+_IDLE_SHARE = 0.3
+"""A role that waits for this much of its time is not what holds the run back."""
+
+_LARGER_BATCHES = "Larger batches would help: raise policy.collect.{size}."
+_ADVICE = {
+    "collector/env": "Raise system.collectors if cores are free, or use env.manager='process' if the env mostly waits.",
+    "collector/acting": "Raise system.envs_per_collector, so that each call to the policy serves more envs.",
+    "collector/transfer": _LARGER_BATCHES,
+    "learner/learning": "Raise system.learner_threads if cores are free, or set system.learner_device to a GPU.",
+    "learner/checkpoint": "Checkpoint less often: raise checkpoint.every_seconds.",
+    "learner/transfer": _LARGER_BATCHES,
+}
+_WORK = {"env": "in the env", "transfer": "moving files", "checkpoint": "writing checkpoints"}
+
+
+def find_bottleneck(phase_seconds: dict[str, float], plan: Plan) -> str | None:
+    """None until both roles have done some work."""
+    shares = {role: shares_of(phase_seconds, role) for role in ("collector", "learner")}
+    if not all(phases.keys() - {"waiting"} for phases in shares.values()):
+        return None
+    size = "population" if plan.pacing.episodes else "steps"
+    role = min(shares, key=lambda role: shares[role].get("waiting", 0))
+    if shares[role].pop("waiting", 0) >= _IDLE_SHARE and not plan.pacing.episodes:
+        if not plan.pacing.max_lag:
+            return "Collectors and the learner take turns. With policy.max_lag=1 they would work at once."
+        return f"No role is the bottleneck: each often waits for the other. {_LARGER_BATCHES.format(size=size)}"
+    phase = max(shares[role], key=shares[role].__getitem__)
+    subject = "Collectors are" if role == "collector" else "The learner is"
+    advice = _ADVICE[f"{role}/{phase}"].format(size=size)
+    return f"{subject} the bottleneck, mostly {_WORK.get(phase, phase)}. {advice}"

@@ -1,0 +1,29 @@
+"""Fits the settings that a config leaves open to the cores that this process may really use."""
+
+import loky
+
+from muster.core.pacing import Pacing
+from muster.core.settings import SystemSettings
+
+_STEPS_PER_ENV = 64
+"""With fewer of each env's steps in a batch, advantages are cut short and a task is mostly overhead."""
+_MAX_THREADS = 4
+
+
+def available_cores() -> int:
+    """The least of the machine's, the affinity mask's and the container's."""
+    return int(loky.cpu_count())
+
+
+def fit_to_cores(system: SystemSettings, pacing: Pacing, cores: int) -> SystemSettings:
+    """A deterministic run is left as it is, since its layout decides its result."""
+    if system.deterministic:
+        return system
+    if pacing.episodes:  # the learner is idle while they are played
+        useful = min(cores, pacing.episodes // system.envs_per_collector)
+    else:
+        useful = min(cores - system.learners, pacing.steps // (_STEPS_PER_ENV * system.envs_per_collector))
+    collectors = system.collectors if "collectors" in system.model_fields_set else max(1, useful)
+    free = (cores - max(1, collectors)) // system.learners
+    threads = system.learner_threads if "learner_threads" in system.model_fields_set else min(free, _MAX_THREADS)
+    return system.model_copy(update={"collectors": collectors, "learner_threads": max(1, threads)})
