@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from muster.commander import batches, ending, evaluations, rows
+from muster.commander.group import Group
 from muster.commander.leases import COLLECTING, Hand, Lease, Leases
 from muster.commander.ledger import Ledger, OpenBatch, Score, add_up
 from muster.commander.plan import Plan
@@ -36,12 +37,15 @@ class Commander:
         self.plan, self.ledger = plan, ledger
         self.hands: dict[str, Hand] = {}
         self.leases = Leases()
+        self.learners: dict[str, str] = {}
+        """Each one's name, in the order that they came. The first make up the group, and the rest stand by."""
+        self.group: Group | None = None
         self._now = now
         self._is_timing = False
         self._interrupted_at: float | None = None
         self._errors: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
         self._evaluators_lost = 0
-        self._serials = itertools.count(1)
+        self._ids = (f"{ledger.incarnations}.{serial}" for serial in itertools.count(1))
 
         ledger.restarts += bool(ledger.incarnations and not ledger.ended)
         ledger.incarnations += 1
@@ -77,6 +81,9 @@ class Commander:
 
     def add(self, worker: str, hand: Hand) -> None:
         self.hands.setdefault(worker, hand)
+        if hand.role == "learner":
+            self.learners[worker] = hand.name
+            self._regroup()
 
     def remove(self, worker: str, *, is_lost: bool = False) -> None:
         """Training goes on without evaluations, so one that kills whoever plays it would go unnoticed."""
@@ -86,6 +93,9 @@ class Commander:
                 if self._evaluators_lost >= MAX_EVALUATORS_LOST:
                     cause = f"{hand.name} died in an evaluation, as did the {MAX_EVALUATORS_LOST - 1} before it."
                     self.fail(Failure(cause=f"{cause} Its log has the cause."))
+            if self.group is not None and worker in self.group.members and len(self.group.members) > 1:
+                self._forgive_learners()
+            self.learners.pop(worker, None)
             self.leases.end_others(hand, kept=())
             self._settle()
 
@@ -94,8 +104,12 @@ class Commander:
         if (hand := self.hands.get(worker)) is not None:
             if is_complete:
                 self.leases.end_others(hand, kept=holding)
+                self._regroup()
             for task in hand.leases.keys() & set(holding):
                 hand.leases[task].deadline = self._now + self.plan.lease_seconds
+
+    def swap_notes(self, notes: messages.Notes) -> dict[str, str] | None:
+        return self.group.swap(notes) if self.group is not None and not self.ledger.ended else None
 
     def interrupt(self, signal: int | None) -> None:
         if self._interrupted_at is None and not self.ledger.ended:
@@ -123,7 +137,9 @@ class Commander:
                 accepted = self._collected(lease, result)
             case EpisodesTask(kind="episodes"), messages.Collected() if result.fragment is not None:
                 accepted = self._collected(lease, result)
-            case LearnTask() as task, messages.Learned() if result.done:
+            case LearnTask(publishes=False) | SaveTask(publishes=False), messages.Followed():
+                accepted = Accepted()
+            case LearnTask(publishes=True) as task, messages.Learned() if result.done:
                 accepted = self._learned(task.lesson, result)
             case LearnTask() | SaveTask(), messages.Saved() if result.checkpoint.version <= self.ledger.version:
                 accepted = self._saved(result.checkpoint)
@@ -138,6 +154,8 @@ class Commander:
         lease.next_part = result.part + 1
         if result.done or (lease.task.kind in COLLECTING and not lease.left):
             self.leases.end(lease)
+            if self.group is not None and result.kind != "failed":
+                self.group.unfinished.discard(result.task)
         self._settle()
         return accepted
 
@@ -182,20 +200,35 @@ class Commander:
             return Accepted()
         return Accepted(notice=f"{errors[-1].splitlines()[0]} (the {lease.task.kind} task is handed out again)")
 
+    def _forgive_learners(self) -> None:
+        """The others meet the death of a learner as an error, before anyone knows that it has died."""
+        self._errors.pop(("learn", self.ledger.version + 1), None)
+        self._errors.pop(("save", self.ledger.version), None)
+
+    def _regroup(self) -> None:
+        size = self.plan.settings.system.learners
+        members = dict(itertools.islice(self.learners.items(), size))
+        if self.group is not None:
+            if self.group.members == members and all(map(self.leases.get, self.group.unfinished)):
+                return
+            for lease in self.leases.of_kind("learn", "save"):
+                self.leases.end(lease)
+        self.group = Group(next(self._ids), members) if len(members) == size else None
+
     def _settle(self) -> None:
         """Draw the consequences of the last event."""
+        self._regroup()
         ledger, plan = self.ledger, self.plan
         if ledger.stop_reason is None:
             ledger.stop_reason = next(iter(ending.conditions_met(ledger, plan)), None)
         if ledger.stop_reason is None:
             batches.open_batches(ledger, plan)
         else:
-            has_learner = any(hand.role == "learner" for hand in self.hands.values())
             is_learning = ending.may_learn(ledger, plan) or self.leases.of_kind("learn")
             if ledger.stop_reason in ending.BUDGETS and not is_learning:
                 evaluations.consider(ledger, plan, is_last=True)
             since = None if self._interrupted_at is None else self._now - self._interrupted_at
-            ledger.ended |= ending.is_over(ledger, plan, self.leases, has_learner, since)
+            ledger.ended |= ending.is_over(ledger, plan, self.leases, self.group is not None, since)
         needed = {*ledger.evaluations_due, *(batch.version for batch in ledger.batches)}
         needed |= {*range(ledger.version - plan.pacing.max_lag, ledger.version + 1)}
         needed |= {ledger.best_score.version} if ledger.best_score else set()
@@ -208,24 +241,28 @@ class Commander:
         if hand is None or self.ledger.ended:
             return None
         if hand.role == "learner":
-            return self._learner_task(hand)
+            return self._learner_task(worker)
         if self._should_evaluate(hand):
             return None if hand.leases else self._evaluation_task(hand)
         return self._collecting_task(hand)
 
-    def _learner_task(self, hand: Hand) -> Task | None:
-        ledger = self.ledger
-        is_standby = hand is not next(other for other in self.hands.values() if other.role == "learner")
-        if is_standby or self.leases.of_kind("learn", "save"):  # taking turns, each would redo the other's work
+    def _learner_task(self, worker: str) -> Task | None:
+        if (group := self.group) is None or worker not in group.members:
             return None
+        if group.is_idle and (task := self._task_for_group()) is not None:
+            group.begin(task, self._ids)
+        if (task := group.take(worker)) is None:
+            return None
+        return self._grant(task, self.hands[worker], task.lesson.version if task.kind == "learn" else task.version)
+
+    def _task_for_group(self) -> LearnTask | SaveTask | None:
+        ledger = self.ledger
         newest = ledger.checkpoints[0].files[0] if ledger.checkpoints else None
         if ending.may_learn(ledger, self.plan):
             lesson, is_due = self._next_lesson(), self._is_checkpoint_due()
-            task = LearnTask(id=self._new_id(), lesson=lesson, checkpoint=is_due, newest_checkpoint=newest)
-            return self._grant(task, hand, lesson.version)
+            return LearnTask(id=next(self._ids), lesson=lesson, checkpoint=is_due, newest_checkpoint=newest)
         if ledger.stop_reason is not None and ending.is_unsaved(ledger):
-            save = SaveTask(id=self._new_id(), version=ledger.version, newest_checkpoint=newest)
-            return self._grant(save, hand, ledger.version)
+            return SaveTask(id=next(self._ids), version=ledger.version, newest_checkpoint=newest)
         return None
 
     def _next_lesson(self) -> Lesson:
@@ -266,7 +303,7 @@ class Commander:
         ledger = self.ledger
         version = ledger.evaluations_due[0]
         task = EpisodesTask(
-            id=self._new_id(),
+            id=next(self._ids),
             snapshot=ledger.snapshots[version],
             version=version,
             seeds=evaluation_seeds(self.plan.settings.seed, self.plan.eval_episodes),
@@ -277,7 +314,7 @@ class Commander:
         if hand.rank is None or self.ledger.stop_reason is not None:
             return None
         for batch in self.ledger.batches:
-            leases = [lease for lease in self.leases.of_kind(*COLLECTING) if lease.subject == batch.number]
+            leases = self.leases.on_batch(batch.number)
             if (share := batches.share(batch, hand, leases, self.collectors, self.plan)) > 0:
                 self._is_timing, hand.version = True, batch.version
                 return self._grant(self._part_of(batch, hand, leases, share), hand, batch.number, share)
@@ -285,7 +322,7 @@ class Commander:
 
     def _part_of(self, batch: OpenBatch, hand: Hand, leases: list[Lease], share: int) -> Task:
         seed, pacing = self.plan.settings.seed, self.plan.pacing
-        terms: dict[str, Any] = {"id": self._new_id(), "version": batch.version, "command": self._command(batch)}
+        terms: dict[str, Any] = {"id": next(self._ids), "version": batch.version, "command": self._command(batch)}
         terms["snapshot"] = self.ledger.snapshots[batch.version]
         if pacing.episodes:
             numbers = batches.open_episodes(batch, hand, leases, self.plan)[:share]
@@ -297,9 +334,6 @@ class Commander:
     def _command(self, batch: OpenBatch) -> messages.Command:
         steps = batch.size if self.plan.pacing.steps else 0
         return self.plan.command(Counters(env_steps=batch.env_steps, version=batch.number - 1, steps=steps))
-
-    def _new_id(self) -> str:
-        return f"{self.ledger.incarnations}.{next(self._serials)}"
 
     def _grant(self, task: Task, hand: Hand, subject: int, share: int = 0) -> Task:
         self.leases.grant(Lease(task, hand, subject, self._now + self.plan.lease_seconds, share))

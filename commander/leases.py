@@ -1,5 +1,6 @@
 """Who holds which task, and until when."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -41,6 +42,7 @@ class Lease:
 class Leases:
     def __init__(self) -> None:
         self._by_task: dict[str, Lease] = {}
+        self._by_kind: defaultdict[str, dict[str, Lease]] = defaultdict(dict)
 
     def __iter__(self) -> Iterator[Lease]:
         return iter(list(self._by_task.values()))
@@ -49,13 +51,18 @@ class Leases:
         return self._by_task.get(task)
 
     def of_kind(self, *kinds: str) -> list[Lease]:
-        return [lease for lease in self._by_task.values() if lease.task.kind in kinds]
+        return [lease for kind in kinds for lease in self._by_kind[kind].values()]
+
+    def on_batch(self, number: int) -> list[Lease]:
+        return [lease for lease in self.of_kind(*COLLECTING) if lease.subject == number]
 
     def grant(self, lease: Lease) -> None:
-        self._by_task[lease.task.id] = lease.hand.leases[lease.task.id] = lease
+        task = lease.task
+        self._by_task[task.id] = self._by_kind[task.kind][task.id] = lease.hand.leases[task.id] = lease
 
     def end(self, lease: Lease) -> None:
-        del self._by_task[lease.task.id], lease.hand.leases[lease.task.id]
+        task = lease.task
+        del self._by_task[task.id], self._by_kind[task.kind][task.id], lease.hand.leases[task.id]
 
     def end_others(self, hand: Hand, kept: Collection[str]) -> None:
         for task in hand.leases.keys() - set(kept):

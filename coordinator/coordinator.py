@@ -36,8 +36,9 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Parked:
-    """A poll that waits for a task."""
+    """A poll that waits for a task, or for notes."""
 
+    notes: messages.Notes | None
     woken: threading.Event = field(default_factory=threading.Event)
     task: Task | None = None
 
@@ -117,7 +118,8 @@ class Coordinator:
             return Dispatch(phase=self._commander.phase)
 
     def poll(self, message: messages.Poll) -> Dispatch:
-        parked = _Parked()
+        parked, notes = _Parked(message.notes), message.notes
+        waits = message.wants_task or notes is not None
         with self._event() as now:
             member = self._hear(message, now)
             if message.serial < member.serial:  # overtaken on its way here: nobody waits for this reply
@@ -126,14 +128,17 @@ class Coordinator:
             self._wake(member.id)
             accepted = [self._accept(member, result) for result in message.results]
             self._commander.renew(member.id, message.holding, is_complete=True)
-            if message.wants_task:
+            if notes is not None:
+                self._commander.swap_notes(notes)
+            if waits:
                 self._parked[member.id] = parked
-        if message.wants_task:
+        if waits:
             parked.woken.wait(message.wait_seconds)
         with self._lock:
             if self._parked.get(member.id) is parked:
                 del self._parked[member.id]
-            return Dispatch(phase=self._commander.phase, task=parked.task, accepted=accepted)
+            found = None if notes is None else self._commander.swap_notes(notes)
+            return Dispatch(phase=self._commander.phase, task=parked.task, accepted=accepted, notes=found)
 
     def recovery(self, message: messages.FromWorker) -> messages.Recovery:
         with self._lock:
@@ -257,6 +262,11 @@ class Coordinator:
             yield now
             try:
                 for worker, parked in list(self._parked.items()):
+                    if parked.notes is not None:
+                        found = self._commander.swap_notes(parked.notes)
+                        if found is None or found.keys() >= set(parked.notes.wanted):
+                            self._wake(worker)
+                        continue
                     parked.task = self._commander.next_task(worker)
                     if parked.task is not None:
                         self._roster.members[worker].activity = "working"  # until its next heartbeat says more

@@ -71,22 +71,39 @@ class Lesson(Message):
     seed: int
 
 
-class LearnTask(Message):
-    kind: Literal["learn"] = "learn"
+class Place(Message):
+    """A learner's place among several that share each minibatch."""
+
+    group: str
+    """New whenever a member has gone or dropped a task. All then start again from a checkpoint."""
+    rank: Natural
+    members: list[str]
+    """Their names, by rank."""
+
+
+class LearnerTask(Message):
     id: str
-    lesson: Lesson
-    checkpoint: bool
     newest_checkpoint: FileName | None = None
     """The main file of the newest accepted checkpoint, whose other files the next may reuse."""
+    place: Place | None = None
+    """None for a learner that works alone."""
+
+    @property
+    def publishes(self) -> bool:
+        return self.place is None or self.place.rank == 0
 
 
-class SaveTask(Message):
+class LearnTask(LearnerTask):
+    kind: Literal["learn"] = "learn"
+    lesson: Lesson
+    checkpoint: bool
+
+
+class SaveTask(LearnerTask):
     """Checkpoint this version, as the run is ending."""
 
     kind: Literal["save"] = "save"
-    id: str
     version: int
-    newest_checkpoint: FileName | None = None
 
 
 Task = StepsTask | EpisodesTask | LearnTask | SaveTask
@@ -139,12 +156,18 @@ class Saved(Report):
     checkpoint: Checkpoint
 
 
+class Followed(Report):
+    """From a learner other than rank 0: it has done the task too."""
+
+    kind: Literal["followed"] = "followed"
+
+
 class Failed(Report):
     kind: Literal["failed"] = "failed"
     error: str
 
 
-Result = Collected | Played | Learned | Saved | Failed
+Result = Collected | Played | Learned | Saved | Followed | Failed
 
 
 # Requests and their replies
@@ -208,6 +231,14 @@ class Heartbeat(FromWorker):
     env_restarts: Natural = 0
 
 
+class Notes(Message):
+    """What the learners of a group tell each other in the middle of a task, such as their addresses."""
+
+    task: Label
+    given: dict[Label, str] = Field(default_factory=dict)
+    wanted: list[Label] = Field(default_factory=list)
+
+
 class Poll(Heartbeat):
     """Reports results and asks for the next task, in one round trip."""
 
@@ -215,6 +246,8 @@ class Poll(Heartbeat):
     results: list[Annotated[Result, Field(discriminator="kind")]] = Field(default_factory=list)
     wants_task: bool = True
     wait_seconds: Annotated[float, Field(ge=0, le=MAX_POLL_SECONDS)] = 0
+    notes: Notes | None = None
+    """With these, the poll waits for the wanted notes and not for a task."""
 
 
 class Dispatch(Message):
@@ -222,6 +255,8 @@ class Dispatch(Message):
     task: Annotated[Task, Field(discriminator="kind")] | None = None
     accepted: list[bool] = Field(default_factory=list)
     """For each result of a poll: whether it is now in the journal, and was not before."""
+    notes: dict[str, str] | None = None
+    """Those of a poll's wanted notes that have come. None if its group has broken up."""
 
 
 class Failure(Message):

@@ -13,7 +13,7 @@ from muster.core.code import Json
 from muster.core.config import ConfigSource
 from muster.core.errors import MusterError
 from muster.core.exchange import Exchange
-from muster.core.messages import Recovery, Result, Seat, Task
+from muster.core.messages import Notes, Recovery, Result, Seat, Task
 from muster.core.spaces import Spaces
 from muster.core.timing import Stopwatch
 
@@ -23,7 +23,7 @@ _MAX_NOTICE_LENGTH = 8000
 
 
 class GaveUp(MusterError):
-    """A wait was cut short because the worker is wrapping up."""
+    """A wait was cut short because the worker is wrapping up, or its task is no longer wanted."""
 
 
 class Desk:
@@ -79,6 +79,10 @@ class Assignment:
     exchange: Exchange
     desk: Desk
     recovery: Callable[[], Recovery]
+    swap_notes: Callable[[Notes, float], dict[str, str] | None]
+    """Gives notes to the other learners, and waits at most so many seconds for theirs."""
+    coordinator_url: str | None
+    """None where the coordinator is in this process."""
 
 
 class Service(Protocol):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from muster.core import messages
-from muster.core.client import Unreachable
+from muster.core.client import Client, Unreachable
 from muster.core.code import restore_code
 from muster.core.config import ConfigSource
 from muster.core.errors import ConfigError, Fatal, MusterError, explain
@@ -117,6 +117,20 @@ class Worker:
             self.holding += (dispatch.task.id,)
             self._service.accept(dispatch.task)
 
+    def _swap_notes(self, notes: messages.Notes, wait_seconds: float) -> dict[str, str] | None:
+        self._serial += 1
+        poll = messages.Poll(
+            worker=self._id or "",
+            serial=self._serial,
+            wants_task=False,
+            wait_seconds=wait_seconds,
+            notes=notes,
+            **self._news(),
+        )
+        dispatch = self._link.poll(poll)
+        self._follow(dispatch.phase)
+        return dispatch.notes
+
     def _work(self, service: Service) -> list[Result]:
         try:
             return service.work()
@@ -207,6 +221,8 @@ class Worker:
                 exchange=Exchange(self._link, self._folder, self.desk.wait),
                 desk=self.desk,
                 recovery=lambda: self._link.recovery(messages.FromWorker(worker=self._id or "")),
+                swap_notes=self._swap_notes,
+                coordinator_url=self._link.url if isinstance(self._link, Client) else None,
             )
         )
 

@@ -11,7 +11,8 @@ def local_workers(config: Json, folder: RunFolder, source: ConfigSource | None) 
     def worker(role: Role, name: str, eval_only: bool = False) -> WorkerOptions:
         return WorkerOptions(role, name, folder.path, source, eval_only=eval_only, essential=True)
 
-    workers = [worker("learner", "learner")]
+    learners = config["system"]["learners"]
+    workers = [worker("learner", f"learner-{index}" if learners > 1 else "learner") for index in range(learners)]
     workers += [worker("collector", f"collector-{index}") for index in range(config["system"]["collectors"])]
     if config["policy"]["eval"]["every_steps"] is not None:
         workers.append(worker("collector", "evaluator", eval_only=True))

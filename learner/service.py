@@ -1,4 +1,7 @@
-"""Runs learn tasks, first catching up from a checkpoint if this learner is new to the run."""
+"""Runs learn tasks, first catching up from a checkpoint if this learner is new to the run or to its group.
+
+Several learners all do the same here, except that only rank 0 publishes.
+"""
 
 import time
 from collections.abc import Generator, Iterator
@@ -6,10 +9,11 @@ from collections.abc import Generator, Iterator
 from muster.core.errors import DamagedFile
 from muster.core.exchange import file_name
 from muster.core.fragment import Fragment
-from muster.core.messages import Checkpoint, Learned, LearnTask, Lesson, Result, Saved, SaveTask, Task
+from muster.core.messages import Checkpoint, Followed, Learned, LearnTask, Lesson, Result, Saved, SaveTask, Task
 from muster.core.outcomes import Outcomes
 from muster.core.service import Assignment, GaveUp
 from muster.learner.checkpoints import Checkpoints
+from muster.learner.peers import Peers
 from muster.learner.trainer import Trainer, choose_device
 from muster.policy.experiment import Experiment
 
@@ -22,7 +26,8 @@ class LearnerService:
 
     def __init__(self, assignment: Assignment, device: str | None = None) -> None:
         self._experiment = Experiment.parse(assignment.config)
-        self._device = choose_device(device or self._experiment.settings.system.learner_device)
+        system = self._experiment.settings.system
+        self._peers = Peers(assignment, choose_device(device or system.learner_device), system.heartbeat_timeout_seconds)
         self._assignment = assignment
         self._exchange, self._desk = assignment.exchange, assignment.desk
         self._checkpoints = Checkpoints(self._exchange, self._desk)
@@ -37,12 +42,13 @@ class LearnerService:
     def accept(self, task: Task) -> None:
         assert isinstance(task, LearnTask | SaveTask)
         self._checkpoints.confirm(task.newest_checkpoint)
-        self._job = self._learn(task) if isinstance(task, LearnTask) else self._save(task)
+        self._job = self._do(task)
 
     def work(self) -> list[Result]:
         assert self._job is not None
         try:
-            result = next(self._job)
+            with self._peers.explaining():
+                result = next(self._job)
         except Exception:
             self._trainer = self._latest = None  # it may be half updated
             raise
@@ -55,13 +61,23 @@ class LearnerService:
 
     def close(self) -> None:
         self._trainer = None
+        self._peers.leave()
+
+    def _do(self, task: LearnTask | SaveTask) -> Iterator[Result]:
+        if self._peers.join(task):  # in a new group, all start from the same checkpoint
+            self._trainer = self._latest = None
+        yield from self._learn(task) if isinstance(task, LearnTask) else self._save(task)
 
     def _learn(self, task: LearnTask) -> Iterator[Result]:
         lesson, stopwatch, part = task.lesson, self._desk.stopwatch, 0
         if self._latest is None or self._latest[0] != lesson:  # or else it is done, and the result was lost
-            part = yield from self._catch_up(task.id, lesson.version - 1)
+            part = yield from self._catch_up(task, lesson.version - 1)
             self._desk.activity = "learning"
             self._study(lesson)
+        if not task.publishes:
+            stopwatch.drain()  # the run's figures are those of one learner
+            yield Followed(task=task.id)
+            return
         assert self._trainer is not None and self._latest is not None
         _, updates, metrics, dropped = self._latest
         name = file_name("snapshots", task.id, f"v{lesson.version}")
@@ -80,16 +96,19 @@ class LearnerService:
         )
 
     def _save(self, task: SaveTask) -> Iterator[Result]:
-        part = yield from self._catch_up(task.id, task.version)
-        yield Saved(task=task.id, part=part, checkpoint=self._checkpoint(task.id))
+        part = yield from self._catch_up(task, task.version)
+        if task.publishes:
+            yield Saved(task=task.id, part=part, checkpoint=self._checkpoint(task.id))
+        else:
+            yield Followed(task=task.id)
 
-    def _catch_up(self, task: str, version: int) -> Generator[Result, None, int]:
+    def _catch_up(self, task: LearnTask | SaveTask, version: int) -> Generator[Result, None, int]:
         """Reach this version, publishing nothing but checkpoints. Returns how many of those it reported."""
         if self._trainer is not None and self._trainer.version == version:
             return 0
         self._desk.activity = "loading a checkpoint"
         recovery = self._assignment.recovery()
-        self._trainer = trainer = Trainer(self._experiment, recovery.spaces, self._device)
+        self._trainer = trainer = Trainer(self._experiment, recovery.spaces, self._peers.device)
         self._latest = None
         if (state := self._checkpoints.load_newest(recovery.checkpoints)) is not None:
             trainer.load(state)
@@ -98,8 +117,8 @@ class LearnerService:
             if trainer.version < lesson.version <= version:
                 if self._desk.wrap_up:
                     raise GaveUp("stopped catching up")
-                if time.monotonic() - saved_at >= _CATCH_UP_SAVE_SECONDS:
-                    yield Saved(task=task, part=saves, done=False, checkpoint=self._checkpoint(task))
+                if task.publishes and time.monotonic() - saved_at >= _CATCH_UP_SAVE_SECONDS:
+                    yield Saved(task=task.id, part=saves, done=False, checkpoint=self._checkpoint(task.id))
                     saves, saved_at = saves + 1, time.monotonic()
                 self._desk.activity = f"catching up: redoing version {lesson.version} of {version}"
                 self._study(lesson)
@@ -117,6 +136,7 @@ class LearnerService:
             except DamagedFile as error:
                 dropped.append(name)
                 self._desk.warn(f"{error} Its steps are dropped.")
+        self._peers.agree(f"version {lesson.version}, dropping {', '.join(dropped) or 'no fragment'}")
         self._desk.stopwatch.lap("transfer")
         self._latest = (lesson, *self._trainer.learn(lesson, fragments), dropped)
         self._desk.stopwatch.lap("learning")

@@ -112,10 +112,11 @@ class Trainer:
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    """A plain "cuda" stays plain, and no GPU is touched: several learners on a host take one each."""
+    if name in ("auto", "cuda") and torch.cuda.is_available():
+        return torch.device("cuda")
     try:
-        return torch.zeros(1, device=name).device
+        return torch.zeros(1, device="cpu" if name == "auto" else name).device
     except (RuntimeError, AssertionError) as error:
         reason = str(error).splitlines()[0]
         raise ConfigError(f"system.learner_device: cannot use {name!r}: {reason}. Use 'cpu' or 'auto'.") from None

@@ -1,0 +1,29 @@
+"""Chooses the network interface on which a learner listens for the others."""
+
+import socket
+from urllib.parse import urlsplit
+
+import psutil
+
+from muster.core.client import is_loopback
+
+_ANY_PORT = 9
+
+
+def address_of(coordinator_url: str | None) -> str:
+    """The coordinator's IP address, as this machine dials it. IPv4 if it has both kinds."""
+    host = urlsplit(coordinator_url).hostname if coordinator_url else "localhost"
+    return str(min(socket.getaddrinfo(host, _ANY_PORT), key=lambda found: found[0] != socket.AF_INET)[4][0])
+
+
+def interface_towards(addresses: list[str]) -> str:
+    """The interface that leads to the coordinator, given the address at which each learner dials it.
+
+    It is loopback only if all dial loopback: a learner on the coordinator's machine has to meet those elsewhere.
+    """
+    target = min(addresses, key=is_loopback)
+    with socket.socket(socket.AF_INET6 if ":" in target else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((target, _ANY_PORT))  # this sends nothing, and only looks up the route
+        own = probe.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return next(name for name, found in interfaces if any(entry.address.partition("%")[0] == own for entry in found))

@@ -1,0 +1,163 @@
+"""Makes several learners the default group of `torch.distributed`, in which the optimizer averages gradients.
+
+They find each other through notes that the coordinator passes on, so no store listens anywhere. They wait for
+each other there too, before each lesson: such a wait says whom it is for, and ends when the group breaks up. That
+leaves only short waits to the collectives, which cannot be cut short, and so have a short time limit.
+"""
+
+import itertools
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import distributed
+
+from muster.core.errors import ConfigError, MusterError
+from muster.core.messages import LearnerTask, Notes
+from muster.core.service import Assignment, GaveUp
+from muster.learner.network import address_of, interface_towards
+
+_WAIT_SECONDS = 0.5
+
+_Texts = dict[str, str]
+
+
+class Peers:
+    """For a learner that works alone, nothing here has any effect."""
+
+    def __init__(self, assignment: Assignment, device: torch.device, timeout_seconds: float) -> None:
+        self.device = self._configured_device = device
+        self._assignment, self._timeout_seconds = assignment, timeout_seconds
+        self._task = LearnerTask(id="")
+        self._group: str | None = None
+        self._meetings = itertools.count()
+        self._store = _Store(self._swap)
+
+    def join(self, task: LearnerTask) -> bool:
+        """Call at the start of each task. True if its group is a new one."""
+        self._task, self._meetings = task, itertools.count()
+        if (place := task.place) is None or place.group == self._group:
+            return False
+        self.leave()  # which frees any peer that still waits for this one's gradients
+        if len(set(kinds := self._meet(self.device.type))) > 1:
+            raise ConfigError(f"The learners need one kind of device, but {self._list(kinds)}. Give each --device.")
+        is_cuda = self.device.type == "cuda"
+        if is_cuda:
+            self._take_gpu(place.rank)
+        interface = interface_towards(self._meet(address_of(self._assignment.coordinator_url)))
+        with _unless_set(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], interface), self._store.opened():
+            distributed.init_process_group(
+                "nccl" if is_cuda else "gloo",
+                store=self._store,
+                rank=place.rank,
+                world_size=len(place.members),
+                timeout=timedelta(seconds=self._timeout_seconds),
+                device_id=self.device if is_cuda else None,  # NCCL then connects now, while the store is open
+            )
+        self._group = place.group
+        return True
+
+    def agree(self, lesson: str) -> None:
+        """Wait until all are about to learn. Those that learned from different steps would drift apart."""
+        if self._task.place is not None and len(set(lessons := self._meet(lesson))) > 1:
+            raise MusterError(f"The learners could not read the same files: {self._list(lessons)}.")
+
+    def leave(self) -> None:
+        if self._group is not None:
+            self._group = None
+            distributed.destroy_process_group()
+
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if "gloo" not in str(error).lower():  # it has no error type of its own
+                raise
+            raise MusterError(
+                "Lost touch with another learner. If none has died, see that they can reach each other directly, or "
+                f"raise system.heartbeat_timeout_seconds.\n{error}"
+            ) from None
+
+    def _take_gpu(self, rank: int) -> None:
+        """A scheduler may show each learner only its own GPU, which is then number 0 to all of them."""
+        hosts = self._meet(socket.gethostname())
+        if self._configured_device.index is None:
+            self.device = torch.device("cuda", hosts[:rank].count(hosts[rank]) % torch.cuda.device_count())
+        torch.cuda.set_device(self.device)
+
+    def _meet(self, note: str) -> list[str]:
+        """Every rank's note, once all have given one."""
+        assert (place := self._task.place) is not None
+        meeting = next(self._meetings)
+        keys = [f"{meeting}/{rank}" for rank in range(len(place.members))]
+        return self._swap({keys[place.rank]: note}, dict(zip(keys, place.members, strict=True)))
+
+    def _swap(self, given: _Texts, wanted: _Texts) -> list[str]:
+        """`wanted` has the keys of the notes to wait for, each with who owes it."""
+        desk = self._assignment.desk
+        notes, activity = Notes(task=self._task.id, given=given, wanted=list(wanted)), desk.activity
+        while (found := self._assignment.swap_notes(notes, _WAIT_SECONDS)) is not None:
+            if not (late := [owner for key, owner in wanted.items() if key not in found]):
+                desk.activity = activity
+                return [found[key] for key in wanted]
+            if desk.wrap_up:
+                break
+            desk.activity = f"waiting for {', '.join(late)}"
+        raise GaveUp("the group has broken up")
+
+    def _list(self, notes: list[str]) -> str:
+        assert self._task.place is not None
+        return "; ".join(f"{name} has {note}" for name, note in zip(self._task.place.members, notes, strict=True))
+
+
+class _Store(distributed.Store):
+    """As much of a torch store as gloo and NCCL need to connect."""
+
+    def __init__(self, swap: Callable[[_Texts, _Texts], list[str]]) -> None:
+        super().__init__()
+        self._swap = swap
+        self._is_open = False
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        """Later on only NCCL's watchdog calls, from a thread of its own, with news that nobody needs."""
+        self._is_open = True
+        try:
+            yield
+        finally:
+            self._is_open = False
+
+    def set(self, key: str, value: Any) -> None:
+        if self._is_open:
+            self._swap({_shared(key): value.hex()}, {})
+
+    def get(self, key: str) -> bytes:
+        return bytes.fromhex(*self._swap({}, {_shared(key): "another learner's address"}))
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        """`get` does the waiting."""
+
+    def check(self, keys: list[str]) -> bool:
+        return False
+
+
+def _shared(key: str) -> str:
+    """torch begins a key with a count of this process's failed attempts, which differs between ranks."""
+    return f"store/{key.partition('/')[2]}"
+
+
+@contextmanager
+def _unless_set(variables: list[str], value: str) -> Iterator[None]:
+    """gloo and NCCL take their network interface only from the environment. A user's own choice stands."""
+    ours = [name for name in variables if name not in os.environ]
+    os.environ.update(dict.fromkeys(ours, value))
+    try:
+        yield
+    finally:
+        for name in ours:
+            del os.environ[name]
