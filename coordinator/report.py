@@ -71,13 +71,13 @@ def waiting_for(commander: Commander, roster: Roster) -> str:
     if leases := commander.leases.of_kind("learn", "save"):
         return _holders(leases, commander, roster)
     if ending.may_learn(ledger, commander.plan):
-        return _absent("learner", roster)
+        return _absent_learners(commander, roster)
     is_held_up = ledger.evaluations_due and (ledger.stop_reason in ending.BUDGETS or system.deterministic)
     if leases := commander.leases.of_kind(*(["evaluation"] if is_held_up else COLLECTING)):
         return _holders(sorted(leases, key=lambda lease: lease.subject), commander, roster)
     if system.deterministic and 0 < len(commander.collectors) < system.collectors:
         return f"all {system.collectors} collectors of this deterministic run to join"
-    return _absent("collector", roster)
+    return _absent_collector(roster)
 
 
 def _holders(leases: list[Lease], commander: Commander, roster: Roster) -> str:
@@ -90,11 +90,24 @@ def _holders(leases: list[Lease], commander: Commander, roster: Roster) -> str:
     return "; ".join(named) + (f"; and {more} more" if more else "")
 
 
-def _absent(role: str, roster: Roster) -> str:
+def _absent_learners(commander: Commander, roster: Roster) -> str:
+    needed = commander.plan.settings.system.learners
+    joined = [member for member in roster.members.values() if member.join.role == "learner"]
+    if (missing := needed - len(joined)) > 0:
+        count = f"{missing} more" if joined else missing
+        return "a learner to join" if needed == 1 else f"{count} learner{'s' * (missing > 1)} to join"
+    if (group := commander.group) is not None:
+        member = roster.members[next(iter(group.untold or group.members))]
+    else:
+        member = next(member for member in joined if member.id not in commander.learners)
+    return f"{member.label} ({member.activity})"
+
+
+def _absent_collector(roster: Roster) -> str:
     for member in roster.members.values():
-        if member.join.role == role and not member.join.eval_only:
+        if member.join.role == "collector" and not member.join.eval_only:
             return f"{member.label} ({member.activity})"
-    return f"a {role} to join"
+    return "a collector to join"
 
 
 def _describe_task(lease: Lease) -> str:

@@ -92,8 +92,8 @@ class Peers:
 
     def _meet(self, note: str) -> list[str]:
         """Every rank's note, once all have given one."""
-        assert (place := self._task.place) is not None
-        meeting = next(self._meetings)
+        place, meeting = self._task.place, next(self._meetings)
+        assert place is not None
         keys = [f"{meeting}/{rank}" for rank in range(len(place.members))]
         return self._swap({keys[place.rank]: note}, dict(zip(keys, place.members, strict=True)))
 

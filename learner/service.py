@@ -27,7 +27,9 @@ class LearnerService:
     def __init__(self, assignment: Assignment, device: str | None = None) -> None:
         self._experiment = Experiment.parse(assignment.config)
         system = self._experiment.settings.system
-        self._peers = Peers(assignment, choose_device(device or system.learner_device), system.heartbeat_timeout_seconds)
+        self._peers = Peers(
+            assignment, choose_device(device or system.learner_device), system.heartbeat_timeout_seconds
+        )
         self._assignment = assignment
         self._exchange, self._desk = assignment.exchange, assignment.desk
         self._checkpoints = Checkpoints(self._exchange, self._desk)

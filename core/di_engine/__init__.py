@@ -47,7 +47,6 @@ _ONLY_VALUE = {
     "policy.nstep_return": False,
     "policy.model.norm_type": None,
     "policy.collect.unroll_len": 1,
-    "policy.learn.learner.learner_num": 1,
     "system.learner_gpu_num": 1,
     "system.communication_mode": "auto",
 }
@@ -79,6 +78,7 @@ def translate(main: Json, create: Json, system: Json | None = None) -> tuple[Jso
         "system": {
             "collectors": keys.count("policy.collect.collector.collector_num", 1),
             "envs_per_collector": keys.count("env.collector_env_num", 8),
+            "learners": keys.count("policy.learn.learner.learner_num", 1),
             "learner_device": "auto" if keys.take("policy.cuda", False) else "cpu",
         },
     }

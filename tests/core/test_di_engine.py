@@ -13,7 +13,7 @@ def parallel_config(**learn):
         env=dict(collector_env_num=8, evaluator_env_num=5, evaluator_episode_num=2, stop_value=195),
         policy=dict(
             model=dict(obs_shape=4, action_shape=2, activation=nn.Tanh()),
-            learn=dict(batch_size=32, learning_rate=1e-3, learner=dict(send_policy_freq=1)) | learn,
+            learn=dict(batch_size=32, learning_rate=1e-3, learner=dict(send_policy_freq=1, learner_num=2)) | learn,
             collect=dict(n_sample=256, discount_factor=0.9, collector=dict(collector_num=3)),
             eval=dict(evaluator=dict(eval_freq=50)),
             other=dict(eps=dict(start=0.9, end=0.1), commander=dict(eval_interval=5)),
@@ -29,6 +29,7 @@ def test_a_parallel_config_keeps_its_meaning():
 
     assert (env["id"], env["max_episode_steps"], env["observation_shape"]) == ("CartPole-v1", 200, [4])
     assert (system["collectors"], system["envs_per_collector"], config["stop"]["eval_return"]) == (3, 8, 195)
+    assert system["learners"] == 2
     assert (policy["gamma"], policy["collect"]["steps"]) == (0.9, 256)
     assert policy["learn"].items() >= dict(epochs=10, batch_size=32, learning_rate=1e-3, value_norm=True).items()
     assert policy["model"].items() >= dict(hidden=[128, 128, 64], share_encoder=True, activation="tanh").items()
