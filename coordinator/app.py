@@ -8,10 +8,12 @@ from flask import Flask, Response, abort, jsonify, request, send_file
 from pydantic import BaseModel, ValidationError
 
 from muster.coordinator.coordinator import Coordinator
+from muster.coordinator.dashboard.routes import add_dashboard
 from muster.coordinator.roster import Refused
 from muster.coordinator.store import BadTransfer
 from muster.core import messages
 from muster.core.server import guarded_app
+from muster.core.token import viewing_key
 
 _STATUS_CODES = {BadTransfer: 400, FileNotFoundError: 404, Refused: 409, messages.Forgotten: 410}
 
@@ -31,6 +33,7 @@ class _Chunk(BaseModel):
 
 def create_app(coordinator: Coordinator, token: str, on_join: Callable[[], None] = lambda: None) -> Flask:
     app = guarded_app(__name__, lambda: token)
+    add_dashboard(app, coordinator.folder, viewing_key(token), lambda: (coordinator.status(), True), coordinator.ended)
 
     def join(message: messages.Join) -> messages.Welcome:
         welcome = coordinator.join(message)

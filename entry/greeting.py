@@ -21,7 +21,11 @@ def greeting(config: Json, folder: RunFolder) -> str:
 
 def dashboard_advice(url: str, folder: RunFolder) -> str:
     """Call it once the coordinator has opened the folder, which may not have its token yet."""
-    return f"Watch it at {dashboard.link(url, viewing_key(ensure_token(folder.path)))}"
+    return watch_advice(url, ensure_token(folder.path))
+
+
+def watch_advice(url: str, token: str) -> str:
+    return f"Watch it at {dashboard.link(url, viewing_key(token))}"
 
 
 def join_advice(request: Request, config: Json, folder: RunFolder, url: str) -> str:

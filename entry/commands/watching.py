@@ -1,9 +1,11 @@
 """Commands that look at a run from outside."""
 
+from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Typer
+from typer import Argument, Option, Typer
 
+from muster.core.errors import ConfigError
 from muster.entry.commands.options import AsJson
 
 app = Typer()
@@ -12,16 +14,29 @@ Target = Annotated[str, Argument(metavar="DIR_OR_URL", help="A run folder, or a 
 
 
 @app.command()
-def status(target: Target, as_json: AsJson = False) -> None:
+def status(
+    target: Target,
+    as_json: AsJson = False,
+    serve: Annotated[bool, Option("--serve", help="Serve the dashboard from the run folder, until Ctrl-C.")] = False,
+) -> None:
     """Show what a run is doing."""
     from muster.entry.display import print_status
+    from muster.entry.greeting import watch_advice
     from muster.entry.remote import find_status
 
+    if serve and as_json:
+        raise ConfigError("--serve and --json do not go together. Give one of them.")
     found, client = find_status(target)
     if as_json:
         print(found.model_dump_json(indent=2))
-    else:
-        print_status(found, is_live=client is not None)
+        return
+    print_status(found, is_live=client is not None)
+    if serve and Path(target).expanduser().is_dir():
+        from muster.entry.viewer import serve_dashboard
+
+        serve_dashboard(Path(target).expanduser())
+    elif client is not None and client.token is not None:  # a coordinator serves its own
+        print(watch_advice(client.url, client.token))
 
 
 @app.command()

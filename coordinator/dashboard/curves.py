@@ -1,0 +1,46 @@
+"""The curves that the page draws. Nothing is read until a page asks for them."""
+
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from muster.coordinator.history import History, Series
+
+_POINTS = 512
+_READ_SECONDS = 0.5
+_NOT_DRAWN = ("kind", "version", "updates", "episodes", "seeds", "returns")
+
+
+class Curves:
+    def __init__(self, path: Path) -> None:
+        self._history = History(path, _POINTS, lambda name: name not in _NOT_DRAWN and not name.startswith("seconds/"))
+        self._reading = threading.Lock()
+        self._latest: dict[str, Any] = {"share_read": 0.0, "metrics": {}, "throughput": None}
+
+    def latest(self) -> dict[str, Any]:
+        """A long file takes several calls. While one thread reads, the others get what was read before."""
+        if self._reading.acquire(blocking=False):
+            try:
+                self._catch_up()
+            finally:
+                self._reading.release()
+        return self._latest
+
+    def _catch_up(self) -> None:
+        history, deadline = self._history, time.monotonic() + _READ_SECONDS
+        while history.advance() and time.monotonic() < deadline:
+            pass
+        self._latest = {
+            "share_read": history.share_read,
+            "metrics": {name: _as_json(series) for name, series in history.series().items()},
+            "throughput": _as_json(history.throughput()),
+        }
+
+
+def _as_json(series: Series) -> dict[str, list[float]]:
+    """The extremes are left out where they say nothing new."""
+    left_out = ("low", "high") if np.array_equal(series.low, series.high) else ()
+    return {name: values.tolist() for name, values in vars(series).items() if name not in left_out}

@@ -1,0 +1,133 @@
+"""Reads `metrics.jsonl` as it grows, into curves whose size does not depend on the length of the run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic_core import from_json
+
+AXES = ("env_steps", "seconds")
+MAX_METRICS = 200
+"""Of each kind of row. Later names are passed over."""
+
+_CHUNK_BYTES = 2**18
+_EMPTY = np.array([[0], [0], [np.inf], [-np.inf]])
+"""A bucket's count, sum, lowest and highest value."""
+
+Values = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Series:
+    """One metric. Each point stands for neighbouring rows, and keeps their extremes so that no spike is lost."""
+
+    env_steps: Values
+    seconds: Values
+    mean: Values
+    low: Values
+    high: Values
+
+
+class History:
+    def __init__(self, path: Path, points: int, wanted: Callable[[str], bool]) -> None:
+        """A series has at most `points` points, which must be even. Only the `wanted` metrics are kept."""
+        self._path, self._points, self._wanted = path, points, wanted
+        self._start_over()
+
+    def advance(self) -> bool:
+        """Read a few milliseconds' worth of new rows. Returns whether there were any."""
+        size = self._path.stat().st_size if self._path.exists() else 0
+        if size < self._offset:  # the folder holds another run now
+            self._start_over()
+        lines = self._next_lines() if size > self._offset else []
+        self._offset += sum(map(len, lines))
+        self.share_read = min(1.0, self._offset / size) if lines else 1.0
+        rows = list(map(_parse, lines))
+        for kind, buckets in self._kinds.items():
+            buckets.add([row for row in rows if row.get("kind") == kind])
+        return bool(lines)
+
+    def series(self) -> dict[str, Series]:
+        return self._kinds["learn"].series() | self._kinds["eval"].series()
+
+    def throughput(self) -> Series:
+        """Env steps per second, from each point of the learn rows to the next."""
+        steps, seconds = self._kinds["learn"].axes()
+        moved = (np.diff(seconds) > 0) & (np.diff(steps) >= 0)
+        rate = np.diff(steps)[moved] / np.diff(seconds)[moved]
+        return Series(steps[1:][moved], seconds[1:][moved], rate, rate, rate)
+
+    def _start_over(self) -> None:
+        self._offset = 0
+        self.share_read = 0.0
+        self._kinds = {kind: _Buckets(self._points, self._wanted) for kind in ("learn", "eval")}
+
+    def _next_lines(self) -> list[bytes]:
+        """Whole ones only: the last may be half written, and a resumed run cuts such a line off."""
+        with self._path.open("rb", buffering=_CHUNK_BYTES) as file:
+            file.seek(self._offset)
+            return [line for line in file.readlines(_CHUNK_BYTES) if line.endswith(b"\n")]
+
+
+class _Buckets:
+    """Rows of one kind, `_width` to a bucket. When all buckets are full, each pair becomes one."""
+
+    def __init__(self, size: int, wanted: Callable[[str], bool]) -> None:
+        self._size, self._wanted = size, wanted
+        self._rows, self._width = 0, 1
+        self._columns = {name: _EMPTY.repeat(size, axis=1) for name in AXES}
+
+    def add(self, rows: list[dict[str, Any]]) -> None:
+        while self._rows + len(rows) > self._size * self._width:
+            self._merge_pairs()
+        places = np.arange(self._rows, self._rows + len(rows)) // self._width
+        self._rows += len(rows)
+        for name in sorted(set().union(*rows) - self._columns.keys()):
+            if self._wanted(name) and len(self._columns) < MAX_METRICS:
+                self._columns[name] = _EMPTY.repeat(self._size, axis=1)
+        for name, (count, total, low, high) in self._columns.items():
+            values = np.array([v if type(v := row.get(name)) in (float, int) else np.nan for row in rows], float)
+            is_finite = np.isfinite(values)
+            at, values = places[is_finite], values[is_finite]
+            np.add.at(count, at, 1.0)
+            np.add.at(total, at, values)
+            np.minimum.at(low, at, values)
+            np.maximum.at(high, at, values)
+
+    def axes(self) -> tuple[Values, Values]:
+        steps, seconds = (_mean(self._columns[name]) for name in AXES)
+        return steps, seconds
+
+    def series(self) -> dict[str, Series]:
+        steps, seconds = self.axes()
+        found = {}
+        for name, column in self._columns.items():
+            mean = _mean(column)
+            if name not in AXES and (kept := np.isfinite(steps + seconds + mean)).any():
+                found[name] = Series(*(values[kept] for values in (steps, seconds, mean, *column[2:])))
+        return found
+
+    def _merge_pairs(self) -> None:
+        self._width *= 2
+        for column in self._columns.values():
+            count, total, low, high = column.reshape(4, -1, 2)
+            column[:, : self._size // 2] = count.sum(1), total.sum(1), low.min(1), high.max(1)
+            column[:, self._size // 2 :] = _EMPTY
+
+
+def _mean(column: Values) -> Values:
+    """NaN where a bucket is empty."""
+    count, total = column[:2]
+    return np.asarray(total / np.where(count, count, np.nan))
+
+
+def _parse(line: bytes) -> dict[str, Any]:
+    """A damaged line counts as an empty row."""
+    try:
+        row = from_json(line, cache_strings="keys")
+    except ValueError:
+        return {}
+    return row if isinstance(row, dict) else {}

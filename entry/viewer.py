@@ -1,0 +1,40 @@
+"""Serves the dashboard from a run folder, with no coordinator."""
+
+import secrets
+import time
+from contextlib import closing
+from pathlib import Path
+
+from flask import Flask
+
+from muster.coordinator import dashboard
+from muster.coordinator.dashboard.routes import add_dashboard
+from muster.core.folder import RunFolder
+from muster.core.processes import on_stop_signals
+from muster.core.server import LOOPBACK, Server, listen
+from muster.core.status import Status
+from muster.entry.remote import find_status
+
+_THREADS = 4
+
+
+def viewer_app(path: Path, key: str) -> Flask:
+    def look() -> tuple[Status, bool]:
+        status, client = find_status(str(path))
+        return status, client is not None
+
+    app = Flask(__name__, static_folder=None)
+    add_dashboard(app, RunFolder(path), key, look)
+    return app
+
+
+def serve_dashboard(path: Path) -> None:
+    """Until Ctrl-C. The key is a new one, as the folder may be read-only and have no token."""
+    key = secrets.token_hex(16)
+    signals: list[int] = []
+    server = Server(viewer_app(path, key), listen(LOOPBACK, 0), _THREADS)
+    with on_stop_signals(signals.append), closing(server):
+        server.start()
+        print(f"Serving its dashboard, until Ctrl-C, at {dashboard.link(server.url, key)}", flush=True)
+        while not signals:
+            time.sleep(0.2)
