@@ -21,6 +21,10 @@ class Arrivals(NamedTuple):
     numbers: Array
     """[envs, info keys]"""
 
+    def take(self, rows: Array) -> "Arrivals":
+        observation = {name: part[rows] for name, part in self.observation.items()}
+        return Arrivals(self.envs[rows], observation, *(column[rows] for column in self[2:]))
+
 
 def check_declared_shapes(settings: EnvSettings, spaces: Spaces) -> None:
     observation_shape, action_size = settings.observation_shape, settings.action_size

@@ -14,6 +14,7 @@ from muster.collector.factory import EnvFactory
 from muster.collector.hosted import Crash, Outcome, Started
 from muster.collector.inline import InlineManager
 from muster.collector.manager import Manager
+from muster.collector.pooled import PoolManager
 from muster.collector.processes import ProcessManager
 from muster.collector.slot import EnvMode, Slot, free_port
 from muster.core.archive import Array
@@ -33,6 +34,13 @@ class News(NamedTuple):
     """Envs that failed. Whatever they were doing never happened, and each will come back as a reset."""
 
 
+def _manager_for(factory: EnvFactory, mode: EnvMode, workspace: Path) -> Manager:
+    if factory.settings.in_processes:
+        return ProcessManager(factory, workspace / "logs")
+    is_pooled = factory.settings.manager == "envpool" and mode == "collect"
+    return PoolManager(factory) if is_pooled else InlineManager(factory)
+
+
 class Envs:
     """Envs are counted from 0 here. Each starts with a reset; after that the caller resets and steps them."""
 
@@ -50,10 +58,7 @@ class Envs:
         lock_step: bool = False,
     ) -> None:
         """`indices` are the slots' run-wide ones. With `lock_step`, `receive` waits for every env."""
-        settings = self._settings = factory.settings
-        self._manager: Manager = (
-            ProcessManager(factory, workspace / "logs") if settings.in_processes else InlineManager(factory)
-        )
+        self._settings, self._manager = factory.settings, _manager_for(factory, mode, workspace)
         self._indices, self._mode, self._seed = indices, mode, seed
         self._workspace, self._desk, self._lock_step = workspace, desk, lock_step
         self._slots: dict[int, Slot] = {}

@@ -25,7 +25,7 @@ def play_share(
     statistics: list[Statistics] = []
 
     def fold() -> None:
-        if normalizer is not None and seen:
+        if seen:
             statistics.append(normalizer.statistics_of(concatenate(seen)))
         seen.clear()
 
@@ -35,7 +35,8 @@ def play_share(
         assert actor.episode is not None
         actor.episode[acting] = labels[episodes]
         acted = actor.act(acting, task.command)
-        seen.append(acted.observation)
+        if normalizer is not None:
+            seen.append(acted.observation)
         if len(seen) >= _FOLD_EVERY:
             fold()
         return acted.env_action

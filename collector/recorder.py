@@ -1,64 +1,94 @@
 """Notes steps down as they finish, in any order, and packs them into a fragment."""
 
-from collections import defaultdict
+from typing import NamedTuple
 
 import numpy as np
 
 from muster.core.archive import Array, Arrays
 from muster.core.fragment import End, Fragment, concatenate
+from muster.policy.actor import Acted
+
+
+class _Half(NamedTuple):
+    """One row per step."""
+
+    columns: Arrays
+    observation: Arrays
+    record: Arrays
+
+    def take(self, rows: Array) -> "_Half":
+        return _Half(*({name: column[rows] for name, column in table.items()} for table in self))
+
+
+def _join(halves: list[_Half]) -> _Half:
+    return _Half(*map(concatenate, zip(*halves, strict=True)))
 
 
 class Recorder:
+    """A step is noted in two halves, its action and its result, which a ticket joins.
+
+    Both are only appended to lists. All indexing waits for `pack`, where it is done once for many steps.
+    """
+
     def __init__(self, version: int, max_length: int | None) -> None:
         """With a `max_length`, longer pieces are cut, so that each sequence has its own stored memory."""
         self._version, self._max_length = version, max_length
-        self._columns: list[Arrays] = []
-        self._records: list[Arrays] = []
-        self._before: list[Arrays] = []
-        self._after: list[Arrays] = []
-        self.tallies: defaultdict[str, tuple[float, int]] = defaultdict(lambda: (0.0, 0))
+        self._actions: list[_Half] = []
+        self._results: list[_Half] = []
+        self._tallies: dict[str, tuple[float, int]] = {}
 
-    def add(self, before: Arrays, after: Arrays, record: Arrays, **columns: Array) -> None:
-        """A row per step. The columns are stream, step, action, reward, terminated, truncated and memory."""
-        self._before.append(before)
-        self._after.append(after)
-        self._records.append(record)
-        self._columns.append(columns)
+    def add_actions(self, tickets: Array, acted: Acted) -> None:
+        """Tickets must rise from one step to the next."""
+        columns = {"ticket": tickets, "action": acted.action, "memory": acted.memory}
+        self._actions.append(_Half(columns, acted.observation, acted.record))
+
+    def add_results(self, observation: Arrays, **columns: Array) -> None:
+        """The columns are ticket, stream, step, reward, terminated and truncated."""
+        self._results.append(_Half(columns, observation, {}))
 
     def tally(self, name: str, values: Array) -> None:
-        total, count = self.tallies[name]
-        self.tallies[name] = (total + float(values.sum()), count + len(values))
+        total, count = self._tallies.get(name, (0.0, 0))
+        self._tallies[name] = (total + float(values.sum()), count + len(values))
+
+    def take_tallies(self) -> dict[str, tuple[float, int]]:
+        tallies, self._tallies = self._tallies, {}
+        return tallies
 
     def pack(self) -> Fragment | None:
-        if not self._columns:
+        """The steps that have their results. Actions that have none yet stay for the next call."""
+        if not self._results:
             return None
-        unordered = concatenate(self._columns)
-        order = np.lexsort((unordered["step"], unordered["stream"]))
-        memory = unordered.pop("memory")
-        steps = {name: column[order] for name, column in unordered.items()}
+        actions, results = _join(self._actions), _join(self._results)
+        results = results.take(np.lexsort((results.columns["step"], results.columns["stream"])))
+        order = np.searchsorted(actions.columns["ticket"], results.columns["ticket"])
+        self._actions = [actions.take(np.delete(np.arange(len(actions.columns["ticket"])), order))]
+        self._results = []
+        return self._cut_into_pieces(actions.take(order), results)
+
+    def _cut_into_pieces(self, actions: _Half, results: _Half) -> Fragment:
+        steps, count = results.columns, len(results.columns["step"])
         end = np.select([steps["terminated"], steps["truncated"]], [End.TERMINATED, End.TRUNCATED], End.CUT)
 
-        is_first = np.ones(len(order), bool)
+        is_first = np.ones(count, bool)
         is_first[1:] = (end[:-1] != End.CUT) | (np.diff(steps["stream"]) != 0) | (np.diff(steps["step"]) != 1)
         if self._max_length is not None:
-            index = np.arange(len(order))
+            index = np.arange(count)
             is_first = (index - np.maximum.accumulate(index * is_first)) % self._max_length == 0
         first = np.flatnonzero(is_first)
-        last = np.append(first[1:], len(order)) - 1
+        last = np.append(first[1:], count) - 1
 
-        before, after = concatenate(self._before), concatenate(self._after)
         return Fragment(
             observation={
-                name: np.insert(part[order], last + 1, after[name][order[last]], axis=0)
-                for name, part in before.items()
+                name: np.insert(part, last + 1, results.observation[name][last], axis=0)
+                for name, part in actions.observation.items()
             },
-            action=steps["action"],
+            action=actions.columns["action"],
             reward=steps["reward"].astype(np.float32),
-            record={name: column[order] for name, column in concatenate(self._records).items()},
+            record=actions.record,
             length=last + 1 - first,
             end=end[last].astype(np.int8),
             stream=steps["stream"][first],
             first_step=steps["step"][first],
             version=np.full(len(first), self._version),
-            memory=memory[order[first]],
+            memory=actions.columns["memory"][first],
         )

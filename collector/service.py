@@ -19,7 +19,6 @@ from muster.core.seeding import derive_seed
 from muster.core.service import Assignment
 from muster.policy.actor import Actor
 from muster.policy.experiment import Experiment
-from muster.policy.snapshot import Snapshot
 
 
 class CollectorService:
@@ -101,7 +100,7 @@ class CollectorService:
         return play_share(task, self._actor, self._envs, max_steps, assignment.exchange, assignment.desk)
 
     def _load(self, actor: Actor, task: EpisodesTask) -> None:
-        actor.mode.state.load(Snapshot.from_bytes(self._assignment.exchange.read(task.snapshot), task.snapshot).state)
+        actor.load(self._assignment.exchange.read(task.snapshot), task.snapshot)
         torch.default_generator.manual_seed(task.seeds[0])
         self._assignment.desk.stopwatch.lap("transfer")
 

@@ -9,13 +9,11 @@ import torch
 from muster.collector.checks import Arrivals
 from muster.collector.envs import Envs
 from muster.collector.recorder import Recorder
-from muster.core.archive import Array, Arrays
 from muster.core.exchange import Exchange, file_name
 from muster.core.messages import Collected, Result, StepsTask
 from muster.core.service import Desk
-from muster.policy.actor import Acted, Actor
+from muster.policy.actor import Actor
 from muster.policy.experiment import Experiment
-from muster.policy.snapshot import Snapshot
 
 REPORT_SECONDS = 10.0
 
@@ -46,8 +44,8 @@ class StepsRunner:
         """Envs whose observation awaits an action, the longest waiting first."""
         self._sender = np.zeros(len(envs), np.int64)
         """The serial of the job whose action each env is working on, or 0."""
-        self._sent: list[Arrays] = []
-        """Per env, what went with that action."""
+        self._tickets, self._next_ticket = np.zeros(len(envs), np.int64), 0
+        """By which that job's recorder knows the action."""
         self._returns, self._lengths = np.zeros(len(envs)), np.zeros(len(envs), np.int64)
         self._ask_at = self._ask_delay = 0.0
 
@@ -82,7 +80,8 @@ class StepsRunner:
             desk.stopwatch.lap("acting")
             news = self._envs.receive()
             desk.stopwatch.lap("env")
-            self._sender[news.lost] = 0  # the commander hands such a step out again
+            for env in news.lost:  # the commander hands such a step out again
+                self._sender[env] = 0
             if news.steps is not None:
                 self._take_steps(news.steps)
             if news.resets is not None:
@@ -97,7 +96,7 @@ class StepsRunner:
 
     def _begin(self, task: StepsTask) -> None:
         if task.snapshot != self._snapshot:
-            self._actor.mode.state.load(Snapshot.from_bytes(self._exchange.read(task.snapshot), task.snapshot).state)
+            self._actor.load(self._exchange.read(task.snapshot), task.snapshot)
             self._snapshot = task.snapshot
         torch.default_generator.manual_seed(task.seed)
         self._desk.stopwatch.lap("transfer")
@@ -106,54 +105,41 @@ class StepsRunner:
         envs, self._idle = self._idle[: job.unsent], self._idle[job.unsent :]
         acted = self._actor.act(envs, job.task.command)
         self._envs.step(envs, acted.env_action)
-        self._remember(envs, acted)
-        self._sender[envs] = job.serial
+        tickets = np.arange(self._next_ticket, self._next_ticket + len(envs))
+        job.recorder.add_actions(tickets, acted)
+        self._sender[envs], self._tickets[envs] = job.serial, tickets
+        self._next_ticket += len(envs)
         job.unsent -= len(envs)
-
-    def _remember(self, envs: Array, acted: Acted) -> None:
-        tables = [acted.observation, acted.record, {"action": acted.action, "memory": acted.memory}]
-        if not self._sent:
-            self._sent = [
-                {name: np.zeros((len(self._envs), *rows.shape[1:]), rows.dtype) for name, rows in table.items()}
-                for table in tables
-            ]
-        for store, table in zip(self._sent, tables, strict=True):
-            for name, rows in table.items():
-                store[name][envs] = rows
 
     def _take_steps(self, steps: Arrivals) -> None:
         envs, is_over = steps.envs, steps.terminated | steps.truncated
-        after = self._actor.observe(envs, steps.observation, first=False)
+        steps = steps._replace(observation=self._actor.observe(envs, steps.observation, first=False))
         self._returns[envs] += steps.reward
         self._lengths[envs] += 1
-        senders = self._sender[envs]
+        ended, senders = envs[is_over], self._sender[envs]
         for job in self._jobs:
-            if len(rows := np.flatnonzero(senders == job.serial)):
-                self._record(job.recorder, steps, after, rows, is_over[rows])
+            if count := np.count_nonzero(is_its := senders == job.serial):
+                self._record(job.recorder, steps if count == len(envs) else steps.take(is_its))
+                if len(ended) and len(own := envs[is_over & is_its]):
+                    job.recorder.tally("episode_return", self._returns[own])
+                    job.recorder.tally("episode_length", self._lengths[own])
         self._sender[envs] = 0
-        for env in envs[is_over].tolist():
+        for env in ended.tolist():
             self._envs.reset(env)
         self._idle = np.concatenate([self._idle, envs[~is_over]])
 
-    def _record(self, recorder: Recorder, steps: Arrivals, after: Arrays, rows: Array, is_over: Array) -> None:
-        envs = steps.envs[rows]
-        before, record, sent = ({name: store[envs] for name, store in table.items()} for table in self._sent)
-        recorder.add(
-            before,
-            {name: part[rows] for name, part in after.items()},
-            record,
-            stream=self._envs.stream[envs],
-            step=self._envs.step_count[envs] - 1,
-            reward=steps.reward[rows],
-            terminated=steps.terminated[rows],
-            truncated=steps.truncated[rows],
-            **sent,
+    def _record(self, recorder: Recorder, steps: Arrivals) -> None:
+        recorder.add_results(
+            steps.observation,
+            ticket=self._tickets[steps.envs],
+            stream=self._envs.stream[steps.envs],
+            step=self._envs.step_count[steps.envs] - 1,
+            reward=steps.reward,
+            terminated=steps.terminated,
+            truncated=steps.truncated,
         )
-        if len(ended := envs[is_over]):
-            recorder.tally("episode_return", self._returns[ended])
-            recorder.tally("episode_length", self._lengths[ended])
         for column, key in enumerate(self._info_keys):
-            numbers = steps.numbers[rows, column]
+            numbers = steps.numbers[:, column]
             recorder.tally(f"info/{key}", numbers[np.isfinite(numbers)])
 
     def _take_resets(self, resets: Arrivals) -> None:
@@ -165,10 +151,9 @@ class StepsRunner:
         return not job.unsent and job.serial not in self._sender
 
     def _report(self, job: _Job, *, done: bool) -> Collected:
-        recorder, part, name = job.recorder, job.part, None
-        if (fragment := recorder.pack()) is not None:
+        part, name, tallies = job.part, None, job.recorder.take_tallies()
+        if (fragment := job.recorder.pack()) is not None:
             name = self._exchange.write(file_name("fragments", job.task.id, part), fragment.to_bytes())
-        job.recorder = Recorder(job.task.version, self._max_length)
         job.part, job.report_at = part + 1, self._next_report()
         if done:
             self._jobs.remove(job)
@@ -179,8 +164,8 @@ class StepsRunner:
             done=done,
             fragment=name,
             steps=0 if fragment is None else fragment.steps,
-            episodes=recorder.tallies["episode_return"][1],
-            tallies=recorder.tallies,
+            episodes=tallies.get("episode_return", (0, 0))[1],
+            tallies=tallies,
             seconds=self._desk.stopwatch.drain(),
         )
 

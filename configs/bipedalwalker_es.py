@@ -1,16 +1,16 @@
-"""Evolution strategies teach the biped to walk with a linear policy. Needs the box2d extra."""
+"""Evolution strategies teach the biped to walk with a linear policy. Needs the box2d and envpool extras."""
 
 from easydict import EasyDict
 
 config = EasyDict(
-    env=dict(id="BipedalWalker-v3"),
+    env=dict(id="BipedalWalker-v3", manager="envpool"),  # evaluation plays Gymnasium's
     policy=dict(
         type="es",
         preprocess=[dict(type="normalize", variance_floor=0.01)],
-        collect=dict(population=32, sigma=0.1, max_episode_steps=400),
-        learn=dict(learning_rate=0.2, elite_share=0.5),
-        eval=dict(episodes=12, envs=12, every_steps=60_000),
+        collect=dict(population=32, sigma=0.1, max_episode_steps=700),
+        learn=dict(learning_rate=dict(start=0.2, end=0.06, env_steps=1_500_000), elite_share=0.5),
+        eval=dict(episodes=16, envs=16, every_steps=200_000),
     ),
-    stop=dict(eval_return=250, env_steps=2_980_000),  # the generation that crosses a budget is finished
-    system=dict(collectors=2, envs_per_collector=16),
+    stop=dict(eval_return=245, env_steps=2_970_000),  # the generation that crosses a budget is finished
+    system=dict(collectors=1, envs_per_collector=32),
 )

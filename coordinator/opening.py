@@ -18,6 +18,7 @@ _MAY_CHANGE = (
     "env.max_failures",
     "env.info_keys",
     "policy.init_from",
+    "policy.tape",
     "policy.eval.every_steps",
     "policy.eval.envs",
 )

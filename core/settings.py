@@ -36,8 +36,8 @@ class EnvSettings(Section):
     """The usual Atari frames: up to 30 no-ops at the start, 4 frames a step, 84 x 84 grey."""
     discrete_actions: Annotated[int, Field(ge=2, le=65_536)] | None = None
     """Replaces a bounded Box action of one entry with this many, evenly spaced."""
-    manager: Literal["inline", "process"] | None = None
-    """`"inline"` steps envs in the collector, and is the default. `"process"` gives each a process."""
+    manager: Literal["inline", "process", "envpool"] | None = None
+    """`"inline"`, the default, steps envs in the collector, `"process"` in a process each, `"envpool"` in C++."""
     step_timeout_seconds: Positive | None = None
     """After this a step or reset counts as hung, and the env is restarted. Implies `"process"`."""
     max_failures: Count = 3
@@ -72,8 +72,10 @@ class EnvSettings(Section):
     def _check_combination(self) -> "EnvSettings":
         if (self.id is None) == (self.factory is None):
             raise ValueError("give either id or factory, as in env=dict(id='CartPole-v1').")
-        if self.manager == "inline" and self.step_timeout_seconds is not None:
+        if self.manager not in (None, "process") and self.step_timeout_seconds is not None:
             raise ValueError("step_timeout_seconds needs manager='process': an inline env cannot be ended.")
+        if self.manager == "envpool" and (self.id is None or self.atari or self.discrete_actions):
+            raise ValueError("manager='envpool' needs a plain id, without factory, atari or discrete_actions.")
         return self
 
 

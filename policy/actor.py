@@ -10,11 +10,14 @@ from muster.core.archive import Array, Arrays
 from muster.core.errors import ConfigError
 from muster.core.messages import Command
 from muster.core.spaces import Space, Spaces
-from muster.policy.contract import ActMode
+from muster.policy.contract import ActMode, Decision
 from muster.policy.encoders import example_of
 from muster.policy.recipe import Recipe
 from muster.policy.settings import PolicySettings
+from muster.policy.snapshot import Snapshot
 from muster.policy.state import ModeName
+from muster.policy.tape import taped
+from muster.policy.tensors import Tensors
 
 
 class Acted(NamedTuple):
@@ -36,12 +39,16 @@ class Actor:
         self.mode: ActMode[PolicySettings]
         self.mode, self._pipeline = recipe.build(mode, spaces)
         self._name, self._spaces, self._envs = mode, spaces, envs
+        self._taped_decide = taped(self.mode, self._decide)
         self._to_env = _EnvActions(spaces.action)
         self._observation = {name: example_of(space, envs) for name, space in self._pipeline.spaces.stored.items()}
         self._memory = np.zeros((envs, self.mode.memory_size), np.float32)
         self._pipeline_memory: list[Tensor] = []
         self.episode = np.zeros((envs, 2), np.int64) if mode == "collect" and recipe.pacing.episodes else None
         """For `Inputs.episode`. The caller keeps it up to date."""
+
+    def load(self, snapshot: bytes, name: str) -> None:
+        self.mode.state.load(Snapshot.from_bytes(snapshot, name).state)
 
     def observe(self, envs: Array, raw: Arrays, *, first: bool) -> Arrays:
         """Take in observations, the `first` of their episodes or not. Returns them as they are stored."""
@@ -55,17 +62,19 @@ class Actor:
     def act(self, envs: Array, command: Command) -> Acted:
         observation = {name: part[envs] for name, part in self._observation.items()}
         memory = self._memory[envs]
-        with torch.inference_mode():
-            stored = {name: torch.from_numpy(part) for name, part in observation.items()}
-            inputs = self.mode.state.inputs(stored, torch.from_numpy(memory))
-            if self.episode is not None:
-                inputs = inputs._replace(episode=torch.from_numpy(self.episode[envs]))
-            decision = self.mode.act(inputs, command)
-        if self.mode.memory_size and decision.memory is not None:
+        stored = {name: torch.from_numpy(part) for name, part in observation.items()}
+        episode = None if self.episode is None else torch.from_numpy(self.episode[envs])
+        decision = self._taped_decide(stored, torch.from_numpy(memory), episode, command)
+        if decision.memory is not None:
             self._memory[envs] = decision.memory.numpy()
-        action = decision.action.numpy()
-        record = {name: column.numpy() for name, column in decision.record.items()}
+        action = decision.action.numpy().copy()  # these are kept, and a user's mode may reuse its tensors
+        record = {name: column.numpy().copy() for name, column in decision.record.items()}
         return Acted(self._to_env(action), action, observation, memory, record)
+
+    @torch.no_grad()
+    def _decide(self, stored: Tensors, memory: Tensor, episode: Tensor | None, command: Command) -> Decision:
+        decision = self.mode.act(self.mode.state.inputs(stored, memory)._replace(episode=episode), command)
+        return decision if self.mode.memory_size else decision._replace(memory=None)
 
     def rehearse(self, command: Command) -> None:
         """Act once on made-up observations, so that a mode that cannot work is refused before any training."""

@@ -27,6 +27,8 @@ class ActorCriticSettings(PolicySettings):
     gamma: Fraction = 0.99
     max_lag: Annotated[int, Field(ge=0, le=16)] = 1
     """0 collects and learns in turns. 1 collects the next batch while the last is learned from."""
+    tape: bool = True
+    """Dense models on a CPU replay recorded tensor operations. False runs the Python each time, for a debugger."""
     model: ActorCriticModel = ActorCriticModel()
     collect: CollectSettings = CollectSettings()
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from muster.core.archive import Array
 from muster.core.fragment import Fragment, ranges
+from muster.policy import ranks
 from muster.policy.state import SharedState
-from muster.policy.tensors import Inputs, Tensors
+from muster.policy.tensors import Inputs, Tensors, on_device
 
 
 class Batch:
@@ -46,29 +47,39 @@ class Batch:
         return self.action.new_zeros(rows, *self.action.shape[1:]).index_copy_(0, self.rows, self.action)
 
     def minibatches(self, size: int, **columns: Tensor) -> Iterator[tuple[Inputs, Tensors]]:
-        """One shuffled pass over the steps, in parts of about `size`, each with its rows of the [steps] columns."""
+        """One shuffled pass over the steps, in parts of about `size`, each with its rows of the [steps] columns.
+
+        With several learners, each gets its own part of every minibatch.
+        """
         count = max(1, round(self.steps / size))
         return self._shuffled_pieces(count, columns) if self._is_recurrent else self._shuffled_steps(count, columns)
 
+    def own_part(self) -> "Batch":
+        """This learner's pieces, for an algorithm that takes one gradient step on the whole batch."""
+        pieces = np.arange(len(self.fragment.length))
+        own = pieces[ranks.own_part(self.fragment.length)]
+        return self if len(own) == len(pieces) else Batch(self.fragment.select(own), self._state)
+
     def _shuffled_steps(self, count: int, columns: Tensors) -> Iterator[tuple[Inputs, Tensors]]:
-        order = torch.randperm(self.steps).to(self._state.device)
-        flat, rows = self._flat, self.rows[order]
-        shuffled = {name: column[order].tensor_split(count) for name, column in columns.items()}
+        order = self._tensor(np.random.permutation(self.steps))
+        flat, rows = self._flat, self.rows.index_select(0, order)
+        shuffled = {name: column.index_select(0, order).tensor_split(count) for name, column in columns.items()}
         for index, chosen in enumerate(rows.tensor_split(count)):
+            minibatch = {name: parts[index] for name, parts in shuffled.items()}
+            if ranks.count() > 1:
+                own = ranks.own_part(np.ones(len(chosen), np.int64))
+                chosen, minibatch = chosen[own], {name: column[own] for name, column in minibatch.items()}
             observation = {name: part.index_select(0, chosen) for name, part in flat.observation.items()}
-            inputs = Inputs(observation, flat.memory, None if flat.mask is None else flat.mask[chosen])
-            yield inputs, {name: parts[index] for name, parts in shuffled.items()}
+            yield Inputs(observation, flat.memory, None if flat.mask is None else flat.mask[chosen]), minibatch
 
     def _shuffled_pieces(self, count: int, columns: Tensors) -> Iterator[tuple[Inputs, Tensors]]:
         length, starts = self.fragment.length, self.fragment.starts
-        order = torch.randperm(len(length)).numpy()
+        order = np.random.permutation(len(length))
         minibatch = (np.cumsum(length[order]) - 1) * count // self.steps
         for pieces in np.split(order, np.flatnonzero(np.diff(minibatch)) + 1):
-            steps = self._tensor(ranges(starts[pieces], length[pieces]))
-            yield (
-                self._sequences(pieces, extra_rows=0),
-                {name: column[steps] for name, column in columns.items()},
-            )
+            own = pieces[ranks.own_part(length[pieces])]
+            steps = self._tensor(ranges(starts[own], length[own]))
+            yield self._sequences(own, extra_rows=0), {name: column[steps] for name, column in columns.items()}
 
     def _sequences(self, pieces: Array, extra_rows: int) -> Inputs:
         """Pieces side by side, the shorter ones padded with their last row. Outputs come piece by piece."""
@@ -93,4 +104,4 @@ class Batch:
         return bool(self.fragment.memory.shape[1])
 
     def _tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self._state.device)
+        return on_device(array, self._state.device)

@@ -8,6 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from muster.core.errors import ConfigError
+from muster.core.messages import Command
 from muster.core.schedule import Schedule
 from muster.core.section import Count, Positive
 from muster.core.spaces import Spaces
@@ -43,6 +44,11 @@ def check_actions(algorithm: str, spaces: Spaces) -> None:
             f"policy.type: {algorithm!r} needs Box actions with finite bounds, but the env has {spaces.action}. "
             "Use 'ppo', or 'dqn' for Discrete actions."
         )
+
+
+def random_in_warmup(action: Tensor, command: Command) -> Tensor:
+    """A blend and not a branch, so that one tape serves for both."""
+    return action + command["is_warmup"] * (torch.empty_like(action).uniform_(-1, 1) - action)
 
 
 class ActorNetwork(nn.Module):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from muster.core.spaces import Space
+from muster.policy import ranks
 
 ILLEGAL = -1e30
 """The logit of an illegal action. It is finite, so that its zero probability times it is zero."""
@@ -84,7 +85,7 @@ class Gaussian:
         self._log_scale = log_std.sum(-1) + 0.5 * math.log(2 * math.pi) * mean.shape[1]
 
     def sample(self) -> Tensor:
-        return torch.addcmul(self._mean, self._std, torch.randn_like(self._mean))
+        return torch.addcmul(self._mean, self._std, ranks.noise_like(self._mean))
 
     def mode(self) -> Tensor:
         return self._mean

@@ -9,7 +9,6 @@ from typing import Annotated
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
-from torch.nn import functional
 
 from muster.core.errors import ConfigError
 from muster.core.messages import Command
@@ -18,13 +17,14 @@ from muster.core.section import Count
 from muster.core.spaces import Spaces
 from muster.policy.batch import Batch
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
-from muster.policy.maths import best_legal, double_q_value, expand_value, mean_metrics, squash_value
+from muster.policy.maths import best_legal, double_q_value, expand_value, huber, mean_metrics, squash_value
 from muster.policy.networks import Dense, Torso
 from muster.policy.optimizer import Optimizer
-from muster.policy.replay import Replay
+from muster.policy.replay import Replay, Sample
 from muster.policy.rounds import ReplayCollect, ReplayLearn, ReplaySettings, replay_command, replay_pacing
 from muster.policy.settings import Activation, Model
 from muster.policy.state import SharedState
+from muster.policy.tape import taped
 from muster.policy.target import Target
 from muster.policy.tensors import Inputs, Tensors
 
@@ -104,7 +104,7 @@ class Eval(ActMode[Settings]):
 class Collect(Eval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         q, memory = self.network.forward(inputs)
-        explores = torch.rand(len(q), 1) < max(command["epsilon"], command["is_warmup"])
+        explores = torch.rand(len(q), 1) < command["epsilon"] + command["is_warmup"]
         return Decision(best_legal(torch.where(explores, torch.rand_like(q), q), inputs.mask), memory)
 
 
@@ -115,13 +115,19 @@ class Learn(LearnMode[Settings]):
         self.target = Target(self.network, settings.learn.target_rate)
         self.optimizer = Optimizer(self.network.parameters(), max_grad_norm=settings.learn.max_grad_norm)
         self.replay = Replay(settings, spaces, state, settings.learn.burn_in)
+        self.taped_update = taped(self, self.update)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
         self.replay.add(batch)
-        return mean_metrics([self.update(command) for _ in range(int(command["round_updates"]))])
+        metrics = []
+        for sample in self.replay.samples(command):
+            metrics.append(self.taped_update(sample, command["learning_rate"]))
+            if self.optimizer.steps % self.settings.learn.target_every_updates == 0:
+                self.target.follow()
+        return mean_metrics(metrics)
 
-    def update(self, command: Command) -> Tensors:
-        settings, sample = self.settings.learn, self.replay.sample(command)
+    def update(self, sample: Sample, rate: float) -> Tensors:
+        settings = self.settings.learn
         with torch.no_grad():
             next_q, _ = self.target.network.forward(sample.next_inputs)
             chooser = self.network.forward(sample.next_inputs)[0] if settings.double else next_q
@@ -132,11 +138,9 @@ class Learn(LearnMode[Settings]):
                 target = sample.reward + sample.discount * next_value
 
         q = self.network.forward(sample.inputs)[0].gather(1, sample.action.unsqueeze(1)).squeeze(1)
-        loss = functional.smooth_l1_loss(q, target, reduction="none").dot(sample.weight) / len(q)
-        self.optimizer.step(loss, command["learning_rate"])
+        loss = huber(q - target).dot(sample.weight) / len(q)
+        self.optimizer.step(loss, rate)
         self.replay.reprioritize(target - q.detach())
-        if self.optimizer.steps % settings.target_every_updates == 0:
-            self.target.follow()
         return {"loss": loss.detach(), "q": q.detach().mean()}
 
 

@@ -8,8 +8,9 @@ from torch.nn import functional
 
 from muster.core.messages import Command
 from muster.core.schedule import Schedule
-from muster.core.section import Fraction, NonNegative, Positive, Section
+from muster.core.section import Count, Fraction, NonNegative, Positive, Section
 from muster.core.spaces import Spaces
+from muster.policy import ranks
 from muster.policy.actor_critic import ActorCriticSettings, Collect, CollectSettings, Eval, lag_pacing, shared_state
 from muster.policy.batch import Batch
 from muster.policy.contract import LearnMode, Policy
@@ -22,7 +23,7 @@ from muster.policy.tensors import Tensors
 
 
 class SmallBatches(CollectSettings):
-    steps: Annotated[int, Field(ge=1)] = 512
+    steps: Count = 512
     """Env steps per gradient step, over all collectors."""
 
 
@@ -57,6 +58,7 @@ class Learn(LearnMode[Settings]):
         self.optimizer = Optimizer(*self.network.parameter_groups(), max_grad_norm=settings.learn.max_grad_norm)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
+        batch = batch.own_part()
         settings, rows = self.settings.learn, batch.rows
         distribution, normalized_value, _ = self.network(batch.inputs)
         log_prob = distribution.log_prob(batch.action_by_row)[rows]
@@ -76,7 +78,7 @@ class Learn(LearnMode[Settings]):
                 settings.trace_clip,
             )
             if settings.value_norm:
-                self.value_normalizer.update(target)
+                self.value_normalizer.update(ranks.joined(target))
 
         policy_loss = -(log_prob * advantage).mean() / self.value_normalizer.scale.float()
         value_loss = functional.mse_loss(normalized_value[rows], self.value_normalizer(target))

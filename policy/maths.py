@@ -91,6 +91,12 @@ def double_q_value(chooser: Tensor, valuer: Tensor, mask: Tensor | None) -> Tens
     return valuer.gather(1, best_legal(chooser, mask).unsqueeze(1)).squeeze(1)
 
 
+def huber(error: Tensor) -> Tensor:
+    """Half the square of an error up to 1, and a straight line from there. Any shape."""
+    slope = error.detach().clamp(-1, 1)
+    return slope * (error - slope / 2)
+
+
 def squash_value(value: Tensor) -> Tensor:
     """h(x) = sign(x) * (sqrt(|x| + 1) - 1) + epsilon * x, from Pohlen et al. 2018, "Observe and look further"."""
     return value.sign() * ((value.abs() + 1).sqrt() - 1) + _SQUASH_EPSILON * value

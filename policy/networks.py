@@ -15,7 +15,9 @@ from muster.policy.tensors import Inputs
 
 
 def activation_named(name: str) -> Callable[[Tensor], Tensor]:
-    return torch.tanh if name == "tanh" else getattr(functional, name)
+    """It may write over its input."""
+    activation: Callable[[Tensor], Tensor] = getattr(functional, name)
+    return {"tanh": Tensor.tanh_, "relu": Tensor.relu_}.get(name, activation)
 
 
 class Dense(nn.Module):

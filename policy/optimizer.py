@@ -1,13 +1,15 @@
 """The one place where a gradient step is taken."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 from muster.core.errors import MusterError
+from muster.policy import ranks
+from muster.policy.tape import untaped
 
 OptimizerKind = Literal["adam", "sgd"]
 
@@ -17,6 +19,7 @@ class Optimizer:
 
     The parameters are moved into one flat buffer, so clipping and the step are one operation each,
     however many layers there are. A step never waits for the device: `gradient_norm` does, once a task.
+    With several learners, the gradient is the mean over all of them.
     """
 
     def __init__(
@@ -36,7 +39,8 @@ class Optimizer:
         self._whole = (self._flat, self._gradient, *self._moments)
         sizes = [sum(parameter.numel() for parameter in group) for group in trained]
         self._groups = list(zip(*(buffer.split(sizes) for buffer in self._whole), strict=True))
-        self._norms: list[Tensor] = []
+        self._reported_steps = 0
+        self._norm_sum, self._sound_steps = self._flat.new_zeros(()), self._flat.new_zeros((), dtype=torch.int64)
 
     def step(self, loss: Tensor, *learning_rates: float) -> None:
         """Descend on the loss, at one rate per group, or one for all."""
@@ -44,37 +48,49 @@ class Optimizer:
             raise ValueError(f"Expected 1 or {len(self._groups)} learning rates, got {len(learning_rates)}.")
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         torch.cat([gradient.reshape(-1) for gradient in gradients], out=self._gradient)
-        norm = torch.linalg.vector_norm(self._gradient)
-        self._norms.append(norm)
+        if ranks.count() > 1:
+            untaped(ranks.average)(self._gradient)
+        norm = self._gradient.dot(self._gradient).sqrt()
         if self._max_grad_norm is not None:
-            self._gradient /= (norm / self._max_grad_norm).clamp_(min=1)
-        groups = self._groups if len(set(learning_rates)) > 1 else [self._whole]
-        for (weights, gradient, mean, square), rate in zip(groups, learning_rates, strict=False):
+            self._gradient /= (norm / self._max_grad_norm).clamp(min=1)
+        self._count += 1
+        self._norm_sum += norm
+        self._sound_steps += self._norm_sum < math.inf
+        self._descend(learning_rates)
+
+    @untaped
+    def _descend(self, learning_rates: tuple[float, ...]) -> None:
+        self.steps += 1
+        rates = [float(rate) for rate in learning_rates]
+        groups = self._groups if len(set(rates)) > 1 else [self._whole]
+        for (weights, gradient, mean, square), rate in zip(groups, rates, strict=False):
             if self._kind == "sgd":
                 weights.sub_(gradient, alpha=rate)
                 continue
-            adam(
-                [weights], [gradient], [mean], [square], [], [self._count.fill_(self.steps)], fused=True,
-                amsgrad=False, beta1=0.9, beta2=0.999, lr=rate, weight_decay=0.0, eps=1e-5, maximize=False,
+            torch._fused_adam_(
+                [weights], [gradient], [mean], [square], [], [self._count],
+                lr=rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-5, amsgrad=False, maximize=False,
             )  # fmt: skip
-        self.steps += 1
 
     def gradient_norm(self) -> float | None:
         """The mean norm before clipping since the last call. Raises if any gradient was not finite."""
-        if not self._norms:
+        first, self._reported_steps = self._reported_steps, self.steps
+        if first == self.steps:
             return None
-        norms, self._norms = torch.stack(self._norms), []
-        if not (is_finite := norms.isfinite()).all():
-            first = self.steps - len(norms) + int(is_finite.int().argmin()) + 1
+        norm_sum, sound_steps = float(self._norm_sum), int(self._sound_steps)
+        self._norm_sum.zero_()
+        self._sound_steps.zero_()
+        if not math.isfinite(norm_sum):
             raise MusterError(
-                f"The loss or its gradient was NaN or infinite at update {first}. "
+                f"The loss or its gradient was NaN or infinite at update {first + sound_steps + 1}. "
                 "Lower the learning rate, or normalize the observations and rewards."
             )
-        return float(norms.mean())
+        return norm_sum / sound_steps
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self.steps, "moments": self._moments}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.steps = state["steps"]
+        self.steps = self._reported_steps = state["steps"]
+        self._count.fill_(self.steps)
         self._moments.copy_(state["moments"])

@@ -8,7 +8,6 @@ the one that collected. Without lag the weight is 1, and this is plain PPO.
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from muster.core.messages import Command
 from muster.core.schedule import Schedule
@@ -22,6 +21,7 @@ from muster.policy.networks import ActorCritic
 from muster.policy.normalizers import Normalizer
 from muster.policy.optimizer import Optimizer
 from muster.policy.state import SharedState
+from muster.policy.tape import taped
 from muster.policy.tensors import Inputs, Tensors
 
 MAX_LAG_WEIGHT = 10.0
@@ -58,6 +58,7 @@ class Learn(LearnMode[Settings]):
         self.network: ActorCritic = state["network"]
         self.value_normalizer: Normalizer = state["value_normalizer"]
         self.optimizer = Optimizer(*self.network.parameter_groups(), max_grad_norm=settings.learn.max_grad_norm)
+        self.taped_update = taped(self, self.update)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
         settings = self.settings.learn
@@ -79,7 +80,7 @@ class Learn(LearnMode[Settings]):
                 advantage=lag_weight * (standardize(advantage) if settings.advantage_norm else advantage),
                 target=self.value_normalizer(returns),
             ):
-                losses += self.update(inputs, command, **columns)
+                losses += self.taped_update(inputs, command, **columns)
 
         policy_loss, value_loss = torch.stack(losses).view(-1, 2).mean(0)
         log_prob, entropy, _, _ = self.assess(batch)
@@ -125,10 +126,10 @@ class Learn(LearnMode[Settings]):
         ratio = (distribution.log_prob(action) - start_log_prob).exp()
         clipped = ratio.clamp(1 - command["clip_ratio"], 1 + command["clip_ratio"])
         policy_loss = -torch.min(ratio * advantage, clipped * advantage).mean()
-        value_loss = functional.mse_loss(value, target)
+        value_loss = (value - target).square().mean()
 
         loss = policy_loss + self.settings.learn.value_weight * value_loss
-        if command["entropy_weight"]:
+        if self.settings.learn.entropy_weight != Schedule.constant(0.0):
             loss = loss - command["entropy_weight"] * distribution.entropy().mean()
         rate = command["learning_rate"]
         self.optimizer.step(loss, rate, command.get("critic_learning_rate", rate))

@@ -1,23 +1,26 @@
 """Experience replay: uniform or prioritized, as n-step transitions or as sequences for a recurrent network."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from muster.core.archive import Array
 from muster.core.errors import ConfigError
 from muster.core.messages import Command
 from muster.core.spaces import MASK, Spaces
+from muster.policy import ranks
 from muster.policy.batch import Batch
 from muster.policy.maths import n_step_sums
 from muster.policy.ring import NONE, Ring
 from muster.policy.rounds import ReplaySettings
 from muster.policy.state import SharedState
 from muster.policy.sum_tree import SumTree
-from muster.policy.tensors import Inputs
+from muster.policy.tape import untaped
+from muster.policy.tensors import Inputs, on_device, to_arrays
 
+_DRAW_BYTES = 2**21
 _PRIORITY_FLOOR = 1e-6
 _MAX_ERROR_SHARE = 0.9
 """A sequence's priority is this much its largest error, and the rest its mean error (Kapturowski et al. 2019)."""
@@ -36,6 +39,20 @@ class Sample(NamedTuple):
     weight: Tensor
     """The importance weight of a prioritized draw."""
 
+    def split(self, size: int) -> Iterator["Sample"]:
+        """Transitions, in parts of this many."""
+        parts = (_split(field, size) if isinstance(field, Inputs) else field.split(size) for field in self)
+        return map(Sample, *parts)
+
+
+def _split(inputs: Inputs, size: int) -> Iterator[Inputs]:
+    observation = {name: part.split(size) for name, part in inputs.observation.items()}
+    masks = None if inputs.mask is None else inputs.mask.split(size)
+    for index, memory in enumerate(inputs.memory.split(size)):
+        yield Inputs(
+            {name: parts[index] for name, parts in observation.items()}, memory, masks[index] if masks else None
+        )
+
 
 class Replay:
     """Sampling uses NumPy's global generator, which is seeded for each learn task."""
@@ -46,6 +63,7 @@ class Replay:
         self._sequence_length, self._burn_in = settings.sequence_length, burn_in
         self._ring = Ring(self._buffer.size, spaces.stored)
         self._tree = SumTree(self._buffer.size)
+        self._observation_bytes = 256 + sum(4 * space.size for space in spaces.stored.values())  # with a draw's own
         self._top_priority = 1.0
         self._drawn = self._owners = np.zeros(0, np.int64)
 
@@ -54,22 +72,38 @@ class Replay:
         places = self._ring.add(batch.fragment)
         self._tree.set(places, self._ring.columns["can_start"][places] * self._top_priority)
 
-    def sample(self, command: Command) -> Sample:
+    def samples(self, command: Command) -> Iterator[Sample]:
+        """One for each update of the round. Uniform transitions are drawn for many updates at once."""
+        left, size = int(command["round_updates"]), self._settings.learn.batch_size
+        is_plain = not self._buffer.prioritized and self._sequence_length is None and ranks.count() == 1
+        at_once = max(1, _DRAW_BYTES // (size * self._observation_bytes)) if is_plain else 1
+        while left:
+            count = min(left, at_once)
+            sample = self.sample(command, count)
+            yield from [sample] if count == 1 else sample.split(size)
+            left -= count
+
+    def sample(self, command: Command, minibatches: int = 1) -> Sample:
+        """With several learners, each gets its own part."""
         ring, learn = self._ring, self._settings.learn
         length = self._sequence_length or 1
-        self._drawn = starts = self._draw(max(1, learn.batch_size // length))
+        self._drawn = starts = self._draw(minibatches * max(1, learn.batch_size // length))
         span = self._burn_in + length
         chain = ring.follow(starts, span + learn.n_step - 1)
         is_step = chain[1:] != chain[:-1]
         reward, count = n_step_sums(ring.columns["reward"][chain[:-1]], is_step, self._settings.gamma, learn.n_step)
+        weight = self._tree.weights[starts] ** -command["importance_exponent"]
 
         is_trained = is_step[:span]
         if self._burn_in:  # the memory at an episode's start cannot be stale
             is_trained[: self._burn_in] &= ring.columns["previous"][starts] == NONE
-        time, self._owners = np.nonzero(is_trained)
-        now, then = (time, self._owners), (time + count[time, self._owners], self._owners)
+        self._owners = np.nonzero(is_trained.T)[0]
+        own = ranks.own_part(is_trained.sum(0))
+        chain, reward, count, weight = chain[:, own], reward[:, own], count[:, own], weight[own] / weight.max()
+        sequence, time = np.nonzero(is_trained[:, own].T)
+
+        now, then = (time, sequence), (time + count[time, sequence], sequence)
         discount = self._settings.gamma ** count[now] * ~ring.columns["terminal"][chain[then]]
-        weight = self._tree.weights[starts] ** -command["importance_exponent"]
         inputs, next_inputs = self._inputs(chain, now, then)
         return Sample(
             inputs=inputs,
@@ -77,14 +111,15 @@ class Replay:
             reward=self._tensor(reward[now]),
             discount=self._tensor(discount.astype(np.float32)),
             next_inputs=next_inputs,
-            weight=self._tensor((weight / weight.max()).astype(np.float32)[self._owners]),
+            weight=self._tensor(weight.astype(np.float32)[sequence]),
         )
 
+    @untaped
     def reprioritize(self, errors: Tensor) -> None:
         """Take the errors [steps] of the last sample."""
         if not self._buffer.prioritized:
             return
-        sizes = np.nan_to_num(errors.detach().abs().cpu().numpy(), posinf=0)  # the optimizer reports a NaN loss
+        sizes = np.nan_to_num(to_arrays(ranks.joined(errors).abs()), posinf=0)  # the optimizer reports a NaN loss
         largest = np.zeros(len(self._drawn))
         np.maximum.at(largest, self._owners, sizes)
         counts = np.bincount(self._owners, minlength=len(largest)).clip(min=1)
@@ -124,4 +159,4 @@ class Replay:
         return {name: self._tensor(part) for name, part in self._ring.observations(places).items()}
 
     def _tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self._state.device)
+        return on_device(array, self._state.device)

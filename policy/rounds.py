@@ -44,6 +44,8 @@ class ReplayLearn(Section):
 
 class ReplaySettings(PolicySettings):
     gamma: Fraction = 0.99
+    tape: bool = True
+    """Dense models on a CPU replay recorded tensor operations. False runs the Python each time, for a debugger."""
     collect: ReplayCollect = ReplayCollect()
     learn: ReplayLearn = ReplayLearn()
 
@@ -67,5 +69,5 @@ def replay_command(settings: ReplaySettings, counters: Counters) -> Command:
 
     return scheduled_rates(settings, counters) | {
         "is_warmup": float(counters.env_steps < settings.collect.warmup_steps),
-        "round_updates": earned(counters.env_steps + counters.steps) - earned(counters.env_steps),
+        "round_updates": float(earned(counters.env_steps + counters.steps) - earned(counters.env_steps)),
     }

@@ -11,14 +11,22 @@ from muster.core.schedule import Schedule
 from muster.core.section import Positive
 from muster.core.spaces import Spaces
 from muster.policy.batch import Batch
-from muster.policy.continuous import ActorNetwork, ContinuousLearn, Critics, ModelSettings, check_actions
+from muster.policy.continuous import (
+    ActorNetwork,
+    ContinuousLearn,
+    Critics,
+    ModelSettings,
+    check_actions,
+    random_in_warmup,
+)
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
 from muster.policy.distributions import Gaussian
 from muster.policy.maths import mean_metrics
 from muster.policy.optimizer import Optimizer
-from muster.policy.replay import Replay
+from muster.policy.replay import Replay, Sample
 from muster.policy.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
 from muster.policy.state import SharedState
+from muster.policy.tape import taped
 from muster.policy.target import Target
 from muster.policy.tensors import Inputs, Tensors
 
@@ -75,7 +83,7 @@ class Eval(ActMode[Settings]):
 class Collect(ActMode[Settings]):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         action = before_squashing(self.state["actor"], inputs).sample().tanh()
-        return Decision(action.uniform_(-1, 1) if command["is_warmup"] else action)
+        return Decision(random_in_warmup(action, command))
 
 
 class Learn(LearnMode[Settings]):
@@ -91,13 +99,14 @@ class Learn(LearnMode[Settings]):
         self.temperature_optimizer = Optimizer(self.temperature.parameters())
         self.target_entropy = -spaces.action.size if learn.target_entropy is None else learn.target_entropy
         self.replay = Replay(settings, spaces, state)
+        self.taped_update = taped(self, self.update)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
         self.replay.add(batch)
-        return mean_metrics([self.update(command) for _ in range(int(command["round_updates"]))])
+        return mean_metrics([self.taped_update(sample, command) for sample in self.replay.samples(command)])
 
-    def update(self, command: Command) -> Tensors:
-        sample, rate = self.replay.sample(command), command["learning_rate"]
+    def update(self, sample: Sample, command: Command) -> Tensors:
+        rate = command["learning_rate"]
         with torch.no_grad():
             temperature = self.temperature.log.exp()
             next_action, next_log_prob = squashed_sample(before_squashing(self.actor, sample.next_inputs))

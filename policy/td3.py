@@ -9,14 +9,23 @@ from muster.core.messages import Command
 from muster.core.schedule import Schedule
 from muster.core.section import Count, NonNegative
 from muster.core.spaces import Spaces
+from muster.policy import ranks
 from muster.policy.batch import Batch
-from muster.policy.continuous import ActorNetwork, ContinuousLearn, Critics, ModelSettings, check_actions
+from muster.policy.continuous import (
+    ActorNetwork,
+    ContinuousLearn,
+    Critics,
+    ModelSettings,
+    check_actions,
+    random_in_warmup,
+)
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
 from muster.policy.maths import mean_metrics
 from muster.policy.optimizer import Optimizer
-from muster.policy.replay import Replay
+from muster.policy.replay import Replay, Sample
 from muster.policy.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
 from muster.policy.state import SharedState
+from muster.policy.tape import taped
 from muster.policy.target import Target
 from muster.policy.tensors import Inputs, Tensors
 
@@ -58,9 +67,8 @@ class Eval(ActMode[Settings]):
 class Collect(ActMode[Settings]):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         action = self.state["actor"].forward(inputs).tanh()
-        if command["is_warmup"]:
-            return Decision(action.uniform_(-1, 1))
-        return Decision((action + command["noise"] * torch.randn_like(action)).clamp(-1, 1))
+        noisy = (action + command["noise"] * torch.randn_like(action)).clamp(-1, 1)
+        return Decision(random_in_warmup(noisy, command))
 
 
 class Learn(LearnMode[Settings]):
@@ -74,16 +82,21 @@ class Learn(LearnMode[Settings]):
         self.actor_optimizer = Optimizer(self.actor.parameters(), max_grad_norm=learn.max_grad_norm)
         self.critic_optimizer = Optimizer(self.critics.parameters(), max_grad_norm=learn.max_grad_norm)
         self.replay = Replay(settings, spaces, state)
+        self.taped_update = taped(self, self.update)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
         self.replay.add(batch)
-        return mean_metrics([self.update(command) for _ in range(int(command["round_updates"]))])
+        metrics = []
+        for sample in self.replay.samples(command):
+            is_actors_turn = (self.critic_optimizer.steps + 1) % self.settings.learn.actor_every_updates == 0
+            metrics.append(self.taped_update(sample, command, is_actors_turn))
+        return mean_metrics(metrics)
 
-    def update(self, command: Command) -> Tensors:
-        settings, sample, rate = self.settings.learn, self.replay.sample(command), command["learning_rate"]
+    def update(self, sample: Sample, command: Command, is_actors_turn: bool) -> Tensors:
+        settings, rate = self.settings.learn, command["learning_rate"]
         with torch.no_grad():
             next_action = self.target_actor.network.forward(sample.next_inputs).tanh()
-            noise = settings.target_noise * torch.randn_like(next_action)
+            noise = settings.target_noise * ranks.noise_like(next_action)
             next_action += noise.clamp(-settings.target_noise_clip, settings.target_noise_clip)
             next_q = self.target_critics.network.forward(sample.next_inputs, next_action.clamp(-1, 1)).amin(1)
             target = sample.reward + sample.discount * next_q
@@ -92,7 +105,7 @@ class Learn(LearnMode[Settings]):
         critic_loss = (sample.weight * error.square().mean(1)).mean()
         self.critic_optimizer.step(critic_loss, command.get("critic_learning_rate", rate))
         self.replay.reprioritize(error[:, 0])
-        if self.critic_optimizer.steps % settings.actor_every_updates:
+        if not is_actors_turn:
             return {"critic_loss": critic_loss.detach()}
 
         action = self.actor.forward(sample.inputs).tanh()

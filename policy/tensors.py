@@ -24,6 +24,12 @@ class Inputs(NamedTuple):
     """[B, 2], when collecting a batch of episodes: each one's number in the batch, and its seed."""
 
 
+def on_device(array: Any, device: torch.device) -> Tensor:
+    """The copy to a GPU does not wait for the work that is queued there."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
+
+
 def to_arrays(tree: Any) -> Any:
     """A `state_dict` with NumPy arrays in place of its tensors."""
     if isinstance(tree, Tensor):

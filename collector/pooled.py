@@ -1,0 +1,108 @@
+"""The env manager that steps EnvPool's C++ version of a Gymnasium env, many envs to a call."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from muster.collector.factory import EnvFactory
+from muster.collector.hosted import HostedEnv, Outcome, Started
+from muster.collector.manager import Reply
+from muster.collector.slot import Slot
+from muster.core.errors import ConfigError
+from muster.core.processes import maths_threads
+from muster.core.spaces import PLAIN, Spaces
+
+_RESET = object()
+
+
+class PoolManager:
+    """Calls are queued, and made in `receive`.
+
+    A pool takes seeds only as it is made. So the envs that were given seeds since the last `receive` get a
+    new pool together, and an old one goes with its last env.
+    """
+
+    current = None
+
+    def __init__(self, factory: EnvFactory) -> None:
+        self._factory = factory
+        self._spaces: Spaces | None = None
+        self._places: dict[int, tuple[Any, int]] = {}
+        """Each env's pool, and its number there."""
+        self._seeds: dict[int, int] = {}
+        self._starting: set[int] = set()
+        self._calls: dict[int, Any] = {}
+
+    def start(self, env: int, slot: Slot) -> None:
+        if self._spaces is None:  # Gymnasium's env has the last word, as evaluation and deployment use it
+            with closing(HostedEnv(self._factory, slot)) as original:
+                self._spaces = original.start().spaces
+        self._starting.add(env)
+        self.reset(env, slot.seed)
+
+    def reset(self, env: int, seed: int | None) -> None:
+        self._calls[env] = _RESET
+        if seed is not None:
+            self._seeds[env] = seed % 2**31
+
+    def step(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
+        self._calls.update(zip(envs, actions, strict=True))
+
+    def receive(self, seconds: float) -> list[tuple[int, Reply]]:
+        if self._seeds:
+            pool = self._make_pool(list(self._seeds.values()))
+            self._places |= {env: (pool, number) for number, env in enumerate(self._seeds)}
+            self._seeds = {}
+        groups: dict[tuple[Any, bool], dict[int, int]] = defaultdict(dict)
+        for env, call in self._calls.items():
+            pool, number = self._places[env]
+            groups[pool, call is _RESET][number] = env
+        replies = [reply for group, envs in groups.items() for reply in self._call(*group, envs)]
+        self._calls, self._starting = {}, set()
+        return replies
+
+    def stop(self, env: int) -> None:
+        self._places.pop(env, None)
+
+    def close(self) -> None:
+        self._places.clear()
+
+    def _call(self, pool: Any, is_reset: bool, envs: dict[int, int]) -> Iterator[tuple[int, Reply]]:
+        """`envs` are by their number in the pool."""
+        assert self._spaces is not None
+        numbers, count = np.array(list(envs), np.int32), len(envs)
+        if is_reset:
+            observation, info = pool.reset(numbers)
+            columns = [[0.0] * count, [False] * count, [False] * count, [[]] * count]
+        else:
+            observation, *ends, info = pool.step(np.array([self._calls[env] for env in envs.values()]), numbers)
+            logged = [info.get(key, np.full(count, np.nan)) for key in self._factory.settings.info_keys]
+            columns = [*(column.tolist() for column in ends), np.transpose(logged).tolist() or [[]] * count]
+        observation = np.asarray(observation, self._spaces.observation[PLAIN].dtype)
+        for number, row, reward, terminated, truncated, extra in zip(
+            info["env_id"].tolist(), observation, *columns, strict=True
+        ):
+            outcome: Outcome = ([row], reward, terminated, truncated, extra)
+            yield envs[number], Started(self._spaces, outcome) if envs[number] in self._starting else outcome
+
+    def _make_pool(self, seeds: list[int]) -> Any:
+        assert self._spaces is not None
+        settings = self._factory.settings
+        try:
+            import envpool
+        except ImportError as error:
+            raise ConfigError(f"env.manager: {error}. From Muster's folder: pip install '.[envpool]'") from None
+        limit = {} if settings.max_episode_steps is None else {"max_episode_steps": settings.max_episode_steps}
+        try:
+            pool = envpool.make_gymnasium(
+                settings.id, num_envs=len(seeds), seed=seeds, num_threads=maths_threads(), **limit | settings.kwargs
+            )
+        except (AssertionError, TypeError, ValueError) as error:
+            raise ConfigError(f"env.manager: EnvPool cannot make {settings.id!r}: {error}") from None
+        shapes = {name: space.shape for name, space in self._spaces.stored.items()}
+        if shapes != {PLAIN: pool.observation_space.shape}:
+            raise ConfigError(f"env.manager: EnvPool's {settings.id} has other observations than Gymnasium's.")
+        return pool

@@ -1,0 +1,169 @@
+"""Turns one of torch's operations into a step of a tape: the same maths, into the same buffer, at less cost.
+
+Small operations are done by NumPy, whose calls cost a fraction of torch's. All others stay with torch.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from muster.core.archive import Array
+
+Step = Callable[[], object]
+
+_LARGE = 8192
+"""From this many elements, torch's kernels make up for their overhead, and can use more threads."""
+
+_WRITING_FORMS = {"mm": "out", "addmm": "out", "tanh_backward": "grad_input", "threshold_backward": "grad_input"}
+"""The operations that are often large, each with its overload that writes to a given tensor."""
+_IN_PLACE = ("relu_",)
+
+
+def perform(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Step | None]:
+    """Do the operation. Returns its result, and the step that does it again, unless there is nothing to redo."""
+    if torch.Tag.data_dependent_output in operation.tags or torch.Tag.dynamic_output_shape in operation.tags:
+        raise RuntimeError(f"{operation} cannot be taped: what follows it depends on a tensor's values.")
+    name, _, overload = operation.name().removeprefix("aten::").partition(".")
+    if operation.is_view or name in ("_unsafe_view", "empty", "empty_like", "new_empty", "lift_fresh"):
+        return operation(*args, **kwargs), None
+
+    is_writing = operation._schema.is_mutable
+    result = kwargs.get("out", args[0]) if is_writing else operation(*args, **kwargs)
+    out, args, kwargs = tree_map_only(Tensor, Tensor.detach, (result, args, kwargs))
+    is_large = any(isinstance(leaf, Tensor) and leaf.numel() >= _LARGE for leaf in (out, *args))
+    kernel = _KERNELS.get(f"{name.removesuffix('_')}.{overload}".removesuffix("."))
+    if is_large and name in _WRITING_FORMS:
+        form = _WRITING_FORMS[name]
+        step: Step = partial(getattr(operation.overloadpacket, form), *args, **kwargs, **{form: out})
+    elif kernel is not None and not (is_large and name in _IN_PLACE):
+        out, args = tree_map_only(Tensor, Tensor.numpy, (out, args))
+        step = partial(kernel, out, *args, **{key: value for key, value in kwargs.items() if key == "alpha"})
+    elif is_writing:
+        step = partial(operation, *args, **kwargs)
+    else:
+        return result, partial(_redo, tree_leaves(out), partial(operation, *args, **kwargs))
+    step()
+    return result, step
+
+
+def _redo(buffers: list[Tensor], operation: Callable[[], Any]) -> None:
+    results = operation()
+    for buffer, result in zip(buffers, [results] if isinstance(results, Tensor) else results, strict=True):
+        buffer.copy_(result)
+
+
+# Each kernel takes its output, and then the arguments of torch's operation.
+
+
+def _each(function: Any) -> Callable[..., object]:
+    return lambda out, *arguments: function(*arguments, out=out)
+
+
+def _scaled(function: Any) -> Callable[..., object]:
+    return lambda out, first, second, alpha=1: function(first, second if alpha == 1 else second * alpha, out=out)
+
+
+def _copy(out: Array, source: Any) -> None:
+    out[...] = source
+
+
+def _sum(out: Array, x: Array, axes: Any = (), keep: bool = False) -> None:
+    """NumPy is slow to reduce a matrix along one side, and quick to multiply it by ones."""
+    if x.ndim == 2 and len(axes) == 1 and x.dtype == np.float32:
+        np.matmul(x if axes[0] else x.T, _ones(x.shape[axes[0]]), out=out.reshape(-1))
+    else:
+        np.add.reduce(x, tuple(axes) or None, out=out, keepdims=keep)
+
+
+def _mean(out: Array, x: Array, axes: Any = (), keep: bool = False) -> None:
+    _sum(out, x, axes, keep)
+    out *= out.size / x.size
+
+
+def _clamp(out: Array, x: Array, low: Any = None, high: Any = None) -> None:
+    if low is not None:
+        x = np.maximum(x, low, out=out)
+    if high is not None:
+        np.minimum(x, high, out=out)
+
+
+def _log_softmax(out: Array, x: Array, axis: int, _: bool) -> None:
+    x = x.swapaxes(0, axis).copy()  # along the first axis, a reduction is a few long loops
+    x -= np.maximum.reduce(x)
+    np.subtract(x, np.log(np.add.reduce(np.exp(x))), out=out.swapaxes(0, axis))
+
+
+def _log_softmax_backward(out: Array, gradient: Array, result: Array, axis: int, _: object) -> None:
+    total = np.add.reduce(gradient.swapaxes(0, axis).copy(), keepdims=True).swapaxes(0, axis)
+    np.subtract(gradient, np.exp(result) * total, out=out)
+
+
+def _gather(out: Array, x: Array, axis: int, index: Array) -> None:
+    out[...] = x[_along(axis, index)]
+
+
+def _scatter_add(out: Array, x: Array, axis: int, index: Array, source: Array) -> None:
+    out[...] = x
+    np.add.at(out, _along(axis, index), source)
+
+
+def _along(axis: int, index: Array) -> tuple[Array, ...]:
+    places = list(_grid(index.shape))
+    places[axis] = index
+    return tuple(places)
+
+
+_ones = cache(partial(np.ones, dtype=np.float32))
+_grid = cache(partial(np.indices, sparse=True))
+
+_KERNELS: dict[str, Callable[..., object]] = {
+    name: kernel
+    for names, kernel in {
+        "add.Tensor add.Scalar": _scaled(np.add),
+        "sub.Tensor sub.Scalar": _scaled(np.subtract),
+        "rsub.Scalar": lambda out, x, other, alpha=1: np.subtract(other, x * alpha, out=out),
+        "mul.Tensor mul.Scalar": _each(np.multiply),
+        "div.Tensor div.Scalar": _each(np.divide),
+        "pow.Tensor_Scalar": lambda out, x, exponent: _copy(out, x**exponent),
+        "addcmul": lambda out, x, first, second: np.add(x, first * second, out=out),
+        "sqrt": _each(np.sqrt),
+        "softplus": lambda out, x: np.logaddexp(x, 0, out=out),
+        "softplus_backward": lambda out, gradient, x, *_: np.divide(gradient, 1 + np.exp(-x), out=out),
+        "neg": _each(np.negative),
+        "exp": _each(np.exp),
+        "tanh": _each(np.tanh),
+        "relu": lambda out, x: np.maximum(x, 0, out=out),
+        "minimum": _each(np.minimum),
+        "clamp clamp.Tensor": _clamp,
+        "eq.Tensor eq.Scalar": _each(np.equal),
+        "lt.Tensor lt.Scalar": _each(np.less),
+        "le.Tensor le.Scalar": _each(np.less_equal),
+        "gt.Tensor gt.Scalar": _each(np.greater),
+        "ge.Tensor ge.Scalar": _each(np.greater_equal),
+        "logical_and": _each(np.logical_and),
+        "where.self": lambda out, *arguments: _copy(out, np.where(*arguments)),
+        "masked_fill.Scalar": lambda out, x, mask, value: _copy(out, np.where(mask, value, x)),
+        "sum sum.dim_IntList": _sum,
+        "amin": lambda out, x, axes, keep=False: np.minimum.reduce(x, tuple(axes), out=out, keepdims=keep),
+        "mean mean.dim": _mean,
+        "argmax": lambda out, x, axis=None, keep=False: x.argmax(axis, out=out, keepdims=keep),
+        "mm dot": _each(np.matmul),
+        "addmm": lambda out, bias, x, weight: np.add(np.matmul(x, weight, out=out), bias, out=out),
+        "cat cat.out": lambda out, parts, axis=0: np.concatenate(parts, axis, out=out),
+        "gather": _gather,
+        "scatter_add": _scatter_add,
+        "_log_softmax": _log_softmax,
+        "_log_softmax_backward_data": _log_softmax_backward,
+        "tanh_backward": lambda out, gradient, result: np.multiply(gradient, 1 - result * result, out=out),
+        "threshold_backward": lambda out, gradient, x, limit: np.multiply(gradient, x > limit, out=out),
+        "clone _to_copy scalar_tensor": _copy,
+        "ones_like": lambda out, _: out.fill(1),
+        "zeros zeros_like new_zeros": lambda out, *_: out.fill(0),
+    }.items()
+    for name in names.split()
+}

@@ -1,0 +1,145 @@
+"""Records the tensor operations of a function once, backward pass included, and plays them back on later calls.
+
+At RL's sizes, torch spends several times longer on dispatching, autograd and allocation than on the maths.
+A tape has none of those: each operation reads and writes the buffers that it had when it was recorded, and
+views cost nothing. It is to a CPU what a CUDA graph is to a GPU, and has the same rule. A taped function
+may depend only on its arguments and on tensors that change in place, and may not branch on their values.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from muster.core.archive import Array
+from muster.policy.contract import Mode
+from muster.policy.kernels import Step, perform
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MAX_TAPES = 32
+"""For one function. Each set of shapes needs its own, and further ones run in plain torch."""
+_MAX_BYTES = 2**20
+"""Of one call's arguments. With more, the maths outweighs the overhead, and a tape would only hold memory."""
+
+_recording = threading.local()
+
+
+def can_tape(mode: Mode[Any]) -> bool:
+    """Only our own dense networks are known to keep the rule. A user's code always runs as it is written."""
+    settings = mode.settings
+    return (
+        getattr(settings, "tape", False)
+        and isinstance(settings.type, str)
+        and ":" not in settings.type
+        and getattr(settings, "model").encoder is None  # noqa: B009
+        and settings.sequence_length is None
+        and all(space.picture_axis is None for space in mode.spaces.observation.values())
+        and mode.state.device.type == "cpu"
+    )
+
+
+def taped(mode: Mode[Any], function: Callable[P, R]) -> Callable[P, R]:
+    """The function, played from tapes if the mode allows. Its float arguments then reach it as tensors."""
+    if not can_tape(mode):
+        return function
+    tapes: dict[Hashable, _Tape] = {}
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        values: list[Any] = []
+        shapes = _flatten((args, kwargs), values)
+        with np.errstate(all="ignore"):  # NaN passes as quietly as in torch, until the optimizer reports it
+            if (tape := tapes.get(shapes)) is not None:
+                tape.play(values)
+            elif len(tapes) < _MAX_TAPES and sum(getattr(value, "nbytes", 0) for value in values) <= _MAX_BYTES:
+                tape = tapes[shapes] = _Tape(function, args, kwargs)
+            else:
+                return function(*args, **kwargs)
+        return cast(R, _map(lambda array: torch.from_numpy(array.copy()), np.ndarray, tape.result))
+
+    return call
+
+
+def untaped(function: Callable[P, None]) -> Callable[P, None]:
+    """A tape calls this function anew each time, so it may keep counts, branch, or talk to other processes."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> None:
+        if (tape := getattr(_recording, "tape", None)) is None:
+            return function(*args, **kwargs)
+        with _disable_current_modes():
+            args, kwargs = _map(Tensor.detach, Tensor, (args, kwargs))
+            tape.steps.append(functools.partial(function, *args, **kwargs))
+            tape.steps[-1]()
+
+    return call
+
+
+class _Tape(TorchDispatchMode):
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """Recording is also the first call. It runs the same steps as the later ones, and so rounds the same."""
+        super().__init__()
+        self.steps: list[Step] = []
+        self._inputs: list[Array] = []
+        args, kwargs = _map(self._make_input, (Tensor, float), (args, kwargs))
+        _recording.tape = self
+        try:
+            with self:
+                result = function(*args, **kwargs)
+        finally:
+            _recording.tape = None
+        self.result = _map(lambda tensor: tensor.detach().numpy(), Tensor, result)
+
+    def play(self, values: list[Any]) -> None:
+        for buffer, value in zip(self._inputs, values, strict=True):
+            buffer[...] = value
+        for step in self.steps:
+            step()
+
+    def _make_input(self, value: Tensor | float) -> Tensor:
+        tensor = value.clone() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float32)
+        self._inputs.append(tensor.numpy())
+        return tensor
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, step = perform(operation, args, kwargs or {})
+        if step is not None:
+            self.steps.append(step)
+        return result
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or else the first recording imports the compiler, which takes seconds."""
+        return False
+
+
+def _flatten(tree: Any, values: list[Any]) -> Hashable:
+    """Adds the tensors and floats to `values`, and returns all else that there is to know of the tree."""
+    if isinstance(tree, tuple):
+        return tuple([_flatten(item, values) for item in tree])
+    if isinstance(tree, dict):
+        return tuple([(name, _flatten(item, values)) for name, item in tree.items()])
+    if isinstance(tree, float):
+        values.append(tree)
+        return float
+    if isinstance(tree, Tensor):
+        values.append(array := tree.numpy())
+        return array.shape, array.dtype
+    return cast(Hashable, tree)
+
+
+def _map(change: Callable[[Any], Any], kind: Any, tree: Any) -> Any:
+    if isinstance(tree, kind):
+        return change(tree)
+    if isinstance(tree, dict):
+        return {name: _map(change, kind, item) for name, item in tree.items()}
+    if isinstance(tree, tuple):
+        items = [_map(change, kind, item) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+    return tree

@@ -1,0 +1,120 @@
+"""A tape gives what plain torch gives."""
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from muster.core.pacing import Counters
+from muster.core.spaces import Spaces
+from muster.policy import tape
+from muster.policy.actor import Actor
+from muster.policy.recipe import Recipe
+from tests.support.lessons import BOX, CHOICES, MASKED, VECTOR, assert_same_state, train_on_noise
+
+NESTED = spaces.Dict(gear=spaces.Discrete(3), speed=VECTOR)
+FALLING = dict(start=1e-3, end=0, env_steps=1000)
+REPLAY = dict(batch_size=32, updates_per_step=0.1, learning_rate=FALLING)
+WARM = dict(steps=64, warmup_steps=64)
+
+CASES = {
+    "ppo": (VECTOR, CHOICES, dict(type="ppo", learn=dict(epochs=2, batch_size=25, clip_ratio=FALLING))),
+    "ppo-masked": (MASKED, CHOICES, dict(type="ppo", learn=dict(epochs=3, entropy_weight=0.1, learning_rate=FALLING))),
+    "ppo-box": (
+        NESTED,
+        BOX,
+        dict(
+            type="ppo",
+            preprocess=[dict(type="normalize")],
+            model=dict(hidden=[128, 128], activation="elu", share_encoder=True),
+            learn=dict(epochs=3, critic_learning_rate=FALLING, entropy_weight=0.1),
+        ),
+    ),
+    "ppo-multi": (VECTOR, spaces.MultiDiscrete([2, 3]), dict(type="ppo", model=dict(activation="gelu"))),
+    "ppo-binary": (VECTOR, spaces.MultiBinary(3), dict(type="ppo", model=dict(activation="silu"))),
+    "dqn": (
+        MASKED,
+        CHOICES,
+        dict(
+            type="dqn",
+            collect=WARM,
+            learn=REPLAY | dict(value_rescale=True, target_every_updates=4, replay=dict(prioritized=True)),
+        ),
+    ),
+    "sac": (VECTOR, BOX, dict(type="sac", collect=WARM, learn=REPLAY)),
+    "td3": (VECTOR, BOX, dict(type="td3", model=dict(hidden=[16]), collect=WARM, learn=REPLAY)),
+}
+
+
+@pytest.fixture
+def plays(monkeypatch):
+    counted, play = [], tape._Tape.play
+    monkeypatch.setattr(tape._Tape, "play", lambda self, values: (counted.append(self), play(self, values)))
+    return counted
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_learning_from_a_tape_matches_plain_torch(case, plays):
+    observation, action, policy = CASES[case]
+    plain, plain_metrics = train_on_noise(policy | dict(tape=False), observation, action)
+    assert not plays
+
+    taped, metrics = train_on_noise(policy, observation, action)
+
+    assert len(plays) >= 8 and len(set(plays)) <= 2, "a schedule must not need a new tape"
+    assert_same_state(taped, plain)
+    assert metrics == pytest.approx(plain_metrics, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["collect", "eval"])
+@pytest.mark.parametrize("case", CASES)
+def test_acting_from_a_tape_matches_plain_torch_as_weights_and_commands_change(case, mode, plays):
+    observation, action, policy = CASES[case]
+    described, random = Spaces.of(observation, action, {}), np.random.default_rng(0)
+    recipes = [Recipe.parse(policy | dict(tape=is_taped)) for is_taped in (True, False)]
+    actors = [Actor(recipe, mode, described, envs=5) for recipe in recipes]
+
+    for step in range(12):
+        state = {
+            name: {key: np.asarray(array + (array.dtype.kind == "f") * 0.03 * random.random(array.shape), array.dtype)
+                   for key, array in arrays.items()}
+            for name, arrays in actors[1].mode.state.dump().items()
+        }  # fmt: skip
+        envs = np.arange(3 + step % 2)
+        raw = {name: (3 * random.random((len(envs), *s.shape))).astype(s.dtype) for name, s in described.stored.items()}
+        if "action_mask" in raw:
+            raw["action_mask"][:, step % 3] = False
+        command = recipes[0].command(Counters(env_steps=step**4, version=0)) if mode == "collect" else {}
+        results = []
+        for actor in actors:
+            actor.mode.state.load(state)
+            actor.observe(envs, raw, first=True)
+            torch.manual_seed(step)
+            acted = actor.act(envs, command)
+            results.append({"action": acted.action} | acted.record)
+        torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+    assert len(plays) == 10
+
+
+def test_a_users_own_encoder_runs_as_it_is_written():
+    calls = []
+
+    class Counting(torch.nn.Module):
+        def forward(self, observation):
+            calls.append(len(observation))
+            return observation
+
+    env = gymnasium.make("CartPole-v1")
+    recipe = Recipe.parse(dict(type="ppo", model=dict(encoder=Counting)))
+    actor = Actor(recipe, "collect", Spaces.of(env.observation_space, env.action_space, {}), envs=7)
+    for _ in range(3):
+        actor.act(np.arange(7), {})
+    assert calls.count(7) == 3
+
+
+def test_a_branch_on_a_tensor_is_refused_and_not_baked_in():
+    mode, _ = Recipe.parse(dict(type="ppo")).build("eval", Spaces.of(VECTOR, CHOICES, {}))
+    with pytest.raises(RuntimeError, match="cannot be taped"):
+        tape.taped(mode, lambda rate: torch.ones(1) if rate > 0 else torch.zeros(1))(0.5)
