@@ -6,7 +6,6 @@ import numpy as np
 
 from muster.core.archive import Array, Arrays
 from muster.core.fragment import End, Fragment, concatenate
-from muster.policy.actor import Acted
 
 
 class _Half(NamedTuple):
@@ -37,10 +36,9 @@ class Recorder:
         self._results: list[_Half] = []
         self._tallies: dict[str, tuple[float, int]] = {}
 
-    def add_actions(self, tickets: Array, acted: Acted) -> None:
-        """Tickets must rise from one step to the next."""
-        columns = {"ticket": tickets, "action": acted.action, "memory": acted.memory}
-        self._actions.append(_Half(columns, acted.observation, acted.record))
+    def add_actions(self, observation: Arrays, record: Arrays, **columns: Array) -> None:
+        """The columns are ticket, action and memory. Tickets rise from one step to the next."""
+        self._actions.append(_Half(columns, observation, record))
 
     def add_results(self, observation: Arrays, **columns: Array) -> None:
         """The columns are ticket, stream, step, reward, terminated and truncated."""

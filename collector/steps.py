@@ -106,7 +106,9 @@ class StepsRunner:
         acted = self._actor.act(envs, job.task.command)
         self._envs.step(envs, acted.env_action)
         tickets = np.arange(self._next_ticket, self._next_ticket + len(envs))
-        job.recorder.add_actions(tickets, acted)
+        job.recorder.add_actions(
+            acted.observation, acted.record, ticket=tickets, action=acted.action, memory=acted.memory
+        )
         self._sender[envs], self._tickets[envs] = job.serial, tickets
         self._next_ticket += len(envs)
         job.unsent -= len(envs)

@@ -9,21 +9,24 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 
 from muster.core.client import Client
-from muster.core.code import Json
+from muster.core.code import Json, strip_code
 from muster.core.config import ConfigSource
 from muster.core.errors import ConfigError, MusterError, error_for
+from muster.core.folder import RunFolder
 from muster.core.messages import Stop
 from muster.core.processes import Spawned, describe_exit, on_stop_signals
+from muster.core.section import validate
+from muster.core.settings import Settings
 from muster.core.status import Status, Summary
 from muster.entry.display import Display
-from muster.entry.greeting import greeting, join_advice
+from muster.entry.greeting import dashboard_advice, greeting, join_advice
 from muster.entry.request import Request
 
 _REFRESH_SECONDS = 0.5
@@ -38,10 +41,8 @@ class Order:
     code: bytes
     """The config's source, and its env's registration, pickled."""
     sys_path: list[str]
-    folder: Path
-    resume: bool
-    host: str
-    port: int
+    request: Request
+    """Without its source, which is in `code`."""
     parent_pid: int
 
 
@@ -50,14 +51,16 @@ def launch(request: Request, display: Display, *, serial: bool = False) -> Summa
         from muster.entry.serial import run_serial
 
         return run_serial(request, display)
-    with _supervisor() as supervisor:  # started first, so that it imports torch while this process does
-        config = request.experiment(display).json
-        code = _pack(request.source, config)
-        folder = request.folder(config)
-        order = Order(config, code, sys.path, folder.path, request.resume, request.host, request.port, os.getpid())
-        answers = _give_order(supervisor, order)
+    with _supervisor() as supervisor:  # it alone imports torch, so the policy's settings are checked there
+        given = request.load(display)
+        validate(Settings, given)
+        code = _pack(request.source, given)
+        place = replace(request, source=ConfigSource())
+        answers = _give_order(supervisor, Order(strip_code(given), code, sys.path, place, os.getpid()))
         if "url" in (answer := answers.get()):
+            config, folder = answer["config"], RunFolder(Path(answer["folder"]))
             display.announce(greeting(config, folder))
+            display.announce(dashboard_advice(answer["url_from_outside"], folder))
             if request.port or request.host != Request.host or not config["system"]["collectors"]:
                 display.announce(join_advice(request, config, folder, answer["url_from_outside"]))
             answer = _watch(Client(answer["url"], folder.path), answers, display)
@@ -77,10 +80,8 @@ def _supervisor() -> Iterator[Spawned]:
 
 def _pack(source: ConfigSource, config: Json) -> bytes:
     """A file is run again by each role. A dict has to travel, with any env that the caller registered for it."""
-    import gymnasium
-
-    name = config["env"]["id"]
-    registration = gymnasium.registry.get(name) if source.path is None and isinstance(name, str) else None
+    registry = getattr(sys.modules.get("gymnasium"), "registry", {})  # without that import, nothing was registered
+    registration = registry.get(config["env"].get("id")) if source.path is None else None
     try:
         return bytes(cloudpickle.dumps((source, registration)))
     except Exception as error:

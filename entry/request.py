@@ -3,6 +3,7 @@
 import itertools
 import re
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,35 +30,38 @@ class Request:
     host: str = LOOPBACK
     port: int = 0
 
-    def experiment(self, display: Display) -> "Experiment":
+    def load(self, display: Display) -> Json:
         config, notices = self.source.load()
-        from muster.policy.experiment import Experiment  # this imports torch, which takes seconds
-
-        experiment = Experiment.parse(config)
         for notice in notices:
             display.say(notice)
-        return experiment
+        return config
+
+    def experiment(self, display: Display) -> "Experiment":
+        config = self.load(display)
+        from muster.policy.experiment import Experiment  # this imports torch, which takes seconds
+
+        return Experiment.parse(config)
 
     def folder(self, config: Json) -> RunFolder:
-        path = self.dir or (self.resume and _newest_unfinished(config)) or _new_folder(config["name"])
+        resumable = (run.path for run in runs_of(config, "*") if not has_finished(run)) if self.resume else iter(())
+        path = self.dir or next(resumable, None) or new_folder(config["name"])
         return RunFolder(path.expanduser().resolve())
 
 
-def _newest_unfinished(config: Json) -> Path | None:
-    folders = [RunFolder(path.parent) for path in RUNS.glob(f"*/{RunFolder(RUNS).config.name}")]
+def runs_of(config: Json, pattern: str) -> Iterator[RunFolder]:
+    """The folders under `runs/` that match the pattern and that this config could resume, the newest first."""
+    folders = [RunFolder(path.parent) for path in RUNS.glob(f"{pattern}/{RunFolder(RUNS).config.name}")]
     for folder in sorted(folders, key=lambda folder: folder.config.stat().st_mtime, reverse=True):
-        if folder.journal.exists() and read_json(folder.summary).get("stop_reason") in (
-            None,
-            "interrupted",
-            "failed",
-        ):
-            stored = read_json(folder.config)
-            if stored.get("name") == config["name"] and not blocking_changes(stored, config):
-                return folder.path
-    return None
+        stored = read_json(folder.config) if folder.journal.exists() else {}
+        if stored.get("name") == config["name"] and not blocking_changes(stored, config):
+            yield folder
 
 
-def _new_folder(name: str) -> Path:
+def has_finished(folder: RunFolder) -> bool:
+    return read_json(folder.summary).get("stop_reason") not in (None, "interrupted", "failed")
+
+
+def new_folder(name: str) -> Path:
     stem = re.sub(r"[^\w-]+", "_", name)[:50] + time.strftime("-%Y%m%d-%H%M%S")
     for attempt in itertools.count(1):
         path = RUNS / (stem if attempt == 1 else f"{stem}-{attempt}")

@@ -16,7 +16,7 @@ from muster.core.service import Assignment, Service
 from muster.core.status import Summary
 from muster.core.worker import WorkerOptions
 from muster.entry.display import Display
-from muster.entry.greeting import greeting, join_advice
+from muster.entry.greeting import dashboard_advice, greeting, join_advice
 from muster.entry.request import Request
 from muster.learner.service import LearnerService
 
@@ -50,5 +50,7 @@ def run_coordinator(request: Request, display: Display) -> Summary:
         folder = request.folder(experiment.json)
         coordinator = Coordinator(experiment, folder, resume=request.resume)
         display.announce(greeting(experiment.json, folder))
-        display.announce(join_advice(request, experiment.json, folder, url_of(listener, from_outside=True)))
+        url = url_of(listener, from_outside=True)
+        display.announce(dashboard_advice(url, folder))
+        display.announce(join_advice(request, experiment.json, folder, url))
         return display.conclude(service.serve(coordinator, listener, display.show, linger_seconds=_LINGER_SECONDS))

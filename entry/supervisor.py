@@ -1,7 +1,7 @@
 """The process behind `muster run`: it starts each role, and brings back any that crashes.
 
-It reads one pickled `Order` from its parent, and answers in lines of JSON: the coordinator's URLs once
-that is up, and the coordinator's farewell at the end.
+It reads one pickled `Order` from its parent, and answers in lines of JSON: the run's folder, config and URLs
+once the coordinator is up, and the coordinator's farewell at the end.
 """
 
 import dataclasses
@@ -13,6 +13,7 @@ import pickle
 import socket
 import sys
 import traceback
+from pathlib import Path
 from typing import IO, Any
 
 import gymnasium
@@ -43,13 +44,12 @@ _WATCH_SECONDS = 0.2
 class Supervisor:
     def __init__(self, order: Order, answers: IO[str]) -> None:
         self._order, self._answers = order, answers
-        self._folder = RunFolder(order.folder)
         self._workers: list[Child] = []
 
     def run(self) -> None:
         """The socket is held here, so that a new coordinator answers at the old one's address."""
         try:
-            with listen(self._order.host, self._order.port) as listener:
+            with listen(self._order.request.host, self._order.request.port) as listener:
                 farewell = self._supervise(listener)
         except MusterError as error:
             farewell = Farewell(error.exit_status, str(error))
@@ -65,7 +65,11 @@ class Supervisor:
                 return coordinator.farewell() or Farewell(
                     1, f"The coordinator {describe_exit(coordinator.process.exitcode)}."
                 )
-        self._answer(url=url_of(listener), url_from_outside=url_of(listener, from_outside=True))
+        opened = json.loads(is_up.recv_bytes())
+        self._folder = RunFolder(Path(opened["folder"]))
+        same_run = dataclasses.replace(order.request, dir=self._folder.path, resume=True)
+        order = dataclasses.replace(order, config=opened["config"], request=same_run)
+        self._answer(url=url_of(listener), url_from_outside=url_of(listener, from_outside=True), **opened)
         for options in local_workers(order.config, self._folder, source=None):
             self._workers.append(Child(options.name, _work, order, listener, options))
 
@@ -76,7 +80,7 @@ class Supervisor:
                 if child is not coordinator:
                     self._after_worker(child, farewell, url_of(listener))
                 elif farewell is None:
-                    self._restart(coordinator, dataclasses.replace(order, resume=True), listener, None)
+                    self._restart(coordinator, order, listener, None)
                 else:
                     return farewell
         abandon(1, own_mark())
@@ -112,15 +116,15 @@ class Supervisor:
 
 def _coordinate(order: Order, listener: socket.socket, tell_up: Any) -> Farewell:
     """Its farewell is its last status, which a full disk may have kept out of the run folder."""
-    folder = RunFolder(order.folder)
     experiment = Experiment.parse(restore_code(order.config, _unpack(order).load().config))
-    coordinator = Coordinator(experiment, folder, resume=order.resume)
+    folder = order.request.folder(experiment.json)
+    coordinator = Coordinator(experiment, folder, resume=order.request.resume)
     _log_to(folder, "coordinator")
     untold = [tell_up] if tell_up else []
 
     def on_status(_: Status) -> None:
         while untold:
-            untold.pop().send_bytes(b"")
+            untold.pop().send_bytes(json.dumps({"config": experiment.json, "folder": str(folder.path)}).encode())
 
     return Farewell(0, service.serve(coordinator, listener, on_status).model_dump_json())
 
@@ -128,7 +132,7 @@ def _coordinate(order: Order, listener: socket.socket, tell_up: Any) -> Farewell
 def _work(order: Order, listener: socket.socket, options: WorkerOptions) -> Farewell:
     with listener:
         contact = Contact(url_of(listener))
-    _log_to(RunFolder(order.folder), options.name)
+    _log_to(order.request.folder(order.config), options.name)
     return Farewell(run_worker(contact, dataclasses.replace(options, source=_unpack(order))))
 
 

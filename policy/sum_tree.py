@@ -31,7 +31,8 @@ class SumTree:
     def draw(self, count: int) -> Array:
         """A fresh random number at each level means that rounding can never pick a row of weight zero."""
         nodes = np.zeros(count, np.int64)
-        for level in reversed(self._levels):
+        randoms = np.random.random((count, len(self._levels), 1))  # so one large draw equals several small ones
+        for depth, level in enumerate(reversed(self._levels)):
             sums = level[nodes].cumsum(axis=1)
-            nodes = nodes * _FAN_OUT + (sums <= np.random.random((count, 1)) * sums[:, -1:]).sum(axis=1)
+            nodes = nodes * _FAN_OUT + (sums <= randoms[:, depth] * sums[:, -1:]).sum(axis=1)
         return nodes

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
+from muster.core.errors import ConfigError
 from muster.entry.commands.options import Changes, Config, Dir, Host, Port, Resume, Seed, exit_with, source_of
 
 app = Typer()
@@ -19,14 +20,21 @@ def run(
     host: Host = "127.0.0.1",
     port: Port = 0,
     serial: Annotated[bool, Option("--serial", help="Run every role in this one process, for a debugger.")] = False,
+    seeds: Annotated[str | None, Option(metavar="0,1,2", help="Train each in turn, in DIR/seed-N.")] = None,
 ) -> None:
     """Train with a whole cluster on this machine."""
     from muster.entry.display import Display
     from muster.entry.launch import launch
     from muster.entry.request import Request
+    from muster.entry.seeds import parse_seeds, run_seeds
 
+    request = Request(source_of(config, changes, seed), dir, resume, host, port)
+    if seeds is not None:
+        if "seed" in request.source.changes:
+            raise ConfigError("Give either one seed or --seeds, not both.")
+        exit_with(run_seeds(request, parse_seeds(seeds), serial=serial))
     with Display() as display:
-        summary = launch(Request(source_of(config, changes, seed), dir, resume, host, port), display, serial=serial)
+        summary = launch(request, display, serial=serial)
     exit_with(summary)
 
 

@@ -12,24 +12,26 @@ steps = st.lists(st.tuples(st.integers(0, 2), st.sampled_from("...TL"), st.integ
 @given(steps, st.none() | st.integers(1, 4), st.randoms(use_true_random=False))
 def test_steps_scattered_over_fragments_join_into_their_streams(steps, max_length, random):
     recorders, counts, arrived = [Recorder(0, max_length) for _ in range(4)], [0, 0, 0], {}
-    for stream, end, carrier in [(0, ".", 0), *steps]:
-        code = np.array([1000.0 * stream + counts[stream]])
-        recorders[carrier].add(
-            {"x": code},
+    fragments = []
+    for ticket, (stream, end, carrier) in enumerate([(0, ".", 0), *steps]):
+        code, recorder = np.array([1000.0 * stream + counts[stream]]), recorders[carrier]
+        recorder.add_actions({"x": code}, {"note": -code}, ticket=np.array([ticket]), action=code, memory=code[None])
+        if carrier != 3 and random.random() < 0.2:  # a report, while this step is still under way
+            fragments.append(recorder.pack())
+        recorder.add_results(
             {"x": code + (1 if end == "." else 0.5)},
-            {"note": -code},
+            ticket=np.array([ticket]),
             stream=np.array([stream]),
             step=np.array([counts[stream]]),
-            action=code,
             reward=code,
             terminated=np.array([end == "T"]),
             truncated=np.array([end == "L"]),
-            memory=code[None],
         )
         if carrier != 3:
             arrived[code.item()] = end
         counts[stream] += 1
-    fragments = [Fragment.from_bytes(packed.to_bytes()) for recorder in recorders[:3] if (packed := recorder.pack())]
+    fragments += [recorder.pack() for recorder in recorders[:3]]
+    fragments = [Fragment.from_bytes(packed.to_bytes()) for packed in fragments if packed]
     random.shuffle(fragments)
 
     whole, codes = Fragment.join(fragments), sorted(arrived)

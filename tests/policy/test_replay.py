@@ -50,23 +50,17 @@ class World:
     def feed(self, mode, steps):
         """One round. A step is its stream, its end (T terminated, L at the time limit), and whether it arrives."""
         recorder = Recorder(0, self.max_length)
-        for stream, end, arrives in steps:
+        for ticket, (stream, end, arrives) in enumerate(steps):
             before = self.stacks.pop(stream, None) or [self.new()] * self.frames
             after, count = [*before[1:], self.new()], self.counts.get(stream, 0)
             self.counts[stream], self.stacks[stream] = count + 1, after if end == "." else None
             if arrives:
                 self.truth[before[-1]] = (before, after, end)
-                recorder.add(
-                    self.array(before),
-                    self.array(after),
-                    {},
-                    **{name: np.array([value]) for name, value in dict(stream=stream, step=count).items()},
-                    action=np.array([before[-1]]),
-                    reward=np.array([float(before[-1])]),
-                    terminated=np.array([end == "T"]),
-                    truncated=np.array([end == "L"]),
-                    memory=np.full((1, self.memory_size), before[-1], np.float32),
-                )
+                code, memory = np.array([before[-1]]), np.full((1, self.memory_size), before[-1], np.float32)
+                recorder.add_actions(self.array(before), {}, ticket=np.array([ticket]), action=code, memory=memory)
+                result = dict(ticket=ticket, stream=stream, step=count, terminated=end == "T", truncated=end == "L")
+                columns = {name: np.array([value]) for name, value in result.items()}
+                recorder.add_results(self.array(after), reward=code.astype(float), **columns)
         if fragment := recorder.pack():
             mode.replay.add(Batch(fragment, mode.state))
 

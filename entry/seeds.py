@@ -1,0 +1,55 @@
+"""`muster run --seeds`: one run for each seed, in turn, side by side in one folder."""
+
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from muster.core.errors import ConfigError
+from muster.core.folder import RunFolder
+from muster.core.status import Summary
+from muster.entry.display import Display
+from muster.entry.launch import launch
+from muster.entry.request import Request, has_finished, new_folder, runs_of
+
+MAX_SEEDS = 1000
+
+
+def parse_seeds(text: str) -> list[int]:
+    words = text.replace(",", " ").split()
+    if not 0 < len(words) <= MAX_SEEDS or not all(re.fullmatch(r"[0-9]{1,18}", word) for word in words):
+        raise ConfigError(f"--seeds takes up to {MAX_SEEDS} whole numbers, as in 0,1,2, not {text!r:.80}.")
+    return list(dict.fromkeys(map(int, words)))
+
+
+def run_seeds(request: Request, seeds: list[int], *, serial: bool) -> Summary:
+    """A run that fails or is interrupted ends the series. Returns the summary of the last that ran."""
+    parent, summaries = _parent_folder(request, seeds), []
+    for seed in seeds:
+        own = replace(request, source=request.source.changed({"seed": seed}), dir=_folder_of(seed, parent))
+        with Display() as display:
+            summaries.append(launch(own, display, serial=serial))
+        if summaries[-1].stop_reason in ("failed", "interrupted"):
+            return summaries[-1]
+    if scores := [summary.best_eval_return for summary in summaries if summary.best_eval_return is not None]:
+        listing = ", ".join(f"{score:,.5g}" for score in scores)
+        display.say(f"The best evaluations of the seeds: {listing}. Their median is {median(scores):,.5g}.")
+    display.say(f"Draw the curves with: muster plot {shlex.quote(str(parent))}")
+    return summaries[-1]
+
+
+def _parent_folder(request: Request, seeds: list[int]) -> Path:
+    if request.dir is not None:
+        if RunFolder(request.dir.expanduser()).journal.exists():
+            raise ConfigError(f"{request.dir} holds a single run. For --seeds, choose another --dir.")
+        return request.dir
+    config = replace(request, source=request.source.changed({"seed": seeds[0]})).experiment(Display(quiet=True)).json
+    for first in runs_of(config, f"*/{_folder_of(seeds[0], Path()).name}") if request.resume else ():
+        if not all(has_finished(RunFolder(_folder_of(seed, first.path.parent))) for seed in seeds):
+            return first.path.parent
+    return new_folder(config["name"])
+
+
+def _folder_of(seed: int, parent: Path) -> Path:
+    return parent / f"seed-{seed}"

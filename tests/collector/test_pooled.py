@@ -1,0 +1,56 @@
+"""EnvPool's envs are stored, seeded and evaluated as Gymnasium's are."""
+
+import gymnasium
+import numpy as np
+import pytest
+
+from muster.core.errors import ConfigError
+from muster.core.fragment import End
+from muster.entry import train
+from tests.support.hosting import answer, open_envs, small_config
+from tests.support.spy import seen_batches, spy_policy
+
+pytest.importorskip("envpool")
+
+POOLED = dict(id="CartPole-v1", manager="envpool")
+
+
+def test_every_stored_step_is_one_that_gymnasium_would_have_made(tmp_path):
+    train(small_config(POOLED | dict(max_episode_steps=14), spy_policy(tmp_path / "spy"), envs=3), serial=True)
+
+    plain, ends = gymnasium.make("CartPole-v1").unwrapped, set()
+    for batch in seen_batches(tmp_path / "spy"):
+        observations = batch.observation["observation"]
+        for row, action, reward, terminated in zip(
+            batch.rows, batch.action, batch.reward, batch.terminated, strict=True
+        ):
+            plain.reset()
+            plain.state = observations[row].astype(float)
+            after, *outcome, _, _ = plain.step(int(action))
+            assert observations[row + 1] == pytest.approx(after, abs=1e-5)
+            assert [reward, terminated] == outcome
+        assert batch.length.max() <= 14
+        ends |= set(batch.end.tolist())
+    assert ends >= {End.TERMINATED, End.TRUNCATED}
+
+
+def test_a_seed_gives_the_same_start_in_any_env_at_any_time(tmp_path):
+    with open_envs(POOLED, tmp_path, count=3) as envs:
+        answer(envs)
+        starts = []
+        for seeds in ({0: 5, 1: 6, 2: 5}, {1: 5}):
+            for env, seed in seeds.items():
+                envs.reset(env, seed)
+            resets = envs.receive().resets
+            starts += resets.observation["observation"][np.argsort(resets.envs)].tolist()
+        envs.step(np.arange(3), [1, 1, 1])  # they are in two pools now
+        steps = envs.receive().steps
+
+    assert starts[0] == starts[2] == starts[3] != starts[1]
+    assert sorted(steps.envs) == [0, 1, 2] and np.ptp(steps.observation["observation"], axis=0).max() == 0
+
+
+def test_an_env_that_envpool_lacks_is_named():
+    gymnasium.register("OnlyHere-v0", "gymnasium.envs.classic_control:CartPoleEnv")
+    with pytest.raises(ConfigError, match="EnvPool cannot make 'OnlyHere-v0'"):
+        train(small_config(dict(id="OnlyHere-v0", manager="envpool")), serial=True)

@@ -1,0 +1,30 @@
+from types import SimpleNamespace
+
+import pytest
+
+from muster.coordinator.bottleneck import find_bottleneck
+from muster.core.pacing import Pacing
+
+OVERLAPPED, IN_TURNS = Pacing(steps=64, max_lag=1), Pacing(steps=64)
+
+
+@pytest.mark.parametrize(
+    ("collector", "learner", "pacing", "words"),
+    [
+        (dict(env=8, acting=1, waiting=1), dict(learning=3, waiting=7), OVERLAPPED, "in the env. Raise system.coll"),
+        (dict(env=1, acting=8), dict(learning=3, waiting=7), OVERLAPPED, "acting. Raise system.envs_per_collector"),
+        ({"env": 2, "waiting": 8, "start-up": 99}, dict(learning=9, waiting=1), OVERLAPPED, "learner is the bottle"),
+        (dict(env=2, waiting=8), dict(learning=2, checkpoint=8), OVERLAPPED, "checkpoint.every_seconds"),
+        (dict(env=5, waiting=5), dict(learning=5, waiting=5), IN_TURNS, "policy.max_lag=1"),
+        (dict(env=5, waiting=5), dict(learning=5, waiting=5), OVERLAPPED, "raise policy.collect.steps"),
+        (dict(transfer=6, waiting=4), dict(learning=1, waiting=9), Pacing(episodes=2), "policy.collect.population"),
+    ],
+)
+def test_the_role_that_waits_least_is_named_with_the_setting_that_helps(collector, learner, pacing, words):
+    roles = dict(collector=collector, learner=learner, evaluator=dict(env=100))
+    seconds = {f"{role}/{phase}": time for role, phases in roles.items() for phase, time in phases.items()}
+    assert words in find_bottleneck(seconds, SimpleNamespace(pacing=pacing))
+
+
+def test_nothing_is_said_before_both_roles_have_worked():
+    assert find_bottleneck({"collector/env": 1, "learner/waiting": 1}, SimpleNamespace(pacing=OVERLAPPED)) is None
