@@ -1,11 +1,10 @@
 """Opens batches as the pacing allows, and shares them out among the collectors."""
 
-from collections.abc import Collection
-
-from muster.commander.leases import Hand, Lease
-from muster.commander.ledger import Ledger, OpenBatch, add_up
+from muster.commander.crew import Crew
+from muster.commander.leases import Hand, Leases
+from muster.commander.ledger import Ledger, OpenBatch, Receipt, add_up
 from muster.commander.plan import Plan
-from muster.core.messages import Collected, EpisodesTask
+from muster.core.messages import EpisodesTask
 
 THIN_STEPS_PER_ENV = 16
 
@@ -25,39 +24,36 @@ def open_batches(ledger: Ledger, plan: Plan) -> None:
         ledger.batches.append(OpenBatch(number=number, env_steps=planned, size=size, version=version))
 
 
-def share(batch: OpenBatch, hand: Hand, leases: Collection[Lease], collectors: Collection[Hand], plan: Plan) -> int:
-    """How much of the batch to give this collector now. `leases` are those on the batch."""
+def unassigned(batch: OpenBatch, leases: Leases) -> int:
+    return batch.missing - leases.owed(batch.number)
+
+
+def steps_for(hand: Hand, batch: OpenBatch, leases: Leases, crew: Crew, plan: Plan) -> int:
+    """How many steps of the batch to give this collector now."""
     assert hand.rank is not None
-    unassigned, system = batch.missing - sum(lease.left for lease in leases), plan.settings.system
+    left, system = unassigned(batch, leases), plan.settings.system
     if not system.deterministic:
-        return _share_by_speed(batch, unassigned, hand, collectors) if unassigned else 0
-    if plan.pacing.episodes:
-        return len(open_episodes(batch, hand, leases, plan))
-    return 0 if hand.leases else min(unassigned, _equal_share(batch, hand.rank, system.collectors))
+        return _share_by_speed(hand, batch, left, crew, plan)
+    return 0 if hand.leases else min(left, _equal_share(batch, hand.rank, system.collectors))
 
 
-def open_episodes(batch: OpenBatch, hand: Hand, leases: Collection[Lease], plan: Plan) -> list[int]:
-    """The numbers of the episodes that nobody has, and that this collector may play."""
-    taken = {
-        *batch.played,
-        *(n for lease in leases if isinstance(lease.task, EpisodesTask) for n in lease.task.numbers),
-    }
-    system = plan.settings.system
-    mine = range(hand.rank or 0, batch.size, system.collectors) if system.deterministic else range(batch.size)
-    return [number for number in mine if number not in taken]
+def episodes_for(hand: Hand, batch: OpenBatch, leases: Leases, crew: Crew, plan: Plan) -> list[int]:
+    """The numbers of the episodes of the batch to give this collector now."""
+    assert hand.rank is not None
+    taken, system = set(batch.played), plan.settings.system
+    for lease in leases.of_kind("episodes"):
+        if lease.subject == batch.number and isinstance(lease.task, EpisodesTask):
+            taken.update(lease.task.numbers)
+    mine = range(hand.rank, batch.size, system.collectors) if system.deterministic else range(batch.size)
+    free = [number for number in mine if number not in taken]
+    return free if system.deterministic else free[: _share_by_speed(hand, batch, len(free), crew, plan)]
 
 
-def _share_by_speed(batch: OpenBatch, unassigned: int, hand: Hand, collectors: Collection[Hand]) -> int:
+def _share_by_speed(hand: Hand, batch: OpenBatch, left: int, crew: Crew, plan: Plan) -> int:
     """A share that the collector should finish when the others finish theirs."""
-    measured = [other for other in collectors if other.steps_per_second]
-    per_env = sum(other.steps_per_second or 0 for other in measured) / sum(map(_envs, measured)) if measured else 1
-
-    def speed(collector: Hand) -> float:
-        return collector.steps_per_second or per_env * _envs(collector)
-
-    share = batch.size * speed(hand) / sum(map(speed, collectors))
-    share = max(1, round(share / _envs(hand))) * _envs(hand)
-    return unassigned if unassigned < 1.25 * share else share
+    share = batch.size * crew.share_of(hand, expected=plan.settings.system.collectors)
+    share = max(1, round(share / hand.envs)) * hand.envs
+    return left if left < 1.25 * share else share
 
 
 def _equal_share(batch: OpenBatch, rank: int, collectors: int) -> int:
@@ -66,37 +62,26 @@ def _equal_share(batch: OpenBatch, rank: int, collectors: int) -> int:
     return min(quota - batch.done_by_rank.get(rank, 0), batch.missing)
 
 
-def credit(batch: OpenBatch, lease: Lease, result: Collected) -> None:
-    """Add accepted work to its batch, and update the estimate of the collector's speed."""
-    hand, amount = lease.hand, result.steps
-    assert hand.rank is not None
-    if isinstance(lease.task, EpisodesTask):
-        batch.played += lease.task.numbers
-        amount = lease.left
-    lease.left -= amount
+def credit(ledger: Ledger, receipt: Receipt) -> None:
+    """Add accepted work to its batch, and to the run's counters."""
+    batch, result = next(batch for batch in ledger.batches if batch.number == receipt.batch), receipt.result
+    ledger.env_steps += result.steps
+    ledger.episodes += result.episodes
     if result.fragment is not None:
         batch.fragments[result.fragment] = result.steps
-    batch.done_by_rank[hand.rank] = batch.done_by_rank.get(hand.rank, 0) + amount
+    batch.played += receipt.numbers
+    batch.done_by_rank[receipt.rank] = batch.done_by_rank.get(receipt.rank, 0) + receipt.amount
     batch.episodes += result.episodes
     add_up(batch.seconds, result.seconds)
     for name, (total, count) in result.tallies.items():
         before = batch.tallies.get(name, (0.0, 0))
         batch.tallies[name] = (before[0] + total, before[1] + count)
-    if result.steps and (busy := result.seconds.get("env", 0) + result.seconds.get("acting", 0)) > 0:
-        speed = result.steps / busy
-        hand.steps_per_second = 0.7 * (hand.steps_per_second or speed) + 0.3 * speed
 
 
-def thin_batch_warning(plan: Plan, collectors: Collection[Hand]) -> str | None:
-    envs = sum(map(_envs, collectors))
+def thin_batch_warning(plan: Plan, envs: int) -> str | None:
     if plan.pacing.is_replayed or plan.pacing.episodes or plan.pacing.steps >= THIN_STEPS_PER_ENV * envs:
         return None
     return (
         f"A batch of {plan.pacing.steps} steps is spread over {envs} envs, so each gives under "
         f"{THIN_STEPS_PER_ENV} steps to it. Raise policy.collect.steps, or use fewer envs."
     )
-
-
-def _envs(hand: Hand) -> int:
-    assert hand.seat is not None
-    return hand.seat.envs

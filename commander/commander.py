@@ -8,9 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from muster.commander import batches, ending, evaluations, rows
+from muster.commander.crew import Crew
 from muster.commander.group import Group
 from muster.commander.leases import COLLECTING, Hand, Lease, Leases
-from muster.commander.ledger import Ledger, OpenBatch, Score, add_up
+from muster.commander.ledger import Ledger, OpenBatch, Receipt, Score, add_up
 from muster.commander.plan import Plan
 from muster.core import messages
 from muster.core.messages import EpisodesTask, Failure, LearnTask, Lesson, Phase, SaveTask, StepsTask, Task
@@ -25,6 +26,7 @@ MAX_EVALUATORS_LOST = 5
 class Accepted:
     """What an accepted result leaves to be written down, besides the ledger."""
 
+    receipt: Receipt | None = None
     lesson: Lesson | None = None
     row: rows.Row | None = None
     notice: str | None = None
@@ -36,7 +38,7 @@ class Commander:
     def __init__(self, plan: Plan, ledger: Ledger, now: float) -> None:
         self.plan, self.ledger = plan, ledger
         self.hands: dict[str, Hand] = {}
-        self.leases = Leases()
+        self.leases, self.crew = Leases(), Crew()
         self.learners: dict[str, str] = {}
         """Each one's name, in the order that they came. The first make up the group, and the rest stand by."""
         self.group: Group | None = None
@@ -61,9 +63,9 @@ class Commander:
         return "ended" if self.ledger.ended else "running" if self.ledger.stop_reason is None else "stopping"
 
     @property
-    def collectors(self) -> list[Hand]:
-        """Those that collect for training."""
-        return [hand for hand in self.hands.values() if hand.rank is not None]
+    def has_work_for_collectors(self) -> bool:
+        """If not, `next_task` has nothing for any of them."""
+        return self._is_evaluation_open or bool(self._batches_with_room())
 
     # Events
 
@@ -80,7 +82,8 @@ class Commander:
         self._settle()
 
     def add(self, worker: str, hand: Hand) -> None:
-        self.hands.setdefault(worker, hand)
+        if self.hands.setdefault(worker, hand) is hand and hand.rank is not None:
+            self.crew.add(hand)
         if hand.role == "learner":
             self.learners[worker] = hand.name
             self._regroup()
@@ -95,6 +98,8 @@ class Commander:
                     self.fail(Failure(cause=f"{cause} Its log has the cause."))
             if self.group is not None and worker in self.group.members and len(self.group.members) > 1:
                 self._forgive_learners()
+            if hand.rank is not None:
+                self.crew.remove(hand)
             self.learners.pop(worker, None)
             self.leases.end_others(hand, kept=())
             self._settle()
@@ -160,11 +165,14 @@ class Commander:
         return accepted
 
     def _collected(self, lease: Lease, result: messages.Collected) -> Accepted:
-        batch = next(batch for batch in self.ledger.batches if batch.number == lease.subject)
-        batches.credit(batch, lease, result)
-        self.ledger.env_steps += result.steps
-        self.ledger.episodes += result.episodes
-        return Accepted()
+        assert lease.hand.rank is not None
+        numbers = lease.task.numbers if isinstance(lease.task, EpisodesTask) else []
+        receipt = Receipt(batch=lease.subject, rank=lease.hand.rank, numbers=numbers, result=result)
+        batches.credit(self.ledger, receipt)
+        self.leases.pay(lease, receipt.amount)
+        if result.steps and (busy := result.seconds.get("env", 0) + result.seconds.get("acting", 0)) > 0:
+            self.crew.measure(lease.hand, result.steps / busy)
+        return Accepted(receipt=receipt)
 
     def _learned(self, lesson: Lesson, result: messages.Learned) -> Accepted:
         ledger = self.ledger
@@ -290,14 +298,15 @@ class Commander:
             or (every.every_updates is not None and updates >= every.every_updates)
         )
 
+    @property
+    def _is_evaluation_open(self) -> bool:
+        is_due = bool(self.ledger.evaluations_due) and self.ledger.stop_reason in (None, *ending.BUDGETS)
+        return is_due and not self.leases.of_kind("evaluation")
+
     def _should_evaluate(self, hand: Hand) -> bool:
         """A training collector evaluates only where there is no evaluation-only one."""
-        return (
-            bool(self.ledger.evaluations_due)
-            and self.ledger.stop_reason in (None, *ending.BUDGETS)
-            and not self.leases.of_kind("evaluation")
-            and (hand.rank is None or not any(other.seat and other.rank is None for other in self.hands.values()))
-        )
+        has_evaluator = len(self.hands) > self.crew.size + len(self.learners)
+        return self._is_evaluation_open and (hand.rank is None or not has_evaluator)
 
     def _evaluation_task(self, hand: Hand) -> Task:
         ledger = self.ledger
@@ -310,26 +319,34 @@ class Commander:
         )
         return self._grant(task, hand, version)
 
+    def _batches_with_room(self) -> list[OpenBatch]:
+        wanted = self.ledger.batches if self.ledger.stop_reason is None else []
+        return [batch for batch in wanted if batches.unassigned(batch, self.leases)]
+
     def _collecting_task(self, hand: Hand) -> Task | None:
-        if hand.rank is None or self.ledger.stop_reason is not None:
-            return None
-        for batch in self.ledger.batches:
-            leases = self.leases.on_batch(batch.number)
-            if (share := batches.share(batch, hand, leases, self.collectors, self.plan)) > 0:
+        part_of = self._episodes_of if self.plan.pacing.episodes else self._steps_of
+        for batch in self._batches_with_room() if hand.rank is not None else []:
+            if (task := part_of(batch, hand)) is not None:
                 self._is_timing, hand.version = True, batch.version
-                return self._grant(self._part_of(batch, hand, leases, share), hand, batch.number, share)
+                return self._grant(task, hand, batch.number, task.steps if task.kind == "steps" else len(task.numbers))
         return None
 
-    def _part_of(self, batch: OpenBatch, hand: Hand, leases: list[Lease], share: int) -> Task:
-        seed, pacing = self.plan.settings.seed, self.plan.pacing
-        terms: dict[str, Any] = {"id": next(self._ids), "version": batch.version, "command": self._command(batch)}
-        terms["snapshot"] = self.ledger.snapshots[batch.version]
-        if pacing.episodes:
-            numbers = batches.open_episodes(batch, hand, leases, self.plan)[:share]
-            seeds = [derive_seed(seed, "episode", batch.number, n // pacing.episodes_per_seed) for n in numbers]
-            return EpisodesTask(kind="episodes", numbers=numbers, seeds=seeds, **terms)
+    def _steps_of(self, batch: OpenBatch, hand: Hand) -> StepsTask | None:
+        if (steps := batches.steps_for(hand, batch, self.leases, self.crew, self.plan)) <= 0:
+            return None
         turn = (batch.number, str(hand.rank), batch.done_by_rank.get(hand.rank or 0, 0), len(hand.leases))
-        return StepsTask(steps=share, seed=derive_seed(seed, "collect", *turn), **terms)
+        return StepsTask(steps=steps, seed=derive_seed(self.plan.settings.seed, "collect", *turn), **self._terms(batch))
+
+    def _episodes_of(self, batch: OpenBatch, hand: Hand) -> EpisodesTask | None:
+        if not (numbers := batches.episodes_for(hand, batch, self.leases, self.crew, self.plan)):
+            return None
+        seed, per_seed = self.plan.settings.seed, self.plan.pacing.episodes_per_seed
+        seeds = [derive_seed(seed, "episode", batch.number, number // per_seed) for number in numbers]
+        return EpisodesTask(kind="episodes", numbers=numbers, seeds=seeds, **self._terms(batch))
+
+    def _terms(self, batch: OpenBatch) -> dict[str, Any]:
+        snapshot = self.ledger.snapshots[batch.version]
+        return {"id": next(self._ids), "version": batch.version, "snapshot": snapshot, "command": self._command(batch)}
 
     def _command(self, batch: OpenBatch) -> messages.Command:
         steps = batch.size if self.plan.pacing.steps else 0

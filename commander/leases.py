@@ -1,6 +1,6 @@
 """Who holds which task, and until when."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
@@ -26,6 +26,10 @@ class Hand:
         """None for all but training collectors."""
         return self.seat.rank if self.seat else None
 
+    @property
+    def envs(self) -> int:
+        return self.seat.envs if self.seat else 0
+
 
 @dataclass
 class Lease:
@@ -43,6 +47,7 @@ class Leases:
     def __init__(self) -> None:
         self._by_task: dict[str, Lease] = {}
         self._by_kind: defaultdict[str, dict[str, Lease]] = defaultdict(dict)
+        self._owed: Counter[int] = Counter()
 
     def __iter__(self) -> Iterator[Lease]:
         return iter(list(self._by_task.values()))
@@ -53,15 +58,22 @@ class Leases:
     def of_kind(self, *kinds: str) -> list[Lease]:
         return [lease for kind in kinds for lease in self._by_kind[kind].values()]
 
-    def on_batch(self, number: int) -> list[Lease]:
-        return [lease for lease in self.of_kind(*COLLECTING) if lease.subject == number]
+    def owed(self, batch: int) -> int:
+        """How much of the batch is handed out and not yet reported."""
+        return self._owed[batch]
+
+    def pay(self, lease: Lease, amount: int) -> None:
+        lease.left -= amount
+        self._owed -= Counter({lease.subject: amount})  # which forgets a batch that is owed nothing
 
     def grant(self, lease: Lease) -> None:
         task = lease.task
         self._by_task[task.id] = self._by_kind[task.kind][task.id] = lease.hand.leases[task.id] = lease
+        self._owed += Counter({lease.subject: lease.left})
 
     def end(self, lease: Lease) -> None:
         task = lease.task
+        self.pay(lease, lease.left)
         del self._by_task[task.id], self._by_kind[task.kind][task.id], lease.hand.leases[task.id]
 
     def end_others(self, hand: Hand, kept: Collection[str]) -> None:

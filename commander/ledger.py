@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, Field
 
-from muster.core.messages import Checkpoint, Failure
+from muster.core.messages import Checkpoint, Collected, Failure
 from muster.core.spaces import Spaces
 from muster.core.status import StopReason
 
@@ -37,6 +37,20 @@ class OpenBatch(BaseModel):
     @property
     def steps(self) -> int:
         return sum(self.fragments.values())
+
+
+class Receipt(BaseModel):
+    """A collector's accepted result: all that it takes to add it to the ledger."""
+
+    batch: int
+    rank: int
+    numbers: list[int]
+    """Of its episodes, in a batch that is made of those."""
+    result: Collected
+
+    @property
+    def amount(self) -> int:
+        return len(self.numbers) or self.result.steps
 
 
 class Score(BaseModel):

@@ -11,7 +11,6 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from secrets import token_hex
 
 from muster.commander.batches import thin_batch_warning
@@ -21,26 +20,18 @@ from muster.commander.plan import Plan
 from muster.coordinator import report
 from muster.coordinator.metrics import Metrics
 from muster.coordinator.opening import open_run
+from muster.coordinator.polls import Parked, Polls
 from muster.coordinator.roster import Member, Refused, Roster
 from muster.coordinator.store import BadTransfer, Store
 from muster.core import messages
-from muster.core.errors import explain
+from muster.core.errors import ConfigError, explain
 from muster.core.exchange import task_of
 from muster.core.folder import RunFolder
-from muster.core.messages import Dispatch, Failure, Forgotten, Task
+from muster.core.messages import Dispatch, Failure, Forgotten
 from muster.core.status import Notice, Status
 from muster.policy.experiment import Experiment
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class _Parked:
-    """A poll that waits for a task, or for notes."""
-
-    notes: messages.Notes | None
-    woken: threading.Event = field(default_factory=threading.Event)
-    task: Task | None = None
 
 
 class Coordinator:
@@ -49,6 +40,8 @@ class Coordinator:
     def __init__(self, experiment: Experiment, folder: RunFolder, *, resume: bool, is_serial: bool = False) -> None:
         """Workers of a serial run cannot be lost, and may sit in a debugger for as long as they like."""
         settings, recipe = experiment.settings, experiment.recipe
+        if is_serial and settings.system.learners > 1:
+            raise ConfigError("Several learners need a process each. Leave out --serial, or set system.learners to 1.")
         evaluation = recipe.settings.eval
         self.experiment, self.folder = experiment, folder
         self.incarnation = token_hex(6)
@@ -68,7 +61,7 @@ class Coordinator:
         self._metrics = Metrics(folder, self.ledger.incarnations)
         self.store = Store(folder)
         self._lock = threading.RLock()
-        self._parked: dict[str, _Parked] = {}
+        self._polls = Polls(self._commander)
         self._notices: deque[Notice] = deque(maxlen=50)
         self._notice_ids = itertools.count()
         self._warned_of_thin_batch = False
@@ -104,7 +97,7 @@ class Coordinator:
             member.transport = message.transport
             self._commander.add(member.id, Hand(member.label, member.join.role, member.seat))
             if not self._warned_of_thin_batch and (
-                warning := thin_batch_warning(self._plan, self._commander.collectors)
+                warning := thin_batch_warning(self._plan, self._commander.crew.envs)
             ):
                 self._warned_of_thin_batch = True
                 self.notice(warning)
@@ -118,25 +111,24 @@ class Coordinator:
             return Dispatch(phase=self._commander.phase)
 
     def poll(self, message: messages.Poll) -> Dispatch:
-        parked, notes = _Parked(message.notes), message.notes
+        parked, notes = Parked(message.notes), message.notes
         waits = message.wants_task or notes is not None
         with self._event() as now:
             member = self._hear(message, now)
             if message.serial < member.serial:  # overtaken on its way here: nobody waits for this reply
                 return Dispatch(phase=self._commander.phase)
             member.serial = message.serial
-            self._wake(member.id)
+            self._polls.wake(member.id)
             accepted = [self._accept(member, result) for result in message.results]
             self._commander.renew(member.id, message.holding, is_complete=True)
             if notes is not None:
                 self._commander.swap_notes(notes)
             if waits:
-                self._parked[member.id] = parked
+                self._polls.park(member.id, parked)
         if waits:
             parked.woken.wait(message.wait_seconds)
         with self._lock:
-            if self._parked.get(member.id) is parked:
-                del self._parked[member.id]
+            self._polls.wake(member.id, only=parked)
             found = None if notes is None else self._commander.swap_notes(notes)
             return Dispatch(phase=self._commander.phase, task=parked.task, accepted=accepted, notes=found)
 
@@ -261,26 +253,13 @@ class Coordinator:
             self._commander.tick(now := time.monotonic())
             yield now
             try:
-                for worker, parked in list(self._parked.items()):
-                    if parked.notes is not None:
-                        found = self._commander.swap_notes(parked.notes)
-                        if found is None or found.keys() >= set(parked.notes.wanted):
-                            self._wake(worker)
-                        continue
-                    parked.task = self._commander.next_task(worker)
-                    if parked.task is not None:
-                        self._roster.members[worker].activity = "working"  # until its next heartbeat says more
-                        self._wake(worker)
+                for worker in self._polls.serve():
+                    self._roster.members[worker].activity = "working"  # until its next heartbeat says more
             except Exception as error:  # command mode may be the user's own code
                 self.fail(error)
             if self.ledger.ended:
                 self.ended.set()
-                for worker in list(self._parked):
-                    self._wake(worker)
-
-    def _wake(self, worker: str) -> None:
-        if (parked := self._parked.pop(worker, None)) is not None:
-            parked.woken.set()
+                self._polls.wake_all()
 
     def _hear(self, message: messages.Heartbeat, now: float) -> Member:
         member = self._roster.seen(message.worker, now)
@@ -307,7 +286,7 @@ class Coordinator:
     def _drop(self, member: Member, loss: str | None) -> None:
         del self._roster.members[member.id]
         self._commander.remove(member.id, is_lost=loss is not None)
-        self._wake(member.id)
+        self._polls.wake(member.id)
         if loss is not None and not self.ledger.ended:
             self.ledger.restarts += 1
             self._roster.losses[member.join.name] += 1
@@ -318,7 +297,10 @@ class Coordinator:
         if not self.is_journalling:
             return
         try:
-            self._journal.commit(self.ledger, accepted.lesson)
+            if accepted.receipt is not None:
+                self._journal.add(accepted.receipt)
+            else:
+                self._journal.commit(self.ledger, accepted.lesson)
             if accepted.row is not None:
                 self._metrics.write(accepted.row)
         except (OSError, sqlite3.Error) as error:

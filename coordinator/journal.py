@@ -1,19 +1,25 @@
-"""The run's durable record: the config, the ledger, and the lessons since the oldest checkpoint."""
+"""The run's durable record: the config, the ledger, and the lessons since the oldest checkpoint.
+
+The ledger grows with the number of collectors, and so does the number of their results. So it is not stored again for
+each of those: a result's receipt is stored instead, until the next ledger has it.
+"""
 
 import json
 import sqlite3
 from pathlib import Path
 
-from muster.commander.ledger import Ledger
+from muster.commander.batches import credit
+from muster.commander.ledger import Ledger, Receipt
 from muster.core.code import Json
 from muster.core.errors import ConfigError, MusterError
 from muster.core.messages import Lesson
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS state (name TEXT PRIMARY KEY, json TEXT NOT NULL);
 CREATE TABLE IF NOT EXISTS lessons (version INTEGER PRIMARY KEY, json TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS receipts (json TEXT NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
 """
 
@@ -43,13 +49,22 @@ class Journal:
             raise MusterError(f"Cannot open the journal {path}: {error}.") from None
 
     def read(self) -> tuple[Json, Ledger] | None:
-        state = dict(self._database.execute("SELECT name, json FROM state"))
-        return (json.loads(state["config"]), Ledger.model_validate_json(state["ledger"])) if state else None
+        if not (state := dict(self._database.execute("SELECT name, json FROM state"))):
+            return None
+        ledger = Ledger.model_validate_json(state["ledger"])
+        for (text,) in self._database.execute("SELECT json FROM receipts ORDER BY rowid"):
+            credit(ledger, Receipt.model_validate_json(text))
+        return json.loads(state["config"]), ledger
+
+    def add(self, receipt: Receipt) -> None:
+        with self._database as database:
+            database.execute("INSERT INTO receipts VALUES (?)", (receipt.model_dump_json(),))
 
     def commit(self, ledger: Ledger, lesson: Lesson | None = None, config: Json | None = None) -> None:
         put = "INSERT OR REPLACE INTO {} VALUES (?, ?)".format
         with self._database as database:
             database.execute(put("state"), ("ledger", ledger.model_dump_json()))
+            database.execute("DELETE FROM receipts")
             if config is not None:
                 database.execute(put("state"), ("config", json.dumps(config)))
             if lesson is not None:

@@ -75,7 +75,7 @@ def waiting_for(commander: Commander, roster: Roster) -> str:
     is_held_up = ledger.evaluations_due and (ledger.stop_reason in ending.BUDGETS or system.deterministic)
     if leases := commander.leases.of_kind(*(["evaluation"] if is_held_up else COLLECTING)):
         return _holders(sorted(leases, key=lambda lease: lease.subject), commander, roster)
-    if system.deterministic and 0 < len(commander.collectors) < system.collectors:
+    if system.deterministic and 0 < commander.crew.size < system.collectors:
         return f"all {system.collectors} collectors of this deterministic run to join"
     return _absent_collector(roster)
 

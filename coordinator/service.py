@@ -1,9 +1,10 @@
 """Runs a coordinator as an HTTP service, until its run has ended and its workers are dismissed."""
 
 import socket
+import sys
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 
 from muster.coordinator.app import create_app
 from muster.coordinator.coordinator import Coordinator
@@ -15,8 +16,21 @@ from muster.core.status import Status
 from muster.core.token import ensure_token
 
 _TICK_SECONDS = 0.25
+_MAX_TICK_SECONDS = 1.0
+_TICK_SECONDS_PER_WORKER = 0.002
+"""A tick looks at every worker, so with hundreds it comes less often."""
 _DISMISSAL_SECONDS = 5.0
 _SPARE_THREADS = 8
+
+
+def allow_many_connections() -> None:
+    """Each worker has two, and a process may often open only 1,024 files unless it asks for more."""
+    if sys.platform != "win32":
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):  # macOS calls the limit infinite, and may refuse that
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def serve(
@@ -26,10 +40,11 @@ def serve(
     *,
     linger_seconds: float = 0,
 ) -> Status:
-    """`show` is called a few times a second, first when requests are being answered.
+    """`show` is called at least once a second, first when requests are being answered.
 
     The service lasts at least `linger_seconds`, so that workers still dialling are dismissed too.
     """
+    allow_many_connections()
     started = time.monotonic()
     signals: list[int] = []
 
@@ -42,7 +57,7 @@ def serve(
         with closing(server := Server(app, listener, _SPARE_THREADS)):
             server.start()
             show(keeper.tidy())
-            while not coordinator.ended.wait(_TICK_SECONDS):
+            while not coordinator.ended.wait(_tick_seconds(coordinator.worker_count)):
                 if signals:
                     coordinator.stop(Stop(signal=signals[0]))
                 show(keeper.tidy())
@@ -51,3 +66,7 @@ def serve(
             while (now := time.monotonic()) < started + linger_seconds or (coordinator.worker_count and now < deadline):
                 time.sleep(0.02)
     return status
+
+
+def _tick_seconds(workers: int) -> float:
+    return min(max(_TICK_SECONDS, workers * _TICK_SECONDS_PER_WORKER), _MAX_TICK_SECONDS)

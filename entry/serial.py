@@ -27,8 +27,6 @@ def run_serial(request: Request, display: Display) -> Summary:
     experiment = request.experiment(display)
     if not experiment.settings.system.collectors:
         raise ConfigError("system.collectors is 0, and no collector can join a --serial run.")
-    if experiment.settings.system.learners > 1:
-        raise ConfigError("Several learners need a process each. Leave out --serial, or set system.learners to 1.")
     folder = request.folder(experiment.json)
     signals: list[int] = []
 

@@ -50,6 +50,19 @@ def test_shares_follow_each_collectors_speed():
     assert [commander.next_task(name).steps for name in (SECOND, FIRST)] == [100, 300]
 
 
+def test_the_first_collectors_to_come_leave_room_for_those_that_are_expected():
+    assert started(steps=400, system=dict(collectors=20)).next_task(FIRST).steps == 20
+
+
+def test_a_collector_that_has_gone_no_longer_counts_in_the_shares():
+    commander = started(steps=400, system=dict(collectors=1))
+    for name in (FIRST, SECOND):
+        task = commander.next_task(name)
+        commander.accept(name, collected(task, task.steps, seconds={"env": 1.0}))
+    commander.remove(SECOND)
+    assert commander.next_task(FIRST).steps == 400
+
+
 def test_a_heartbeat_renews_only_the_leases_that_it_names_and_only_the_remainder_is_redone():
     commander = started(steps=40, max_lag=0)
     dropped, kept = commander.next_task(FIRST), commander.next_task(FIRST)
@@ -102,6 +115,6 @@ def test_an_interrupted_run_is_checkpointed_but_does_not_wait_long_for_a_collect
 
 
 def test_a_batch_spread_too_thin_gets_a_warning():
-    collectors = [hand(FIRST), hand(SECOND)]
-    assert thin_batch_warning(plan_for(steps=64), collectors) is None
-    assert "63 steps is spread over 4 envs" in thin_batch_warning(plan_for(steps=63), collectors)
+    envs = started().crew.envs
+    assert thin_batch_warning(plan_for(steps=64), envs) is None
+    assert "63 steps is spread over 4 envs" in thin_batch_warning(plan_for(steps=63), envs)

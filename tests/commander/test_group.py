@@ -12,7 +12,7 @@ from tests.support.commands import SPACES, answers, hand, plan_for
 
 
 def with_learners(*names):
-    commander = Commander(plan_for(system=dict(learners=2)), Ledger(run="a", spaces=SPACES), now=0)
+    commander = Commander(plan_for(system=dict(learners=2, collectors=1)), Ledger(run="a", spaces=SPACES), now=0)
     for name in names:
         commander.add(name, Hand(name, "learner", None))
     return commander

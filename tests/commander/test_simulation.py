@@ -50,6 +50,7 @@ def test_every_accepted_step_is_learned_from_once(seed, max_lag, deterministic, 
                     accepted[result.fragment], collected_with[result.fragment] = result.steps, issued_with[result.task]
                 lessons += [outcome.lesson] if outcome.lesson else []
                 scored += result.returns if result.kind == "played" else []
+        assert commander.has_work_for_collectors or not any(map(commander.next_task, names[1:]))
         assert len(commander.ledger.evaluations_due) <= 2
         assert len(commander.ledger.snapshots) <= max_lag + 4
 
