@@ -59,6 +59,10 @@ class Agent:
 
 def load(path: str | os.PathLike[str], config: ConfigLike | None = None) -> Agent:
     """Load a snapshot, or a run folder's best one. `config` supplies your own code, if the policy has any."""
-    snapshot = Snapshot.read(Path(path))
-    local = None if config is None else ConfigSource.of(config).load().config
-    return Agent(snapshot, Recipe.parse(restore_code(snapshot.config["policy"], local, ("policy",))))
+    return Agent(*read_policy(Path(path), None if config is None else ConfigSource.of(config)))
+
+
+def read_policy(path: Path, source: ConfigSource | None) -> tuple[Snapshot, Recipe]:
+    snapshot = Snapshot.read(path)
+    local = None if source is None else source.load().config
+    return snapshot, Recipe.parse(restore_code(snapshot.config["policy"], local, ("policy",)))

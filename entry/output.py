@@ -1,0 +1,42 @@
+"""A file that a command makes for the user: it appears whole or not at all, and never in another's place."""
+
+import os
+import tempfile
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from muster.core.errors import ConfigError
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if find_spec(module) is None]:
+        raise ConfigError(
+            f"This needs {', '.join(missing)}. Install Muster's extra for it, from Muster's folder: "
+            f"pip install '.[{extra}]'"
+        )
+
+
+@contextmanager
+def new_file(path: Path, suffixes: Collection[str]) -> Iterator[Path]:
+    """Gives a draft of the same name to write, which moves into place if the block succeeds."""
+    if path.suffix.lower() not in suffixes:
+        raise ConfigError(f"Cannot write {path}: its name must end in {' or '.join(suffixes)}.")
+    with ExitStack() as stack:
+        try:
+            _refuse_existing(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".muster-", dir=path.parent))
+            draft = Path(scratch, path.name).absolute()
+            draft.touch()
+        except OSError as error:
+            raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+        yield draft
+        _refuse_existing(path)
+        draft.rename(path)
+
+
+def _refuse_existing(path: Path) -> None:
+    if os.path.lexists(path):
+        raise ConfigError(f"{path} exists already, and was left as it is. Remove it, or choose another name.")

@@ -1,0 +1,194 @@
+"""Turns a stored policy into one ONNX model, and refuses one that would not act as the policy does."""
+
+import builtins
+import gc
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import onnx
+import onnxruntime
+import onnxscript.ir.passes.common as passes
+import torch
+
+from muster.core.archive import Array, Arrays
+from muster.core.errors import ConfigError, MusterError
+from muster.core.spaces import MASK, Space, Spaces
+from muster.policy.actor import Actor
+from muster.policy.graph import Graph
+from muster.policy.recipe import Recipe
+from muster.policy.snapshot import Snapshot
+
+_FORMAT_VERSION = 1
+_OPSET = 18
+_TRIAL_ROWS, _TRIAL_STEPS = 5, 40
+_TRIAL_TOLERANCE = 1e-3
+_TIES_ALLOWED = 2
+"""Rounding may tip a near tie between two discrete actions."""
+
+_DESCRIPTION = (
+    "A Muster policy. Give it raw observations, and action_mask if it has that input; action is ready for the env. "
+    "The first axis of every array is the batch. Each state.* input is zeros at the start of an episode, and after "
+    "that the last step's next_state.* output."
+)
+_ADVICE = (
+    "Eval mode, preprocessors and encoders must be plain torch operations on their arguments: no NumPy, no .item(), "
+    "no `if` or loop over a tensor, no random numbers, and no memory but what they return. "
+    "muster.policy.load runs any policy."
+)
+
+
+def to_onnx(snapshot: Snapshot, recipe: Recipe) -> bytes:
+    graph = Graph(snapshot, recipe).eval()
+    try:
+        model = _trace(graph)
+        model.doc_string = _DESCRIPTION
+        onnx.helper.set_model_props(model, _metadata(snapshot))
+        data: bytes = model.SerializeToString()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 4
+        session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+        differing = _count_differences(session, graph, snapshot, recipe)
+    except MusterError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"This policy cannot be exported. {_first_cause(error)}\n{_ADVICE}") from error
+    if differing > _TIES_ALLOWED:
+        raise ConfigError(
+            f"This policy cannot be exported. In a trial, {differing} of the model's {_TRIAL_ROWS * _TRIAL_STEPS} "
+            f"actions were not the policy's.\n{_ADVICE}"
+        )
+    return data
+
+
+def describe(data: bytes) -> str:
+    """A line for each of a model's inputs and outputs."""
+    graph = onnx.load_from_string(data).graph
+    lines = []
+    for side, values in (("in", graph.input), ("out", graph.output)):
+        for value in values:
+            tensor = value.type.tensor_type
+            shape = ", ".join(size.dim_param or str(size.dim_value) for size in tensor.shape.dim)
+            lines.append(f"  {side:<4}{value.name}: {onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} [{shape}]")
+    return "\n".join(lines)
+
+
+def _metadata(snapshot: Snapshot) -> dict[str, str]:
+    return {
+        "muster.format": str(_FORMAT_VERSION),
+        "muster.name": str(snapshot.config["name"]),
+        "muster.version": str(snapshot.version),
+        "muster.env_steps": str(snapshot.env_steps),
+        "muster.spaces": snapshot.spaces.model_dump_json(),
+    }
+
+
+class _Traced(torch.nn.Module):
+    """Python's `len` gives an int, which would fix the batch size in the model. Here it gives a tensor's own size."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self._forward = graph.forward
+
+    def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        plain_len = len
+
+        def symbolic_len(value: Any) -> Any:
+            return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else plain_len(value)
+
+        with mock.patch.object(builtins, "len", symbolic_len):
+            return self._forward(tensors)
+
+
+def _trace(graph: Graph) -> Any:
+    example = graph.example(rows=2)  # torch takes a size of 1 to be fixed
+    batch = torch.export.Dim("batch")
+    shapes = ([{0: batch} for _ in example],)
+    with _quiet(), torch.no_grad():
+        program = torch.export.export(_Traced(graph).eval(), (example,), dynamic_shapes=shapes, strict=False)
+        exported = torch.onnx.export(
+            program,
+            input_names=graph.input_names,
+            output_names=graph.output_names,
+            dynamic_shapes=shapes,
+            opset_version=_OPSET,
+            verbose=False,
+        )
+    assert exported is not None
+    passes.ClearMetadataAndDocStringPass()(exported.model)  # its stack traces hold this machine's paths
+    return exported.model_proto
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter warns about its own insides, and prints whole graphs when it fails."""
+    logging.disable(logging.CRITICAL)
+    gc.disable()  # collecting would take a fifth of the time
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        gc.enable()
+        logging.disable(logging.NOTSET)
+
+
+def _first_cause(error: BaseException) -> str:
+    """The innermost error's first line, and the policy's line that led to it."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = [Path(package.__file__ or "").parent for package in (torch, np)]
+    is_traced, place = False, ""
+    for frame in frames:
+        is_traced = is_traced or frame.filename == Graph.forward.__code__.co_filename
+        if is_traced and not any(Path(frame.filename).is_relative_to(library) for library in libraries):
+            place = f"\nAt {frame.filename}, line {frame.lineno}: {frame.line}"
+    summary = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {summary:.300}{place}"
+
+
+def _count_differences(session: Any, graph: Graph, snapshot: Snapshot, recipe: Recipe) -> int:
+    """Tracing freezes whatever is not a tensor operation, in silence. So play made-up episodes both ways."""
+    rng, envs = np.random.default_rng(0), np.arange(_TRIAL_ROWS)
+    actor = Actor(recipe, "eval", snapshot.spaces, _TRIAL_ROWS)
+    actor.mode.state.load(snapshot.state)
+    state = {name: zeros.numpy() for name, zeros in graph.first_state(_TRIAL_ROWS).items()}
+    differing = 0
+    for step in range(_TRIAL_STEPS):
+        raw, is_first = _random_parts(snapshot.spaces, rng), step % (4 + 3 * envs) == 0
+        for first in (True, False):
+            if len(chosen := envs[is_first == first]):
+                actor.observe(chosen, {name: part[chosen] for name, part in raw.items()}, first=first)
+        for memory in state.values():
+            memory[is_first] = 0
+        action, *after = session.run(None, {graph.part_names[name]: part for name, part in raw.items()} | state)
+        state = dict(zip(state, after, strict=True))
+        expected = np.array(actor.act(envs, {}).env_action)
+        is_close = np.isclose(action, expected, _TRIAL_TOLERANCE, _TRIAL_TOLERANCE, equal_nan=True)
+        differing += int((~is_close).reshape(_TRIAL_ROWS, -1).any(1).sum())
+    return differing
+
+
+def _random_parts(spaces: Spaces, rng: np.random.Generator) -> Arrays:
+    parts = {name: _random_rows(space, rng) for name, space in spaces.stored.items()}
+    if MASK in parts:
+        parts[MASK][~spaces.has_legal_action(parts[MASK])] = True
+    return parts
+
+
+def _random_rows(space: Space, rng: np.random.Generator) -> Array:
+    """Within the bounds, and no further than a few hundred from the value that is nearest to zero."""
+    low, high = space.bounds
+    nearest, reach = np.clip(0, low, high), np.where(np.isfinite(high - low), 255, 2)
+    values = rng.uniform(
+        np.maximum(low, nearest - reach), np.minimum(high, nearest + reach), (_TRIAL_ROWS, *space.shape)
+    )
+    return np.asarray(values if np.dtype(space.dtype).kind == "f" else values.round(), space.dtype)

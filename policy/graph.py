@@ -1,0 +1,102 @@
+"""A stored policy as one pure function of tensors, which is the form that an exporter can trace.
+
+It does for a batch what `Actor` does for eval mode, with all that is remembered passed in and out.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from muster.core.spaces import MASK, PLAIN, Space
+from muster.policy.encoders import example_of
+from muster.policy.recipe import Recipe
+from muster.policy.snapshot import Snapshot
+from muster.policy.tensors import Tensors
+
+_STARTED, _MEMORY = "state.started", "state.memory"
+
+
+class Graph(nn.Module):
+    """Observation parts, the mask and the state in; the action and the next state out. Zeros start an episode."""
+
+    def __init__(self, snapshot: Snapshot, recipe: Recipe) -> None:
+        super().__init__()
+        self._spaces = spaces = snapshot.spaces
+        self._mode, self._pipeline = recipe.build("eval", spaces)
+        self._mode.state.load(snapshot.state)
+        self._to_env = _EnvActions(spaces.action)
+        self.part_names = {
+            name: MASK if name == MASK else ".".join(map(str, (PLAIN, *spaces.routes[name]))) for name in spaces.stored
+        }
+        """The input for each part. The prefix keeps a part that is called "state" or "action" apart from ours."""
+        with torch.no_grad():
+            _, memories = self._pipeline(self._example_parts(1), None)
+        self._histories = {f"state.preprocess.{index}": memory for index, memory in enumerate(memories)}
+        self._state = {name: memory for name, memory in self._histories.items() if memory.numel()}
+        if self._state:
+            self._state[_STARTED] = torch.zeros(1, dtype=torch.bool)
+        if self._mode.memory_size:
+            self._state[_MEMORY] = torch.zeros(1, self._mode.memory_size)
+        self.input_names = [*self.part_names.values(), *self._state]
+        self.output_names = ["action", *(f"next_{name}" for name in self._state)]
+
+    def first_state(self, rows: int) -> Tensors:
+        return {name: row.new_zeros(rows, *row.shape[1:]) for name, row in self._state.items()}
+
+    def example(self, rows: int) -> list[Tensor]:
+        return [*self._example_parts(rows).values(), *self.first_state(rows).values()]
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        """In the order of `input_names`, and of `output_names`."""
+        given, rows = dict(zip(self.input_names, tensors, strict=True)), tensors[0].shape[0]
+        stored, after = self._preprocess({part: given[name] for part, name in self.part_names.items()}, given, rows)
+        memory = given[_MEMORY] if _MEMORY in given else torch.zeros(rows, 0)
+        decision = self._mode.act(self._mode.state.inputs(stored, memory), {})
+        after[_MEMORY] = (memory if decision.memory is None else decision.memory).float()
+        return [self._to_env(decision.action), *(after[name].clone() for name in self._state)]
+
+    def _preprocess(self, raw: Tensors, state: Tensors, rows: int) -> tuple[Tensors, Tensors]:
+        """Rows are at different points of their episodes, so both cases are worked out and each row takes its own."""
+        parts, memories = self._pipeline(raw, None)
+        after = dict(zip(self._histories, memories, strict=True))
+        if _STARTED in state:
+            before = [
+                state[name] if name in state else row.new_zeros(rows, *row.shape[1:])
+                for name, row in self._histories.items()
+            ]
+            later_parts, later_memories = self._pipeline(raw, before)
+            later = dict(zip(self._histories, later_memories, strict=True))
+            parts = {name: _choose(state[_STARTED], later_parts[name], part) for name, part in parts.items()}
+            after = {name: _choose(state[_STARTED], later[name], after[name]) for name in after if name in state}
+            after[_STARTED] = torch.ones_like(state[_STARTED])
+        spaces = self._pipeline.spaces.stored
+        return {name: part.to(getattr(torch, spaces[name].dtype)) for name, part in parts.items()}, after
+
+    def _example_parts(self, rows: int) -> Tensors:
+        return {name: torch.from_numpy(example_of(space, rows)) for name, space in self._spaces.stored.items()}
+
+
+def _choose(is_started: Tensor, later: Tensor, first: Tensor) -> Tensor:
+    if later is first:
+        return first
+    wide = torch.int32 if first.dtype in (torch.bool, torch.int8, torch.int16) else first.dtype  # onnxruntime's Where
+    return torch.where(is_started.reshape(-1, *[1] * (first.ndim - 1)), later.to(wide), first.to(wide)).to(first.dtype)
+
+
+class _EnvActions:
+    """From the policy's actions to the env's: offset if discrete, scaled and clipped if a Box."""
+
+    def __init__(self, space: Space) -> None:
+        self._space, self._dtype = space, getattr(torch, space.dtype)
+        low, high = space.bounds
+        self._low, self._high = torch.tensor(low), torch.tensor(high)
+        is_bounded = np.isfinite(low) & np.isfinite(high)
+        low, high = np.where(is_bounded, low, -1.0), np.where(is_bounded, high, 1.0)
+        self._centre, self._radius = torch.tensor((low + high) / 2), torch.tensor((high - low) / 2)
+
+    def __call__(self, action: Tensor) -> Tensor:
+        action = action.reshape(action.shape[0], *self._space.shape).double()
+        if self._space.kind != "box":
+            return (action + self._low).to(self._dtype)
+        action = torch.minimum(torch.maximum(self._centre + self._radius * action, self._low), self._high)
+        return (action if self._dtype.is_floating_point else action.round()).to(self._dtype)
