@@ -1,7 +1,8 @@
 """Builds the env that a config names, in the process that will step it."""
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium
@@ -16,6 +17,7 @@ from muster.core.section import validate
 from muster.core.settings import EnvSettings
 
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "ale_py": "atari", "opencv": "atari"}
+_TO_ARRAYS = {"render_mode": "rgb_array"}
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,20 @@ class EnvFactory:
     source: ConfigSource | None = None
     spec: EnvSpec | None = None
     """The id's registration, for a process that has not run the code that registered it."""
+    camera: Callable[[Any], Any] | None = None
+    """Wraps an env to film it. With one, the env is asked to render to arrays."""
 
     @classmethod
     def of(cls, settings: EnvSettings, source: ConfigSource | None) -> "EnvFactory":
         return cls(settings, source, gymnasium.registry.get(settings.id or ""))
 
     @classmethod
-    def reload(cls, source: ConfigSource, settings_json: Json) -> "EnvFactory":
+    def reload(
+        cls, source: ConfigSource, settings_json: Json, camera: Callable[[Any], Any] | None = None
+    ) -> "EnvFactory":
         """The same factory in another process, with its code taken from the config file."""
         settings = restore_code(settings_json, source.load().config, ("env",))
-        return cls.of(validate(EnvSettings, settings, "env"), source)
+        return replace(cls.of(validate(EnvSettings, settings, "env"), source), camera=camera)
 
     @property
     def settings_json(self) -> Json:
@@ -52,7 +58,9 @@ class EnvFactory:
                 env = gymnasium.wrappers.AtariPreprocessing(env)
             except (gymnasium.error.Error, AttributeError, ValueError) as error:
                 raise ConfigError(f"env.atari: {error}{_advice(error)}") from None
-        return env if settings.discrete_actions is None else _with_discrete_actions(env, settings.discrete_actions)
+        if settings.discrete_actions is not None:
+            env = _with_discrete_actions(env, settings.discrete_actions)
+        return env if self.camera is None else self.camera(env)
 
     def _call(self, kwargs: dict[str, Any], slot: Slot) -> Any:
         factory = resolve(self.settings.factory, "env.factory")
@@ -63,6 +71,8 @@ class EnvFactory:
         if "slot" in signature.parameters:
             slot.make_workdir()
             kwargs = kwargs | {"slot": slot}
+        if self.camera and ("render_mode" in signature.parameters or "render_mode" in kwargs):
+            kwargs = kwargs | _TO_ARRAYS
         try:
             signature.bind(**kwargs)
         except TypeError as error:
@@ -75,6 +85,8 @@ class EnvFactory:
             options["max_episode_steps"] = -1  # lifts the registered limit; ours counts steps, not Atari frames
         if self.settings.atari:
             options["frameskip"] = 1  # the wrapper skips frames, so that it can take their maximum
+        if self.camera:
+            kwargs = kwargs | _TO_ARRAYS
         try:
             return gymnasium.make(
                 self.spec or (f"ale_py:{name}" if name.startswith("ALE/") else name), **options | kwargs
@@ -84,6 +96,8 @@ class EnvFactory:
         except TypeError as error:
             if "unexpected keyword argument" not in str(error):
                 raise
+            if self.camera and "argument 'render_mode'" in str(error):
+                raise ConfigError(f"{name} cannot render: it takes no render_mode. Leave --video out.") from None
             key = "env.atari does" if self.settings.atari and "argument 'frameskip'" in str(error) else "env.kwargs do"
             raise ConfigError(f"{key} not fit {name}: {error}") from None
 
