@@ -1,12 +1,25 @@
 """Commands that work on a config."""
 
 import sys
+from typing import Annotated
 
-from typer import Typer
+from typer import Argument, Option, Typer
 
 from muster.entry.commands.options import Changes, Config, source_of
+from muster.entry.new import create
+from muster.entry.templates import STARTS
 
 app = Typer()
+
+
+@app.command()
+def new(
+    name: Annotated[str, Argument(metavar="NAME", help="The file to write is NAME.py.")],
+    algorithm: Annotated[str, Option(metavar="TYPE", help=f"One of {', '.join(STARTS)}.")] = "ppo",
+    with_env: Annotated[bool, Option("--with-env", help="Include an env class to turn into your own.")] = False,
+) -> None:
+    """Write a short config to start from."""
+    print(create(name, algorithm, with_env))
 
 
 @app.command()

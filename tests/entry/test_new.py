@@ -1,0 +1,73 @@
+"""`muster new`."""
+
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from gymnasium.utils.env_checker import check_env
+from typer.testing import CliRunner
+
+from muster.core.config import ConfigSource
+from muster.core.errors import ConfigError
+from muster.entry import train
+from muster.entry.check import _small
+from muster.entry.cli import app
+from muster.policy.experiment import Experiment
+from muster.policy.recipe import BUILT_IN
+
+
+def new(*arguments):
+    return CliRunner().invoke(app, ["new", *arguments], catch_exceptions=False).output
+
+
+@pytest.mark.parametrize("options", [[], ["--with-env"]], ids=["gymnasium", "own"])
+@pytest.mark.parametrize("algorithm", BUILT_IN)
+def test_every_config_gets_through_the_run_that_check_makes(algorithm, options):
+    new("mine", "--algorithm", algorithm, *options)
+    source = ConfigSource.of("mine.py")
+    config = Experiment.parse(source.load().config).json
+
+    summary = train(source.changed(_small(config)).load().config, dir="run", serial=True)
+
+    assert (config["policy"]["type"], summary["stop_reason"]) == (algorithm, "env_steps")
+
+
+def test_the_env_template_is_sound_and_is_learned_as_written():
+    new("mine.py", "--with-env")
+    check_env(runpy.run_path("mine.py")["MyEnv"](0.1, "rgb_array"), skip_render_check=True)
+    summary = train("mine.py", dir="run", serial=True)
+    assert summary["stop_reason"] == "eval_return"
+
+
+def test_it_says_what_to_run_next_without_importing_torch():
+    code = "import sys; sys.modules['torch'] = None; from muster.entry.cli import main; main()"
+    arguments = [sys.executable, "-c", code, "new", "my tries/it's $HOME", "--with-env"]
+    said = subprocess.run(arguments, check=True, capture_output=True, text=True).stdout
+
+    file, run = Path("my tries/it's $HOME.py"), Path("runs/it's $HOME")
+    assert file.is_file()
+    assert [shlex.split(line) for line in said.splitlines()[1:]] == [
+        ["muster", "check", str(file)],
+        ["muster", "run", str(file), "--dir", str(run)],
+        ["muster", "eval", str(run), "--config", str(file)],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["mine"], "exists already"),
+        (["random"], "would hide the Python module"),
+        ([""], "does not name a file"),
+        (["x" * 300], "Cannot write"),
+        (["other", "--algorithm", "a3c"], "not one of ppo"),
+    ],
+)
+def test_a_refusal_leaves_the_folder_as_it_was(arguments, words, tmp_path):
+    Path("mine.py").write_text("mine")
+    with pytest.raises(ConfigError, match=words):
+        new(*arguments)
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"mine.py": "mine"}
