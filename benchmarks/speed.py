@@ -1,73 +1,150 @@
-"""Env steps per second while training, beside Stable-Baselines3 on the same cores.
+"""Every speed and scale figure, beside Stable-Baselines3 and RLlib on the same cores.
 
-python -m benchmarks.speed [WORKLOAD ...] [--repeats 3]
+python -m benchmarks.speed [ROW ...] [--rllib PYTHON]
 
-Run it on an idle machine. The two take turns, and the result is the median of the ratios.
+Run it on an idle machine. The contenders take turns, each in a fresh process, and a result is the median of
+the ratios. Figures are kept in benchmarks/results, and the tables of all of them are printed at the end.
 """
 
 import argparse
-import contextlib
-import io
-import multiprocessing
-import statistics
+import json
+import os
+import subprocess
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
 
-from benchmarks.workloads import BATCH_STEPS, ENVS, MINIBATCH_STEPS, WORKLOADS, Workload
-from muster.entry import train
+import numpy as np
+
+from benchmarks import scale
+from benchmarks.contenders.report import RESULT_FILE, Measured
+from benchmarks.workloads import SOLVED_CHECK_STEPS, SOLVED_EPISODES, SOLVED_RETURN, WORKLOADS
+from muster.core.code import Json
+from muster.core.folder import read_json, write_json
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks" / "results" / "speed.json"
+PICTURE = ROOT / "docs" / "images" / "race.png"
+
+SOLVE, SOLVE_REQUIRED, SOLVE_GOAL = "solve-cartpole", 0.8, 0.4
+REPEATS, SOLVE_SEEDS = 3, 5
+NAMES = {"muster": "Muster", "muster-lag-0": "Muster, lag 0", "sb3": "SB3", "rllib": "RLlib"}
+
+_RLLIB_EXCESS = 0.08
+"""RLlib adds a row to a batch for each piece of an episode, which gives it an extra minibatch now and then."""
 
 
-def time_muster(workload: Workload, seed: int) -> float:
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-        summary = train(workload.muster_config(seed), dir=folder)
-    assert summary["updates"] == workload.batches * workload.updates_per_batch, summary
-    return summary["steps_per_second"]
+def run(python: str, module: str, *arguments: object, folder: str) -> None:
+    command = [python, "-m", module, *map(str, arguments)]
+    done = subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
+    if done.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr).decode(errors='replace')[-3000:]}")
 
 
-def time_peer(workload: Workload, seed: int) -> float:
-    import torch
-    from stable_baselines3 import PPO
-    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+def measure(name: str, contender: str, seed: int, python: str) -> Measured:
+    workload = WORKLOADS[name]
+    module, *lag = {"muster": ["ours"], "muster-lag-0": ["ours", "0"]}.get(contender, [contender])
+    with tempfile.TemporaryDirectory() as folder:
+        run(python, f"benchmarks.contenders.{module}", name, seed, workload.rounds[contender], *lag, folder=folder)
+        measured = Measured(*json.loads(Path(folder, RESULT_FILE).read_text()))
+    due = measured.env_steps * workload.round_updates / workload.round_steps
+    if abs(measured.updates / due - 1) > (_RLLIB_EXCESS if contender == "rllib" else 0):
+        sys.exit(f"On {name}, {NAMES[contender]} took {measured.updates} gradient steps, where {due:.0f} were due.")
+    return measured
 
-    torch.set_num_threads(1)  # its best, on two cores
-    in_processes = workload.env.get("manager") == "process"
-    envs = SubprocVecEnv([workload.make_env] * ENVS) if in_processes else DummyVecEnv([workload.make_env] * ENVS)
-    model = PPO(
-        "MlpPolicy",
-        envs,
-        n_steps=BATCH_STEPS // ENVS,
-        batch_size=MINIBATCH_STEPS,
-        n_epochs=workload.epochs,
-        seed=seed,
-        device="cpu",
-    )
-    envs.reset()  # as for Muster, starting the envs is not timed
-    started = time.perf_counter()
-    model.learn(workload.peer_batches * BATCH_STEPS)
-    seconds = time.perf_counter() - started
-    envs.close()
-    updates = next(iter(model.policy.optimizer.state.values()))["step"]
-    assert updates == workload.peer_batches * workload.updates_per_batch, updates
-    return model.num_timesteps / seconds
+
+def race(name: str, rllib: str | None) -> Json:
+    """By contender, each seed's steps per second and its curve."""
+    runs: Json = {}
+    for seed in range(REPEATS):
+        for contender in WORKLOADS[name].rounds:
+            if python := rllib if contender == "rllib" else sys.executable:
+                measured = measure(name, contender, seed, python)
+                rate = measured.env_steps / measured.seconds
+                runs.setdefault(contender, []).append({"rate": round(rate, 1), "curve": measured.curve})
+                print(f"{name}, seed {seed}: {NAMES[contender]} {rate:,.0f} steps/s", flush=True)
+    if name == "ppo-cartpole":
+        draw_race(runs)
+    return {contender: [one["rate"] for one in own] for contender, own in runs.items()}
+
+
+def draw_race(runs: Json) -> None:
+    from muster.entry.plot import draw
+
+    curves = {NAMES[contender]: [np.transpose(one["curve"]) for one in own] for contender, own in runs.items()}
+    draw(curves, PICTURE, "seconds of training", "return of training episodes, ppo-cartpole")
+
+
+def solve() -> Json:
+    """By contender, each seed's seconds from the command to its exit."""
+    changes = {
+        "stop.eval_return": SOLVED_RETURN,
+        "policy.eval.episodes": SOLVED_EPISODES,
+        "policy.eval.every_steps": SOLVED_CHECK_STEPS,
+    }
+    commands = {
+        "muster": ["muster.entry", "run", "cartpole_ppo", "--dir=run", *(f"--set={k}={v}" for k, v in changes.items())],
+        "sb3": ["benchmarks.contenders.sb3", "solve"],
+    }
+    seconds: Json = {contender: [] for contender in commands}
+    for seed in range(SOLVE_SEEDS):
+        for contender, command in commands.items():
+            with tempfile.TemporaryDirectory() as folder:
+                started = time.perf_counter()
+                run(sys.executable, *command, *["--seed"] * (contender == "muster"), seed, folder=folder)
+                seconds[contender].append(round(time.perf_counter() - started, 1))
+                if (
+                    contender == "muster"
+                    and read_json(Path(folder, "run/summary.json"))["stop_reason"] != "eval_return"
+                ):
+                    sys.exit(f"Muster did not solve CartPole on seed {seed}.")
+            print(f"{SOLVE}, seed {seed}: {NAMES[contender]} {seconds[contender][-1]} s", flush=True)
+    return seconds
+
+
+def ratio(row: Json, contender: str) -> float:
+    return median(ours / theirs for ours, theirs in zip(row["muster"], row[contender], strict=True))
+
+
+def table(results: Json) -> str:
+    lines = ["| Workload | " + " | ".join(NAMES.values()) + " | Result | Required | Goal |", "|---" * 8 + "|"]
+    for name in (name for name in (*WORKLOADS, SOLVE) if name in results):
+        row, unit = results[name], " s" if name == SOLVE else ""
+        if name == SOLVE:
+            share = median(row["muster"]) / median(row["sb3"])
+            result = f"{share:.2f} of SB3's time"
+            targets = [(f"{limit}", share <= limit) for limit in (SOLVE_REQUIRED, SOLVE_GOAL)]
+        else:
+            workload = WORKLOADS[name]
+            result = ", ".join(f"{ratio(row, peer):.1f}x {NAMES[peer]}" for peer in ("sb3", "rllib") if peer in row)
+            score, form = (median(row["muster"]) / workload.ideal, ".0%") if workload.ideal else (ratio(row, "sb3"), "")
+            result += f", {score:.1%} of the ideal" if workload.ideal else ""
+            targets = [
+                (f"{low:{form}}{'' if form else 'x'}", score >= low) for low in (workload.required, workload.goal)
+            ]
+        cells = [", ".join(f"{figure:,.0f}" for figure in row[key]) + unit if key in row else "" for key in NAMES]
+        verdicts = [f"{target}: {'met' if is_met else 'missed'}" for target, is_met in targets]
+        lines.append("| " + " | ".join([f"`{name}`", *cells, result, *verdicts]) + " |")
+    return "\n".join(lines)
 
 
 def main() -> None:
+    rows = [*WORKLOADS, SOLVE, *scale.ROWS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=["ppo-cartpole"], help=", ".join(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("rows", nargs="*", default=rows, help=", ".join(rows))
+    parser.add_argument("--rllib", type=os.path.abspath, metavar="PYTHON", help="an interpreter that has RLlib")
     arguments = parser.parse_args()
-    for name in arguments.workloads:
-        workload, pairs = WORKLOADS[name], []
-        for seed in range(arguments.repeats):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-                peer = pool.submit(time_peer, workload, seed).result()
-            pairs.append((time_muster(workload, seed), peer))
-            print(f"{name}, seed {seed}: Muster {pairs[-1][0]:,.0f} steps/s, SB3 {peer:,.0f}", flush=True)
-        ours, theirs = map(statistics.median, zip(*pairs, strict=True))
-        ratio = statistics.median(mine / peer for mine, peer in pairs)
-        share = f", {ours / workload.ideal:.1%} of the ideal {workload.ideal:,.0f}" if workload.ideal else ""
-        print(f"{name}: Muster {ours:,.0f} steps/s, SB3 {theirs:,.0f}, median ratio {ratio:.2f}{share}", flush=True)
+    if unknown := set(arguments.rows) - set(rows):
+        parser.error(f"There is no row {', '.join(unknown)}. Choose from {', '.join(rows)}.")
+    for name in arguments.rows:
+        if name in scale.ROWS:
+            scale.run([name])
+        else:
+            figures = solve() if name == SOLVE else race(name, arguments.rllib)
+            write_json(RESULTS, read_json(RESULTS) | {name: figures})
+    print(table(read_json(RESULTS)), scale.table(read_json(scale.RESULTS)), sep="\n\n")
 
 
 if __name__ == "__main__":

@@ -1,17 +1,16 @@
-"""The speed workloads, each defined once for Muster and for Stable-Baselines3."""
+"""The speed workloads, each defined once for every contender. This file imports none of them."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
 import numpy as np
 
-ENVS = 16
-BATCH_STEPS = 2048
-MINIBATCH_STEPS = 256
-
 USUAL_SLEEP, RARE_SLEEP, RARE_SHARE = 0.01, 0.2, 0.05
+
+SOLVED_RETURN, SOLVED_EPISODES, SOLVED_CHECK_STEPS = 475, 10, 5000
+"""`solve-cartpole` ends at this mean return over these many episodes, which are played every so many steps."""
 
 
 class Uneven(gymnasium.Wrapper):
@@ -33,45 +32,89 @@ class Uneven(gymnasium.Wrapper):
 
 @dataclass(frozen=True)
 class Workload:
-    """PPO on 16 envs: 2,048 steps a batch, minibatches of 256, separate 64-64 tanh actor and critic."""
+    """Collect `round_steps`, take `round_updates` gradient steps of `batch_size`, and repeat."""
 
-    env: dict[str, Any]
-    batches: int
-    peer_batches: int
-    epochs: int = 4
+    algorithm: str
+    env: str | type[gymnasium.Env]
+    envs: int
+    round_steps: int
+    round_updates: int
+    batch_size: int
+    width: int
+    """Of both hidden layers. PPO has tanh, and separate actor and critic. The others have ReLU."""
+    rounds: dict[str, int]
+    """For each contender that runs it: as many as take it some 15 seconds."""
+    required: float
+    """The least ratio to Stable-Baselines3, or share of `ideal`, that meets the target."""
+    goal: float
+    normalize: bool = False
     ideal: float | None = None
-    """Steps per second if nothing but the env's sleep took any time."""
-    system: dict[str, int] = field(default_factory=lambda: dict(collectors=1, envs_per_collector=ENVS))
+    """Steps per second if nothing but the env's sleep took any time. Such envs get a process each."""
+    collectors: int = 1
+    threads: int = 1
+    """For the gradient steps. It is the best count on two cores, for Muster and Stable-Baselines3 alike."""
 
     @property
-    def updates_per_batch(self) -> int:
-        return self.epochs * BATCH_STEPS // MINIBATCH_STEPS
+    def epochs(self) -> int:
+        return self.round_updates * self.batch_size // self.round_steps
 
-    def muster_config(self, seed: int) -> dict[str, Any]:
-        return dict(
-            seed=seed,
-            env=self.env,
-            policy=dict(
-                type="ppo",
-                model=dict(hidden=[64, 64], activation="tanh"),
-                collect=dict(steps=BATCH_STEPS),
-                learn=dict(epochs=self.epochs, batch_size=MINIBATCH_STEPS),
-                eval=dict(every_steps=None),
-            ),
-            stop=dict(env_steps=self.batches * BATCH_STEPS),
-            system=self.system,
-        )
+    def make_env(self) -> gymnasium.Env:
+        return gymnasium.make(self.env) if isinstance(self.env, str) else self.env()
 
-    def make_env(self) -> Any:
-        return gymnasium.make(self.env["id"]) if "id" in self.env else self.env["factory"]()
 
+_PPO = dict(algorithm="ppo", envs=16, round_steps=2048, batch_size=256, width=64)
 
 WORKLOADS = {
-    "ppo-cartpole": Workload(dict(id="CartPole-v1"), batches=100, peer_batches=30),
+    "ppo-cartpole": Workload(
+        **_PPO,
+        env="CartPole-v1",
+        round_updates=32,
+        rounds={"muster": 100, "muster-lag-0": 70, "sb3": 30, "rllib": 12},
+        required=2.5,
+        goal=5,
+    ),
+    "ppo-cheetah": Workload(
+        **_PPO,
+        env="HalfCheetah-v5",
+        normalize=True,
+        round_updates=80,
+        rounds={"muster": 45, "muster-lag-0": 35, "sb3": 15, "rllib": 7},
+        collectors=2,
+        required=2,
+        goal=3,
+    ),
+    "dqn-cartpole": Workload(
+        algorithm="dqn",
+        env="CartPole-v1",
+        envs=8,
+        round_steps=256,
+        round_updates=32,
+        batch_size=64,
+        width=64,
+        rounds={"muster": 400, "sb3": 100},
+        required=2,
+        goal=4,
+    ),
+    "sac-pendulum": Workload(
+        algorithm="sac",
+        env="Pendulum-v1",
+        envs=8,
+        round_steps=32,
+        round_updates=32,
+        batch_size=256,
+        width=256,
+        rounds={"muster": 35, "sb3": 18},
+        threads=2,
+        required=1.3,
+        goal=2,
+    ),
     "ppo-uneven": Workload(
-        dict(factory=Uneven, manager="process"),
-        batches=10,
-        peer_batches=1,
-        ideal=ENVS / (RARE_SHARE * RARE_SLEEP + (1 - RARE_SHARE) * USUAL_SLEEP),
+        **_PPO,
+        env=Uneven,
+        round_updates=32,
+        rounds={"muster": 10, "sb3": 1},
+        ideal=16 / (RARE_SHARE * RARE_SLEEP + (1 - RARE_SHARE) * USUAL_SLEEP),
+        required=0.85,
+        goal=0.95,
     ),
 }

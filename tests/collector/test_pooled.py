@@ -21,21 +21,20 @@ def test_every_stored_step_is_one_that_gymnasium_would_have_made(tmp_path):
     plain, ends = gymnasium.make("CartPole-v1").unwrapped, set()
     for batch in seen_batches(tmp_path / "spy"):
         observations = batch.observation["observation"]
-        for row, action, reward, terminated in zip(
-            batch.rows, batch.action, batch.reward, batch.terminated, strict=True
-        ):
+        at_limit = (batch.first_rows + batch.length - 1)[batch.end == End.TRUNCATED]  # EnvPool says only that
+        for step, row in enumerate(batch.rows):
             plain.reset()
             plain.state = observations[row].astype(float)
-            after, *outcome, _, _ = plain.step(int(action))
+            after, reward, terminated, _, _ = plain.step(int(batch.action[step]))
             assert observations[row + 1] == pytest.approx(after, abs=1e-5)
-            assert [reward, terminated] == outcome
+            assert (batch.reward[step], batch.terminated[step]) == (reward, terminated and row not in at_limit)
         assert batch.length.max() <= 14
         ends |= set(batch.end.tolist())
     assert ends >= {End.TERMINATED, End.TRUNCATED}
 
 
-def test_a_seed_gives_the_same_start_in_any_env_at_any_time(tmp_path):
-    with open_envs(POOLED, tmp_path, count=3) as envs:
+def test_a_seed_gives_the_same_start_in_any_env_at_any_time():
+    with open_envs(count=3, **POOLED) as envs:
         answer(envs)
         starts = []
         for seeds in ({0: 5, 1: 6, 2: 5}, {1: 5}):

@@ -1,0 +1,53 @@
+"""A workload on Muster, as real processes over HTTP and files. A further argument is PPO's `max_lag`."""
+
+import json
+import sys
+from pathlib import Path
+
+from benchmarks.contenders.report import Measured, answer
+from benchmarks.workloads import Workload
+from muster.entry import train
+
+
+def policy_for(workload: Workload) -> dict:
+    model, collect = dict(hidden=[workload.width] * 2), dict(steps=workload.round_steps)
+    learn = dict(batch_size=workload.batch_size)
+    policy = dict(type=workload.algorithm, model=model, collect=collect, learn=learn, eval=dict(every_steps=None))
+    if workload.algorithm == "ppo":
+        policy["max_lag"] = int(sys.argv[4]) if sys.argv[4:] else 1
+        learn["epochs"] = workload.epochs
+    else:
+        collect["warmup_steps"] = 0
+        learn["updates_per_step"] = workload.round_updates / workload.round_steps
+    if workload.algorithm == "dqn":  # Stable-Baselines3 has neither
+        model["dueling"] = learn["double"] = False
+    return policy | dict(preprocess=[dict(type="normalize")] * workload.normalize)
+
+
+def measure(workload: Workload, seed: int, rounds: int) -> Measured:
+    """With normalization, the first batch only fits the statistics. Its time counts, and its steps do not."""
+    summary = train(
+        dict(
+            seed=seed,
+            env=dict(factory=workload.env, manager="process") if workload.ideal else dict(id=workload.env),
+            policy=policy_for(workload),
+            stop=dict(env_steps=(rounds + workload.normalize) * workload.round_steps),
+            system=dict(
+                collectors=workload.collectors,
+                envs_per_collector=workload.envs // workload.collectors,
+                learner_threads=workload.threads,
+            ),
+        ),
+        dir="run",
+    )
+    rows = [json.loads(line) for line in Path("run", "metrics.jsonl").read_text().splitlines()]
+    return Measured(
+        env_steps=summary["env_steps"] - workload.normalize * workload.round_steps,
+        updates=summary["updates"],
+        seconds=summary["env_steps"] / summary["steps_per_second"],
+        curve=[(row["seconds"], row["episode_return"]) for row in rows if "episode_return" in row],
+    )
+
+
+if __name__ == "__main__":
+    answer(measure)
