@@ -9,9 +9,9 @@ from contextlib import closing, suppress
 from muster.coordinator.app import create_app
 from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.keeper import Keeper
+from muster.coordinator.server import CrowdServer
 from muster.core.messages import Stop
 from muster.core.processes import on_stop_signals
-from muster.core.server import Server
 from muster.core.status import Status
 from muster.core.token import ensure_token
 
@@ -54,7 +54,7 @@ def serve(
     with closing(coordinator), on_stop_signals(signals.append):
         keeper = Keeper(coordinator, listener)
         app = create_app(coordinator, ensure_token(coordinator.folder.path), on_join=fit_threads)
-        with closing(server := Server(app, listener, _SPARE_THREADS)):
+        with closing(server := CrowdServer(app, listener, _SPARE_THREADS)):
             server.start()
             show(keeper.tidy())
             while not coordinator.ended.wait(_tick_seconds(coordinator.worker_count)):

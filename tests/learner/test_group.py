@@ -9,7 +9,7 @@ import pytest
 from muster.core.errors import ConfigError
 from muster.entry import train
 from muster.policy.snapshot import Snapshot
-from tests.support.runs import metrics, summary, wait_for_status
+from tests.support.runs import metrics, summary, wait_for_status, wait_until
 
 
 def config_for(policy, **system):
@@ -36,13 +36,14 @@ def test_two_learners_end_with_the_weights_of_one_though_one_is_killed_fails_and
     command = muster("run", "two.py", "--dir", "two")
     train(config_for("ppo"), dir="one", serial=True)
 
-    status = wait_for_status(tmp_path / "two", lambda status: "has been silent" in str(status.notices))
-    assert status.waiting_for == "1 more learner to join"
-    (frozen,) = (process for process in command.family() if process.status() == psutil.STATUS_STOPPED)
+    wait_until((tmp_path / "fault at (0, 13)").exists)
+    wait_for_status(tmp_path / "two", lambda status: status.waiting_for == "1 more learner to join")
+    (frozen,) = (child for child in command.process.children(recursive=True) if child.status() == psutil.STATUS_STOPPED)
     frozen.resume()
     output = command.finish()
 
-    assert "was restarted" in output and "ValueError: a made-up fault" in output
+    for news in ("was restarted", "ValueError: a made-up fault", "has been silent"):
+        assert news in output
     rows = metrics(tmp_path / "two", "learn")
     assert [row["version"] for row in rows] == [1, 2, 3, 4, 5, 6]
     assert {(row["ranks"], row["is_on_loopback"]) for row in rows[1:]} == {(2, True)}

@@ -1,0 +1,39 @@
+"""Learners that do not match are told how, before they exchange a gradient."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from muster.core.errors import ConfigError, MusterError
+from muster.core.messages import LearnerTask, Place
+from muster.core.service import Desk, GaveUp
+from muster.learner.peers import Peers
+
+TASK = LearnerTask(id="1.1", place=Place(group="1.2", rank=0, members=["first", "second"]))
+
+
+def peers_that_hear(*replies):
+    """Each reply is the second learner's note, or "" while it is silent, or None once the group is gone."""
+    desk, left = Desk(), list(replies)
+
+    def swap_notes(notes, seconds):
+        reply = left.pop(0)
+        return None if reply is None else notes.given | ({notes.wanted[1]: reply} if reply else {})
+
+    return Peers(SimpleNamespace(desk=desk, swap_notes=swap_notes), torch.device("cpu"), 10), desk
+
+
+def test_other_kinds_of_device_are_refused():
+    peers, _ = peers_that_hear("cuda")
+    with pytest.raises(ConfigError, match="first has cpu; second has cuda"):
+        peers.join(TASK)
+
+
+def test_a_wait_names_who_is_late_and_ends_with_the_group_and_other_lessons_are_refused():
+    peers, desk = peers_that_hear("", None, "version 4")
+    with pytest.raises(GaveUp):
+        peers.join(TASK)
+    assert desk.activity == "waiting for second"
+    with pytest.raises(MusterError, match="first has version 3; second has version 4"):
+        peers.agree("version 3")
