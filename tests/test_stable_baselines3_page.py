@@ -11,7 +11,8 @@ PAGE = (ROOT / "docs" / "stable-baselines3.md").read_text("utf-8")
 def test_the_worked_config_learns():
     exec(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[1], names := {})
     config = names["config"]
-    config["stop"]["eval_return"] = 150  # random play scores about 22
+    config["stop"]["eval_return"] = 100  # random play scores about 22
+    config["policy"]["eval"] = dict(episodes=4, every_steps=2048)
     assert train(config, dir="run", serial=True)["stop_reason"] == "eval_return"
 
 

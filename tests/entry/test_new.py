@@ -19,6 +19,12 @@ from muster.policy.experiment import Experiment
 from muster.policy.recipe import BUILT_IN
 
 
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    """Loading a config adds its folder, where the next test would find a module of its name."""
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
 def new(*arguments):
     return CliRunner().invoke(app, ["new", *arguments], catch_exceptions=False).output
 
@@ -26,8 +32,8 @@ def new(*arguments):
 @pytest.mark.parametrize("options", [[], ["--with-env"]], ids=["gymnasium", "own"])
 @pytest.mark.parametrize("algorithm", BUILT_IN)
 def test_every_config_gets_through_the_run_that_check_makes(algorithm, options):
-    new("mine", "--algorithm", algorithm, *options)
-    source = ConfigSource.of("mine.py")
+    new("newcomer", "--algorithm", algorithm, *options)
+    source = ConfigSource.of("newcomer.py")
     config = Experiment.parse(source.load().config).json
 
     summary = train(source.changed(_small(config)).load().config, dir="run", serial=True)
@@ -36,9 +42,9 @@ def test_every_config_gets_through_the_run_that_check_makes(algorithm, options):
 
 
 def test_the_env_template_is_sound_and_is_learned_as_written():
-    new("mine.py", "--with-env")
-    check_env(runpy.run_path("mine.py")["MyEnv"](0.1, "rgb_array"), skip_render_check=True)
-    summary = train("mine.py", dir="run", serial=True)
+    new("newcomer.py", "--with-env")
+    check_env(runpy.run_path("newcomer.py")["MyEnv"](0.1, "rgb_array"), skip_render_check=True)
+    summary = train("newcomer.py", dir="run", serial=True)
     assert summary["stop_reason"] == "eval_return"
 
 
@@ -59,7 +65,7 @@ def test_it_says_what_to_run_next_without_importing_torch():
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["mine"], "exists already"),
+        (["newcomer"], "exists already"),
         (["random"], "would hide the Python module"),
         ([""], "does not name a file"),
         (["x" * 300], "Cannot write"),
@@ -67,7 +73,7 @@ def test_it_says_what_to_run_next_without_importing_torch():
     ],
 )
 def test_a_refusal_leaves_the_folder_as_it_was(arguments, words, tmp_path):
-    Path("mine.py").write_text("mine")
+    Path("newcomer.py").write_text("newcomer")
     with pytest.raises(ConfigError, match=words):
         new(*arguments)
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"mine.py": "mine"}
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"newcomer.py": "newcomer"}
