@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,11 @@ AXES = ("env_steps", "seconds")
 MAX_METRICS = 200
 """Of each kind of row. Later names are passed over."""
 
-_CHUNK_BYTES = 2**18
+_CHUNK_BYTES = 2**19
+_SKETCH_BYTES = 2**12
+"""Read at each place of a sketch."""
+
+_NUMBERS = {float, int}
 _EMPTY = np.array([[0], [0], [np.inf], [-np.inf]])
 """A bucket's count, sum, lowest and highest value."""
 
@@ -45,10 +50,19 @@ class History:
         lines = self._next_lines() if size > self._offset else []
         self._offset += sum(map(len, lines))
         self.share_read = min(1.0, self._offset / size) if lines else 1.0
-        rows = list(map(_parse, lines))
-        for kind, buckets in self._kinds.items():
-            buckets.add([row for row in rows if row.get("kind") == kind])
+        self._add(lines)
         return bool(lines)
+
+    def sketch(self) -> "History":
+        """Another history, of a few rows from each of many evenly spaced places. It is quick for any file."""
+        sketch, size, lines = History(self._path, self._points, self._wanted), self._path.stat().st_size, []
+        with self._path.open("rb") as file:
+            for place in range(0, size, max(1, size // self._points)):
+                if place >= file.tell():
+                    file.seek(place)
+                    lines += file.readlines(_SKETCH_BYTES)  # the first is likely cut, and so damaged
+        sketch._add(lines)
+        return sketch
 
     def series(self) -> dict[str, Series]:
         return self._kinds["learn"].series() | self._kinds["eval"].series()
@@ -64,6 +78,12 @@ class History:
         self._offset = 0
         self.share_read = 0.0
         self._kinds = {kind: _Buckets(self._points, self._wanted) for kind in ("learn", "eval")}
+
+    def _add(self, lines: list[bytes]) -> None:
+        rows = list(map(_parse, lines))
+        for kind, buckets in self._kinds.items():
+            if own := [row for row in rows if row.get("kind") == kind]:
+                buckets.add(own)
 
     def _next_lines(self) -> list[bytes]:
         """Whole ones only: the last may be half written, and a resumed run cuts such a line off."""
@@ -89,7 +109,7 @@ class _Buckets:
             if self._wanted(name) and len(self._columns) < MAX_METRICS:
                 self._columns[name] = _EMPTY.repeat(self._size, axis=1)
         for name, (count, total, low, high) in self._columns.items():
-            values = np.array([v if type(v := row.get(name)) in (float, int) else np.nan for row in rows], float)
+            values = _values_of(rows, name)
             is_finite = np.isfinite(values)
             at, values = places[is_finite], values[is_finite]
             np.add.at(count, at, 1.0)
@@ -116,6 +136,14 @@ class _Buckets:
             count, total, low, high = column.reshape(4, -1, 2)
             column[:, : self._size // 2] = count.sum(1), total.sum(1), low.min(1), high.max(1)
             column[:, self._size // 2 :] = _EMPTY
+
+
+def _values_of(rows: list[dict[str, Any]], name: str) -> Values:
+    """NaN where a row has no such number. This runs for each cell of the file, so its usual loops are in C."""
+    cells = list(map(dict.get, rows, repeat(name), repeat(np.nan)))
+    if not set(map(type, cells)) <= _NUMBERS:
+        cells = [cell if type(cell) in _NUMBERS else np.nan for cell in cells]
+    return np.fromiter(cells, float, len(cells))
 
 
 def _mean(column: Values) -> Values:

@@ -7,7 +7,7 @@ from muster.core.code import Json
 
 def dotted(section: Json, at: str = "") -> dict[str, str]:
     """Each value as the text of its JSON."""
-    found = {}
+    found: dict[str, str] = {}
     for key, value in section.items():
         if isinstance(value, dict) and value:
             found |= dotted(value, f"{at}{key}.")

@@ -18,26 +18,36 @@ class Curves:
     def __init__(self, path: Path) -> None:
         self._history = History(path, _POINTS, lambda name: name not in _NOT_DRAWN and not name.startswith("seconds/"))
         self._reading = threading.Lock()
-        self._latest: dict[str, Any] = {"share_read": 0.0, "metrics": {}, "throughput": None}
+        self._curves, self._is_sketch, self._share_read = _curves_of(self._history), False, 0.0
 
     def latest(self) -> dict[str, Any]:
-        """A long file takes several calls. While one thread reads, the others get what was read before."""
+        """A long file takes many calls, which give a sketch of it meanwhile.
+
+        While one thread reads, the others get what was read before.
+        """
         if self._reading.acquire(blocking=False):
             try:
                 self._catch_up()
             finally:
                 self._reading.release()
-        return self._latest
+        return {"share_read": self._share_read, **self._curves}
 
     def _catch_up(self) -> None:
         history, deadline = self._history, time.monotonic() + _READ_SECONDS
         while history.advance() and time.monotonic() < deadline:
             pass
-        self._latest = {
-            "share_read": history.share_read,
-            "metrics": {name: _as_json(series) for name, series in history.series().items()},
-            "throughput": _as_json(history.throughput()),
-        }
+        if history.share_read == 1:
+            self._curves, self._is_sketch = _curves_of(history), False
+        elif not self._is_sketch:
+            self._curves, self._is_sketch = _curves_of(history.sketch()), True
+        self._share_read = history.share_read
+
+
+def _curves_of(history: History) -> dict[str, Any]:
+    return {
+        "metrics": {name: _as_json(series) for name, series in history.series().items()},
+        "throughput": _as_json(history.throughput()),
+    }
 
 
 def _as_json(series: Series) -> dict[str, list[float]]:

@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from muster.coordinator.dashboard import curves
 from muster.coordinator.history import MAX_METRICS, History
 from muster.coordinator.metrics import Metrics
 from muster.core.folder import RunFolder
@@ -63,11 +64,24 @@ def test_a_long_run_keeps_each_spike_however_its_rows_arrive(path, history):
 
 
 def test_a_long_file_is_read_in_parts_and_only_once(path, history):
-    append(path, *(row(number, loss=1.0, padding="x" * 1000) for number in range(1024)))
+    append(path, *(row(number, loss=1.0, padding="x" * 1000) for number in range(2048)))
     assert history.advance() and 0 < history.share_read < 0.5
     read(history)
     path.write_text(path.read_text().replace('"loss": 1.0', '"loss": 5.0'))
     assert (set(read(history)["loss"].high), history.share_read) == ({1.0}, 1)
+
+
+def test_a_long_file_is_sketched_from_end_to_end_until_all_of_it_is_read(path, monkeypatch):
+    monkeypatch.setattr(curves, "_READ_SECONDS", 0)
+    append(path, *(row(n, loss=1e6 if n == 4321 else 1.0, padding="x" * 1000) for n in range(8192)))
+    source = curves.Curves(path)
+
+    first = source.latest()
+    steps = first["metrics"]["loss"]["env_steps"]
+    assert first["share_read"] < 0.1 and steps == sorted(steps) and steps[0] < 1000 and steps[-1] > 815_000
+
+    last = next(latest for latest in iter(source.latest, None) if latest["share_read"] == 1)
+    assert max(last["metrics"]["loss"]["high"]) == 1e6
 
 
 def test_half_a_line_waits_for_its_rest(path, history):

@@ -11,10 +11,11 @@ import requests
 from playwright.sync_api import expect, sync_playwright
 from typer.testing import CliRunner
 
+from muster.coordinator import service
 from muster.coordinator.dashboard import curves, routes
 from muster.coordinator.history import History
 from muster.core.folder import RunFolder
-from muster.core.messages import Failure, Stop
+from muster.core.messages import Failure, Join, Leave, Stop
 from muster.core.token import viewing_key
 from muster.entry.cli import app
 from muster.entry.greeting import dashboard_advice
@@ -92,7 +93,8 @@ def test_a_slow_read_and_many_pages_hold_nothing_else_up(cluster, monkeypatch):
     class SlowHistory(History):
         def advance(self):
             reads.append(self)
-            return not may_finish.wait(90)
+            may_finish.wait(90)
+            return super().advance()
 
     monkeypatch.setattr(curves, "History", SlowHistory)
     monkeypatch.setattr(routes, "_WAIT_SECONDS", 90)
@@ -112,7 +114,7 @@ def test_a_slow_read_and_many_pages_hold_nothing_else_up(cluster, monkeypatch):
     assert [page.result(90).json()["status"]["phase"] for page in pages].count("ended") >= 3
 
 
-def test_a_browser_follows_a_run_to_its_end_and_finds_it_again(cluster, page, muster):
+def test_a_browser_follows_a_run_to_its_end_and_finds_it_again(cluster, page, muster, monkeypatch):
     def drawn(title):
         """The y values of each line in a chart."""
         chart = page.locator(".card", has=page.get_by_role("heading", name=title, exact=True)).locator(".chart")
@@ -136,16 +138,19 @@ def test_a_browser_follows_a_run_to_its_end_and_finds_it_again(cluster, page, mu
     learner.leave()  # which stills the run, and leaves the cores to the browser
     run.coordinator.notice(MARKUP)
     expect(page.locator("#notices")).to_contain_text(MARKUP)
-    expect(page.locator("#workers td").first).to_have_text(MARKUP)
+    expect(page.locator("#workers")).to_contain_text(MARKUP)
     expect(page.locator("#name")).to_have_text(MARKUP)
     expect(page.locator("#config")).to_contain_text(MARKUP)
     expect(page.locator("#bottleneck")).to_contain_text(re.compile(r"system\.|policy\.|checkpoint\."))
     expect(page.locator("#roles")).to_contain_text("learning")
     assert len(drawn("Return")) == 2 and min(drawn("Env steps per second")[0]) > 0
 
+    monkeypatch.setattr(service, "_DISMISSAL_SECONDS", 90)  # a starved browser may be between two requests
+    idler = run.coordinator.join(Join(role="learner", name="idler", host="here", pid=1)).worker
     run.coordinator.stop(Stop(failure=Failure(cause=MARKUP)))
-    expect(page.locator("#banner")).to_contain_text("The run has ended")
     expect(page.locator("#phase")).to_have_text("Failed")
+    run.coordinator.leave(Leave(worker=idler))
+    expect(page.locator("#banner")).to_contain_text("The run has ended")
     expect(page.locator("#failure")).to_have_text(MARKUP)
     losses = [row["value_loss"] for row in metrics(run.folder, "learn") if "value_loss" in row]
     assert drawn("value_loss") == [losses]

@@ -3,6 +3,7 @@
 import { drawChart } from "./charts.js";
 
 const UPDATE_MS = 2000;
+const HURRY_MS = 100;
 const TIMEOUT_MS = 20000;
 const RETURNS = [
   { name: "episode_return", label: "training", color: "first" },
@@ -27,10 +28,9 @@ async function follow() {
       trouble = "silent";
     }
     setTimeout(show); // after the next request is on its way: the run's end reaches only a page that is asking
-    const isBehind = !trouble && state.share_read < 1;
-    const left = (isBehind ? 100 : UPDATE_MS) - (performance.now() - asked);
-    const waitsAtServer = !trouble && !mayWait && !isBehind && state.is_live;
-    if (left > 0 && !waitsAtServer) await new Promise((wake) => setTimeout(wake, left));
+    const hasJustArrived = !trouble && !mayWait;
+    const left = (hasJustArrived ? HURRY_MS : UPDATE_MS) - (performance.now() - asked);
+    if (left > 0) await new Promise((wake) => setTimeout(wake, left));
   }
 }
 
@@ -57,7 +57,9 @@ function bannerText() {
   const again = "To open this page again, run: muster status DIR --serve";
   if (trouble && state.status.phase === "ended") return `The run has ended, and this address is closed. ${again}`;
   if (trouble) return `This address has stopped answering. The page shows what it last heard, and keeps trying. ${again}`;
-  if (state.share_read < 1) return `Reading the metrics: ${Math.floor(100 * state.share_read)}%`;
+  if (state.share_read < 1) {
+    return `Reading the metrics: ${Math.floor(100 * state.share_read)}%. Meanwhile the curves show a sample of the rows.`;
+  }
   if (!state.is_live && state.status.phase !== "ended") {
     return "No coordinator answers for this run. This is the last state that it wrote down.";
   }
@@ -84,7 +86,7 @@ function showFigures(status) {
     pair("Env steps", count(status.env_steps)),
     pair("Steps per second", count(status.steps_per_second)),
     pair("Time", duration(status.seconds)),
-    pair("Worker restarts", count(status.restarts)),
+    pair("Restarts", count(status.restarts)),
     pair("Env restarts", count(status.env_restarts)),
   ]);
   byId("progress").hidden = status.progress === null;
@@ -92,7 +94,8 @@ function showFigures(status) {
 }
 
 function showWorkers(status, isCurrent) {
-  const rows = status.workers.map((worker) =>
+  const workers = status.workers.toSorted((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
+  const rows = workers.map((worker) =>
     element("tr", [
       element("td", worker.name),
       element("td", status.phase === "ended" ? "done" : taskOf(worker), "task"),
