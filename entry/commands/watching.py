@@ -46,3 +46,26 @@ def stop(target: Target) -> None:
     from muster.entry.remote import stop
 
     print(printable(stop(target)))
+
+
+@app.command()
+def plot(
+    dirs: Annotated[list[Path], Argument(metavar="DIR...", help="Run folders, or folders of them.")],
+    metric: Annotated[
+        str | None, Option(metavar="NAME", help="From metrics.jsonl. By default eval_return, or else episode_return.")
+    ] = None,
+    against: Annotated[str, Option(metavar="AXIS", help="env_steps, or seconds for wall time.")] = "env_steps",
+    output: Annotated[Path, Option(metavar="FILE", help="A new .png, .svg or .pdf file.")] = Path("plot.png"),
+) -> None:
+    """Draw a metric of several runs. Those that differ only by seed become one curve with a band."""
+    from muster.entry.output import new_file, require_extra
+
+    require_extra("plot", "matplotlib")
+    from muster.entry.comparison import compare
+    from muster.entry.display import printable
+    from muster.entry.plot import SUFFIXES, draw
+
+    with new_file(output.expanduser(), SUFFIXES) as draft:
+        comparison = compare(dirs, metric, against)
+        draw(comparison.groups, draft, comparison.x_label, comparison.y_label)
+    print(printable("\n".join([*comparison.remarks, f"Drew {'; '.join(comparison.groups)} in {output}"])))

@@ -1,0 +1,120 @@
+"""Finds runs, groups those that differ only by seed, and reads one metric of each."""
+
+import difflib
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from muster.coordinator.history import AXES, History, Series
+from muster.core.dotted import dotted
+from muster.core.errors import ConfigError
+from muster.core.folder import RunFolder, read_json
+from muster.entry.display import printable
+from muster.entry.plot import Curve
+
+_POINTS = 2048
+_SETTINGS_IN_A_LABEL = 4
+_RETURNS = ("eval_return", "episode_return")
+_LABELS = {
+    "env_steps": "env steps",
+    "seconds": "wall time in seconds",
+    "eval_return": "evaluation return",
+    "episode_return": "training return",
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    groups: dict[str, list[Curve]]
+    x_label: str
+    y_label: str
+    remarks: list[str]
+    """About runs that were left out."""
+
+
+@dataclass(frozen=True)
+class _Run:
+    path: Path
+    settings: dict[str, str]
+    """All but the seed."""
+    series: dict[str, Series]
+
+
+def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
+    if against not in AXES:
+        raise ConfigError(f"--against must be {' or '.join(AXES)}, not {against}.")
+    wanted = _RETURNS if metric is None else (metric,)
+    seen: set[str] = set()
+    folders = {path.resolve(): path for given in paths for path in _run_folders(given.expanduser())}
+    runs = [_read(path, wanted, seen) for path in folders.values()]
+    alike: dict[frozenset[tuple[str, str]], list[_Run]] = defaultdict(list)
+    for run in runs:
+        if run.series:
+            alike[frozenset(run.settings.items())].append(run)
+    if not alike:
+        raise ConfigError(_nothing_to_draw(wanted, seen))
+
+    # One band never mixes two metrics, so a group takes the first that any of its runs has.
+    chosen = [max(wanted, key=lambda name: any(name in run.series for run in group)) for group in alike.values()]
+    is_mixed = len(set(chosen)) > 1
+    groups: dict[str, list[Curve]] = {}
+    drawn = set()
+    for group, name in zip(alike.values(), chosen, strict=True):
+        members = [run for run in group if name in run.series]
+        notes = [f"{len(members)} runs"] * (len(members) > 1) + [_LABELS.get(name, name)] * is_mixed
+        label = _title(group[0], [other[0] for other in alike.values()]) + (f" ({', '.join(notes)})" if notes else "")
+        groups[printable(label)] = [(getattr(run.series[name], against), run.series[name].mean) for run in members]
+        drawn |= {run.path for run in members}
+    remarks = [f"Left out {run.path}, which has no values to draw." for run in runs if run.path not in drawn]
+    y_label = "return" if is_mixed else _LABELS.get(chosen[0], printable(chosen[0]))
+    return Comparison(groups, _LABELS[against], y_label, remarks)
+
+
+def _run_folders(path: Path) -> list[Path]:
+    """The folder itself, or the runs in it, which may stand in folders of seeds."""
+    if not path.is_dir():
+        raise ConfigError(f"{path} is not a folder. Give a run folder, or a folder of them.")
+    if _is_run(path):
+        return [path]
+    if found := sorted(filter(_is_run, [*path.glob("*/"), *path.glob("*/seed-*/")])):
+        return found
+    raise ConfigError(f"{path} holds no run: neither it nor a folder in it has config.json and metrics.jsonl.")
+
+
+def _is_run(path: Path) -> bool:
+    return RunFolder(path).config.is_file() and RunFolder(path).metrics.is_file()
+
+
+def _read(path: Path, wanted: tuple[str, ...], seen: set[str]) -> _Run:
+    def is_wanted(name: str) -> bool:
+        seen.add(name)
+        return name in wanted
+
+    folder = RunFolder(path)
+    history = History(folder.metrics, _POINTS, is_wanted)
+    try:
+        settings = dotted(read_json(folder.config))
+        while history.advance():
+            pass
+    except (OSError, ValueError, TypeError) as error:
+        raise ConfigError(f"Cannot read the run in {path}: {error}. Leave it out.") from None
+    settings.pop("seed", None)
+    return _Run(path, settings, history.series())
+
+
+def _title(run: _Run, all_kinds: list[_Run]) -> str:
+    """The config's name, and the settings that tell it from others of that name. Too many give way to its folder."""
+    namesakes = [other.settings for other in all_kinds if other.settings.get("name") == run.settings.get("name")]
+    telling = [key for key, value in run.settings.items() if any(other.get(key) != value for other in namesakes)]
+    name = run.settings.get("name", run.path.name).strip('"')
+    if len(telling) > _SETTINGS_IN_A_LABEL:
+        return f"{name} as in {run.path}"
+    return ", ".join([name, *(f"{key}={run.settings[key]}" for key in telling)])
+
+
+def _nothing_to_draw(wanted: tuple[str, ...], seen: set[str]) -> str:
+    problem = f"No run has a value of {' or '.join(wanted)}."
+    if not (names := sorted(seen - {"kind", "seeds", "returns", *wanted})):
+        return f"{problem} They have no metrics yet."
+    guess = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(wanted[0], names, 1, 0.8))
+    return f"{problem}{guess} --metric takes: {', '.join(names)}."
