@@ -21,6 +21,7 @@ _FASTEST_GIF_RATE = 50
 """Viewers play a faster GIF slowly."""
 
 _ADVICE = "Its render() must return a uint8 array of [height, width, 3] when its render_mode is 'rgb_array'."
+_OPENGL_ADVICE = "For MuJoCo without a display, install OSMesa (libosmesa6 on Debian) and set MUJOCO_GL=osmesa."
 
 
 class Camera:
@@ -67,6 +68,10 @@ class Camera:
             raise ConfigError(f"--video: the env cannot render. {_ADVICE}") from None
         except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
             raise ConfigError(f"--video: the env cannot render: {error}") from None
+        except Exception as error:
+            if "OpenGL" not in str(error):
+                raise
+            raise ConfigError(f"--video: the env cannot render: {error}\n{_OPENGL_ADVICE}") from None
         array = np.asarray(frame)
         if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (1,), (3,), (4,)) or not array.size:
             found = f"{array.dtype} {list(array.shape)}" if array.ndim else f"{frame!r:.40}"
