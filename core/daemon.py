@@ -31,6 +31,8 @@ class Contact:
     stay: bool = False
     """Serve one run after another, and wait for each without limit."""
     status_port: int = 0
+    awaits_dismissal: bool = False
+    """Once joined, ignore stop signals. A scheduler signals all roles at once, and the checkpoint needs a learner."""
 
 
 class _Signalled(BaseException):
@@ -115,6 +117,8 @@ class Daemon:
             abandon(self._exit_status)
 
     def _on_signal(self, number: int) -> None:
+        if self._contact.awaits_dismissal and self._worker.welcome:
+            return
         self._signal = number
         self._worker.wrap_up()
         self._exiting.set()

@@ -1,0 +1,65 @@
+"""A run that is handed to an engine: its settings as they were when it was submitted, and its roles."""
+
+import faulthandler
+from dataclasses import dataclass
+
+from muster.coordinator import service
+from muster.coordinator.coordinator import Coordinator
+from muster.coordinator.opening import open_run
+from muster.core.code import Json, restore_code
+from muster.core.config import ConfigSource
+from muster.core.cores import fit_to_cores
+from muster.core.folder import RunFolder
+from muster.core.logs import redirect_output
+from muster.core.server import listen
+from muster.core.settings import SystemSettings
+from muster.core.worker import WorkerOptions
+from muster.entry.children import Farewell
+from muster.entry.layout import local_workers
+from muster.entry.request import Request
+from muster.entry.roles import log_as
+from muster.policy.experiment import Experiment
+
+COORDINATOR = "coordinator"
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Json
+    source: ConfigSource
+    """Supplies code only."""
+    folder: RunFolder
+
+    @classmethod
+    def of(cls, request: Request, experiment: Experiment, cores: int) -> "Job":
+        """Collectors are fitted to the engine's cores. Threads are not: the free cores may be on other nodes."""
+        given = SystemSettings.model_validate(request.source.load().config.get("system", {}))
+        collectors = fit_to_cores(given, experiment.recipe.pacing, cores).collectors
+        config = experiment.json | {"system": given.model_dump() | {"collectors": collectors}}
+        return cls(config, request.source, request.folder(config))
+
+    def check_folder(self, *, resume: bool) -> None:
+        """Refuse now what `muster run` would. Each of the job's coordinators can then simply resume."""
+        journal, _ = open_run(self.folder, self.config, resume=resume)
+        journal.close()
+
+    @property
+    def workers(self) -> list[WorkerOptions]:
+        return local_workers(self.config, self.folder, self.source)
+
+    def progress(self) -> int:
+        """Grows while the run gets on."""
+        return self.folder.metrics.stat().st_size if self.folder.metrics.exists() else 0
+
+    def coordinate(self, host: str, port: int) -> Farewell:
+        """Be the coordinator. Its farewell is its last status."""
+        self.log_to_folder(COORDINATOR)
+        experiment = Experiment.parse(restore_code(self.config, self.source.load().config))
+        with listen(host, port) as listener:
+            coordinator = Coordinator(experiment, self.folder, resume=True)
+            return Farewell(0, service.serve(coordinator, listener, lambda _: None).model_dump_json())
+
+    def log_to_folder(self, name: str) -> None:
+        redirect_output(self.folder.logs / f"{name}.log")
+        faulthandler.enable()
+        log_as(name)

@@ -1,0 +1,54 @@
+"""`muster submit ray`: joins a Ray cluster, and stays for as long as the run's actors do."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import ray
+
+from muster.core.client import Client
+from muster.core.errors import ConfigError
+from muster.core.processes import on_stop_signals
+from muster.core.server import listen, url_of
+from muster.core.status import Summary
+from muster.entry.display import Display
+from muster.entry.engines.bundle import MAX_FILE_BYTES, Bundle
+from muster.entry.engines.job import Job
+from muster.entry.engines.ray_actors import Actors
+from muster.entry.engines.watch import watch
+from muster.entry.request import Request
+
+
+def submit(request: Request, address: str, display: Display) -> Summary:
+    assert request.source.path is not None
+    experiment = request.experiment(display)
+    bundle = Bundle.around(request.source.path)
+    for name in bundle.too_large:
+        display.say(f"{name} is not sent to the nodes: it is larger than {MAX_FILE_BYTES >> 20} MB.")
+    with _connection(address, display):
+        cpus = int(ray.cluster_resources().get("CPU", 0))
+        job = Job.of(request, experiment, cpus)
+        job.check_folder(resume=request.resume)
+        if (collectors := job.config["system"]["collectors"]) > cpus:
+            display.say(f"Ray has {cpus} CPUs for {collectors} collectors. The rest start when it has more.")
+        with listen(host := ray.util.get_node_ip_address(), 0) as free:
+            port, url = free.getsockname()[1], url_of(free)
+        signals: list[int] = []
+        with on_stop_signals(signals.append), closing(Actors(job, bundle, host, port, url)) as actors:
+            return watch(job, actors, Client(url, job.folder.path), url, signals, display)
+
+
+@contextmanager
+def _connection(address: str, display: Display) -> Iterator[None]:
+    display.announce(f"Connecting to the Ray cluster at {address}.")
+    try:
+        ray.init(address, log_to_driver=False, logging_level=logging.WARNING)
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise ConfigError(
+            f"Cannot join the Ray cluster at {address}: {error}\n"
+            "Run this on one of its nodes, and give the head's HOST:PORT as --address."
+        ) from None
+    try:
+        yield
+    finally:
+        ray.shutdown()

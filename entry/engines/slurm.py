@@ -1,0 +1,113 @@
+"""`muster submit slurm`: writes a job's batch script, and queues it."""
+
+import json
+import math
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from muster.core.errors import ConfigError
+from muster.core.processes import thread_settings
+from muster.entry.display import Display
+from muster.entry.engines.job import Job
+from muster.entry.request import Request
+
+_WARNING_SECONDS = 60
+"""Enough for the collectors' reports and a checkpoint."""
+_ASSUMED_CPUS_PER_NODE = 4
+
+
+@dataclass(frozen=True)
+class Resources:
+    nodes: int = 1
+    cpus_per_node: int | None = None
+    gpus_per_node: str | None = None
+    partition: str | None = None
+    time: str | None = None
+    extra: Sequence[str] = ()
+    """Further options of sbatch."""
+
+    def __post_init__(self) -> None:
+        for option in self.options:
+            if not option.startswith("-") or not option.isprintable():
+                raise ConfigError(f"{option!r} is no option for sbatch. Give one line, as in --sbatch=--mem=16G.")
+
+    @property
+    def options(self) -> list[str]:
+        named = {"gpus-per-node": self.gpus_per_node, "partition": self.partition, "time": self.time}
+        return [*(f"--{name}={value}" for name, value in named.items() if value is not None), *self.extra]
+
+
+def submit(request: Request, resources: Resources, display: Display, *, dry_run: bool) -> str:
+    """Returns what to print: the script in a dry run, and otherwise how to follow the job."""
+    if not dry_run and shutil.which("sbatch") is None:
+        raise ConfigError("There is no sbatch here. Submit from a Slurm login node, or see the script with --dry-run.")
+    cores = resources.nodes * (resources.cpus_per_node or _ASSUMED_CPUS_PER_NODE) - 1  # one is the coordinator's
+    job = Job.of(request, request.experiment(display), cores)
+    number = None
+    try:
+        if dry_run:
+            return script(job, resources)
+        job.check_folder(resume=request.resume)
+        number = _queue(script(job, resources))
+    finally:
+        if number is None and request.dir is None and not job.folder.config.exists():
+            shutil.rmtree(job.folder.path)  # it was made a moment ago, to reserve its name
+    system, folder = job.config["system"], shlex.quote(str(job.folder.path))
+    return (
+        f"Submitted job {number}: learners {system['learners']}, collectors {system['collectors']}, "
+        f"nodes {resources.nodes}, CPUs per node {_cpus_per_node(job, resources)}.\n"
+        f"  In the queue:  squeue --job {number}\n"
+        f"  Once it runs:  muster status {folder}\n"
+        f"  Its output:    slurm-{number}.out\n"
+        f"  To stop it:    scancel {number}"
+    )
+
+
+def script(job: Job, resources: Resources) -> str:
+    name = re.sub(r"[^\w-]+", "_", job.config["name"])
+    options = [
+        f"--job-name={name}",
+        f"--nodes={resources.nodes}",
+        "--ntasks-per-node=1",
+        f"--cpus-per-task={_cpus_per_node(job, resources)}",
+        f"--signal=B:USR1@{_WARNING_SECONDS}",
+        "--requeue",
+        "--open-mode=append",
+        *resources.options,
+    ]
+    command = [sys.executable, "-m", "muster.entry.engines.slurm_batch", str(job.source.path), str(job.folder.path)]
+    lines = [
+        "#!/bin/sh",
+        # Unlike a shell, sbatch takes a backslash as an escape between single quotes too.
+        *("#SBATCH " + shlex.quote(option.replace("\\", "\\\\")) for option in options),
+        "",
+        shlex.join(["export", *map("=".join, thread_settings().items())]),
+        "",
+        "# This starts the coordinator here, and the workers on every node through srun.",
+        "# On USR1 it checkpoints the run and requeues the job.",
+        "# The config file supplies code only. The values are those below.",
+        f"exec {shlex.join(command)} <<'SETTINGS'",
+        json.dumps(job.config, indent=2),
+        "SETTINGS",
+    ]
+    return "\n".join(lines)
+
+
+def _cpus_per_node(job: Job, resources: Resources) -> int:
+    """By default one for each collector and learner thread, and one for the coordinator and the evaluator."""
+    system = job.config["system"]
+    wanted: int = system["collectors"] + system["learners"] * system["learner_threads"] + 1
+    return resources.cpus_per_node or max(math.ceil(wanted / resources.nodes), int(system["learner_threads"]))
+
+
+def _queue(text: str) -> str:
+    """The job's number. sbatch's own warnings and errors go straight to the terminal."""
+    answer = subprocess.run(["sbatch", "--parsable"], input=text + "\n", stdout=subprocess.PIPE, encoding="utf-8")
+    if answer.returncode:
+        raise ConfigError("sbatch refused the job, for the reason above. --dry-run prints the script.")
+    return answer.stdout.strip().partition(";")[0]

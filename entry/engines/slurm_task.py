@@ -1,0 +1,57 @@
+"""The program that srun starts on each node: `CONFIG DIR`. It keeps that node's share of the workers alive."""
+
+import os
+import socket
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from muster.core.client import Client
+from muster.core.config import ConfigSource
+from muster.core.daemon import Contact
+from muster.core.errors import MusterError
+from muster.core.folder import RunFolder, read_json
+from muster.core.processes import on_stop_signals
+from muster.core.worker import WorkerOptions
+from muster.entry.children import Farewell
+from muster.entry.commands.options import fail
+from muster.entry.engines.crew import Crew
+from muster.entry.engines.job import Job
+from muster.entry.engines.watch import stop_for
+from muster.entry.roles import run_worker
+
+_WATCH_SECONDS = 0.5
+
+
+def run(job: Job, url: str, node: int, nodes: int) -> None:
+    """Until the run has ended. A signal does not end it: the coordinator gets one too, and dismisses the workers."""
+    with closing(Crew(job)) as crew, on_stop_signals(lambda _: setattr(crew, "is_ending", True)):
+        for options in job.workers[node::nodes]:
+            crew.start(options.name, _work, job, url, options)
+        while not job.folder.summary.exists():
+            if (stop := stop_for(crew.farewells(_WATCH_SECONDS))) and stop.failure and not crew.is_ending:
+                try:
+                    Client(url, job.folder.path).stop(stop)
+                except MusterError:
+                    if not job.folder.summary.exists():  # or else it has just ended, for this same cause
+                        raise MusterError(stop.failure.cause) from None
+
+
+def _work(job: Job, url: str, options: WorkerOptions) -> Farewell:
+    job.log_to_folder(options.name)
+    return Farewell(run_worker(Contact(url, awaits_dismissal=True), options))
+
+
+def main(config: str, path: str) -> None:
+    folder = RunFolder(Path(path))
+    try:
+        if not (address := read_json(folder.address)):
+            raise MusterError(f"{path} is not there. Give a --dir on a disk that all nodes share.")
+        job = Job(read_json(folder.config), ConfigSource.of(config), folder)
+        run(job, address["url_from_outside"], int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"]))
+    except MusterError as error:
+        fail(f"On {socket.gethostname()}: {error}", error.exit_status)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,155 @@
+"""What `muster submit` does before an engine is involved."""
+
+import json
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from muster.core.errors import ConfigError
+from muster.entry.cli import run_command
+from muster.entry.engines import bundle
+from muster.entry.engines.bundle import Bundle
+from tests.support.runs import ROOT
+
+HOSTILE = "a b'c\"d $(touch owned) `touch owned` %j #\\\nSETTINGS\ntouch owned"
+PPO = "config = dict(env=dict(id='CartPole-v1'), policy=dict(type='ppo', collect=dict(steps=65536)))\n"
+
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs a POSIX shell and POSIX file names")
+
+
+@pytest.fixture
+def submit(monkeypatch, capsys):
+    """`muster submit ARGUMENTS...` in this process. Returns its output, or its errors if it is to fail."""
+
+    def run(*arguments, expected=0):
+        monkeypatch.setattr(sys, "argv", ["muster", "submit", *map(str, arguments)])
+        with pytest.raises(SystemExit) as caught:
+            run_command()
+        output, errors = capsys.readouterr()
+        assert caught.value.code == expected, errors
+        return errors if expected else output
+
+    return run
+
+
+@pytest.fixture
+def sbatch(tmp_path, monkeypatch):
+    """A stand-in that keeps the script which it is given, at the path that this returns."""
+    (tmp_path / "bin").mkdir()
+    kept = tmp_path / "queued.sh"
+    write_program(tmp_path / "bin" / "sbatch", f"cat > {shlex.quote(str(kept))}; echo '17;cluster'")
+    monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
+    return kept
+
+
+def write_program(path, commands):
+    path.write_text(f"#!/bin/sh\n{commands}\n")
+    path.chmod(0o755)
+
+
+def directives(script):
+    return [option for line in re.findall(r"(?m)^#SBATCH (.*)", script) for option in shlex.split(line)]
+
+
+def settings(script):
+    return json.loads(script.partition("<<'SETTINGS'\n")[2].removesuffix("SETTINGS\n"))
+
+
+def test_a_dry_run_prints_the_script_alone_and_leaves_no_run(submit, tmp_path, monkeypatch):
+    monkeypatch.setenv("MUSTER_TOKEN", "a-secret")
+    (tmp_path / "noisy.py").write_text("print('loading')\n" + PPO)
+    resources = ["--nodes=2", "--time=1-00:00", "--partition=gpu", "--gpus-per-node=a100:1", "--sbatch=--mem=16G"]
+    script = submit("slurm", "noisy.py", "--dry-run", "--seed=7", "--set", "system.collectors=9", *resources)
+
+    assert script.startswith("#!/bin/sh\n") and "a-secret" not in script
+    assert {*resources[:4], "--mem=16G", "--job-name=noisy", "--cpus-per-task=6"} <= set(directives(script))
+    assert (settings(script)["seed"], settings(script)["system"]["collectors"]) == (7, 9)
+    assert not list(tmp_path.glob("runs/*"))
+
+
+def test_collectors_are_fitted_to_the_job_and_not_to_this_machine(submit, tmp_path):
+    (tmp_path / "ppo.py").write_text(PPO)
+    script = submit("slurm", "ppo.py", "--dry-run", "--nodes=3", "--cpus-per-node=32")
+    assert settings(script)["system"]["collectors"] == 3 * 32 - 2
+
+
+@posix_only
+def test_names_and_paths_stay_text_when_a_shell_runs_the_script(submit, tmp_path, monkeypatch):
+    (config := tmp_path / f"{HOSTILE}.py").write_text(PPO)
+    write_program(python := tmp_path / "my python", 'printf "%s\\0" "$@"; cat')
+    monkeypatch.setattr(sys, "executable", str(python))
+    script = submit("slurm", config, "--dry-run", "--dir", HOSTILE)
+
+    *arguments, given = subprocess.run(["sh", "-c", script], capture_output=True, text=True).stdout.split("\0")
+    assert arguments[2:] == [str(config), str(tmp_path / HOSTILE)]
+    assert json.loads(given)["name"] == HOSTILE
+    assert re.fullmatch(r"--job-name=\w+", directives(script)[0])
+    assert not (tmp_path / "owned").exists()
+
+
+@posix_only
+def test_a_folder_that_holds_a_run_is_refused_before_anything_is_queued(submit, sbatch, tmp_path):
+    shutil.copytree(next((ROOT / "tests" / "formats" / "1").rglob("journal.sqlite")).parent, tmp_path / "old")
+    assert "already holds a run" in submit("slurm", "cartpole_ppo", "--dir=old", expected=2)
+    assert "cannot be resumed" in submit("slurm", "pendulum_sac", "--dir=old", "--resume", expected=2)
+    assert "learning_rate" in submit("slurm", "cartpole_ppo", "--set=policy.learn.learnig_rate=1", expected=2)
+    assert not sbatch.exists()
+
+    assert "scancel 17\n" in submit("slurm", "cartpole_ppo", "--dir=new")
+    assert sbatch.read_text() == submit("slurm", "cartpole_ppo", "--dir=new", "--dry-run")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["slurm", "--nodes=0"], "--nodes"),
+        (["slurm", "--dry-run", "--sbatch=mem=1G"], "no option for sbatch"),
+        (["slurm", "--dry-run", "--partition=main\ntouch owned"], "no option for sbatch"),
+        (["slurm"], "There is no sbatch here"),
+        (["ray"], "muster-rl[ray]"),
+        (["ray", "--address=ray://localhost:10001"], "ray job submit"),
+    ],
+)
+def test_a_bad_flag_or_a_missing_engine_is_refused(submit, arguments, cause, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "ray", None)
+    assert cause in submit(*arguments, "cartpole_ppo", expected=2)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_the_slurm_examples_in_the_manual_make_scripts(submit, tmp_path):
+    (tmp_path / "my_task.py").write_text(PPO)
+    page = (ROOT / "docs" / "clusters.md").read_text("utf-8").replace("\\\n", "")
+    examples = re.findall(r"(?m)^(?:\$ )?muster submit (slurm [^>\n]*)", page)
+    assert examples
+    for example in examples:
+        assert "--requeue" in directives(submit(*shlex.split(example), "--dry-run"))
+
+
+def test_code_and_data_beside_a_config_travel_but_runs_and_secrets_do_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(bundle, "MAX_FILE_BYTES", 100)
+    sent = ["task.py", "envs/maze.py", "envs/levels/1 a.json"]
+    kept = [".env", ".ssh/key", "venv/pyvenv.cfg", "venv/lib/x.py", "runs/a/journal.sqlite", "runs/a/token"]
+    for name in [*sent, *kept, "weights.bin"]:
+        (path := tmp_path / "here" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("x" * 101 if name == "weights.bin" else name)
+
+    packed = Bundle.around(tmp_path / "here" / "task.py")
+    packed.unpack(there := tmp_path / "there")
+
+    arrived = {path.relative_to(there).as_posix(): path.read_text() for path in there.rglob("*") if path.is_file()}
+    assert arrived == {name: name for name in sent}
+    assert packed.too_large == ["weights.bin"]
+
+
+@pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_BYTES"])
+def test_a_folder_too_large_to_send_is_refused(limit, tmp_path, monkeypatch):
+    monkeypatch.setattr(bundle, limit, 2)
+    for name in "abc":
+        (tmp_path / f"{name}.py").write_text(name)
+    with pytest.raises(ConfigError, match="Move the config"):
+        Bundle.around(tmp_path / "a.py")
