@@ -14,11 +14,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from muster.core.spaces import Space, Spaces
+from muster.core.worker import FRESH_POLL_SECONDS
 
 TASK_SECONDS = 1.0
 TASK_STEPS = 32
 HEARTBEAT_SECONDS = 1.5
 
+_JOINING_AT_ONCE = 16
 _SPACES = Spaces(observation={}, routes={}, action=Space.box((1,))).model_dump(mode="json")
 
 Json = dict[str, Any]
@@ -60,12 +62,16 @@ class Swarm:
     requests: int = 0
     lost: int = 0
     """Results that were not accepted, and workers that were dropped."""
+    _polled_at: dict[str, float] = field(default_factory=dict)
     _jobs: list[asyncio.Task[None]] = field(default_factory=list)
     _connections: list[Connection] = field(default_factory=list)
 
     async def start(self, collectors: int) -> None:
-        """They join all at once, and begin spread evenly over a second."""
-        joined = await asyncio.gather(*(self._join("collector", index) for index in range(collectors)))
+        """They join a few at a time, and begin spread evenly over a second."""
+        joined = []
+        for first in range(0, collectors, _JOINING_AT_ONCE):
+            indices = range(collectors)[first : first + _JOINING_AT_ONCE]
+            joined += await asyncio.gather(*(self._join("collector", index) for index in indices))
         self._start(self._work(*await self._join("learner", 0), delay=0))
         for index, worker in enumerate(joined):
             self._start(self._work(*worker, delay=TASK_SECONDS * index / collectors))
@@ -95,6 +101,7 @@ class Swarm:
         results: list[Json] = []
         asked = time.monotonic()
         for serial in itertools.count(1):
+            self._polled_at[news["worker"]] = time.monotonic()
             reply = await self._ask(connection, "poll", news | dict(serial=serial, results=results, wait_seconds=20))
             self.lost += reply["accepted"].count(False)
             task, results = reply["task"], []
@@ -110,7 +117,8 @@ class Swarm:
         connection = self._connect()
         await asyncio.sleep(random.random() * HEARTBEAT_SECONDS)
         while True:
-            await self._ask(connection, "heartbeat", news)
+            if time.monotonic() - self._polled_at.get(news["worker"], 0) >= FRESH_POLL_SECONDS:  # as a real worker does
+                await self._ask(connection, "heartbeat", news)
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def _watch(self) -> None:

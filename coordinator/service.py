@@ -1,5 +1,6 @@
 """Runs a coordinator as an HTTP service, until its run has ended and its workers are dismissed."""
 
+import gc
 import socket
 import sys
 import time
@@ -45,6 +46,7 @@ def serve(
     The service lasts at least `linger_seconds`, so that workers still dialling are dismissed too.
     """
     allow_many_connections()
+    gc.freeze()  # or each full collection would walk all of torch's objects, while every worker waits
     started = time.monotonic()
     signals: list[int] = []
 

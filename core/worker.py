@@ -2,9 +2,11 @@
 
 import errno
 import logging
+import math
 import os
 import socket
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -22,6 +24,8 @@ from muster.core.messages import Failed, Failure, Forgotten, Link, Phase, Result
 from muster.core.service import Assignment, Desk, GaveUp, Service
 
 log = logging.getLogger(__name__)
+
+FRESH_POLL_SECONDS = 1.25
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Worker:
         self._id: str | None = None
         self._leaving = False
         self._serial = 0
+        self._polled_at = -math.inf
 
     def turn(self, wait_seconds: float) -> None:
         """Work on the tasks in hand, report, and take the next one."""
@@ -69,7 +74,11 @@ class Worker:
             self._drop_tasks()
 
     def heartbeat(self) -> None:
-        if (worker := self._id) is None:
+        """A poll says all that a heartbeat does, so a worker with short tasks sends none."""
+        if (worker := self._id) is None or self.welcome is None:
+            return
+        timeout = self.welcome.config["system"]["heartbeat_timeout_seconds"]
+        if time.monotonic() - self._polled_at < min(FRESH_POLL_SECONDS, timeout / 8):
             return
         try:
             self._follow(self._link.heartbeat(messages.Heartbeat(worker=worker, **self._news())).phase)
@@ -109,6 +118,7 @@ class Worker:
             wait_seconds=0 if unfinished or self._leaving else wait_seconds,
             **self._news(),
         )
+        self._polled_at = time.monotonic()
         dispatch = self._link.poll(poll)
         self.desk.stopwatch.lap("waiting")
         self.holding = unfinished
