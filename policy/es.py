@@ -46,12 +46,20 @@ class CollectSettings(Section):
     """Cuts training episodes short. Evaluation plays them whole."""
 
 
+class Restart(Section):
+    unless_return: float
+    """A return that only a member on the right track can reach."""
+    within_generations: Count
+
+
 class LearnSettings(Section):
     learning_rate: Schedule = Schedule.constant(0.2)
     optimizer: OptimizerKind = "sgd"
     elite_share: Annotated[float, Field(gt=0, le=1)] = 0.5
     """The share of the pairs that are learned from: those with the best member."""
     weight_decay: NonNegative = 0.0
+    restart: Restart | None = None
+    """Go back to the first weights after so many generations in a row with no member at that return."""
 
 
 class Settings(PolicySettings):
@@ -120,6 +128,8 @@ class Learn(LearnMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
         self.optimizer = Optimizer(state["network"].parameters(), kind=settings.learn.optimizer)
+        self.first_weights = state["network"].weights.detach().clone()
+        self.poor_generations = 0
 
     def learn(self, batch: Outcomes, command: Command) -> dict[str, float]:
         settings, weights = self.settings.learn, self.state["network"].weights
@@ -131,7 +141,17 @@ class Learn(LearnMode[Settings]):
         gradient = estimate_gradient(returns, noises, settings.elite_share).to(weights.device)
         loss = -weights.dot(gradient) + settings.weight_decay / 2 * weights.square().sum()
         self.optimizer.step(loss, command["learning_rate"])
-        return {"best_member_return": float(returns.max()), "weight_norm": float(weights.detach().norm())}
+        self.restart_if_stuck(best_return := float(returns.max()))
+        return {"best_member_return": best_return, "weight_norm": float(weights.detach().norm())}
+
+    def restart_if_stuck(self, best_return: float) -> None:
+        """Noise seldom leads out of a local optimum, such as standing still, and a fresh start often misses it."""
+        if (restart := self.settings.learn.restart) is None:
+            return
+        self.poor_generations = 0 if best_return >= restart.unless_return else self.poor_generations + 1
+        if self.poor_generations == restart.within_generations:
+            self.state["network"].weights.detach().copy_(self.first_weights)
+            self.poor_generations = 0
 
 
 def pacing(settings: Settings) -> Pacing:
