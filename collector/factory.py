@@ -13,6 +13,7 @@ from muster.collector.slot import Slot
 from muster.core.code import Json, resolve, restore_code, strip_code
 from muster.core.config import ConfigSource
 from muster.core.errors import ConfigError
+from muster.core.extras import extra_advice
 from muster.core.section import validate
 from muster.core.settings import EnvSettings
 
@@ -113,7 +114,7 @@ def _with_discrete_actions(env: Any, count: int) -> Any:
 def _advice(error: Exception) -> str:
     for word, extra in _EXTRAS.items():
         if word in str(error).lower() and isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
-            return f"\nInstall Muster's extra for it, from Muster's folder: pip install '.[{extra}]'"
+            return f"\n{extra_advice(extra)}"
     if isinstance(error, gymnasium.error.NameNotFound | gymnasium.error.NamespaceNotFound):
         return "\nIf your config file registers this id, give that file to each collector with --config."
     return ""

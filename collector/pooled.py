@@ -12,6 +12,7 @@ from muster.collector.hosted import HostedEnv, Outcome, Started
 from muster.collector.manager import Reply
 from muster.collector.slot import Slot
 from muster.core.errors import ConfigError
+from muster.core.extras import require_extra
 from muster.core.processes import maths_threads
 from muster.core.spaces import PLAIN, Spaces
 
@@ -91,10 +92,9 @@ class PoolManager:
     def _make_pool(self, seeds: list[int]) -> Any:
         assert self._spaces is not None
         settings = self._factory.settings
-        try:
-            import envpool
-        except ImportError as error:
-            raise ConfigError(f"env.manager: {error}. From Muster's folder: pip install '.[envpool]'") from None
+        require_extra("envpool", "envpool")
+        import envpool
+
         limit = {} if settings.max_episode_steps is None else {"max_episode_steps": settings.max_episode_steps}
         try:
             pool = envpool.make_gymnasium(

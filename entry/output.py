@@ -4,18 +4,9 @@ import os
 import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 from muster.core.errors import ConfigError
-
-
-def require_extra(extra: str, *modules: str) -> None:
-    if missing := [module for module in modules if find_spec(module) is None]:
-        raise ConfigError(
-            f"This needs {', '.join(missing)}. Install Muster's extra for it, from Muster's folder: "
-            f"pip install '.[{extra}]'"
-        )
 
 
 @contextmanager

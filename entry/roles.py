@@ -1,5 +1,6 @@
 """Puts each role together from its parts."""
 
+import faulthandler
 import logging
 from collections.abc import Callable
 
@@ -10,6 +11,8 @@ from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
 from muster.core.cores import available_cores
 from muster.core.daemon import Contact, Daemon
+from muster.core.folder import RunFolder
+from muster.core.logs import redirect_output
 from muster.core.processes import maths_threads
 from muster.core.server import listen, url_of
 from muster.core.service import Assignment, Service
@@ -34,6 +37,12 @@ def service_for(options: WorkerOptions, device: str | None = None) -> Callable[[
 def log_as(name: str) -> None:
     logging.basicConfig(format=f"%(asctime)s {name.replace('%', '%%')}: %(message)s", force=True)
     logging.getLogger("muster").setLevel(logging.INFO)
+
+
+def log_to_folder(folder: RunFolder, name: str) -> None:
+    redirect_output(folder.logs / f"{name}.log")
+    faulthandler.enable()
+    log_as(name)
 
 
 def run_worker(contact: Contact, options: WorkerOptions, device: str | None = None) -> int:

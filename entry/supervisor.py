@@ -5,7 +5,6 @@ once the coordinator is up, and the coordinator's farewell at the end.
 """
 
 import dataclasses
-import faulthandler
 import json
 import multiprocessing
 import os
@@ -26,7 +25,7 @@ from muster.core.config import ConfigSource
 from muster.core.daemon import Contact
 from muster.core.errors import MusterError, error_for
 from muster.core.folder import RunFolder
-from muster.core.logs import last_words, redirect_output
+from muster.core.logs import last_words
 from muster.core.messages import Failure, Stop
 from muster.core.processes import abandon, describe_exit, is_alive, own_mark
 from muster.core.server import listen, url_of
@@ -35,7 +34,7 @@ from muster.core.worker import WorkerOptions
 from muster.entry.children import MAX_CRASHES, Child, Farewell, end_all, wait_for_any
 from muster.entry.launch import Order
 from muster.entry.layout import local_workers
-from muster.entry.roles import log_as, run_worker
+from muster.entry.roles import log_to_folder, run_worker
 from muster.policy.experiment import Experiment
 
 _WATCH_SECONDS = 0.2
@@ -119,7 +118,7 @@ def _coordinate(order: Order, listener: socket.socket, tell_up: Any) -> Farewell
     experiment = Experiment.parse(restore_code(order.config, _unpack(order).load().config))
     folder = order.request.folder(experiment.json)
     coordinator = Coordinator(experiment, folder, resume=order.request.resume)
-    _log_to(folder, "coordinator")
+    log_to_folder(folder, "coordinator")
     untold = [tell_up] if tell_up else []
 
     def on_status(_: Status) -> None:
@@ -132,7 +131,7 @@ def _coordinate(order: Order, listener: socket.socket, tell_up: Any) -> Farewell
 def _work(order: Order, listener: socket.socket, options: WorkerOptions) -> Farewell:
     with listener:
         contact = Contact(url_of(listener))
-    _log_to(order.request.folder(order.config), options.name)
+    log_to_folder(order.request.folder(order.config), options.name)
     return Farewell(run_worker(contact, dataclasses.replace(options, source=_unpack(order))))
 
 
@@ -144,12 +143,6 @@ def _unpack(order: Order) -> ConfigSource:
         gymnasium.registry[registration.id] = registration
     assert isinstance(source, ConfigSource)
     return source
-
-
-def _log_to(folder: RunFolder, name: str) -> None:
-    redirect_output(folder.logs / f"{name}.log")
-    faulthandler.enable()
-    log_as(name)
 
 
 def main() -> None:

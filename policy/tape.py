@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from muster.core.archive import Array
 from muster.policy.contract import Mode
 from muster.policy.kernels import Step, perform
+from muster.policy.settings import FeedForward
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -38,7 +39,8 @@ def can_tape(mode: Mode[Any]) -> bool:
         getattr(settings, "tape", False)
         and isinstance(settings.type, str)
         and ":" not in settings.type
-        and getattr(settings, "model").encoder is None  # noqa: B009
+        and isinstance(model := getattr(settings, "model", None), FeedForward)
+        and model.encoder is None
         and settings.sequence_length is None
         and all(space.picture_axis is None for space in mode.spaces.observation.values())
         and mode.state.device.type == "cpu"

@@ -1,6 +1,5 @@
 """Commands that hand a run to a scheduler."""
 
-import importlib.util
 import sys
 from contextlib import redirect_stdout
 from typing import Annotated
@@ -8,6 +7,7 @@ from typing import Annotated
 from typer import Option, Typer
 
 from muster.core.errors import ConfigError
+from muster.core.extras import require_extra
 from muster.entry.commands.options import Changes, Config, Dir, Resume, Seed, exit_with, source_of
 
 app = Typer(help="Train on a cluster that has a scheduler.", no_args_is_help=True)
@@ -57,8 +57,7 @@ def ray(
             f"{address} is not a Ray head's HOST:PORT. The run folder has to be on one of the cluster's nodes, so "
             "run this there, or through `ray job submit --working-dir . -- muster submit ray CONFIG`."
         )
-    if importlib.util.find_spec("ray") is None:
-        raise ConfigError("This needs Ray. Install it with: pip install 'muster-rl[ray]'")
+    require_extra("ray", "ray")
     from muster.entry.display import Display
     from muster.entry.engines.ray_driver import submit
     from muster.entry.request import Request

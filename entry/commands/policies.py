@@ -8,8 +8,9 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
+from muster.core.extras import require_extra
 from muster.entry.commands.options import AsJson, Code, code_of
-from muster.entry.output import new_file, require_extra
+from muster.entry.output import new_file
 
 app = Typer()
 

@@ -6,7 +6,9 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from muster.core.errors import ConfigError
+from muster.core.extras import require_extra
 from muster.entry.commands.options import AsJson
+from muster.entry.output import new_file
 
 app = Typer()
 
@@ -58,8 +60,6 @@ def plot(
     output: Annotated[Path, Option(metavar="FILE", help="A new .png, .svg or .pdf file.")] = Path("plot.png"),
 ) -> None:
     """Draw a metric of several runs. Those that differ only by seed become one curve with a band."""
-    from muster.entry.output import new_file, require_extra
-
     require_extra("plot", "matplotlib")
     from muster.entry.comparison import compare
     from muster.entry.display import printable
