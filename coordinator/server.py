@@ -7,7 +7,7 @@ takes more time than their requests do. Here a connection is asked only after so
 import selectors
 import time
 from collections import deque
-from typing import Any
+from typing import Any, cast
 
 from waitress import wasyncore
 from waitress.channel import HTTPChannel
@@ -38,7 +38,7 @@ class CrowdServer(Server):
 
         class Channel(HTTPChannel):
             def __init__(self, _: object, *arguments: Any, **options: Any) -> None:
-                super().__init__(Caller(self), *arguments, **options)
+                super().__init__(cast(Any, Caller(self)), *arguments, **options)
                 changed.append(self)
 
             def del_channel(self, map: Any = None) -> None:
