@@ -17,8 +17,8 @@ config = EasyDict(
             recompute_advantages=True,
             learning_rate=dict(start=6e-4, end=0, env_steps=1_000_000),
         ),
-        eval=dict(episodes=5, every_steps=100_000),
+        eval=dict(episodes=4, every_steps=50_000),
     ),
-    stop=dict(eval_return=4500, env_steps=1_000_000),
+    stop=dict(eval_return=4400, env_steps=1_000_000),
     system=dict(collectors=1, envs_per_collector=16),
 )

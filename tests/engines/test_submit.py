@@ -110,7 +110,7 @@ def test_a_folder_that_holds_a_run_is_refused_before_anything_is_queued(submit, 
         (["slurm", "--dry-run", "--sbatch=mem=1G"], "no option for sbatch"),
         (["slurm", "--dry-run", "--partition=main\ntouch owned"], "no option for sbatch"),
         (["slurm"], "There is no sbatch here"),
-        (["ray"], "muster-rl[ray]"),
+        (["ray"], ".[ray]"),
         (["ray", "--address=ray://localhost:10001"], "ray job submit"),
     ],
 )
