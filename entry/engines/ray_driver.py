@@ -31,7 +31,8 @@ def submit(request: Request, address: str, display: Display) -> Summary:
         job.check_folder(resume=request.resume)
         if (collectors := job.config["system"]["collectors"]) > cpus:
             display.say(f"Ray has {cpus} CPUs for {collectors} collectors. The rest start when it has more.")
-        with listen(host := ray.util.get_node_ip_address(), 0) as free:
+        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
+        with listen(host, 0) as free:
             port, url = free.getsockname()[1], url_of(free)
         signals: list[int] = []
         with on_stop_signals(signals.append), closing(Actors(job, bundle, host, port, url)) as actors:
