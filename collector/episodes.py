@@ -1,5 +1,6 @@
 """Plays one whole episode per seed."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -17,7 +18,7 @@ def play(
     seeds: Sequence[int],
     desk: Desk,
     act: Callable[[Array, Array], list[object]] | None = None,
-    max_steps: int | None = None,
+    max_steps: float = math.inf,
 ) -> tuple[list[float], list[int]]:
     """The raw return and the length for each seed, whatever the number of envs and their speed.
 
@@ -49,7 +50,7 @@ def play(
             is_playing = episode[steps.envs] >= 0
             returns[episode[steps.envs[is_playing]]] += steps.reward[is_playing]
             lengths[episode[steps.envs[is_playing]]] += 1
-            is_cut = lengths[episode[steps.envs]] == max_steps
+            is_cut = lengths[episode[steps.envs]] >= max_steps
             episode[steps.envs[steps.terminated | steps.truncated | is_cut]] = -1
             ready = steps.envs
         if (resets := news.resets) is not None:

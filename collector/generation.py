@@ -1,5 +1,7 @@
 """Plays a collector's share of a batch that is made of episodes, and sends back their outcomes alone."""
 
+import math
+
 import numpy as np
 
 from muster.collector.envs import Envs
@@ -16,9 +18,7 @@ _FOLD_EVERY = 1000
 """Observations are held for this many calls to the policy at most, and then folded into statistics."""
 
 
-def play_share(
-    task: EpisodesTask, actor: Actor, envs: Envs, max_steps: int | None, exchange: Exchange, desk: Desk
-) -> Collected:
+def play_share(task: EpisodesTask, actor: Actor, envs: Envs, exchange: Exchange, desk: Desk) -> Collected:
     normalizer = actor.mode.state.observation_normalizer
     labels = np.stack([task.numbers, task.seeds], axis=1)
     seen: list[Arrays] = []
@@ -41,7 +41,7 @@ def play_share(
             fold()
         return acted.env_action
 
-    returns, lengths = play(actor, envs, task.seeds, desk, act, max_steps)
+    returns, lengths = play(actor, envs, task.seeds, desk, act, task.command.get("max_episode_steps", math.inf))
     fold()
     outcomes = Outcomes(labels[:, 0], labels[:, 1], np.array(returns), statistics)
     name = exchange.write(file_name("fragments", task.id, 0), outcomes.to_bytes())

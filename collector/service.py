@@ -95,9 +95,9 @@ class CollectorService:
         return Played(task=task.id, returns=returns, lengths=lengths, seconds=desk.stopwatch.drain())
 
     def _play_share(self, task: EpisodesTask) -> Result:
-        assignment, max_steps = self._assignment, self._experiment.recipe.pacing.max_episode_steps
+        assignment = self._assignment
         self._load(self._actor, task)
-        return play_share(task, self._actor, self._envs, max_steps, assignment.exchange, assignment.desk)
+        return play_share(task, self._actor, self._envs, assignment.exchange, assignment.desk)
 
     def _load(self, actor: Actor, task: EpisodesTask) -> None:
         actor.load(self._assignment.exchange.read(task.snapshot), task.snapshot)

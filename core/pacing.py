@@ -19,11 +19,12 @@ class Pacing:
     """Whether learn mode keeps the steps. It then gets even the first batch, and batches may be thin."""
 
     episodes: int = 0
-    """Instead of `steps`: a batch is this many whole episodes, and only their outcomes reach learn mode."""
+    """Instead of `steps`: a batch is this many whole episodes, and only their outcomes reach learn mode.
+
+    If the command has `max_episode_steps`, they are cut there.
+    """
     episodes_per_seed: int = 1
     """How many episodes in a row get the same seed."""
-    max_episode_steps: int | None = None
-    """Where those episodes are cut."""
 
     def __post_init__(self) -> None:
         if (self.steps > 0) == (self.episodes > 0) or (self.episodes and self.max_lag):

@@ -28,7 +28,8 @@ _LINGER_SECONDS = 3.0
 
 def service_for(options: WorkerOptions, device: str | None = None) -> Callable[[Assignment], Service]:
     def learner(assignment: Assignment) -> Service:
-        torch.set_num_threads(min(assignment.config["system"]["learner_threads"], available_cores()))
+        threads = min(assignment.config["system"]["learner_threads"], available_cores())
+        torch.set_num_threads(max(threads, maths_threads()))
         return LearnerService(assignment, device=device)
 
     return learner if options.role == "learner" else CollectorService

@@ -36,6 +36,9 @@ class Trainer:
         _seed(derive_seed(experiment.settings.seed, "weights"), device)
         self._mode: LearnMode[PolicySettings]
         self._mode, _ = experiment.recipe.build("learn", spaces, device)
+        has_own_optimizer = any(isinstance(value, torch.optim.Optimizer) for value in vars(self._mode).values())
+        if has_own_optimizer and experiment.settings.system.learners > 1:
+            raise ConfigError("system.learners: only muster.policy.Optimizer shares gradients. Use it, or 1 learner.")
 
     def learn(self, lesson: Lesson, fragments: list[Fragment | Outcomes]) -> tuple[int, dict[str, float]]:
         """Returns the number of gradient steps, and the metrics."""

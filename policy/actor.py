@@ -35,11 +35,12 @@ class Acted(NamedTuple):
 class Actor:
     """For any subset of the envs: `observe` what they gave, then `act` on it."""
 
-    def __init__(self, recipe: Recipe, mode: ModeName, spaces: Spaces, envs: int) -> None:
+    def __init__(self, recipe: Recipe, mode: ModeName, spaces: Spaces, envs: int, *, may_tape: bool = True) -> None:
+        """With a tape it cannot be copied or pickled."""
         self.mode: ActMode[PolicySettings]
         self.mode, self._pipeline = recipe.build(mode, spaces)
         self._name, self._spaces, self._envs = mode, spaces, envs
-        self._taped_decide = taped(self.mode, self._decide)
+        self._taped_decide = taped(self.mode, self._decide) if may_tape else self._decide
         self._to_env = _EnvActions(spaces.action)
         self._observation = {name: example_of(space, envs) for name, space in self._pipeline.spaces.stored.items()}
         self._memory = np.zeros((envs, self.mode.memory_size), np.float32)

@@ -11,7 +11,7 @@ from muster.core.spaces import Spaces
 from muster.policy.contract import ActMode, Decision, Shared
 from muster.policy.networks import ActorCritic
 from muster.policy.normalizers import Normalizer
-from muster.policy.settings import ActorCriticModel, PolicySettings
+from muster.policy.settings import ActorCriticModel, TapedSettings
 from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs
 
@@ -23,12 +23,10 @@ class CollectSettings(Section):
     """For Box actions, whose bounds are -1 and 1 here: the noise to start from. It is then learned."""
 
 
-class ActorCriticSettings(PolicySettings):
+class ActorCriticSettings(TapedSettings):
     gamma: Fraction = 0.99
     max_lag: Annotated[int, Field(ge=0, le=16)] = 1
     """0 collects and learns in turns. 1 collects the next batch while the last is learned from."""
-    tape: bool = True
-    """Dense models on a CPU replay recorded tensor operations. False runs the Python each time, for a debugger."""
     model: ActorCriticModel = ActorCriticModel()
     collect: CollectSettings = CollectSettings()
 

@@ -29,8 +29,8 @@ class Agent:
         self._flatten = Flattener(snapshot.spaces)
         self._command = recipe.command(Counters(snapshot.env_steps, snapshot.version))
         with torch.random.fork_rng(devices=[]):  # building networks must not move the caller's RNG
-            self._eval = Actor(recipe, "eval", snapshot.spaces, envs=1)
-            self._collect = Actor(recipe, "collect", snapshot.spaces, envs=1)
+            self._eval = Actor(recipe, "eval", snapshot.spaces, envs=1, may_tape=False)
+            self._collect = Actor(recipe, "collect", snapshot.spaces, envs=1, may_tape=False)
         for actor in (self._eval, self._collect):
             actor.mode.state.load(snapshot.state)
         self._is_first = True

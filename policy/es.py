@@ -18,7 +18,7 @@ from muster.core.messages import Command
 from muster.core.outcomes import Outcomes
 from muster.core.pacing import Pacing
 from muster.core.schedule import Schedule
-from muster.core.section import Count, NonNegative, Section
+from muster.core.section import NonNegative, Section
 from muster.core.spaces import Spaces
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
 from muster.policy.distributions import DistributionHead
@@ -42,14 +42,8 @@ class CollectSettings(Section):
     """Episodes in a generation, in mirrored pairs."""
     sigma: Schedule = Schedule.constant(0.1)
     """The deviation of the noise on the weights."""
-    max_episode_steps: Count | None = None
+    max_episode_steps: Schedule | None = None
     """Cuts training episodes short. Evaluation plays them whole."""
-
-
-class Restart(Section):
-    unless_return: float
-    """A return that only a member on the right track can reach."""
-    within_generations: Count
 
 
 class LearnSettings(Section):
@@ -58,8 +52,6 @@ class LearnSettings(Section):
     elite_share: Annotated[float, Field(gt=0, le=1)] = 0.5
     """The share of the pairs that are learned from: those with the best member."""
     weight_decay: NonNegative = 0.0
-    restart: Restart | None = None
-    """Go back to the first weights after so many generations in a row with no member at that return."""
 
 
 class Settings(PolicySettings):
@@ -128,8 +120,6 @@ class Learn(LearnMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
         self.optimizer = Optimizer(state["network"].parameters(), kind=settings.learn.optimizer)
-        self.first_weights = state["network"].weights.detach().clone()
-        self.poor_generations = 0
 
     def learn(self, batch: Outcomes, command: Command) -> dict[str, float]:
         settings, weights = self.settings.learn, self.state["network"].weights
@@ -141,22 +131,11 @@ class Learn(LearnMode[Settings]):
         gradient = estimate_gradient(returns, noises, settings.elite_share).to(weights.device)
         loss = -weights.dot(gradient) + settings.weight_decay / 2 * weights.square().sum()
         self.optimizer.step(loss, command["learning_rate"])
-        self.restart_if_stuck(best_return := float(returns.max()))
-        return {"best_member_return": best_return, "weight_norm": float(weights.detach().norm())}
-
-    def restart_if_stuck(self, best_return: float) -> None:
-        """Noise seldom leads out of a local optimum, such as standing still, and a fresh start often misses it."""
-        if (restart := self.settings.learn.restart) is None:
-            return
-        self.poor_generations = 0 if best_return >= restart.unless_return else self.poor_generations + 1
-        if self.poor_generations == restart.within_generations:
-            self.state["network"].weights.detach().copy_(self.first_weights)
-            self.poor_generations = 0
+        return {"best_member_return": float(returns.max()), "weight_norm": float(weights.detach().norm())}
 
 
 def pacing(settings: Settings) -> Pacing:
-    collect = settings.collect
-    return Pacing(episodes=collect.population, episodes_per_seed=2, max_episode_steps=collect.max_episode_steps)
+    return Pacing(episodes=settings.collect.population, episodes_per_seed=2)
 
 
 ES = Policy(

@@ -9,7 +9,7 @@ from muster.core.messages import Command
 from muster.core.pacing import Counters, Pacing
 from muster.core.schedule import Schedule
 from muster.core.section import Count, Fraction, NonNegative, Positive, Section
-from muster.policy.settings import PolicySettings, scheduled_rates
+from muster.policy.settings import TapedSettings, scheduled_rates
 
 
 class BufferSettings(Section):
@@ -42,10 +42,8 @@ class ReplayLearn(Section):
     replay: BufferSettings = BufferSettings()
 
 
-class ReplaySettings(PolicySettings):
+class ReplaySettings(TapedSettings):
     gamma: Fraction = 0.99
-    tape: bool = True
-    """Dense models on a CPU replay recorded tensor operations. False runs the Python each time, for a debugger."""
     collect: ReplayCollect = ReplayCollect()
     learn: ReplayLearn = ReplayLearn()
 

@@ -96,6 +96,11 @@ class PolicySettings(Section):
         return self
 
 
+class TapedSettings(PolicySettings):
+    tape: bool = True
+    """Dense models on a CPU replay recorded tensor operations. False runs the Python each time, for a debugger."""
+
+
 def scheduled_rates(settings: Section, counters: Counters) -> Command:
     """The default command mode: the current value of every schedule in the settings, by its own key."""
     command: Command = {}

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from muster.core.archive import Array
 from muster.policy.contract import Mode
 from muster.policy.kernels import Step, perform
-from muster.policy.settings import FeedForward
+from muster.policy.settings import FeedForward, TapedSettings
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -36,7 +36,8 @@ def can_tape(mode: Mode[Any]) -> bool:
     """Only our own dense networks are known to keep the rule. A user's code always runs as it is written."""
     settings = mode.settings
     return (
-        getattr(settings, "tape", False)
+        isinstance(settings, TapedSettings)
+        and settings.tape
         and isinstance(settings.type, str)
         and ":" not in settings.type
         and isinstance(model := getattr(settings, "model", None), FeedForward)
@@ -92,7 +93,7 @@ class _Tape(TorchDispatchMode):
         args, kwargs = _map(self._make_input, (Tensor, float), (args, kwargs))
         _recording.tape = self
         try:
-            with self:
+            with torch.inference_mode(False), self:  # which would hide what composite operations do
                 result = function(*args, **kwargs)
         finally:
             _recording.tape = None

@@ -1,6 +1,5 @@
 """A run that is handed to an engine: its settings as they were when it was submitted, and its roles."""
 
-import faulthandler
 from dataclasses import dataclass
 
 from muster.coordinator import service
@@ -10,14 +9,13 @@ from muster.core.code import Json, restore_code
 from muster.core.config import ConfigSource
 from muster.core.cores import fit_to_cores
 from muster.core.folder import RunFolder
-from muster.core.logs import redirect_output
 from muster.core.server import listen
 from muster.core.settings import SystemSettings
 from muster.core.worker import WorkerOptions
 from muster.entry.children import Farewell
 from muster.entry.layout import local_workers
 from muster.entry.request import Request
-from muster.entry.roles import log_as
+from muster.entry.roles import log_to_folder
 from muster.policy.experiment import Experiment
 
 COORDINATOR = "coordinator"
@@ -53,13 +51,8 @@ class Job:
 
     def coordinate(self, host: str, port: int) -> Farewell:
         """Be the coordinator. Its farewell is its last status."""
-        self.log_to_folder(COORDINATOR)
+        log_to_folder(self.folder, COORDINATOR)
         experiment = Experiment.parse(restore_code(self.config, self.source.load().config))
         with listen(host, port) as listener:
             coordinator = Coordinator(experiment, self.folder, resume=True)
             return Farewell(0, service.serve(coordinator, listener, lambda _: None).model_dump_json())
-
-    def log_to_folder(self, name: str) -> None:
-        redirect_output(self.folder.logs / f"{name}.log")
-        faulthandler.enable()
-        log_as(name)

@@ -20,14 +20,14 @@ from muster.core.server import listen, url_of
 from muster.entry.children import Farewell
 from muster.entry.commands.options import exit_with, fail
 from muster.entry.display import Display
-from muster.entry.engines.crew import Crew
 from muster.entry.engines.job import COORDINATOR, Job
+from muster.entry.engines.node import Node
 from muster.entry.engines.watch import watch
 
 _EVERYWHERE = "0.0.0.0"
 
 
-class _Roles(Crew):
+class _Roles(Node):
     def start_workers(self) -> None:
         self.start("srun", _run_step, self.job)
 

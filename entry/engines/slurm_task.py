@@ -15,21 +15,21 @@ from muster.core.processes import on_stop_signals
 from muster.core.worker import WorkerOptions
 from muster.entry.children import Farewell
 from muster.entry.commands.options import fail
-from muster.entry.engines.crew import Crew
 from muster.entry.engines.job import Job
+from muster.entry.engines.node import Node
 from muster.entry.engines.watch import stop_for
-from muster.entry.roles import run_worker
+from muster.entry.roles import log_to_folder, run_worker
 
 _WATCH_SECONDS = 0.5
 
 
 def run(job: Job, url: str, node: int, nodes: int) -> None:
     """Until the run has ended. A signal does not end it: the coordinator gets one too, and dismisses the workers."""
-    with closing(Crew(job)) as crew, on_stop_signals(lambda _: setattr(crew, "is_ending", True)):
+    with closing(Node(job)) as here, on_stop_signals(lambda _: setattr(here, "is_ending", True)):
         for options in job.workers[node::nodes]:
-            crew.start(options.name, _work, job, url, options)
+            here.start(options.name, _work, job, url, options)
         while not job.folder.summary.exists():
-            if (stop := stop_for(crew.farewells(_WATCH_SECONDS))) and stop.failure and not crew.is_ending:
+            if (stop := stop_for(here.farewells(_WATCH_SECONDS))) and stop.failure and not here.is_ending:
                 try:
                     Client(url, job.folder.path).stop(stop)
                 except MusterError:
@@ -38,7 +38,7 @@ def run(job: Job, url: str, node: int, nodes: int) -> None:
 
 
 def _work(job: Job, url: str, options: WorkerOptions) -> Farewell:
-    job.log_to_folder(options.name)
+    log_to_folder(job.folder, options.name)
     return Farewell(run_worker(Contact(url, awaits_dismissal=True), options))
 
 

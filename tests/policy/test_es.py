@@ -5,13 +5,10 @@ import pytest
 import torch
 
 from muster.core.outcomes import Outcomes
-from muster.core.spaces import Spaces
 from muster.policy.es import estimate_gradient
 from muster.policy.maths import centred_ranks
-from muster.policy.recipe import Recipe
 from muster.policy.snapshot import Snapshot
 from tests.support.envs import Counter
-from tests.support.lessons import BOX, VECTOR
 from tests.support.runs import metrics
 from tests.support.turns import Turns
 
@@ -65,12 +62,17 @@ def test_only_returns_and_statistics_travel_and_a_lost_share_is_played_again(tmp
     assert [row["episode_return"] for row in metrics(tmp_path / "run", "learn")] == [50, 50, 50]
 
 
-def test_the_weights_start_afresh_after_a_row_of_poor_generations():
-    recipe = Recipe.parse(dict(type="es", learn=dict(restart=dict(unless_return=5, within_generations=2))))
-    mode, _ = recipe.build("learn", Spaces.of(VECTOR, BOX, {}))
-
-    def is_reset_by(best):
-        generation = Outcomes(np.arange(2), np.zeros(2, int), np.array([best, 0.0]), [])
-        return mode.learn(generation, {"learning_rate": 0.1})["weight_norm"] == 0
-
-    assert [is_reset_by(best) for best in (4, 5, 4, 4, 4, 4)] == [False, False, False, True, False, True]
+def test_training_episodes_are_cut_at_their_scheduled_length(tmp_path):
+    collect = dict(population=2, max_episode_steps=dict(start=10, end=30, env_steps=40))
+    config = dict(
+        env=dict(factory=Counter, kwargs=dict(lengths=(500,))),
+        policy=dict(type="es", collect=collect, eval=dict(every_steps=None)),
+        stop=dict(env_steps=100),
+    )
+    with Turns(config, tmp_path / "run") as turns:
+        turns.run()
+    assert [row["episode_length"] for row in metrics(tmp_path / "run", "learn") if "episode_length" in row] == [
+        10,
+        20,
+        30,
+    ]

@@ -1,5 +1,7 @@
 """A tape gives what plain torch gives."""
 
+import pickle
+
 import gymnasium
 import numpy as np
 import pytest
@@ -10,7 +12,9 @@ from muster.core.pacing import Counters
 from muster.core.spaces import Spaces
 from muster.policy import tape
 from muster.policy.actor import Actor
+from muster.policy.agent import Agent
 from muster.policy.recipe import Recipe
+from muster.policy.snapshot import Snapshot
 from tests.support.lessons import BOX, CHOICES, MASKED, VECTOR, assert_same_state, train_on_noise
 
 NESTED = spaces.Dict(gear=spaces.Discrete(3), speed=VECTOR)
@@ -118,3 +122,16 @@ def test_a_branch_on_a_tensor_is_refused_and_not_baked_in():
     mode, _ = Recipe.parse(dict(type="ppo")).build("eval", Spaces.of(VECTOR, CHOICES, {}))
     with pytest.raises(RuntimeError, match="cannot be taped"):
         tape.taped(mode, lambda rate: torch.ones(1) if rate > 0 else torch.zeros(1))(0.5)
+
+
+def test_a_loaded_agent_works_in_inference_mode_and_after_pickling():
+    recipe = Recipe.parse(dict(type="ppo", preprocess=[dict(type="normalize")]))
+    described = Spaces.of(VECTOR, BOX, {})
+    state = recipe.build("learn", described)[0].state.dump()
+    agent, observations = Agent(Snapshot(0, 0, {}, described, state), recipe), np.eye(3, dtype=np.float32)
+
+    with torch.inference_mode():
+        actions = [agent.act(row).tolist() for row in observations]
+    copy = pickle.loads(pickle.dumps(agent))
+
+    assert [copy.act(row).tolist() for row in observations] == actions and actions[0] != actions[1]

@@ -11,7 +11,7 @@ from muster.entry.engines.job import Job
 _DISMISSAL_SECONDS = 3.0
 
 
-class Crew:
+class Node:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.is_ending = False
