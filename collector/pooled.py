@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from muster.collector.factory import EnvFactory
-from muster.collector.hosted import HostedEnv, Outcome, Started
+from muster.collector.hosted import HostedEnv, Started
 from muster.collector.manager import Reply
 from muster.collector.slot import Slot
 from muster.core.errors import ConfigError
@@ -83,15 +83,13 @@ class PoolManager:
             logged = [info.get(key, np.full(count, np.nan)) for key in self._factory.settings.info_keys]
             columns = [*(column.tolist() for column in ends), np.transpose(logged).tolist() or [[]] * count]
         observation = np.asarray(observation, self._spaces.observation[PLAIN].dtype)
-        for number, row, reward, terminated, truncated, extra in zip(
-            info["env_id"].tolist(), observation, *columns, strict=True
-        ):
-            outcome: Outcome = ([row], reward, terminated, truncated, extra)
+        outcomes: Iterator[Any] = zip(([row] for row in observation), *columns, strict=True)
+        for number, outcome in zip(info["env_id"].tolist(), outcomes, strict=True):
             yield envs[number], Started(self._spaces, outcome) if envs[number] in self._starting else outcome
 
     def _make_pool(self, seeds: list[int]) -> Any:
-        assert self._spaces is not None
         settings = self._factory.settings
+        assert self._spaces is not None and settings.id is not None
         require_extra("envpool", "envpool")
         import envpool
 

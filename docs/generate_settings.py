@@ -42,7 +42,8 @@ def rows(section: type[Section], at: str, given: Section | None = None, skip: tu
         if inner is None or not (field.is_required() or isinstance(default, Section)):
             choices = [repr(kind) for kind in kinds if isinstance(kind, str)]
             meaning = f"{docstring(section, name)} {' or '.join(f'`{choice}`' for choice in choices)}".strip()
-            yield f"| `{at}{name}`{' ~' if Schedule in kinds else ''} | {'fitted' if 'it is fitted' in meaning else shown(default, field)} | {meaning} |"
+            value = "fitted" if "it is fitted" in meaning else shown(default, field)
+            yield f"| `{at}{name}`{' ~' if Schedule in kinds else ''} | {value} | {meaning} |"
         if inner is not None and not isinstance(default, list):
             yield from rows(inner, f"{at}{name}.", default if isinstance(default, Section) else None)
 

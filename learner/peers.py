@@ -115,7 +115,7 @@ class Peers:
         return "; ".join(f"{name} has {note}" for name, note in zip(self._task.place.members, notes, strict=True))
 
 
-class _Store(distributed.Store):
+class _Store(distributed.Store):  # type: ignore[name-defined, misc]
     """As much of a torch store as gloo and NCCL need to connect."""
 
     def __init__(self, swap: Callable[[_Texts, _Texts], list[str]]) -> None:

@@ -113,7 +113,7 @@ def _scatter_add(out: Array, x: Array, axis: int, index: Array, source: Array) -
 
 
 def _along(axis: int, index: Array) -> tuple[Array, ...]:
-    places = list(_grid(index.shape))
+    places: list[Any] = list(_grid(index.shape))
     places[axis] = index
     return tuple(places)
 
@@ -121,49 +121,46 @@ def _along(axis: int, index: Array) -> tuple[Array, ...]:
 _ones = cache(partial(np.ones, dtype=np.float32))
 _grid = cache(partial(np.indices, sparse=True))
 
-_KERNELS: dict[str, Callable[..., object]] = {
-    name: kernel
-    for names, kernel in {
-        "add.Tensor add.Scalar": _scaled(np.add),
-        "sub.Tensor sub.Scalar": _scaled(np.subtract),
-        "rsub.Scalar": lambda out, x, other, alpha=1: np.subtract(other, x * alpha, out=out),
-        "mul.Tensor mul.Scalar": _each(np.multiply),
-        "div.Tensor div.Scalar": _each(np.divide),
-        "pow.Tensor_Scalar": lambda out, x, exponent: _copy(out, x**exponent),
-        "addcmul": lambda out, x, first, second: np.add(x, first * second, out=out),
-        "sqrt": _each(np.sqrt),
-        "softplus": lambda out, x: np.logaddexp(x, 0, out=out),
-        "softplus_backward": lambda out, gradient, x, *_: np.divide(gradient, 1 + np.exp(-x), out=out),
-        "neg": _each(np.negative),
-        "exp": _each(np.exp),
-        "tanh": _each(np.tanh),
-        "relu": lambda out, x: np.maximum(x, 0, out=out),
-        "minimum": _each(np.minimum),
-        "clamp clamp.Tensor": _clamp,
-        "eq.Tensor eq.Scalar": _each(np.equal),
-        "lt.Tensor lt.Scalar": _each(np.less),
-        "le.Tensor le.Scalar": _each(np.less_equal),
-        "gt.Tensor gt.Scalar": _each(np.greater),
-        "ge.Tensor ge.Scalar": _each(np.greater_equal),
-        "logical_and": _each(np.logical_and),
-        "where.self": lambda out, *arguments: _copy(out, np.where(*arguments)),
-        "masked_fill.Scalar": lambda out, x, mask, value: _copy(out, np.where(mask, value, x)),
-        "sum sum.dim_IntList": _sum,
-        "amin": lambda out, x, axes, keep=False: np.minimum.reduce(x, tuple(axes), out=out, keepdims=keep),
-        "mean mean.dim": _mean,
-        "argmax": lambda out, x, axis=None, keep=False: x.argmax(axis, out=out, keepdims=keep),
-        "mm dot": _each(np.matmul),
-        "addmm": lambda out, bias, x, weight: np.add(np.matmul(x, weight, out=out), bias, out=out),
-        "cat cat.out": lambda out, parts, axis=0: np.concatenate(parts, axis, out=out),
-        "gather": _gather,
-        "scatter_add": _scatter_add,
-        "_log_softmax": _log_softmax,
-        "_log_softmax_backward_data": _log_softmax_backward,
-        "tanh_backward": lambda out, gradient, result: np.multiply(gradient, 1 - result * result, out=out),
-        "threshold_backward": lambda out, gradient, x, limit: np.multiply(gradient, x > limit, out=out),
-        "clone _to_copy scalar_tensor": _copy,
-        "ones_like": lambda out, _: out.fill(1),
-        "zeros zeros_like new_zeros": lambda out, *_: out.fill(0),
-    }.items()
-    for name in names.split()
+_BY_OPERATIONS: dict[str, Callable[..., object]] = {
+    "add.Tensor add.Scalar": _scaled(np.add),
+    "sub.Tensor sub.Scalar": _scaled(np.subtract),
+    "rsub.Scalar": lambda out, x, other, alpha=1: np.subtract(other, x * alpha, out=out),
+    "mul.Tensor mul.Scalar": _each(np.multiply),
+    "div.Tensor div.Scalar": _each(np.divide),
+    "pow.Tensor_Scalar": lambda out, x, exponent: _copy(out, x**exponent),
+    "addcmul": lambda out, x, first, second: np.add(x, first * second, out=out),
+    "sqrt": _each(np.sqrt),
+    "softplus": lambda out, x: np.logaddexp(x, 0, out=out),
+    "softplus_backward": lambda out, gradient, x, *_: np.divide(gradient, 1 + np.exp(-x), out=out),
+    "neg": _each(np.negative),
+    "exp": _each(np.exp),
+    "tanh": _each(np.tanh),
+    "relu": lambda out, x: np.maximum(x, 0, out=out),
+    "minimum": _each(np.minimum),
+    "clamp clamp.Tensor": _clamp,
+    "eq.Tensor eq.Scalar": _each(np.equal),
+    "lt.Tensor lt.Scalar": _each(np.less),
+    "le.Tensor le.Scalar": _each(np.less_equal),
+    "gt.Tensor gt.Scalar": _each(np.greater),
+    "ge.Tensor ge.Scalar": _each(np.greater_equal),
+    "logical_and": _each(np.logical_and),
+    "where.self": lambda out, *arguments: _copy(out, np.where(*arguments)),
+    "masked_fill.Scalar": lambda out, x, mask, value: _copy(out, np.where(mask, value, x)),
+    "sum sum.dim_IntList": _sum,
+    "amin": lambda out, x, axes, keep=False: np.minimum.reduce(x, tuple(axes), out=out, keepdims=keep),
+    "mean mean.dim": _mean,
+    "argmax": lambda out, x, axis=None, keep=False: x.argmax(axis, out=out, keepdims=keep),
+    "mm dot": _each(np.matmul),
+    "addmm": lambda out, bias, x, weight: np.add(np.matmul(x, weight, out=out), bias, out=out),
+    "cat cat.out": lambda out, parts, axis=0: np.concatenate(parts, axis, out=out),
+    "gather": _gather,
+    "scatter_add": _scatter_add,
+    "_log_softmax": _log_softmax,
+    "_log_softmax_backward_data": _log_softmax_backward,
+    "tanh_backward": lambda out, gradient, result: np.multiply(gradient, 1 - result * result, out=out),
+    "threshold_backward": lambda out, gradient, x, limit: np.multiply(gradient, x > limit, out=out),
+    "clone _to_copy scalar_tensor": _copy,
+    "ones_like": lambda out, _: out.fill(1),
+    "zeros zeros_like new_zeros": lambda out, *_: out.fill(0),
 }
+_KERNELS = {name: kernel for names, kernel in _BY_OPERATIONS.items() for name in names.split()}

@@ -87,7 +87,7 @@ def untaped(function: Callable[P, None]) -> Callable[P, None]:
 class _Tape(TorchDispatchMode):
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         """Recording is also the first call. It runs the same steps as the later ones, and so rounds the same."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self._inputs: list[Array] = []
         args, kwargs = _map(self._make_input, (Tensor, float), (args, kwargs))
