@@ -21,7 +21,7 @@ def main(log: Path, parent_pid: int) -> None:
     calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the env and its children must not touch either pipe
     redirect_output(log)
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)
     mark = own_mark()
     exit_with_parent(parent_pid, mark)
 

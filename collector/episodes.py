@@ -27,7 +27,7 @@ def play(
     returns, lengths = np.zeros(len(seeds)), np.zeros(len(seeds), np.int64)
     waiting = deque(range(len(seeds)))
     episode = np.full(len(envs), -1)  # the one that each env is playing
-    desk.activity = lambda: f"{len(waiting) + (episode >= 0).sum()} episodes to go, {envs.describe_wait()}"
+    desk.activity = lambda: f"episodes to go: {len(waiting) + (episode >= 0).sum()}, {envs.describe_wait()}"
 
     while waiting or episode.max() >= 0:
         if desk.wrap_up:

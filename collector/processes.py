@@ -15,8 +15,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from muster.collector import wire
 from muster.collector.factory import EnvFactory
 from muster.collector.hosted import Crash
@@ -24,6 +22,7 @@ from muster.collector.manager import Reply
 from muster.collector.slot import Slot
 from muster.core.errors import ConfigError
 from muster.core.logs import last_words
+from muster.core.parcel import parcel
 from muster.core.processes import Spawned, describe_exit
 
 _START_SECONDS = 60.0
@@ -130,7 +129,7 @@ def _pack(factory: EnvFactory) -> bytes:
     """A pickled function that gives the factory. If that won't pickle, the child runs its config file."""
     alone = replace(factory, source=None)  # the rest of the config may hold a network, which would import torch
     try:
-        return bytes(cloudpickle.dumps(lambda: alone))
+        return parcel(lambda: alone)
     except Exception as error:
         if factory.source is None or factory.source.path is None:
             raise ConfigError(

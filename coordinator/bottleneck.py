@@ -8,7 +8,8 @@ _IDLE_SHARE = 0.3
 
 _LARGER_BATCHES = "Larger batches would help: raise policy.collect.{size}."
 _ADVICE = {
-    "collector/env": "Raise system.collectors if cores are free, or use env.manager='process' if the env mostly waits.",
+    "collector/env": "Add collectors if cores are free, or use env.manager='process' if the env mostly waits.",
+    "collector/env in processes": "Raise system.envs_per_collector if cores are free or the env mostly waits.",
     "collector/acting": "Raise system.envs_per_collector, so that each call to the policy serves more envs.",
     "collector/transfer": _LARGER_BATCHES,
     "learner/learning": "Raise system.learner_threads if cores are free, or set system.learner_device to a GPU.",
@@ -27,9 +28,11 @@ def find_bottleneck(phase_seconds: dict[str, float], plan: Plan) -> str | None:
     role = min(shares, key=lambda role: shares[role].get("waiting", 0))
     if shares[role].pop("waiting", 0) >= _IDLE_SHARE and not plan.pacing.episodes:
         if not plan.pacing.max_lag:
-            return "Collectors and the learner take turns. With policy.max_lag=1 they would work at once."
+            setting = "policy.max_lag=1" if "max_lag" in plan.settings.policy else "Pacing(max_lag=1)"
+            return f"Collectors and the learner take turns. With {setting} they would work at once, on older data."
         return f"No role is the bottleneck: each often waits for the other. {_LARGER_BATCHES.format(size=size)}"
     phase = max(shares[role], key=shares[role].__getitem__)
     subject = "Collectors are" if role == "collector" else "The learner is"
-    advice = _ADVICE[f"{role}/{phase}"].format(size=size)
+    place = " in processes" if phase == "env" and plan.settings.env.in_processes else ""
+    advice = _ADVICE[f"{role}/{phase}{place}"].format(size=size)
     return f"{subject} the bottleneck, mostly {_WORK.get(phase, phase)}. {advice}"

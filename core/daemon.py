@@ -49,13 +49,14 @@ class Daemon:
         self._signal: int | None = None
         self._exiting = threading.Event()
         self._finished = threading.Event()
+        self._callers: list[threading.Thread] = []
 
     def run(self) -> int:
         """Serve until dismissed or signalled, and return the exit status."""
         server = Server(self._app(), listen(LOOPBACK, self._contact.status_port), threads=1)
         server.start()
         log.info("This worker's own status is at %s/status.", server.url)
-        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
+        self._start_caller(self._beat)
         threading.Thread(target=self._see_out, name="exit watch", daemon=True).start()
         try:
             with closing(server), on_stop_signals(self._on_signal), suppress(_Signalled):
@@ -65,7 +66,13 @@ class Daemon:
                     self._serve_run()
         finally:
             self._finished.set()
+            for thread in self._callers:  # one that opens a connection during Python's own exit makes that fail
+                thread.join(_GRACE_SECONDS)
         return self._exit_status
+
+    def _start_caller(self, target: Callable[[], None]) -> None:
+        (thread := threading.Thread(target=target, daemon=True)).start()
+        self._callers.append(thread)
 
     @property
     def _exit_status(self) -> int:
@@ -82,7 +89,7 @@ class Daemon:
                 log.error("%s", explain(error))
             worker.leave()
             if worker.phase == "ended" and worker.welcome:
-                log.info("Run %s has ended.", worker.welcome.run)
+                log.info("Run %s has ended. If it is resumed, it needs its workers again.", worker.welcome.run)
 
     def _sit_out(self) -> None:
         """Wait until a coordinator is up other than the one that this worker served, or was refused by."""
@@ -112,7 +119,7 @@ class Daemon:
         self._exiting.wait()
         if self._worker.holding and self._finished.wait(_GRACE_SECONDS):
             return
-        threading.Thread(target=self._worker.leave, daemon=True).start()  # which also ends a parked poll
+        self._start_caller(self._worker.leave)  # which also ends a parked poll
         if not self._finished.wait(_GRACE_SECONDS if self._worker.holding else 3 * _GRACE_SECONDS):
             abandon(self._exit_status)
 

@@ -40,6 +40,7 @@ def tail(path: Path, size: int) -> bytes:
 def last_words(log: Path) -> str:
     """The end of a dead process's log, to follow a message about its death."""
     with suppress(OSError):
-        if lines := tail(log, 4000).decode(errors="replace").splitlines()[-15:]:
-            return f" The end of {log}:\n" + "\n".join(lines)
+        lines = tail(log, 4000).decode(errors="replace").splitlines()
+        if told := [line for line in lines if line and not line.startswith("Extension modules: ")]:  # after a segfault
+            return f" The end of {log}:\n" + "\n".join(told[-15:])
     return ""

@@ -13,14 +13,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from muster.core.client import Client
 from muster.core.code import Json, strip_code
 from muster.core.config import ConfigSource
 from muster.core.errors import ConfigError, MusterError, error_for
 from muster.core.folder import RunFolder
 from muster.core.messages import Stop
+from muster.core.parcel import parcel
 from muster.core.processes import Spawned, describe_exit, on_stop_signals
 from muster.core.section import validate
 from muster.core.settings import Settings
@@ -83,7 +82,7 @@ def _pack(source: ConfigSource, config: Json) -> bytes:
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})  # without that import, nothing was registered
     registration = registry.get(config["env"].get("id")) if source.path is None else None
     try:
-        return bytes(cloudpickle.dumps((source, registration)))
+        return parcel((source, registration))
     except Exception as error:
         raise ConfigError(
             f"The config cannot be sent to the workers: {error}. Create such objects inside the env's factory, "
