@@ -14,9 +14,12 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from muster.core.code import strip_code
 from muster.core.config import ConfigSource, parse_change
 from muster.core.folder import read_json, write_json
+from muster.entry.evaluate import evaluate
 
 RESULTS = Path(__file__).parent / "results" / "learning.json"
 EPISODES = 100
@@ -55,11 +58,6 @@ TARGETS = {
 }
 
 
-def muster(*arguments: object) -> str:
-    command = [sys.executable, "-m", "muster.entry", *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-
-
 def fingerprint(name: str, changes: list[str]) -> str:
     config = ConfigSource.of(name).changed(dict(map(parse_change, changes))).load().config
     return hashlib.sha256(json.dumps(strip_code(config), sort_keys=True).encode()).hexdigest()[:12]
@@ -67,9 +65,10 @@ def fingerprint(name: str, changes: list[str]) -> str:
 
 def run_seed(name: str, changes: list[str], seed: int, config: str) -> dict[str, object]:
     folder = Path("runs", "learning", f"{name}-{config}-{seed}")
-    muster("run", name, "--seed", seed, "--dir", folder, "--resume", *(f"--set={change}" for change in changes))
+    options = [f"--seed={seed}", f"--dir={folder}", "--resume", *(f"--set={change}" for change in changes)]
+    subprocess.run([sys.executable, "-m", "muster.entry", "run", name, *options], check=True, stdout=subprocess.DEVNULL)
     summary = read_json(folder / "summary.json")
-    scored = json.loads(muster("eval", folder, "--config", name, "--episodes", EPISODES, "--json"))
+    scored = evaluate(folder, ConfigSource.of(name), EPISODES, seed=0)
     return {"config": config, "score": round(scored["mean_return"], 1), "env_steps": summary["env_steps"]}
 
 
@@ -95,6 +94,7 @@ def main() -> None:
     parser.add_argument("configs", nargs="*", default=list(TARGETS), help=", ".join(TARGETS))
     parser.add_argument("--set", action="append", default=[], dest="changes", metavar="KEY=VALUE")
     arguments = parser.parse_args()
+    torch.set_num_threads(1)
     for name in arguments.configs:
         label, config = " ".join([name, *arguments.changes]), fingerprint(name, arguments.changes)
         for seed in TARGETS[name].seeds:
