@@ -30,7 +30,13 @@ PICTURE = ROOT / "docs" / "images" / "race.png"
 
 SOLVE, SOLVE_REQUIRED, SOLVE_GOAL = "solve-cartpole", 0.8, 0.4
 REPEATS, SOLVE_SEEDS = 3, 5
-NAMES = {"muster": "Muster", "muster-lag-0": "Muster, lag 0", "sb3": "SB3", "rllib": "RLlib"}
+NAMES = {
+    "muster": "Muster",
+    "muster-lag-0": "Muster, lag 0",
+    "muster-envpool": "Muster, EnvPool",
+    "sb3": "SB3",
+    "rllib": "RLlib",
+}
 
 _RLLIB_EXCESS = 0.08
 """RLlib adds a row to a batch for each piece of an episode, which gives it an extra minibatch now and then."""
@@ -45,9 +51,9 @@ def run(python: str, module: str, *arguments: object, folder: str) -> None:
 
 def measure(name: str, contender: str, seed: int, python: str) -> Measured:
     workload = WORKLOADS[name]
-    module, *lag = {"muster": ["ours"], "muster-lag-0": ["ours", "0"]}.get(contender, [contender])
+    module, *variant = contender.replace("muster", "ours").split("-", 1)
     with tempfile.TemporaryDirectory() as folder:
-        run(python, f"benchmarks.contenders.{module}", name, seed, workload.rounds[contender], *lag, folder=folder)
+        run(python, f"benchmarks.contenders.{module}", name, seed, workload.rounds[contender], *variant, folder=folder)
         measured = Measured(*json.loads(Path(folder, RESULT_FILE).read_text()))
     due = measured.env_steps * workload.round_updates / workload.round_steps
     if abs(measured.updates / due - 1) > (_RLLIB_EXCESS if contender == "rllib" else 0):
@@ -109,7 +115,10 @@ def ratio(row: Json, contender: str) -> float:
 
 
 def table(results: Json) -> str:
-    lines = ["| Workload | " + " | ".join(NAMES.values()) + " | Result | Required | Goal |", "|---" * 8 + "|"]
+    lines = [
+        "| Workload | " + " | ".join(NAMES.values()) + " | Result | Required | Goal |",
+        "|---" * (len(NAMES) + 4) + "|",
+    ]
     for name in (name for name in (*WORKLOADS, SOLVE) if name in results):
         row, unit = results[name], " s" if name == SOLVE else ""
         if name == SOLVE:

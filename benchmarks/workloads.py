@@ -43,7 +43,7 @@ class Workload:
     width: int
     """Of both hidden layers. PPO has tanh, and separate actor and critic. The others have ReLU."""
     rounds: dict[str, int]
-    """For each contender that runs it: as many as take it some 15 seconds."""
+    """For each contender that runs it: as many as take it some 10 seconds."""
     required: float
     """The least ratio to Stable-Baselines3, or share of `ideal`, that meets the target."""
     goal: float
@@ -69,7 +69,7 @@ WORKLOADS = {
         **_PPO,
         env="CartPole-v1",
         round_updates=32,
-        rounds={"muster": 100, "muster-lag-0": 70, "sb3": 30, "rllib": 12},
+        rounds={"muster": 70, "muster-lag-0": 45, "muster-envpool": 90, "sb3": 22, "rllib": 8},
         required=2.5,
         goal=5,
     ),
@@ -78,7 +78,7 @@ WORKLOADS = {
         env="HalfCheetah-v5",
         normalize=True,
         round_updates=80,
-        rounds={"muster": 45, "muster-lag-0": 35, "sb3": 15, "rllib": 7},
+        rounds={"muster": 30, "muster-lag-0": 22, "sb3": 10, "rllib": 4},
         collectors=2,
         required=2,
         goal=3,
@@ -91,7 +91,7 @@ WORKLOADS = {
         round_updates=32,
         batch_size=64,
         width=64,
-        rounds={"muster": 400, "sb3": 100},
+        rounds={"muster": 200, "sb3": 60},
         required=2,
         goal=4,
     ),
@@ -103,7 +103,7 @@ WORKLOADS = {
         round_updates=32,
         batch_size=256,
         width=256,
-        rounds={"muster": 35, "sb3": 18},
+        rounds={"muster": 25, "sb3": 14},
         threads=2,
         required=1.3,
         goal=2,

@@ -6,12 +6,10 @@ config = EasyDict(
     env=dict(id="CartPole-v1"),
     policy=dict(
         type="ppo",
-        gamma=0.98,
         collect=dict(steps=512),
         learn=dict(
             epochs=10,
             batch_size=256,
-            gae_lambda=0.9,
             learning_rate=dict(start=2e-3, end=0, env_steps=100_000),
         ),
         eval=dict(episodes=20, every_steps=5_000),

@@ -1,6 +1,7 @@
 """Puts each role together from its parts."""
 
 import faulthandler
+import gc
 import logging
 from collections.abc import Callable
 
@@ -50,6 +51,7 @@ def run_worker(contact: Contact, options: WorkerOptions, device: str | None = No
     """Returns the exit status."""
     log_as(options.name)
     torch.set_num_threads(maths_threads())
+    gc.freeze()  # or each full collection would walk all of torch's objects
     return Daemon(contact, options, service_for(options, device)).run()
 
 

@@ -10,14 +10,14 @@ from muster.core.archive import Array, Arrays
 from muster.core.errors import ConfigError
 from muster.core.messages import Command
 from muster.core.spaces import Space, Spaces
-from muster.policy.contract import ActMode, Decision
+from muster.policy.contract import ActMode
 from muster.policy.encoders import example_of
 from muster.policy.recipe import Recipe
 from muster.policy.settings import PolicySettings
 from muster.policy.snapshot import Snapshot
 from muster.policy.state import ModeName
 from muster.policy.tape import taped
-from muster.policy.tensors import Tensors
+from muster.policy.tensors import to_arrays, to_tensors
 
 
 class Acted(NamedTuple):
@@ -63,19 +63,21 @@ class Actor:
     def act(self, envs: Array, command: Command) -> Acted:
         observation = {name: part[envs] for name, part in self._observation.items()}
         memory = self._memory[envs]
-        stored = {name: torch.from_numpy(part) for name, part in observation.items()}
-        episode = None if self.episode is None else torch.from_numpy(self.episode[envs])
-        decision = self._taped_decide(stored, torch.from_numpy(memory), episode, command)
-        if decision.memory is not None:
-            self._memory[envs] = decision.memory.numpy()
-        action = decision.action.numpy().copy()  # these are kept, and a user's mode may reuse its tensors
-        record = {name: column.numpy().copy() for name, column in decision.record.items()}
+        episode = None if self.episode is None else self.episode[envs]
+        action, record, new_memory = self._taped_decide(observation, memory, episode, command)
+        if new_memory is not None:
+            self._memory[envs] = new_memory
         return Acted(self._to_env(action), action, observation, memory, record)
 
     @torch.no_grad()
-    def _decide(self, stored: Tensors, memory: Tensor, episode: Tensor | None, command: Command) -> Decision:
-        decision = self.mode.act(self.mode.state.inputs(stored, memory)._replace(episode=episode), command)
-        return decision if self.mode.memory_size else decision._replace(memory=None)
+    def _decide(
+        self, observation: Arrays, memory: Array, episode: Array | None, command: Command
+    ) -> tuple[Array, Arrays, Array | None]:
+        """The results are cloned, since they are kept, and a user's mode may reuse its tensors."""
+        inputs = self.mode.state.inputs(to_tensors(observation), torch.from_numpy(memory))
+        decision = self.mode.act(inputs._replace(episode=to_tensors(episode)), command)
+        record = {name: column.clone().numpy() for name, column in decision.record.items()}
+        return decision.action.clone().numpy(), record, to_arrays(decision.memory) if self.mode.memory_size else None
 
     def rehearse(self, command: Command) -> None:
         """Act once on made-up observations, so that a mode that cannot work is refused before any training."""

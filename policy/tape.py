@@ -64,7 +64,7 @@ def taped(mode: Mode[Any], function: Callable[P, R]) -> Callable[P, R]:
                 tape = tapes[shapes] = _Tape(function, args, kwargs)
             else:
                 return function(*args, **kwargs)
-        return cast(R, _map(lambda array: torch.from_numpy(array.copy()), np.ndarray, tape.result))
+        return cast(R, tape.copy_result())
 
     return call
 
@@ -90,14 +90,14 @@ class _Tape(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self._inputs: list[Array] = []
-        args, kwargs = _map(self._make_input, (Tensor, float), (args, kwargs))
+        args, kwargs = _map(self._make_input, (Tensor, np.ndarray, float), (args, kwargs))
         _recording.tape = self
         try:
             with torch.inference_mode(False), self:  # which would hide what composite operations do
                 result = function(*args, **kwargs)
         finally:
             _recording.tape = None
-        self.result = _map(lambda tensor: tensor.detach().numpy(), Tensor, result)
+        self.copy_result = _copier(result)
 
     def play(self, values: list[Any]) -> None:
         for buffer, value in zip(self._inputs, values, strict=True):
@@ -105,7 +105,10 @@ class _Tape(TorchDispatchMode):
         for step in self.steps:
             step()
 
-    def _make_input(self, value: Tensor | float) -> Tensor:
+    def _make_input(self, value: Tensor | Array | float) -> Tensor | Array:
+        if isinstance(value, np.ndarray):
+            self._inputs.append(value.copy())
+            return self._inputs[-1]
         tensor = value.clone() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float32)
         self._inputs.append(tensor.numpy())
         return tensor
@@ -123,18 +126,34 @@ class _Tape(TorchDispatchMode):
 
 
 def _flatten(tree: Any, values: list[Any]) -> Hashable:
-    """Adds the tensors and floats to `values`, and returns all else that there is to know of the tree."""
-    if isinstance(tree, tuple):
-        return tuple([_flatten(item, values) for item in tree])
-    if isinstance(tree, dict):
-        return tuple([(name, _flatten(item, values)) for name, item in tree.items()])
+    """Adds the tensors, arrays and floats to `values`, and returns all else that there is to know of the tree."""
+    if isinstance(tree, np.ndarray):
+        values.append(tree)
+        return tree.shape, tree.dtype
     if isinstance(tree, float):
         values.append(tree)
         return float
+    if isinstance(tree, tuple):
+        return tuple([_flatten(item, values) for item in tree])
+    if isinstance(tree, dict):
+        return (*tree, *[_flatten(item, values) for item in tree.values()])
+    return _flatten(tree.numpy(), values) if isinstance(tree, Tensor) else cast(Hashable, tree)
+
+
+def _copier(tree: Any) -> Callable[[], Any]:
+    """Gives what the tree's buffers hold at the time. Named tuples come back as plain ones."""
+    if isinstance(tree, np.ndarray):
+        return tree.copy
     if isinstance(tree, Tensor):
-        values.append(array := tree.numpy())
-        return array.shape, array.dtype
-    return cast(Hashable, tree)
+        buffer = tree.detach().numpy()
+        return lambda: torch.from_numpy(buffer.copy())
+    if isinstance(tree, dict):
+        named = [(name, _copier(item)) for name, item in tree.items()]
+        return lambda: {name: copy() for name, copy in named}
+    if isinstance(tree, tuple):
+        copiers = [_copier(item) for item in tree]
+        return lambda: tuple([copy() for copy in copiers])
+    return lambda: tree
 
 
 def _map(change: Callable[[Any], Any], kind: Any, tree: Any) -> Any:

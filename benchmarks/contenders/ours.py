@@ -1,4 +1,4 @@
-"""A workload on Muster, as real processes over HTTP and files. A further argument is PPO's `max_lag`."""
+"""A workload on Muster, as real processes over HTTP and files. A further argument is `lag-0` or `envpool`."""
 
 import json
 import sys
@@ -9,12 +9,18 @@ from benchmarks.workloads import Workload
 from muster.entry import train
 
 
+def env_for(workload: Workload) -> dict:
+    if workload.ideal:
+        return dict(factory=workload.env, manager="process")
+    return dict(id=workload.env, manager="envpool" if "envpool" in sys.argv else "inline")
+
+
 def policy_for(workload: Workload) -> dict:
     model, collect = dict(hidden=[workload.width] * 2), dict(steps=workload.round_steps)
     learn = dict(batch_size=workload.batch_size)
     policy = dict(type=workload.algorithm, model=model, collect=collect, learn=learn, eval=dict(every_steps=None))
     if workload.algorithm == "ppo":
-        policy["max_lag"] = int(sys.argv[4]) if sys.argv[4:] else 1
+        policy["max_lag"] = 0 if "lag-0" in sys.argv else 1
         learn["epochs"] = workload.epochs
     else:
         collect["warmup_steps"] = 0
@@ -29,7 +35,7 @@ def measure(workload: Workload, seed: int, rounds: int) -> Measured:
     summary = train(
         dict(
             seed=seed,
-            env=dict(factory=workload.env, manager="process") if workload.ideal else dict(id=workload.env),
+            env=env_for(workload),
             policy=policy_for(workload),
             stop=dict(env_steps=(rounds + workload.normalize) * workload.round_steps),
             system=dict(
