@@ -38,13 +38,15 @@ NAMES = {
     "rllib": "RLlib",
 }
 
+_ENVIRONMENT = {"PYTHONPATH": str(ROOT), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+"""The last two keep Ray on loopback."""
 _RLLIB_EXCESS = 0.08
 """RLlib adds a row to a batch for each piece of an episode, which gives it an extra minibatch now and then."""
 
 
 def run(python: str, module: str, *arguments: object, folder: str) -> None:
     command = [python, "-m", module, *map(str, arguments)]
-    done = subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
+    done = subprocess.run(command, cwd=folder, env=os.environ | _ENVIRONMENT, capture_output=True)
     if done.returncode:
         sys.exit(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr).decode(errors='replace')[-3000:]}")
 

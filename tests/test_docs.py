@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from benchmarks import learning
+from benchmarks import learning, scale, speed
 from muster.core.config import ConfigSource
 from muster.core.folder import read_json
 from muster.policy.experiment import Experiment
@@ -25,8 +25,9 @@ def test_the_settings_page_is_current():
     assert runpy.run_path(DOCS / "generate_settings.py")["page"]() == (DOCS / "settings.md").read_text("utf-8")
 
 
-def test_the_learning_table_shows_the_recorded_scores():
-    assert learning.table(read_json(learning.RESULTS)) in (DOCS / "benchmarks.md").read_text("utf-8")
+@pytest.mark.parametrize("source", [learning, scale, speed], ids=lambda module: module.__name__)
+def test_each_table_shows_the_recorded_figures(source):
+    assert source.table(read_json(source.RESULTS)) in (DOCS / "benchmarks.md").read_text("utf-8")
 
 
 def test_the_example_config_is_valid(tmp_path):

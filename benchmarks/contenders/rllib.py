@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import ray
 import torch
@@ -12,12 +13,13 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from benchmarks.contenders.report import Measured, answer
 from benchmarks.workloads import Workload
 
-ENV_RUNNERS = int(os.environ.get("RUNNERS", 2))
-"""Its best on two cores."""
+ENV_RUNNERS = 2
+"""One for each core. They are idle while the driver learns."""
 
 
 def measure(workload: Workload, seed: int, rounds: int) -> Measured:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["HOME"] = str(Path.cwd())  # without this file there, Ray asks cloud metadata services where it is
+    Path("ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     ray.init(num_cpus=ENV_RUNNERS + 1, include_dashboard=False)
     torch.set_num_threads(workload.threads)
     algorithm = (
@@ -25,7 +27,7 @@ def measure(workload: Workload, seed: int, rounds: int) -> Measured:
         .environment(workload.env)
         .env_runners(
             num_env_runners=ENV_RUNNERS,
-            num_envs_per_env_runner=workload.envs // max(1, ENV_RUNNERS),
+            num_envs_per_env_runner=workload.envs // ENV_RUNNERS,
             env_to_module_connector=(lambda *_: MeanStdFilter()) if workload.normalize else None,
         )
         .rl_module(model_config=DefaultModelConfig(fcnet_hiddens=[workload.width] * 2, vf_share_layers=False))
