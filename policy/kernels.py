@@ -3,6 +3,7 @@
 Small operations are done by NumPy, whose calls cost a fraction of torch's. All others stay with torch.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -23,6 +24,10 @@ _WRITING_FORMS = {"mm": "out", "addmm": "out", "tanh_backward": "grad_input", "t
 """The operations that are often large, each with its overload that writes to a given tensor."""
 _IN_PLACE = ("relu_",)
 
+_CPU = getattr(torch.cpu, "get_capabilities", dict)()
+_ONEDNN_FROM = 2**22 if _CPU.get("cpu_name", "").startswith("AMD") and _CPU["avx512_f"] else math.inf
+"""Multiplications in a matrix product. On such a CPU, oneDNN does a large one twice as fast as torch's usual MKL."""
+
 
 def perform(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Step | None]:
     """Do the operation. Returns its result, and the step that does it again, unless there is nothing to redo."""
@@ -37,9 +42,11 @@ def perform(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Ste
     out, args, kwargs = tree_map_only(Tensor, Tensor.detach, (result, args, kwargs))
     is_large = any(isinstance(leaf, Tensor) and leaf.numel() >= _LARGE for leaf in (out, *args))
     kernel = _KERNELS.get(f"{name.removesuffix('_')}.{overload}".removesuffix("."))
-    if is_large and name in _WRITING_FORMS:
+    if name in ("mm", "addmm") and out.numel() * len(args[-1]) >= _ONEDNN_FROM:
+        step: Step = partial(_multiply_in_onednn, out, args[-2], args[-1].T, args[0] if name == "addmm" else None)
+    elif is_large and name in _WRITING_FORMS:
         form = _WRITING_FORMS[name]
-        step: Step = partial(getattr(operation.overloadpacket, form), *args, **kwargs, **{form: out})
+        step = partial(getattr(operation.overloadpacket, form), *args, **kwargs, **{form: out})
     elif kernel is not None and not (is_large and name in _IN_PLACE):
         out, args = tree_map_only(Tensor, Tensor.numpy, (out, args))
         step = partial(kernel, out, *args, **{key: value for key, value in kwargs.items() if key == "alpha"})
@@ -55,6 +62,10 @@ def _redo(buffers: list[Tensor], operation: Callable[[], Any]) -> None:
     results = operation()
     for buffer, result in zip(buffers, [results] if isinstance(results, Tensor) else results, strict=True):
         buffer.copy_(result)
+
+
+def _multiply_in_onednn(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    out.copy_(torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
 
 
 # Each kernel takes its output, and then the arguments of torch's operation.

@@ -63,6 +63,8 @@ class Replay:
         self._sequence_length, self._burn_in = settings.sequence_length, burn_in
         self._ring = Ring(self._buffer.size, spaces.stored)
         self._tree = SumTree(self._buffer.size)
+        self._is_even = not self._buffer.prioritized and self._sequence_length is None
+        """Then most rows can start a sample, and all of those are as likely."""
         self._observation_bytes = 256 + sum(4 * space.size for space in spaces.stored.values())  # with a draw's own
         self._top_priority = 1.0
         self._drawn = self._owners = np.zeros(0, np.int64)
@@ -75,7 +77,7 @@ class Replay:
     def samples(self, command: Command) -> Iterator[Sample]:
         """One for each update of the round. Uniform transitions are drawn for many updates at once."""
         left, size = int(command["round_updates"]), self._settings.learn.batch_size
-        is_plain = not self._buffer.prioritized and self._sequence_length is None and ranks.count() == 1
+        is_plain = self._is_even and ranks.count() == 1
         at_once = max(1, _DRAW_BYTES // (size * self._observation_bytes)) if is_plain else 1
         while left:
             count = min(left, at_once)
@@ -139,11 +141,19 @@ class Replay:
 
     def _draw(self, count: int) -> Array:
         while self._tree.total > 0:
-            starts = self._tree.draw(count)
+            starts = self._draw_evenly(count) if self._is_even else self._tree.draw(count)
             if (is_whole := self._ring.has_history(starts)).all():
                 return starts
             self._tree.set(starts[~is_whole], 0)
         raise ConfigError("policy.learn.replay.size is too small to hold one whole step. Raise it.")
+
+    def _draw_evenly(self, count: int) -> Array:
+        """Quicker than the tree. As there, one large draw equals several small ones."""
+        starts = np.zeros(0, np.int64)
+        while missing := count - len(starts):
+            places = (np.random.random(missing) * self._ring.filled).astype(np.int64)
+            starts = np.append(starts, places[self._tree.weights[places] > 0])
+        return starts
 
     def _inputs(self, chain: Array, *wanted: tuple[Array, Array]) -> list[Inputs]:
         """For each [time, sequence] index, the inputs that make a network give outputs for just those rows."""

@@ -31,6 +31,10 @@ class Ring:
         self._changed_at: dict[int, int] = {}
         """For each segment of the arrays, how many rows had been written when it last changed."""
 
+    @property
+    def filled(self) -> int:
+        return min(self._written, self.size)
+
     def add(self, fragment: Fragment) -> Array:
         """Returns the places that changed. `can_start` there says where a sample may begin."""
         if not self.columns:

@@ -1,6 +1,7 @@
 """A tape gives what plain torch gives."""
 
 import pickle
+from unittest.mock import Mock
 
 import gymnasium
 import numpy as np
@@ -10,7 +11,7 @@ from gymnasium import spaces
 
 from muster.core.pacing import Counters
 from muster.core.spaces import Spaces
-from muster.policy import tape
+from muster.policy import kernels, tape
 from muster.policy.actor import Actor
 from muster.policy.agent import Agent
 from muster.policy.recipe import Recipe
@@ -69,6 +70,18 @@ def test_learning_from_a_tape_matches_plain_torch(case, plays):
     assert len(plays) >= 8 and len(set(plays)) <= 2, "a schedule must not need a new tape"
     assert_same_state(taped, plain)
     assert metrics == pytest.approx(plain_metrics, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_products_in_onednn_match_plain_torch(monkeypatch):
+    monkeypatch.setattr(kernels, "_ONEDNN_FROM", 1)
+    monkeypatch.setattr(kernels, "_multiply_in_onednn", multiply := Mock(wraps=kernels._multiply_in_onednn))
+    observation, action, policy = CASES["sac"]
+
+    plain, taped = (train_on_noise(policy | dict(tape=is_taped), observation, action)[0] for is_taped in (False, True))
+
+    assert multiply.called
+    assert_same_state(taped, plain)
 
 
 @pytest.mark.parametrize("mode", ["collect", "eval"])
