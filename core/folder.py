@@ -56,6 +56,10 @@ class RunFolder:
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
 
+    def progress(self) -> int:
+        """Grows while the run gets on."""
+        return self.metrics.stat().st_size if self.metrics.exists() else 0
+
     def probe(self, incarnation: str) -> Path:
         """A worker that sees this file sees the live folder, and not an older copy of it."""
         return self.path / f".probe-{incarnation}"

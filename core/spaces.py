@@ -60,6 +60,14 @@ class Space(BaseModel):
         return np.where(low < -1e30, -np.inf, low), np.where(high > 1e30, np.inf, high)
 
     @property
+    def centre_and_radius(self) -> tuple[Array, Array]:
+        """What takes -1 to 1 onto the bounds. An entry that lacks one is left as it is."""
+        low, high = self.bounds
+        is_bounded = np.isfinite(low) & np.isfinite(high)
+        low, high = np.where(is_bounded, low, -1.0), np.where(is_bounded, high, 1.0)
+        return (low + high) / 2, (high - low) / 2
+
+    @property
     def choices(self) -> list[int]:
         """How many values each entry of a discrete space can take."""
         low, high = self.bounds

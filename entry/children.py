@@ -16,7 +16,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from muster.core.errors import MusterError, explain
-from muster.core.processes import abandon, exit_with_parent, kill_tree
+from muster.core.folder import RunFolder
+from muster.core.logs import last_words
+from muster.core.processes import abandon, describe_exit, exit_with_parent, kill_tree
 
 MAX_CRASHES = 5
 """A role that crashes this often with no progress in between is not brought back."""
@@ -28,6 +30,10 @@ _END_SECONDS = 8.0
 class Farewell(NamedTuple):
     exit_status: int
     text: str = ""
+
+    @classmethod
+    def of(cls, error: Exception) -> "Farewell":
+        return cls(error.exit_status if isinstance(error, MusterError) else 1, explain(error))
 
 
 class Child:
@@ -60,6 +66,18 @@ class Child:
         self._crashes = self._crashes + 1 if progress == self._progress else 1
         self._progress = progress
         return self._crashes < MAX_CRASHES
+
+    def restart(self, folder: RunFolder, *arguments: Any) -> Farewell | None:
+        """Bring back a role of the run in that folder, or else say why not."""
+        if self.may_restart(folder.progress()):
+            self.start(*arguments)
+            return None
+        words = last_words(folder.logs / f"{self.name}.log")
+        return Farewell(1, f"It {self.death}, and has died {MAX_CRASHES} times without the run getting on.{words}")
+
+    @property
+    def death(self) -> str:
+        return describe_exit(self.process.exitcode)
 
     @property
     def is_done(self) -> bool:
@@ -101,6 +119,6 @@ def _run(pipe: Any, parent_pid: int, main: Callable[..., Farewell], arguments: t
     try:
         farewell = main(*arguments)
     except Exception as error:
-        farewell = Farewell(error.exit_status if isinstance(error, MusterError) else 1, explain(error))
+        farewell = Farewell.of(error)
     pipe.send_bytes(json.dumps(farewell).encode())
     abandon(farewell.exit_status)

@@ -6,7 +6,7 @@ import time
 
 from muster.core.daemon import Contact
 from muster.core.errors import MusterError, error_for
-from muster.core.processes import describe_exit, on_stop_signals
+from muster.core.processes import on_stop_signals
 from muster.core.worker import WorkerOptions
 from muster.entry.children import MAX_CRASHES, Child, Farewell, end_all, wait_for_any
 from muster.entry.roles import log_as, run_worker
@@ -49,7 +49,7 @@ def _collect(contact: Contact, options: WorkerOptions) -> Farewell:
 
 
 def _restart(child: Child) -> None:
-    death = f"{child.name} {describe_exit(child.process.exitcode)}"
+    death = f"{child.name} {child.death}"
     if not child.may_restart(progress=time.monotonic() // 300):
         raise MusterError(f"{death}, and has died {MAX_CRASHES} times within minutes.")
     log.warning("%s. It is being restarted.", death)

@@ -19,19 +19,17 @@ import gymnasium
 
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
-from muster.core.client import Client, Unreachable
 from muster.core.code import restore_code
 from muster.core.config import ConfigSource
 from muster.core.daemon import Contact
-from muster.core.errors import MusterError, error_for
+from muster.core.errors import MusterError
 from muster.core.folder import RunFolder
-from muster.core.logs import last_words
-from muster.core.messages import Failure, Stop
-from muster.core.processes import abandon, describe_exit, is_alive, own_mark
+from muster.core.processes import abandon, is_alive, own_mark
 from muster.core.server import listen, url_of
 from muster.core.status import Status
 from muster.core.worker import WorkerOptions
-from muster.entry.children import MAX_CRASHES, Child, Farewell, end_all, wait_for_any
+from muster.entry.children import Child, Farewell, end_all, wait_for_any
+from muster.entry.failures import report_failure
 from muster.entry.launch import Order
 from muster.entry.layout import local_workers
 from muster.entry.roles import log_to_folder, run_worker
@@ -61,9 +59,7 @@ class Supervisor:
         coordinator = Child("coordinator", _coordinate, order, listener, tell_up)
         while not is_up.poll(0.01):  # until it has the folder, nothing else may write there
             if coordinator.is_done:
-                return coordinator.farewell() or Farewell(
-                    1, f"The coordinator {describe_exit(coordinator.process.exitcode)}."
-                )
+                return coordinator.farewell() or Farewell(1, f"The coordinator {coordinator.death}.")
         opened = json.loads(is_up.recv_bytes())
         self._folder = RunFolder(Path(opened["folder"]))
         same_run = dataclasses.replace(order.request, dir=self._folder.path, resume=True)
@@ -78,36 +74,20 @@ class Supervisor:
                 farewell = child.farewell()
                 if child is not coordinator:
                     self._after_worker(child, farewell, url_of(listener))
-                elif farewell is None:
-                    self._restart(coordinator, order, listener, None)
-                else:
+                elif farewell is not None:
                     return farewell
+                elif last := coordinator.restart(self._folder, order, listener, None):
+                    return last._replace(text=f"coordinator: {last.text}")
         abandon(1, own_mark())
 
     def _after_worker(self, worker: Child, farewell: Farewell | None, url: str) -> None:
-        try:
-            if self._folder.summary.exists() or (farewell and farewell.exit_status == 0):
-                self._workers.remove(worker)
-            elif farewell is None or farewell.exit_status > 128:
-                self._restart(worker)
-            else:
-                raise error_for(farewell.exit_status, f"{worker.name}: {farewell.text}")
-        except MusterError as error:
+        if self._folder.summary.exists():
+            farewell = Farewell(0)
+        elif farewell is None or farewell.exit_status > 128:
+            farewell = worker.restart(self._folder)
+        if farewell is not None:
             self._workers.remove(worker)
-            failure = Failure.model_validate({"cause": str(error), "exit_status": error.exit_status})
-            try:
-                Client(url, self._folder.path).stop(Stop(failure=failure))
-            except Unreachable:
-                if not self._folder.summary.exists():  # or else it has just ended, for this same cause
-                    raise error from None
-
-    def _restart(self, child: Child, *arguments: Any) -> None:
-        if not child.may_restart(progress=self._folder.metrics.stat().st_size):
-            raise MusterError(
-                f"{child.name} {describe_exit(child.process.exitcode)}, and has died {MAX_CRASHES} times without "
-                f"the run getting on.{last_words(self._folder.logs / f'{child.name}.log')}"
-            )
-        child.start(*arguments)
+            report_failure({worker.name: farewell}, url, self._folder)
 
     def _answer(self, **fields: Any) -> None:
         print(json.dumps(fields), file=self._answers, flush=True)

@@ -113,9 +113,7 @@ class _EnvActions:
     def __init__(self, space: Space) -> None:
         self._space = space
         self._low, self._high = space.bounds
-        is_bounded = np.isfinite(self._low) & np.isfinite(self._high)
-        low, high = np.where(is_bounded, self._low, -1.0), np.where(is_bounded, self._high, 1.0)
-        self._centre, self._radius = (low + high) / 2, (high - low) / 2
+        self._centre, self._radius = space.centre_and_radius
         self._is_whole = np.dtype(space.dtype).kind != "f"
 
     def __call__(self, action: Array) -> list[object]:

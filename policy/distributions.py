@@ -80,8 +80,7 @@ class Gaussian:
     """Independent entries. `log_std` is [entries] or [rows, entries]."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
-        self._mean, self._log_std = mean, log_std
-        self._std = log_std.exp()
+        self._mean, self._std = mean, log_std.exp()
         self._log_scale = log_std.sum(-1) + 0.5 * math.log(2 * math.pi) * mean.shape[1]
 
     def sample(self) -> Tensor:

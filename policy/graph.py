@@ -3,7 +3,6 @@
 It does for a batch what `Actor` does for eval mode, with all that is remembered passed in and out.
 """
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -88,11 +87,8 @@ class _EnvActions:
 
     def __init__(self, space: Space) -> None:
         self._space, self._dtype = space, getattr(torch, space.dtype)
-        low, high = space.bounds
-        self._low, self._high = torch.tensor(low), torch.tensor(high)
-        is_bounded = np.isfinite(low) & np.isfinite(high)
-        low, high = np.where(is_bounded, low, -1.0), np.where(is_bounded, high, 1.0)
-        self._centre, self._radius = torch.tensor((low + high) / 2), torch.tensor((high - low) / 2)
+        self._low, self._high = map(torch.tensor, space.bounds)
+        self._centre, self._radius = map(torch.tensor, space.centre_and_radius)
 
     def __call__(self, action: Tensor) -> Tensor:
         action = action.reshape(action.shape[0], *self._space.shape).double()

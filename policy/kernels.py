@@ -24,7 +24,7 @@ _WRITING_FORMS = {"mm": "out", "addmm": "out", "tanh_backward": "grad_input", "t
 """The operations that are often large, each with its overload that writes to a given tensor."""
 _IN_PLACE = ("relu_",)
 
-_CPU = getattr(torch.cpu, "get_capabilities", dict)()
+_CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 _ONEDNN_FROM = 2**22 if _CPU.get("cpu_name", "").startswith("AMD") and _CPU["avx512_f"] else math.inf
 """Multiplications in a matrix product. On such a CPU, oneDNN does a large one twice as fast as torch's usual MKL."""
 

@@ -45,10 +45,6 @@ class Job:
     def workers(self) -> list[WorkerOptions]:
         return local_workers(self.config, self.folder, self.source)
 
-    def progress(self) -> int:
-        """Grows while the run gets on."""
-        return self.folder.metrics.stat().st_size if self.folder.metrics.exists() else 0
-
     def coordinate(self, host: str, port: int) -> Farewell:
         """Be the coordinator. Its farewell is its last status."""
         log_to_folder(self.folder, COORDINATOR)

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from muster.core.logs import last_words
-from muster.core.processes import describe_exit
-from muster.entry.children import MAX_CRASHES, Child, Farewell, end_all, wait_for_any
+from muster.entry.children import Child, Farewell, end_all, wait_for_any
 from muster.entry.engines.job import Job
 
 _DISMISSAL_SECONDS = 3.0
@@ -37,11 +35,6 @@ class Node:
 
     def _restart(self, child: Child) -> Farewell | None:
         """Or else say why not."""
-        death = f"It {describe_exit(child.process.exitcode)}"
         if self.is_ending:
-            return Farewell(1, f"{death} as the job was ending.")
-        if not child.may_restart(self.job.progress()):
-            words = last_words(self.job.folder.logs / f"{child.name}.log")
-            return Farewell(1, f"{death}, and has died {MAX_CRASHES} times without the run getting on.{words}")
-        child.start()
-        return None
+            return Farewell(1, f"It {child.death} as the job was ending.")
+        return child.restart(self.job.folder)

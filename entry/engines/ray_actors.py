@@ -12,7 +12,6 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from muster.core.config import ConfigSource
 from muster.core.daemon import Contact
-from muster.core.errors import MusterError, explain
 from muster.core.processes import abandon
 from muster.core.token import ensure_token
 from muster.core.worker import WorkerOptions
@@ -41,7 +40,7 @@ class Role:
                 source = ConfigSource(Path(code, job.source.path.name), changes=job.source.changes)
                 farewell = main(dataclasses.replace(job, source=source), *arguments)
             except Exception as error:
-                farewell = Farewell(error.exit_status if isinstance(error, MusterError) else 1, explain(error))
+                farewell = Farewell.of(error)
         if farewell.exit_status > 128:  # it was signalled, as when its node is shut down
             abandon(farewell.exit_status)
         return farewell
@@ -79,7 +78,7 @@ class Actors:
             try:
                 gone[order.name] = ray.get(result)
             except ray.exceptions.RayError as error:
-                if self._job.progress() != progress:  # Ray's count of restarts never starts again, but ours does
+                if self._job.folder.progress() != progress:  # Ray's count of restarts never starts again, but ours does
                     self._start(order)
                 else:
                     gone[order.name] = Farewell(1, _EPITAPH.format(error))
@@ -101,4 +100,4 @@ class Actors:
     def _start(self, order: _Order) -> None:
         kind: Any = ray.remote(Role)
         actor = kind.options(max_restarts=MAX_CRASHES - 1, max_task_retries=-1, **order.placement).remote()
-        self._running[actor.run.remote(*self._luggage, *order.call)] = order, actor, self._job.progress()
+        self._running[actor.run.remote(*self._luggage, *order.call)] = order, actor, self._job.folder.progress()

@@ -45,7 +45,7 @@ def _run_step(job: Job) -> Farewell:
 def run(job: Job, display: Display) -> None:
     with listen(_EVERYWHERE, 0) as free:
         port, near_url, url = free.getsockname()[1], url_of(free), url_of(free, from_outside=True)
-    progress, roles = job.progress(), _Roles(job)
+    progress, roles = job.folder.progress(), _Roles(job)
     signals: list[int] = []
 
     def on_signal(number: int, _: object) -> None:
@@ -59,7 +59,7 @@ def run(job: Job, display: Display) -> None:
         summary = watch(job, roles, Client(near_url, job.folder.path), url, signals, display)
 
     if summary.exit_status == 128 + signal.SIGUSR1 and not roles.is_ending:
-        if job.progress() == progress:
+        if job.folder.progress() == progress:
             raise MusterError("The time was up before the run got on, so it is not requeued. Give a longer --time.")
         display.say("The time limit is near. The job is being requeued, and will continue by itself.")
         if subprocess.call(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]]):

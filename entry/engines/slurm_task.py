@@ -6,7 +6,6 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from muster.core.client import Client
 from muster.core.config import ConfigSource
 from muster.core.daemon import Contact
 from muster.core.errors import MusterError
@@ -17,7 +16,7 @@ from muster.entry.children import Farewell
 from muster.entry.commands.options import fail
 from muster.entry.engines.job import Job
 from muster.entry.engines.node import Node
-from muster.entry.engines.watch import stop_for
+from muster.entry.failures import report_failure
 from muster.entry.roles import log_to_folder, run_worker
 
 _WATCH_SECONDS = 0.5
@@ -29,12 +28,9 @@ def run(job: Job, url: str, node: int, nodes: int) -> None:
         for options in job.workers[node::nodes]:
             here.start(options.name, _work, job, url, options)
         while not job.folder.summary.exists():
-            if (stop := stop_for(here.farewells(_WATCH_SECONDS))) and stop.failure and not here.is_ending:
-                try:
-                    Client(url, job.folder.path).stop(stop)
-                except MusterError:
-                    if not job.folder.summary.exists():  # or else it has just ended, for this same cause
-                        raise MusterError(stop.failure.cause) from None
+            farewells = here.farewells(_WATCH_SECONDS)
+            if not here.is_ending:
+                report_failure(farewells, url, job.folder)
 
 
 def _work(job: Job, url: str, options: WorkerOptions) -> Farewell:

@@ -6,11 +6,12 @@ from typing import Protocol
 
 from muster.core.client import Client
 from muster.core.errors import MusterError, error_for
-from muster.core.messages import Failure, Stop
+from muster.core.messages import Stop
 from muster.core.status import Status, Summary
 from muster.entry.children import Farewell
 from muster.entry.display import Display
 from muster.entry.engines.job import COORDINATOR, Job
+from muster.entry.failures import stop_for
 from muster.entry.greeting import dashboard_advice, greeting
 
 _REFRESH_SECONDS = 0.5
@@ -52,11 +53,3 @@ def watch(job: Job, roles: Roles, client: Client, url: str, signals: list[int], 
     if exit_status:
         raise error_for(exit_status, f"{COORDINATOR}: {text}")
     return display.conclude(Status.model_validate_json(text))
-
-
-def stop_for(farewells: dict[str, Farewell]) -> Stop | None:
-    """What to tell the coordinator, if one of these workers has failed."""
-    for name, (exit_status, text) in farewells.items():
-        if exit_status:
-            return Stop(failure=Failure(cause=f"{name}: {text}", exit_status=2 if exit_status == 2 else 1))
-    return None

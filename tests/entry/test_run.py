@@ -109,7 +109,7 @@ config = dict(
     ("failure", "cause"),
     [
         ("raise ValueError('no good')", ["Error: learner on ", "ValueError: no good", 'failing.py", line 7']),
-        ("print('last words'); os._exit(7)", ["Error: learner exited with code 7", "last words"]),
+        ("print('last words'); os._exit(7)", ["Error: learner: It exited with code 7", "last words"]),
     ],
     ids=["raises", "dies"],
 )
