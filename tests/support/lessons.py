@@ -21,14 +21,14 @@ LENGTHS = np.array([1, 16, 7, 16, 11, 4, 9])
 STEPS = int(LENGTHS.sum())
 
 
-def train_on_noise(policy, observation_space, action_space, lessons=4):
-    """Returns the shared state at the end, and the last lesson's metrics."""
+def noise_lessons(policy, observation_space, action_space, device="cpu"):
+    """Four times: the same new trainer, its next lesson, and that lesson's fragments."""
     experiment = Experiment.parse(dict(env=dict(id="None-v0"), policy=policy))
     described, random = Spaces.of(observation_space, action_space, {}), np.random.default_rng(0)
     memory_size = Actor(experiment.recipe, "collect", described, 1).mode.memory_size
-    trainer, pieces = Trainer(experiment, described, torch.device("cpu")), len(LENGTHS)
+    trainer, pieces = Trainer(experiment, described, torch.device(device)), len(LENGTHS)
     action_space.seed(0)
-    for version in range(lessons):
+    for version in range(4):
         observation = {
             name: (3 * random.random((STEPS + pieces, *space.shape))).astype(space.dtype)
             for name, space in described.stored.items()
@@ -50,8 +50,14 @@ def train_on_noise(policy, observation_space, action_space, lessons=4):
         )
         command = experiment.recipe.command(Counters(version * STEPS, version, STEPS))
         lesson = Lesson.model_construct(version=version, env_steps=version * STEPS, seed=version, command=command)
+        yield trainer, lesson, [fragment]
+
+
+def train_on_noise(policy, observation_space, action_space):
+    """Returns the shared state at the end, and the last lesson's metrics."""
+    for trainer, lesson, fragments in noise_lessons(policy, observation_space, action_space):
         before = {name: {key: a.copy() for key, a in part.items()} for name, part in trainer.snapshot().state.items()}
-        _, metrics = trainer.learn(lesson, [fragment])
+        _, metrics = trainer.learn(lesson, fragments)
     state = trainer.snapshot().state
     assert any(np.abs(state[name][key] - before[name][key]).max() > 1e-4 for name in state for key in state[name])
     return state, metrics
