@@ -4,21 +4,50 @@ import re
 import runpy
 import subprocess
 import sys
+from pathlib import Path
 
+import gymnasium
+import numpy as np
 import pytest
 
 from benchmarks import learning, scale, speed
 from muster.core.config import ConfigSource
 from muster.core.folder import read_json
+from muster.entry import train
 from muster.policy.experiment import Experiment
-from tests.support.runs import ROOT
+from tests.support.puzzles import Robot
+from tests.support.runs import ROOT, metrics
 
 DOCS = ROOT / "docs"
 
+WIND_TUNNEL = """
+import gymnasium
+
+class WindTunnel(gymnasium.Wrapper):
+    def __init__(self, mesh, **place):
+        super().__init__(gymnasium.make("CartPole-v1"))
+        self.drag = {"coarse": 1}[mesh] + (place.keys() == {"port", "case_dir", "seed"})
+
+    def step(self, action):
+        return *super().step(action)[:4], {"drag": self.drag}
+"""
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)
+
 
 def save_example(page, path):
-    path.write_text(re.search(r"```python\n(.*?)```", (DOCS / page).read_text("utf-8"), re.DOTALL)[1])
+    path.write_text(examples(page)[0])
     return path
+
+
+def train_briefly(config):
+    """Returns the last row of metrics."""
+    policy = config["policy"] | dict(collect=dict(steps=32), eval=dict(every_steps=None))
+    short = dict(policy=policy, stop=dict(env_steps=64), system=dict(collectors=1, envs_per_collector=2))
+    assert train(config | short, dir="run", serial=True)["updates"]
+    return metrics(Path("run"), "learn")[-1]
 
 
 def test_the_settings_page_is_current():
@@ -30,9 +59,34 @@ def test_each_table_shows_the_recorded_figures(source):
     assert source.table(read_json(source.RESULTS)) in (DOCS / "benchmarks.md").read_text("utf-8")
 
 
-def test_the_example_config_is_valid(tmp_path):
-    config = ConfigSource.of(save_example("configs.md", tmp_path / "acrobot.py")).load().config
+@pytest.mark.parametrize("page", ["../README.md", "configs.md"])
+def test_the_example_config_trains(page, tmp_path):
+    config = ConfigSource.of(save_example(page, tmp_path / "acrobot.py")).load().config
     assert Experiment.parse(config).settings.name == "acrobot"
+    assert "policy_loss" in train_briefly(config)
+
+
+@pytest.mark.parametrize("with_slot", [False, True])
+def test_the_example_simulator_trains_and_logs_its_number(with_slot, tmp_path, monkeypatch):
+    (tmp_path / "wind_tunnel.py").write_text(WIND_TUNNEL)
+    monkeypatch.syspath_prepend(tmp_path)
+    exec("".join(examples("envs.md")), names := {})
+    if with_slot:
+        names["config"]["env"]["factory"] = names["make_env"]
+    assert train_briefly(names["config"])["info/drag"] == 1 + with_slot
+
+
+@pytest.mark.parametrize(("number", "key"), [*enumerate(["preprocess"] * 2 + ["model"] * 2)])
+def test_the_examples_for_observations_train(number, key):
+    memory = gymnasium.spaces.Box(0, 255, (128,), np.uint8)
+
+    def console():
+        cartpole = gymnasium.make("CartPole-v1")
+        return gymnasium.wrappers.TransformObservation(cartpole, lambda _: memory.low, memory)
+
+    exec(examples("observations.md")[number], names := {})
+    config = dict(env=dict(factory=Robot if key == "model" else console), policy={"type": "ppo", key: names[key]})
+    assert "policy_loss" in train_briefly(config)
 
 
 def test_the_python_example_trains_and_acts(tmp_path):
