@@ -171,7 +171,7 @@ class Commander:
         batches.credit(self.ledger, receipt)
         self.leases.pay(lease, receipt.amount)
         if result.steps and (busy := result.seconds.get("env", 0) + result.seconds.get("acting", 0)) > 0:
-            self.crew.measure(lease.hand, result.steps / busy)
+            self.crew.measure(lease.hand, result.steps, busy)
         return Accepted(receipt=receipt)
 
     def _learned(self, lesson: Lesson, result: messages.Learned) -> Accepted:

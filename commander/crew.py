@@ -2,6 +2,9 @@
 
 from muster.commander.leases import Hand
 
+_KEPT_SHARE = 0.7
+"""Of the earlier measurements, at each new one."""
+
 
 class Crew:
     """It keeps running totals, so that sharing out a batch costs the same however many collectors there are."""
@@ -17,9 +20,12 @@ class Crew:
     def remove(self, hand: Hand) -> None:
         self._count(hand, -1)
 
-    def measure(self, hand: Hand, steps_per_second: float) -> None:
+    def measure(self, hand: Hand, steps: int, seconds: float) -> None:
+        """Steps and seconds are summed apart. Where tasks overlap, one report may have the time of the next."""
         self.remove(hand)
-        hand.steps_per_second = 0.7 * (hand.steps_per_second or steps_per_second) + 0.3 * steps_per_second
+        earlier = _KEPT_SHARE * hand.measured_seconds
+        hand.measured_seconds = earlier + seconds
+        hand.steps_per_second = (earlier * (hand.steps_per_second or 0) + steps) / hand.measured_seconds
         self.add(hand)
 
     def share_of(self, hand: Hand, expected: int) -> float:

@@ -17,6 +17,8 @@ class Hand:
     role: Role
     seat: Seat | None
     steps_per_second: float | None = None
+    measured_seconds: float = 0
+    """The time that its speed is a mean over."""
     version: int | None = None
     """The last that it was given to act with."""
     leases: dict[str, "Lease"] = field(default_factory=dict)

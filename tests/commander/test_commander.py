@@ -50,6 +50,14 @@ def test_shares_follow_each_collectors_speed():
     assert [commander.next_task(name).steps for name in (SECOND, FIRST)] == [100, 300]
 
 
+def test_two_reports_in_quick_succession_do_not_inflate_a_speed():
+    commander = started(steps=400)
+    for seconds in (2.0, 0.001):
+        task = commander.next_task(FIRST)
+        commander.accept(FIRST, collected(task, 200, seconds={"env": seconds}))
+    assert commander.hands[FIRST].steps_per_second == pytest.approx(400 / 2.001, rel=0.25)
+
+
 def test_the_first_collectors_to_come_leave_room_for_those_that_are_expected():
     assert started(steps=400, system=dict(collectors=20)).next_task(FIRST).steps == 20
 
