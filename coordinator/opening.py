@@ -30,6 +30,7 @@ def blocking_changes(stored: Json, config: Json) -> dict[str, str]:
 
 
 def open_run(folder: RunFolder, config: Json, *, resume: bool) -> tuple[Journal, Ledger]:
+    folder.refuse_seeds()
     ours = (
         folder.config,
         folder.metrics,

@@ -94,6 +94,9 @@ def _local_code(local: Any, at: Place, name: object) -> Any:
             "Pass the config file with --config FILE, or with config=... in Python."
         )
     try:
-        return functools.reduce(lambda section, step: section[step], at, local)
+        code = functools.reduce(lambda section, step: section[step], at, local)
     except (LookupError, TypeError):
         raise ConfigError(f"{key} is your own code ({name}), but the --config file has no {key}.") from None
+    if at[-1] == "type" and isinstance(code, str) and not _is_import_path(code, at):
+        raise ConfigError(f"{key} is your own code ({name}), but the --config file has {code!r}. Give the run's file.")
+    return code

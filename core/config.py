@@ -124,7 +124,8 @@ def _execute(path: Path) -> Any:
     except Exception as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         place = f"{path}, line {lines[-1]}" if lines else path
-        raise ConfigError(f"Cannot load {place}: {type(error).__name__}: {error}") from None
+        advice = ". Save it as UTF-8." if "null bytes" in str(error) else ""  # PowerShell's > writes UTF-16
+        raise ConfigError(f"Cannot load {place}: {type(error).__name__}: {error}{advice}") from None
     finally:
         _loading.reset(entered)
     if "main_config" in names and "create_config" in names:

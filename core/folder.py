@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from muster.core.errors import ConfigError
 from muster.core.files import read_whole, write_whole
 
 EXCHANGE = ("fragments", "snapshots", "checkpoints")
@@ -55,6 +56,16 @@ class RunFolder:
     @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
+
+    def of_seed(self, seed: int | str) -> "RunFolder":
+        """Where `--seeds` puts one of its runs."""
+        return RunFolder(self.path / f"seed-{seed}")
+
+    def refuse_seeds(self) -> None:
+        """For where one run is wanted."""
+        runs = self.path.glob(str(RunFolder(Path()).of_seed("*").config))
+        if not self.config.exists() and (first := min(runs, default=None)):
+            raise ConfigError(f"{self.path} holds a run for each of several seeds. Name one, such as {first.parent}.")
 
     def progress(self) -> int:
         """Grows while the run gets on."""

@@ -19,7 +19,8 @@ def check(source: ConfigSource) -> int:
     """Prints the resolved config, and returns the exit status."""
     with Display(quiet=True) as display, tempfile.TemporaryDirectory(prefix="muster-check-") as scratch:
         config = Experiment.parse(source.load().config).json
-        summary = launch(Request(source.changed(_small(config)), Path(scratch)), display)
+        small = source.changed(_small(config))
+        summary = launch(Request(small.changed(_two_batches(small)), Path(scratch)), display)
         if summary.error is not None:
             raise error_for(summary.exit_status, summary.error)
         if not summary.exit_status:
@@ -32,8 +33,7 @@ def check(source: ConfigSource) -> int:
 
 
 def _small(config: Json) -> Json:
-    changes = {
-        "stop": {"env_steps": 2 * _BATCH_STEPS},  # the first batch may only fit the statistics
+    changes: Json = {
         "system.collectors": 1,
         "system.envs_per_collector": min(2, config["system"]["envs_per_collector"]),
         "env.max_episode_steps": min(_BATCH_STEPS // 2, config["env"]["max_episode_steps"] or _BATCH_STEPS),
@@ -46,3 +46,10 @@ def _small(config: Json) -> Json:
     if "updates_per_step" in learn:
         changes["policy.learn.updates_per_step"] = 1 / _BATCH_STEPS
     return changes
+
+
+def _two_batches(source: ConfigSource) -> Json:
+    """The first may only fit the statistics. A user's own policy may have a batch that `_small` cannot shrink."""
+    experiment = Experiment.parse(source.load().config)
+    pacing, episode_steps = experiment.recipe.pacing, experiment.settings.env.max_episode_steps or 0
+    return {"stop": {"env_steps": 2 * (pacing.steps or pacing.episodes * episode_steps)}}

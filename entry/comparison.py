@@ -2,6 +2,7 @@
 
 import difflib
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,12 +30,13 @@ class Comparison:
     x_label: str
     y_label: str
     remarks: list[str]
-    """About runs that were left out."""
+    """About runs that were left out, or that repeat a seed."""
 
 
 @dataclass(frozen=True)
 class _Run:
     path: Path
+    seed: str | None
     settings: dict[str, str]
     """All but the seed."""
     series: dict[str, Series]
@@ -59,15 +61,24 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
     is_mixed = len(set(chosen)) > 1
     groups: dict[str, list[Curve]] = {}
     drawn = set()
+    remarks: list[str] = []
     for group, name in zip(alike.values(), chosen, strict=True):
         members = [run for run in group if name in run.series]
         notes = [f"{len(members)} runs"] * (len(members) > 1) + [_LABELS.get(name, name)] * is_mixed
         label = _title(group[0], [other[0] for other in alike.values()]) + (f" ({', '.join(notes)})" if notes else "")
         groups[printable(label)] = [(getattr(run.series[name], against), run.series[name].mean) for run in members]
         drawn |= {run.path for run in members}
-    remarks = [f"Left out {run.path}, which has no values to draw." for run in runs if run.path not in drawn]
+        remarks += _repeats(members)
+    remarks += [f"Left out {run.path}, which has no values to draw." for run in runs if run.path not in drawn]
     y_label = "return" if is_mixed else _LABELS.get(chosen[0], printable(chosen[0]))
     return Comparison(groups, _LABELS[against], y_label, remarks)
+
+
+def _repeats(runs: list[_Run]) -> Iterator[str]:
+    firsts: dict[str | None, _Run] = {}
+    for run in runs:
+        if (first := firsts.setdefault(run.seed, run)) is not run:
+            yield f"{run.path} has seed {run.seed}, as {first.path} has. Both count."
 
 
 def _run_folders(path: Path) -> list[Path]:
@@ -98,8 +109,7 @@ def _read(path: Path, wanted: tuple[str, ...], seen: set[str]) -> _Run:
             pass
     except (OSError, ValueError, TypeError) as error:
         raise ConfigError(f"Cannot read the run in {path}: {error}. Leave it out.") from None
-    settings.pop("seed", None)
-    return _Run(path, settings, history.series())
+    return _Run(path, settings.pop("seed", None), settings, history.series())
 
 
 def _title(run: _Run, all_kinds: list[_Run]) -> str:

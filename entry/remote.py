@@ -23,6 +23,7 @@ def find_status(target: str) -> tuple[Status, Client | None]:
 
     folder = RunFolder(path)
     if not folder.status.exists():
+        folder.refuse_seeds()
         raise ConfigError(f"{path} holds no run.")
     address = read_json(folder.address)
     url = address.get("url" if address.get("host") == socket.gethostname() else "url_from_outside")

@@ -27,7 +27,7 @@ def run_seeds(request: Request, seeds: list[int], *, serial: bool) -> Summary:
     """A run that fails or is interrupted ends the series. Returns the summary of the last that ran."""
     parent, summaries = _parent_folder(request, seeds), []
     for seed in seeds:
-        own = replace(request, source=request.source.changed({"seed": seed}), dir=_folder_of(seed, parent))
+        own = replace(request, source=request.source.changed({"seed": seed}), dir=parent.of_seed(seed).path)
         with Display() as display:
             summaries.append(launch(own, display, serial=serial))
         if summaries[-1].stop_reason in ("failed", "interrupted"):
@@ -35,21 +35,22 @@ def run_seeds(request: Request, seeds: list[int], *, serial: bool) -> Summary:
     if scores := [summary.best_eval_return for summary in summaries if summary.best_eval_return is not None]:
         listing = ", ".join(f"{score:,.5g}" for score in scores)
         display.say(f"The best evaluations of the seeds: {listing}. Their median is {median(scores):,.5g}.")
-    display.say(f"Draw the curves with: muster plot {shlex.quote(str(parent))}")
+    display.say(f"Draw the curves with: muster plot {shlex.quote(str(parent.path))}")
     return summaries[-1]
 
 
-def _parent_folder(request: Request, seeds: list[int]) -> Path:
+def _parent_folder(request: Request, seeds: list[int]) -> RunFolder:
     if request.dir is not None:
-        if RunFolder(request.dir.expanduser()).journal.exists():
+        parent = RunFolder(request.dir.expanduser())
+        if parent.journal.exists():
             raise ConfigError(f"{request.dir} holds a single run. For --seeds, choose another --dir.")
-        return request.dir
+        for run in () if request.resume else map(parent.of_seed, seeds):
+            if run.progress():
+                raise ConfigError(f"{run.path} already holds a run. Continue with --resume, or choose another --dir.")
+        return parent
     config = replace(request, source=request.source.changed({"seed": seeds[0]})).experiment(Display(quiet=True)).json
-    for first in runs_of(config, f"*/{_folder_of(seeds[0], Path()).name}") if request.resume else ():
-        if not all(has_finished(RunFolder(_folder_of(seed, first.path.parent))) for seed in seeds):
-            return first.path.parent
-    return new_folder(config["name"])
-
-
-def _folder_of(seed: int, parent: Path) -> Path:
-    return parent / f"seed-{seed}"
+    for first in runs_of(config, str(RunFolder(Path("*")).of_seed(seeds[0]).path)) if request.resume else ():
+        parent = RunFolder(first.path.parent)
+        if not all(has_finished(parent.of_seed(seed)) for seed in seeds):
+            return parent
+    return RunFolder(new_folder(config["name"]))

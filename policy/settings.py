@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
+from muster.core.errors import ConfigError
 from muster.core.messages import Command
 from muster.core.pacing import Counters
 from muster.core.schedule import Schedule
@@ -106,7 +107,10 @@ def scheduled_rates(settings: Section, counters: Counters) -> Command:
     command: Command = {}
     for name, value in settings:
         if isinstance(value, Schedule):
-            command[name] = value.at(counters.env_steps)
-        elif isinstance(value, Section):
-            command |= scheduled_rates(value, counters)
+            rates = {name: value.at(counters.env_steps)}
+        else:
+            rates = scheduled_rates(value, counters) if isinstance(value, Section) else {}
+        if clashes := rates.keys() & command.keys():
+            raise ConfigError(f"policy: two schedules have the key {min(clashes)!r}. Rename one of them.")
+        command |= rates
     return command

@@ -39,4 +39,7 @@ class Snapshot:
         for candidate in (folder.best, folder.final) if path.is_dir() else (path,):
             if candidate.is_file():
                 return cls.from_bytes(read_whole(candidate), candidate)
+        folder.refuse_seeds()
+        if folder.journal.exists():
+            raise ConfigError(f"The run in {path} has no policy until it is evaluated or ends. Wait, or --resume it.")
         raise ConfigError(f"There is no policy at {path}. Give a .safetensors file, or a run folder with one.")

@@ -50,9 +50,10 @@ def submit(request: Request, resources: Resources, display: Display, *, dry_run:
     job = Job.of(request, request.experiment(display), cores)
     number = None
     try:
+        if not dry_run or job.folder.journal.exists():  # the check would make a folder that is not there
+            job.check_folder(resume=request.resume)
         if dry_run:
             return script(job, resources)
-        job.check_folder(resume=request.resume)
         number = _queue(script(job, resources))
     finally:
         if number is None and request.dir is None and not job.folder.config.exists():

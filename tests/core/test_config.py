@@ -9,8 +9,11 @@ from easydict import EasyDict
 from muster.core.code import restore_code
 from muster.core.config import BUNDLED, ConfigSource, parse_change
 from muster.core.errors import ConfigError
+from muster.core.pacing import Counters
 from muster.core.schedule import Schedule
+from muster.core.section import Section
 from muster.policy.experiment import Experiment
+from muster.policy.settings import scheduled_rates
 
 TEXT = """# Größe
 config = dict(
@@ -134,6 +137,29 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, text, message):
     (tmp_path / "bad.py").write_text(text)
     with pytest.raises(ConfigError, match=message):
         parse(tmp_path / "bad.py")
+
+
+def test_a_file_in_utf_16_says_how_to_save_it(tmp_path):
+    (tmp_path / "wide.py").write_text("config = {}", "utf-16")
+    with pytest.raises(ConfigError, match="Save it as UTF-8"):
+        ConfigSource.of(tmp_path / "wide.py").load()
+
+
+def test_a_built_in_policy_does_not_stand_in_for_the_runs_own():
+    with pytest.raises(ConfigError, match=r"policy\.type is your own code \(Policy\), but the --config file has 'ppo'"):
+        restore_code(dict(policy=dict(type={"$code": "Policy"})), dict(policy=dict(type="ppo")))
+
+
+def test_two_schedules_of_one_key_are_refused():
+    class Critic(Section):
+        rate: Schedule = 0.5
+
+    class Both(Section):
+        critic: Critic = Critic()
+        rate: Schedule = 0.1
+
+    with pytest.raises(ConfigError, match="two schedules have the key 'rate'"):
+        scheduled_rates(Both(), Counters(env_steps=0, version=0))
 
 
 def test_a_misspelt_bundled_name_gets_a_suggestion():

@@ -66,6 +66,11 @@ def test_a_run_counts_once_however_it_is_named(runs):
     assert values(found) == {"sample (4 runs)": 4 * [[[0.115, 0.195, 0.32, 0.395], [0, 1, 1, 1]]]}
 
 
+def test_a_repeated_seed_is_pointed_out():
+    found = compare([make_run("a", 4), make_run("b", 5), make_run("c", 4)], None, "env_steps")
+    assert (list(found.groups), found.remarks) == (["sample (3 runs)"], ["c has seed 4, as a has. Both count."])
+
+
 def test_namesakes_that_differ_in_much_go_by_their_folder():
     (make_run("other") / "config.json").write_text(json.dumps(dict(name="sample", seed=0, env=dict(id="Other-v0"))))
     labels = list(compare([make_run("a"), Path("other")], None, "env_steps").groups)

@@ -1,5 +1,6 @@
 """Whole runs, through the command line, with real processes."""
 
+import dataclasses
 import json
 import os
 import signal
@@ -10,7 +11,10 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from muster.core.config import BUNDLED, ConfigSource
+from muster.core.errors import MusterError
 from muster.entry.check import check
+from muster.policy import Pacing
+from tests.support.policies import VERSION
 from tests.support.runs import is_running, metrics, summary, wait_for_status, wait_until
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
@@ -127,6 +131,17 @@ def test_a_failing_worker_ends_every_process_and_its_cause_is_shown(muster, tmp_
 def test_check_makes_updates_however_long_the_warm_up_is(capsys):
     assert check(ConfigSource.of("cartpole_dqn")) == 0
     assert "2 updates" in capsys.readouterr().out
+
+
+def test_check_reaches_learn_mode_though_it_cannot_shrink_the_batch():
+    def learn(self, batch, command):
+        raise ValueError(f"learning from {batch.steps} steps")
+
+    failing = type("Failing", (VERSION.learn,), dict(learn=learn))
+    own = dataclasses.replace(VERSION, pacing=lambda _: Pacing(steps=200), learn=failing)
+    config = dict(env=dict(id="CartPole-v1"), policy=dict(type=own, preprocess=[dict(type="normalize")]))
+    with pytest.raises(MusterError, match="learning from 200 steps"):
+        check(ConfigSource.of(config))
 
 
 def test_check_tries_the_config_and_prints_it_resolved(muster, tmp_path):

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from muster.core.errors import ConfigError
 from muster.entry.cli import app
-from tests.support.runs import summary
+from tests.support.runs import ROOT, summary
 
 CONFIG = """config = dict(
     env=dict(id="CartPole-v1"),
@@ -37,6 +37,24 @@ def test_each_seed_gets_a_run_and_resuming_does_only_those_that_are_missing():
     assert list(Path("runs").iterdir()) == [parent]
     assert summary(parent / "seed-1")["env_steps"] == 256
     assert (parent / "seed-3" / "metrics.jsonl").read_bytes() == kept
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run cartpole_ppo --serial --dir series --resume", "several seeds. Name one, such as .*seed-3"),
+        ("run cartpole_ppo --serial --dir series --seeds 5,3", "seed-3 already holds a run"),
+        ("eval series", "several seeds"),
+        ("status series", "several seeds"),
+        ("eval series/seed-3", "no policy until it is evaluated or ends"),
+    ],
+)
+def test_a_mistake_with_a_folder_of_seeds_is_named_and_changes_nothing(command, message):
+    unfinished = shutil.ignore_patterns("best.*", "final.*")
+    shutil.copytree(ROOT / "tests/formats/1/run", "series/seed-3", ignore=unfinished)
+    with pytest.raises(ConfigError, match=message):
+        CliRunner().invoke(app, command.split(), catch_exceptions=False)
+    assert [path.name for path in Path("series").iterdir()] == ["seed-3"]
 
 
 @pytest.mark.parametrize("arguments", [["--seeds", ""], ["--seeds", "0,-1"], ["--seeds", "0", "--seed", "1"]])
