@@ -59,12 +59,12 @@ def measure(name: str, contender: str, seed: int, python: str) -> Measured:
         measured = Measured(*json.loads(Path(folder, RESULT_FILE).read_text()))
     due = measured.env_steps * workload.round_updates / workload.round_steps
     if abs(measured.updates / due - 1) > (_RLLIB_EXCESS if contender == "rllib" else 0):
-        sys.exit(f"On {name}, {NAMES[contender]} took {measured.updates} gradient steps, where {due:.0f} were due.")
+        sys.exit(f"On {name}, {contender} took {measured.updates} gradient steps, where {due:.0f} were due.")
     return measured
 
 
 def race(name: str, rllib: str | None) -> Json:
-    """By contender, each seed's steps per second and its curve."""
+    """By contender, each seed's steps per second. SB3's are those of its better thread count."""
     runs: Json = {}
     for seed in range(REPEATS):
         for contender in WORKLOADS[name].rounds:
@@ -72,7 +72,8 @@ def race(name: str, rllib: str | None) -> Json:
                 measured = measure(name, contender, seed, python)
                 rate = measured.env_steps / measured.seconds
                 runs.setdefault(contender, []).append({"rate": round(rate, 1), "curve": measured.curve})
-                print(f"{name}, seed {seed}: {NAMES[contender]} {rate:,.0f} steps/s", flush=True)
+                print(f"{name}, seed {seed}: {contender} {rate:,.0f} steps/s", flush=True)
+    runs["sb3"] = max(runs["sb3"], runs.pop("sb3-2-threads"), key=lambda own: median(one["rate"] for one in own))
     if name == "ppo-cartpole":
         draw_race(runs)
     return {contender: [one["rate"] for one in own] for contender, own in runs.items()}
@@ -108,7 +109,7 @@ def solve() -> Json:
                     and read_json(Path(folder, "run/summary.json"))["stop_reason"] != "eval_return"
                 ):
                     sys.exit(f"Muster did not solve CartPole on seed {seed}.")
-            print(f"{SOLVE}, seed {seed}: {NAMES[contender]} {seconds[contender][-1]} s", flush=True)
+            print(f"{SOLVE}, seed {seed}: {contender} {seconds[contender][-1]} s", flush=True)
     return seconds
 
 
@@ -122,7 +123,7 @@ def table(results: Json) -> str:
         "|---" * (len(NAMES) + 4) + "|",
     ]
     for name in (name for name in (*WORKLOADS, SOLVE) if name in results):
-        row, unit = results[name], " s" if name == SOLVE else ""
+        row, cell = results[name], "{:.1f} s" if name == SOLVE else "{:,.0f}"
         if name == SOLVE:
             share = median(row["muster"]) / median(row["sb3"])
             result = f"{share:.2f} of SB3's time"
@@ -135,7 +136,7 @@ def table(results: Json) -> str:
             targets = [
                 (f"{low:{form}}{'' if form else 'x'}", score >= low) for low in (workload.required, workload.goal)
             ]
-        cells = [", ".join(f"{figure:,.0f}" for figure in row[key]) + unit if key in row else "" for key in NAMES]
+        cells = ["<br>".join(map(cell.format, row.get(key, []))) for key in NAMES]
         verdicts = [f"{target}: {'met' if is_met else 'missed'}" for target, is_met in targets]
         lines.append("| " + " | ".join([f"`{name}`", *cells, result, *verdicts]) + " |")
     return "\n".join(lines)

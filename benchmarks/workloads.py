@@ -52,7 +52,7 @@ class Workload:
     """Steps per second if nothing but the env's sleep took any time. Such envs get a process each."""
     collectors: int = 1
     threads: int = 1
-    """For the gradient steps. It is the best count on two cores, for Muster and Stable-Baselines3 alike."""
+    """Of Muster's learner."""
 
     @property
     def epochs(self) -> int:
@@ -69,7 +69,7 @@ WORKLOADS = {
         **_PPO,
         env="CartPole-v1",
         round_updates=32,
-        rounds={"muster": 200, "muster-lag-0": 130, "muster-envpool": 200, "sb3": 60, "rllib": 24},
+        rounds={"muster": 200, "muster-lag-0": 130, "muster-envpool": 200, "sb3": 60, "sb3-2-threads": 60, "rllib": 24},
         required=2.5,
         goal=5,
     ),
@@ -78,7 +78,7 @@ WORKLOADS = {
         env="HalfCheetah-v5",
         normalize=True,
         round_updates=80,
-        rounds={"muster": 75, "muster-lag-0": 60, "sb3": 25, "rllib": 12},
+        rounds={"muster": 75, "muster-lag-0": 60, "sb3": 25, "sb3-2-threads": 25, "rllib": 12},
         collectors=2,
         required=2,
         goal=3,
@@ -91,7 +91,7 @@ WORKLOADS = {
         round_updates=32,
         batch_size=64,
         width=64,
-        rounds={"muster": 500, "sb3": 200},
+        rounds={"muster": 500, "sb3": 200, "sb3-2-threads": 200},
         required=2,
         goal=4,
     ),
@@ -103,7 +103,7 @@ WORKLOADS = {
         round_updates=32,
         batch_size=256,
         width=256,
-        rounds={"muster": 50, "sb3": 30},
+        rounds={"muster": 50, "sb3": 30, "sb3-2-threads": 30},
         threads=2,
         required=1.3,
         goal=2,
@@ -112,7 +112,7 @@ WORKLOADS = {
         **_PPO,
         env=Uneven,
         round_updates=32,
-        rounds={"muster": 10, "sb3": 1},
+        rounds={"muster": 10, "sb3": 1, "sb3-2-threads": 1},
         ideal=16 / (RARE_SHARE * RARE_SLEEP + (1 - RARE_SHARE) * USUAL_SLEEP),
         required=0.85,
         goal=0.95,

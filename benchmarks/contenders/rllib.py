@@ -21,7 +21,7 @@ def measure(workload: Workload, seed: int, rounds: int) -> Measured:
     os.environ["HOME"] = str(Path.cwd())  # without this file there, Ray asks cloud metadata services where it is
     Path("ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     ray.init(num_cpus=ENV_RUNNERS + 1, include_dashboard=False)
-    torch.set_num_threads(workload.threads)
+    torch.set_num_threads(1)
     algorithm = (
         PPOConfig()
         .environment(workload.env)

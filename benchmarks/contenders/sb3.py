@@ -1,4 +1,4 @@
-"""A workload on Stable-Baselines3, or with the argument `solve` and a seed, `solve-cartpole`."""
+"""A workload on Stable-Baselines3. A further argument is `2-threads`. `solve SEED` runs `solve-cartpole` instead."""
 
 import sys
 import time
@@ -30,7 +30,7 @@ class Curve(BaseCallback):
 
 
 def measure(workload: Workload, seed: int, rounds: int) -> Measured:
-    torch.set_num_threads(workload.threads)
+    torch.set_num_threads(2 if "2-threads" in sys.argv else 1)
     envs = VecMonitor((SubprocVecEnv if workload.ideal else DummyVecEnv)([workload.make_env] * workload.envs))
     if workload.normalize:
         envs = VecNormalize(envs, norm_reward=False)
