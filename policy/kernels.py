@@ -23,6 +23,8 @@ _LARGE = 8192
 _WRITING_FORMS = {"mm": "out", "addmm": "out", "tanh_backward": "grad_input", "threshold_backward": "grad_input"}
 """The operations that are often large, each with its overload that writes to a given tensor."""
 _IN_PLACE = ("relu_",)
+_DRAWS = {"rand": "uniform_", "rand_like": "uniform_", "randn": "normal_", "randn_like": "normal_"}
+"""Each with the method that fills a given tensor with the same numbers."""
 
 _CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 _ONEDNN_FROM = 2**22 if _CPU.get("cpu_name", "").startswith("AMD") and _CPU["avx512_f"] else math.inf
@@ -36,6 +38,10 @@ def perform(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Ste
     name, _, overload = operation.name().removeprefix("aten::").partition(".")
     if operation.is_view or name in ("_unsafe_view", "empty", "empty_like", "new_empty", "lift_fresh"):
         return operation(*args, **kwargs), None
+
+    if name in _DRAWS and not overload:
+        result = operation(*args, **kwargs)
+        return result, getattr(result.detach(), _DRAWS[name])
 
     is_writing = operation._schema.is_mutable
     result = kwargs.get("out", args[0]) if is_writing else operation(*args, **kwargs)
