@@ -130,7 +130,7 @@ def table(results: Json) -> str:
             targets = [(f"{limit}", share <= limit) for limit in (SOLVE_REQUIRED, SOLVE_GOAL)]
         else:
             workload = WORKLOADS[name]
-            result = ", ".join(f"{ratio(row, peer):.1f}x {NAMES[peer]}" for peer in ("sb3", "rllib") if peer in row)
+            result = ", ".join(f"{ratio(row, peer):.2f}x {NAMES[peer]}" for peer in ("sb3", "rllib") if peer in row)
             score, form = (median(row["muster"]) / workload.ideal, ".0%") if workload.ideal else (ratio(row, "sb3"), "")
             result += f", {score:.1%} of the ideal" if workload.ideal else ""
             targets = [

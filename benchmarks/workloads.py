@@ -43,7 +43,7 @@ class Workload:
     width: int
     """Of both hidden layers. PPO has tanh, and separate actor and critic. The others have ReLU."""
     rounds: dict[str, int]
-    """For each contender that runs it: as many as take it some 10 seconds."""
+    """For each contender that runs it: as many as take each about as long, 10 to 20 seconds."""
     required: float
     """The least ratio to Stable-Baselines3, or share of `ideal`, that meets the target."""
     goal: float
