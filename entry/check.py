@@ -19,8 +19,7 @@ def check(source: ConfigSource) -> int:
     """Prints the resolved config, and returns the exit status."""
     with Display(quiet=True) as display, tempfile.TemporaryDirectory(prefix="muster-check-") as scratch:
         config = Experiment.parse(source.load().config).json
-        small = source.changed(_small(config))
-        summary = launch(Request(small.changed(_two_batches(small)), Path(scratch)), display)
+        summary = launch(Request(shortened(source, config), Path(scratch)), display)
         if summary.error is not None:
             raise error_for(summary.exit_status, summary.error)
         if not summary.exit_status:
@@ -30,6 +29,12 @@ def check(source: ConfigSource) -> int:
                 f"{summary.env_steps} env steps, {summary.updates} updates and an evaluation."
             )
         return summary.exit_status
+
+
+def shortened(source: ConfigSource, config: Json) -> ConfigSource:
+    """The run that `check` makes of `source`, which resolves to `config`."""
+    small = source.changed(_small(config))
+    return small.changed(_two_batches(small))
 
 
 def _small(config: Json) -> Json:

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from muster.core.config import ConfigSource
 from muster.core.errors import ConfigError
 from muster.entry import train
-from muster.entry.check import _small
+from muster.entry.check import shortened
 from muster.entry.cli import app
 from muster.policy.experiment import Experiment
 from muster.policy.recipe import BUILT_IN
@@ -36,9 +36,10 @@ def test_every_config_gets_through_the_run_that_check_makes(algorithm, options):
     source = ConfigSource.of("newcomer.py")
     config = Experiment.parse(source.load().config).json
 
-    summary = train(source.changed(_small(config)).load().config, dir="run", serial=True)
+    summary = train(shortened(source, config).load().config, dir="run", serial=True)
 
     assert (config["policy"]["type"], summary["stop_reason"]) == (algorithm, "env_steps")
+    assert summary["updates"] > 0
 
 
 def test_the_env_template_is_sound_and_is_learned_as_written():
