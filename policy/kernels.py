@@ -23,7 +23,7 @@ _LARGE = 8192
 _WRITING_FORMS = {"mm": "out", "addmm": "out", "tanh_backward": "grad_input", "threshold_backward": "grad_input"}
 """The operations that are often large, each with its overload that writes to a given tensor."""
 _IN_PLACE = ("relu_",)
-_DRAWS = {"rand": "uniform_", "rand_like": "uniform_", "randn": "normal_", "randn_like": "normal_"}
+_DRAWS = {"rand": "uniform_", "rand_like": "uniform_", "randn_like": "normal_"}
 """Each with the method that fills a given tensor with the same numbers."""
 
 _CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
