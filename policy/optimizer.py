@@ -20,15 +20,24 @@ class Optimizer:
     The parameters are moved into one flat buffer, so clipping and the step are one operation each,
     however many layers there are. A step never waits for the device: `gradient_norm` does, once a task.
     With several learners, the gradient is the mean over all of them.
+
+    `max_grad_norm` scales the whole gradient down, and then `max_grad_value` clips each of its entries.
+    `weight_decay` is decoupled from the gradient, as in AdamW.
     """
 
     def __init__(
-        self, *groups: Iterable[nn.Parameter], max_grad_norm: float | None = None, kind: OptimizerKind = "adam"
+        self,
+        *groups: Iterable[nn.Parameter],
+        max_grad_norm: float | None = None,
+        max_grad_value: float | None = None,
+        weight_decay: float = 0.0,
+        kind: OptimizerKind = "adam",
     ) -> None:
         trained = [[parameter for parameter in group if parameter.requires_grad] for group in groups]
         self.steps = 0
         self._parameters = [parameter for group in trained for parameter in group]
         self._max_grad_norm, self._kind = max_grad_norm, kind
+        self._max_grad_value, self._weight_decay = max_grad_value, weight_decay
         self._flat = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
         views = self._flat.split([parameter.numel() for parameter in self._parameters])
         for parameter, view in zip(self._parameters, views, strict=True):
@@ -53,6 +62,8 @@ class Optimizer:
         norm = self._gradient.dot(self._gradient).sqrt()
         if self._max_grad_norm is not None:
             self._gradient /= (norm / self._max_grad_norm).clamp(min=1)
+        if self._max_grad_value is not None:
+            self._gradient.clamp_(-self._max_grad_value, self._max_grad_value)
         self._count += 1
         self._norm_sum += norm
         self._sound_steps += self._norm_sum < math.inf
@@ -64,6 +75,8 @@ class Optimizer:
         rates = [float(rate) for rate in learning_rates]
         groups = self._groups if len(set(rates)) > 1 else [self._whole]
         for (weights, gradient, mean, square), rate in zip(groups, rates, strict=False):
+            if self._weight_decay:
+                weights.mul_(1 - rate * self._weight_decay)
             if self._kind == "sgd":
                 weights.sub_(gradient, alpha=rate)
                 continue

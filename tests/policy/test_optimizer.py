@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from muster.core.errors import MusterError
+from muster.policy import tape
 from muster.policy.optimizer import Optimizer
 
 
@@ -36,3 +37,22 @@ def test_a_nan_loss_is_named_with_its_update():
         optimizer.step(layer(torch.tensor([value])).sum(), 0.1)
     with pytest.raises(MusterError, match="NaN or infinite at update 2"):
         optimizer.gradient_norm()
+
+
+def test_steps_match_torchs_adamw_with_clipped_entries_on_a_tape(monkeypatch):
+    torch.manual_seed(0)
+    ours = nn.Linear(3, 2)
+    theirs = copy.deepcopy(ours)
+    optimizer = Optimizer(ours.parameters(), max_grad_value=0.2, weight_decay=0.5)
+    reference = torch.optim.AdamW(theirs.parameters(), lr=0.01, eps=1e-5, weight_decay=0.5)
+    monkeypatch.setattr(tape, "can_tape", lambda mode: True)
+    step = tape.taped(None, lambda inputs: optimizer.step(ours(inputs).square().mean(), 0.01))
+
+    for inputs in torch.randn(20, 8, 3):
+        step(inputs)
+        reference.zero_grad()
+        theirs(inputs).square().mean().backward()
+        nn.utils.clip_grad_value_(theirs.parameters(), 0.2)
+        reference.step()
+
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
