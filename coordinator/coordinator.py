@@ -46,7 +46,7 @@ class Coordinator:
         self.experiment, self.folder = experiment, folder
         self.incarnation = token_hex(6)
         self.ended = threading.Event()
-        self._journal, self.ledger = open_run(folder, experiment.json, resume=resume)
+        self._journal, self.ledger = open_run(folder, experiment, resume=resume)
         self._plan = Plan(
             settings,
             recipe.pacing,

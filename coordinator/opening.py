@@ -4,32 +4,13 @@ import secrets
 
 from muster.commander.ledger import Ledger
 from muster.coordinator.journal import Journal
-from muster.core.code import Json, differences
+from muster.core.code import Json
 from muster.core.errors import ConfigError
 from muster.core.folder import EXCHANGE, RunFolder
-
-_MAY_CHANGE = (
-    "name",
-    "stop.",
-    "checkpoint.",
-    "system.",
-    "env.manager",
-    "env.step_timeout_seconds",
-    "env.max_failures",
-    "env.info_keys",
-    "policy.init_from",
-    "policy.tape",
-    "policy.eval.every_steps",
-    "policy.eval.envs",
-)
+from muster.policy.experiment import Experiment
 
 
-def blocking_changes(stored: Json, config: Json) -> dict[str, str]:
-    """The differences that would make it another experiment."""
-    return {key: change for key, change in differences(config, stored).items() if not key.startswith(_MAY_CHANGE)}
-
-
-def open_run(folder: RunFolder, config: Json, *, resume: bool) -> tuple[Journal, Ledger]:
+def open_run(folder: RunFolder, experiment: Experiment, *, resume: bool) -> tuple[Journal, Ledger]:
     folder.refuse_seeds()
     ours = (
         folder.config,
@@ -47,7 +28,7 @@ def open_run(folder: RunFolder, config: Json, *, resume: bool) -> tuple[Journal,
         raise ConfigError(f"Cannot make the run folder {folder.path}: {error.strerror}.") from None
     journal = Journal(folder.journal)
     try:
-        ledger = _choose_ledger(folder, journal.read(), config, resume)
+        ledger = _choose_ledger(folder, journal.read(), experiment, resume)
     except ConfigError:
         journal.close()
         raise
@@ -56,18 +37,20 @@ def open_run(folder: RunFolder, config: Json, *, resume: bool) -> tuple[Journal,
     return journal, ledger
 
 
-def _choose_ledger(folder: RunFolder, stored: tuple[Json, Ledger] | None, config: Json, resume: bool) -> Ledger:
+def _choose_ledger(
+    folder: RunFolder, stored: tuple[Json, Ledger] | None, experiment: Experiment, resume: bool
+) -> Ledger:
     if stored is None:
         return Ledger(run=secrets.token_hex(6))
     stored_config, ledger = stored
-    if not ledger.env_steps and (not resume or stored_config != config):  # there is nothing to lose yet
+    if not ledger.env_steps and (not resume or experiment.changes_from(stored_config)):  # there is nothing to lose yet
         return Ledger(run=ledger.run, incarnations=ledger.incarnations, ended=True)
     if not resume:
         raise ConfigError(
             f"{folder.path} already holds a run, at {ledger.env_steps:,} env steps. "
             "Continue it with --resume, or choose another --dir."
         )
-    if changes := blocking_changes(stored_config, config):
+    if changes := experiment.blocking_changes(stored_config):
         listing = "".join(f"\n  {key} is {change}" for key, change in changes.items())
         raise ConfigError(
             f"The run in {folder.path} cannot be resumed with this config:{listing}\n"

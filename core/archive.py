@@ -14,7 +14,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
-from muster.core.errors import DamagedFile, MusterError
+from muster.core.errors import DamagedFile
+from muster.core.versions import Versioned
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]
@@ -30,11 +31,7 @@ class Segment:
     tree: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Format:
-    kind: str
-    version: int
-
+class Format(Versioned):
     def dump(self, tree: dict[str, Any]) -> bytes:
         arrays: Arrays = {}
         skeleton = _split(tree, "", arrays)
@@ -43,7 +40,7 @@ class Format:
         return safetensors.numpy.save(arrays, metadata={"muster": json.dumps(header)})
 
     def load(self, data: bytes, name: object) -> dict[str, Any]:
-        """The tree that was dumped. `name` says in an error which file this is."""
+        """The tree that was dumped, upgraded if it is old. `name` says in an error which file this is."""
         try:
             arrays = safetensors.numpy.load(data)
             length = int.from_bytes(data[:8], "little")
@@ -54,14 +51,10 @@ class Format:
             raise DamagedFile(f"{name} is cut short, or is not a Muster {self.kind} ({error}).") from None
         if kind != self.kind:
             raise DamagedFile(f"{name} is a {kind}, not a {self.kind}.")
-        if version != self.version:
-            raise MusterError(
-                f"{name} has {kind} format {version}, and this Muster reads {self.version}. Upgrade Muster."
-            )
+        self.check(version, name)  # first, as a newer format may have another checksum
         if not intact:
             raise DamagedFile(f"{name} is damaged: its checksum does not match its contents.")
-        tree: dict[str, Any] = _join(header["tree"], arrays)
-        return tree
+        return self.upgrade(_join(header["tree"], arrays), version, name)
 
 
 def _split(value: Any, path: str, arrays: Arrays) -> Any:

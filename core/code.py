@@ -2,7 +2,7 @@
 
 A config that leaves its process has a placeholder wherever it held code: a live object, or an import
 path. Only a local config can fill a placeholder in, so nothing read from the network or from a run
-folder is ever imported.
+folder is ever imported. The placeholder of an object has its fingerprint, by which two are told apart.
 """
 
 import functools
@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 
 from muster.core.errors import ConfigError
+from muster.core.fingerprint import fingerprint, name_of
 
 Json = dict[str, Any]
 Place = tuple[str | int, ...]
 
-_CODE, _TUPLE = "$code", "$tuple"
+_CODE, _FINGERPRINT, _TUPLE = "$code", "$fingerprint", "$tuple"
 _IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 _SECTIONS_WITH_CODE = ("env", "policy")
 
@@ -52,12 +53,12 @@ def strip_code(value: Any, at: Place = ()) -> Any:
         return {_CODE: value} if _is_import_path(value, at) else value
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    return {_CODE: getattr(value, "__qualname__", type(value).__name__)}
+    return {_CODE: name_of(value), _FINGERPRINT: fingerprint(value, with_weights=at[:1] != ("policy",))}
 
 
 def restore_code(value: Any, local: Json | None, at: Place = ()) -> Any:
     """Undo `strip_code`: the values are the sender's, and the code is the local config's."""
-    if isinstance(value, dict) and _CODE in value:
+    if _is_code(value):
         return _local_code(local, at, value[_CODE])
     if isinstance(value, dict) and _TUPLE in value:
         return tuple(restore_code(value[_TUPLE], local, at))
@@ -72,12 +73,43 @@ def restore_code(value: Any, local: Json | None, at: Place = ()) -> Any:
 
 def differences(first: Any, second: Any, at: str = "") -> dict[str, str]:
     """Where two JSON values differ: each dotted key with "first, not second"."""
-    if isinstance(first, dict) and isinstance(second, dict):
-        found: dict[str, str] = {}
-        for key in first | second:
-            found |= differences(first.get(key), second.get(key), f"{at}.{key}" if at else key)
-        return found
-    return {} if first == second else {at: f"{json.dumps(first):.200}, not {json.dumps(second):.200}"}
+    if _is_code(first) and _is_code(second) and first[_CODE] == second[_CODE]:
+        known = {side[_FINGERPRINT] for side in (first, second) if _FINGERPRINT in side}  # older files have none
+        return {at: f"another {first[_CODE]}, with other values"} if len(known) > 1 else {}
+    if isinstance(first, dict) and isinstance(second, dict) and not (_is_code(first) or _is_code(second)):
+        pairs = [(key, first.get(key), second.get(key)) for key in first | second]
+    elif isinstance(first, list) and isinstance(second, list) and len(first) == len(second) and _has_dict(first):
+        pairs = list(zip(range(len(first)), first, second, strict=True))
+    else:
+        return {} if first == second else {at: f"{_show(first)}, not {_show(second)}"}
+    found: dict[str, str] = {}
+    for key, *values in pairs:
+        found |= differences(*values, at=at if key == _TUPLE else f"{at}.{key}".removeprefix("."))
+    return found
+
+
+def other_code(sent: Any, own: Any, at: str = "") -> dict[str, str]:
+    """Where `own`, the JSON form of `restore_code(sent, ...)`, has other code or data than the sender had."""
+    if _is_code(sent):
+        is_path = [_is_code(side) and ":" in str(side[_CODE]) for side in (sent, own)]
+        return differences(own, sent, at) if is_path[0] == is_path[1] else {}  # a path may name that very object
+    found: dict[str, str] = {}
+    if isinstance(sent, dict | list) and type(own) is type(sent):
+        for key in sent if isinstance(sent, dict) else range(len(sent)):
+            found |= other_code(sent[key], own[key], at if key == _TUPLE else f"{at}.{key}".removeprefix("."))
+    return found
+
+
+def _is_code(value: Any) -> bool:
+    return isinstance(value, dict) and _CODE in value
+
+
+def _has_dict(items: list[Any]) -> bool:
+    return any(isinstance(item, dict) or (isinstance(item, list) and _has_dict(item)) for item in items)
+
+
+def _show(value: Any) -> str:
+    return f"{value[_CODE] if _is_code(value) else json.dumps(value):.200}"
 
 
 def _is_import_path(text: str, at: Place) -> bool:

@@ -11,6 +11,8 @@ from muster.core.spaces import Spaces
 PROTOCOL = 1
 MAX_BODY_BYTES = 8 * 2**20
 MAX_POLL_SECONDS = 20.0
+ENV_RESTART = "env restart"
+"""The topic of the warning that gives the cause of one."""
 
 FILE_NAME = r"(fragments|snapshots|checkpoints)/[0-9]{1,9}\.[0-9]{1,18}-[a-z0-9-]{1,64}\.safetensors"
 FileName = Annotated[str, Field(pattern=f"^{FILE_NAME}$")]
@@ -23,6 +25,8 @@ Role = Literal["learner", "collector"]
 Phase = Literal["running", "stopping", "ended"]
 Command = dict[str, float]
 """What command mode sends with a task: a learning rate, an epsilon."""
+Tallies = dict[Label, tuple[float, int]]
+"""The sum and the count of each quantity whose mean is logged."""
 
 
 class Message(BaseModel):
@@ -126,14 +130,16 @@ class Collected(Report):
     fragment: FileName | None
     steps: Natural
     episodes: Natural = 0
-    tallies: dict[Label, tuple[float, int]] = Field(default_factory=dict)
-    """The sum and the count of each quantity whose mean is logged."""
+    tallies: Tallies = Field(default_factory=dict)
 
 
 class Played(Report):
     kind: Literal["played"] = "played"
     returns: list[float] = Field(min_length=1)
     lengths: list[Natural] = Field(min_length=1)
+    cut: Natural = 0
+    """Episodes that were cut at `policy.eval.max_episode_steps`."""
+    tallies: Tallies = Field(default_factory=dict)
 
 
 class Checkpoint(Message):
@@ -228,6 +234,8 @@ class Heartbeat(FromWorker):
     holding: list[Label] = Field(default_factory=list)
     activity: Label = ""
     notices: list[str] = Field(default_factory=list)
+    warnings: dict[Label, str] = Field(default_factory=dict)
+    """By topic. The first of each is shown, and kept for the run's summary."""
     env_restarts: Natural = 0
 
 

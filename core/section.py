@@ -14,6 +14,9 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
+MAY_CHANGE = "may change on a resume"
+"""Marks a setting or a whole section, as `Annotated[int, MAY_CHANGE]`."""
+
 
 class Section(BaseModel):
     """One dict of a config. A field's docstring is its entry in the config reference."""
@@ -36,8 +39,7 @@ class Section(BaseModel):
     @classmethod
     def _refuse_text_for_numbers(cls, given: Any, validate: Any) -> Any:
         value = validate(given)
-        if isinstance(given, str | bool) and type(value) in (int, float):
-            raise ValueError(f"must be a number, such as {value}, not {given!r}")
+        _refuse_text(given, value)
         return value
 
     @classmethod
@@ -53,6 +55,18 @@ class Section(BaseModel):
         if close := difflib.get_close_matches(key, paths, n=1, cutoff=0.7):
             return f"Did you mean {paths[close[0]]!r}?"
         return f"The keys here are: {', '.join(cls.model_fields)}."
+
+
+def _refuse_text(given: Any, value: Any) -> None:
+    """pydantic would take "8" and True for numbers."""
+    if isinstance(given, str | bool) and type(value) in (int, float):
+        raise ValueError(f"must be a number, such as {value}, not {given!r}")
+    if isinstance(given, list | tuple) and isinstance(value, list | tuple):
+        for pair in zip(given, value, strict=False):
+            _refuse_text(*pair)
+    elif isinstance(given, dict) and isinstance(value, dict):
+        for key in given.keys() & value.keys():
+            _refuse_text(given[key], value[key])
 
 
 S = TypeVar("S", bound=Section)

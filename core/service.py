@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from muster.core.code import Json
 from muster.core.config import ConfigSource
 from muster.core.errors import MusterError
 from muster.core.exchange import Exchange
-from muster.core.messages import Notes, Recovery, Result, Seat, Task
+from muster.core.messages import ENV_RESTART, Notes, Recovery, Result, Seat, Task
 from muster.core.spaces import Spaces
 from muster.core.timing import Stopwatch
 
@@ -39,18 +39,24 @@ class Desk:
         self.stopwatch = Stopwatch()
         self._lock = threading.Lock()
         self._notices: deque[str] = deque(maxlen=50)
+        self._warnings: dict[str, str] = {}
         self._env_restarts = 0
 
     def describe(self) -> str:
         activity = self.activity
         return (activity if isinstance(activity, str) else activity())[:200]
 
-    def warn(self, text: str, *, env_restart: bool = False) -> None:
-        """Log here, and show on the coordinator's terminal."""
+    def warn(self, text: str, *, topic: str | None = None, env_restart: bool = False) -> None:
+        """Log here, and show on the coordinator's terminal. A `topic` is shown once a run, and again at its end."""
         log.info("%s", text)
         with self._lock:
-            self._notices.append(text[:_MAX_NOTICE_LENGTH])
-            self._env_restarts += env_restart
+            if topic is None:
+                self._notices.append(text[:_MAX_NOTICE_LENGTH])
+            else:
+                self._warnings.setdefault(topic[:200], text[:_MAX_NOTICE_LENGTH])
+            if env_restart:
+                self._env_restarts += 1
+                self._warnings.setdefault(ENV_RESTART, text.partition("\n")[0][:_MAX_NOTICE_LENGTH])
 
     def wait(self, reason: str) -> None:
         if self.wrap_up:
@@ -58,11 +64,12 @@ class Desk:
         self.activity = reason
         time.sleep(0.2)
 
-    def drain(self) -> tuple[list[str], int]:
+    def drain(self) -> dict[str, Any]:
+        """What has happened since the last call, as a heartbeat's fields."""
         with self._lock:
-            news = list(self._notices), self._env_restarts
+            news = {"notices": list(self._notices), "warnings": self._warnings, "env_restarts": self._env_restarts}
             self._notices.clear()
-            self._env_restarts = 0
+            self._warnings, self._env_restarts = {}, 0
         return news
 
 

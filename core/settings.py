@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from muster.core.section import Count, Positive, Section
+from muster.core.section import MAY_CHANGE, Count, Positive, Section
 
 MAX_ENVS = 65_536
 MAX_COLLECTORS = 4096
@@ -36,14 +36,14 @@ class EnvSettings(Section):
     """The usual Atari frames: up to 30 no-ops at the start, 4 frames a step, 84 x 84 grey."""
     discrete_actions: Annotated[int, Field(ge=2, le=65_536)] | None = None
     """Replaces a bounded Box action of one entry with this many, evenly spaced."""
-    manager: Literal["inline", "process", "envpool"] | None = None
+    manager: Annotated[Literal["inline", "process", "envpool"] | None, MAY_CHANGE] = None
     """`"inline"`, the default, steps envs in the collector, `"process"` in a process each, `"envpool"` in C++."""
-    step_timeout_seconds: Positive | None = None
+    step_timeout_seconds: Annotated[Positive | None, MAY_CHANGE] = None
     """After this a step or reset counts as hung, and the env is restarted. Implies `"process"`."""
-    max_failures: Count = 3
+    max_failures: Annotated[Count, MAY_CHANGE] = 3
     """The run fails once one env fails this often with no whole episode or 1,000 good steps between."""
-    info_keys: list[str] = Field(default_factory=list)
-    """Numbers in `info` to log, each as its mean over the steps that have it."""
+    info_keys: Annotated[list[str], MAY_CHANGE] = Field(default_factory=list)
+    """Numbers in `info` to log, dotted where nested: the mean over steps, and that of each episode's last value."""
     observation_shape: list[int] | None = None
     """Shapes come from the env. If this is given, an env whose observation has another shape is refused."""
     action_size: Count | None = None
@@ -131,12 +131,12 @@ class SystemSettings(Section):
 
 
 class Settings(Section):
-    name: Annotated[str, Field(min_length=1, max_length=100)] = "run"
+    name: Annotated[str, Field(min_length=1, max_length=100), MAY_CHANGE] = "run"
     """Names the run folder. By default, the config file's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The root of every random stream in the run."""
     env: EnvSettings
     policy: dict[str, Any]
-    stop: StopSettings = StopSettings()
-    checkpoint: CheckpointSettings = CheckpointSettings()
-    system: SystemSettings = SystemSettings()
+    stop: Annotated[StopSettings, MAY_CHANGE] = StopSettings()
+    checkpoint: Annotated[CheckpointSettings, MAY_CHANGE] = CheckpointSettings()
+    system: Annotated[SystemSettings, MAY_CHANGE] = SystemSettings()

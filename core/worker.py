@@ -252,14 +252,7 @@ class Worker:
             self._service.drop_tasks()
 
     def _news(self) -> dict[str, Any]:
-        notices, env_restarts = self.desk.drain()
-        activity = self.desk.describe()
-        return {
-            "holding": self.holding,
-            "activity": activity,
-            "notices": notices,
-            "env_restarts": env_restarts,
-        }
+        return {"holding": self.holding, "activity": self.desk.describe(), **self.desk.drain()}
 
 
 class _OwnFault(ConfigError):

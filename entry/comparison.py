@@ -49,6 +49,7 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
     seen: set[str] = set()
     folders = {path.resolve(): path for given in paths for path in _run_folders(given.expanduser())}
     runs = [_read(path, wanted, seen) for path in folders.values()]
+    _fill_in_defaults(runs)
     alike: dict[frozenset[tuple[str, str]], list[_Run]] = defaultdict(list)
     for run in runs:
         if run.series:
@@ -72,6 +73,16 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
     remarks += [f"Left out {run.path}, which has no values to draw." for run in runs if run.path not in drawn]
     y_label = "return" if is_mixed else _LABELS.get(chosen[0], printable(chosen[0]))
     return Comparison(groups, _LABELS[against], y_label, remarks)
+
+
+def _fill_in_defaults(runs: list[_Run]) -> None:
+    """An older run lacks the keys that were added since. Only then is it worth importing torch."""
+    if len({frozenset(run.settings) for run in runs}) > 1:
+        from muster.policy.experiment import complete
+
+        for run in runs:
+            run.settings.update(dotted(complete(read_json(RunFolder(run.path).config))))
+            run.settings.pop("seed", None)
 
 
 def _repeats(runs: list[_Run]) -> Iterator[str]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from muster.coordinator.opening import blocking_changes
 from muster.core.code import Json
 from muster.core.config import ConfigSource
 from muster.core.errors import ConfigError
@@ -42,18 +41,20 @@ class Request:
 
         return Experiment.parse(config)
 
-    def folder(self, config: Json) -> RunFolder:
-        resumable = (run.path for run in runs_of(config, "*") if not has_finished(run)) if self.resume else iter(())
-        path = self.dir or next(resumable, None) or new_folder(config["name"])
-        return RunFolder(path.expanduser().resolve())
+    def folder(self, experiment: "Experiment") -> RunFolder:
+        resumable = (run.path for run in runs_of(experiment, "*") if not has_finished(run)) if self.resume else iter(())
+        path = self.dir or next(resumable, None)
+        if path is None or not RunFolder(path.expanduser()).journal.exists():
+            experiment.check_budget()
+        return RunFolder((path or new_folder(experiment.settings.name)).expanduser().resolve())
 
 
-def runs_of(config: Json, pattern: str) -> Iterator[RunFolder]:
+def runs_of(experiment: "Experiment", pattern: str) -> Iterator[RunFolder]:
     """The folders under `runs/` that match the pattern and that this config could resume, the newest first."""
     folders = [RunFolder(path.parent) for path in RUNS.glob(f"{pattern}/{RunFolder(RUNS).config.name}")]
     for folder in sorted(folders, key=lambda folder: folder.config.stat().st_mtime, reverse=True):
         stored = read_json(folder.config) if folder.journal.exists() else {}
-        if stored.get("name") == config["name"] and not blocking_changes(stored, config):
+        if stored.get("name") == experiment.settings.name and not experiment.blocking_changes(stored):
             yield folder
 
 

@@ -59,7 +59,7 @@ def run_coordinator(request: Request, display: Display) -> Summary:
     """The coordinator alone, in this process."""
     experiment = request.experiment(display)
     with listen(request.host, request.port) as listener:
-        folder = request.folder(experiment.json)
+        folder = request.folder(experiment)
         coordinator = Coordinator(experiment, folder, resume=request.resume)
         display.announce(greeting(experiment.json, folder))
         url = url_of(listener, from_outside=True)

@@ -48,9 +48,9 @@ def _parent_folder(request: Request, seeds: list[int]) -> RunFolder:
             if run.progress():
                 raise ConfigError(f"{run.path} already holds a run. Continue with --resume, or choose another --dir.")
         return parent
-    config = replace(request, source=request.source.changed({"seed": seeds[0]})).experiment(Display(quiet=True)).json
-    for first in runs_of(config, str(RunFolder(Path("*")).of_seed(seeds[0]).path)) if request.resume else ():
+    experiment = replace(request, source=request.source.changed({"seed": seeds[0]})).experiment(Display(quiet=True))
+    for first in runs_of(experiment, str(RunFolder(Path("*")).of_seed(seeds[0]).path)) if request.resume else ():
         parent = RunFolder(first.path.parent)
         if not all(has_finished(parent.of_seed(seed)) for seed in seeds):
             return parent
-    return RunFolder(new_folder(config["name"]))
+    return RunFolder(new_folder(experiment.settings.name))

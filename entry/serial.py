@@ -27,7 +27,7 @@ def run_serial(request: Request, display: Display) -> Summary:
     experiment = request.experiment(display)
     if not experiment.settings.system.collectors:
         raise ConfigError("system.collectors is 0, and no collector can join a --serial run.")
-    folder = request.folder(experiment.json)
+    folder = request.folder(experiment)
     signals: list[int] = []
 
     def on_signal(number: int) -> None:

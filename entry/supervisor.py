@@ -96,7 +96,7 @@ class Supervisor:
 def _coordinate(order: Order, listener: socket.socket, tell_up: Any) -> Farewell:
     """Its farewell is its last status, which a full disk may have kept out of the run folder."""
     experiment = Experiment.parse(restore_code(order.config, _unpack(order).load().config))
-    folder = order.request.folder(experiment.json)
+    folder = order.request.folder(experiment)
     coordinator = Coordinator(experiment, folder, resume=order.request.resume)
     log_to_folder(folder, "coordinator")
     untold = [tell_up] if tell_up else []
@@ -111,7 +111,8 @@ def _coordinate(order: Order, listener: socket.socket, tell_up: Any) -> Farewell
 def _work(order: Order, listener: socket.socket, options: WorkerOptions) -> Farewell:
     with listener:
         contact = Contact(url_of(listener))
-    log_to_folder(order.request.folder(order.config), options.name)
+    assert options.folder is not None
+    log_to_folder(RunFolder(options.folder), options.name)
     return Farewell(run_worker(contact, dataclasses.replace(options, source=_unpack(order))))
 
 

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-from muster.core.code import Json, strip_code
+from muster.core.code import Json, differences, restore_code, strip_code
 from muster.core.cores import available_cores, fit_to_cores
 from muster.core.errors import ConfigError
-from muster.core.schedule import Schedule
-from muster.core.section import Section, validate
+from muster.core.section import validate
 from muster.core.settings import Settings
-from muster.policy.recipe import Recipe
+from muster.core.stored import as_dict, may_change, with_defaults
+from muster.policy.recipe import BUILT_IN, Recipe
+from muster.policy.settings import PolicySettings
 
 
 @dataclass(frozen=True)
@@ -29,21 +29,54 @@ class Experiment:
         system = fit_to_cores(settings.system, recipe.pacing, available_cores())
         return cls(settings.model_copy(update={"system": system}), recipe)
 
+    @classmethod
+    def stored(cls, config: Json, local: Json | None) -> "Experiment":
+        """From a config that was sent or stored, with the `local` config's code."""
+        return cls.parse(restore_code(config, local))
+
     @cached_property
     def json(self) -> Json:
         """Every setting, defaults included, with placeholders for code. This is what is sent and stored."""
-        return dict(strip_code(_as_dict(self.settings) | {"policy": _as_dict(self.recipe.settings)}))
+        return dict(strip_code(as_dict(self.settings) | {"policy": as_dict(self.recipe.settings)}))
+
+    def changes_from(self, stored: Json) -> dict[str, str]:
+        """Each key in which this differs from a stored config, with "ours, not the stored value"."""
+        return differences(self.json, complete(stored, type(self.recipe.settings)))
+
+    def blocking_changes(self, stored: Json) -> dict[str, str]:
+        """Those that would make a resumed run another experiment."""
+        return {key: change for key, change in self.changes_from(stored).items() if not self._may_change(key)}
+
+    def check_budget(self) -> None:
+        """For a new run. A batch whose size the config leaves open is cut to fit the budget."""
+        steps, budget, collect = (
+            self.recipe.pacing.steps,
+            self.settings.stop.env_steps,
+            self.settings.policy.get("collect"),
+        )
+        if budget is not None and steps > budget and isinstance(collect, dict) and "steps" in collect:
+            raise ConfigError(
+                f"policy.collect.steps is {steps:,}, which is more than the whole of stop.env_steps, {budget:,}. "
+                "Lower the one, or raise the other."
+            )
 
     @property
     def eval_envs(self) -> int:
         evaluation = self.recipe.settings.eval
         return min(evaluation.episodes, evaluation.envs or self.settings.system.envs_per_collector)
 
+    def _may_change(self, key: str) -> bool:
+        if key.startswith("policy."):
+            return may_change(type(self.recipe.settings), key.removeprefix("policy."))
+        return may_change(Settings, key)
 
-def _as_dict(value: Any) -> Any:
-    """Unlike pydantic's own dump, this leaves the user's objects as they are."""
-    if isinstance(value, Schedule) and value.start == value.end:
-        return value.start
-    if isinstance(value, Section):
-        return {name: _as_dict(item) for name, item in value}
-    return [_as_dict(item) for item in value] if isinstance(value, list) else value
+
+def complete(stored: Json, policy: type[PolicySettings] = PolicySettings) -> Json:
+    """A stored config with the keys that were added since. `policy` is for one that is not built in."""
+    section = stored.get("policy")
+    if not isinstance(section, dict):
+        return stored
+    built_in = BUILT_IN.get(str(section.get("type")))
+    return with_defaults(Settings, stored) | {
+        "policy": with_defaults(built_in.settings if built_in else policy, section)
+    }

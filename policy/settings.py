@@ -9,7 +9,7 @@ from muster.core.errors import ConfigError
 from muster.core.messages import Command
 from muster.core.pacing import Counters
 from muster.core.schedule import Schedule
-from muster.core.section import Count, Positive, Section
+from muster.core.section import MAY_CHANGE, Count, Positive, Section
 
 Width = Annotated[int, Field(ge=1, le=65_536)]
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]
@@ -47,10 +47,12 @@ class ActorCriticModel(Model):
 class Evaluation(Section):
     episodes: Annotated[int, Field(ge=1, le=100_000)] = 10
     """Episodes in an evaluation, on the same seeds each time."""
-    envs: Annotated[int, Field(ge=1, le=1024)] | None = None
+    envs: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, MAY_CHANGE] = None
     """Envs that play them. By default one per episode, up to `system.envs_per_collector`."""
-    every_steps: Count | None = 10_000
+    every_steps: Annotated[Count | None, MAY_CHANGE] = 10_000
     """Env steps between evaluations. None turns evaluation off."""
+    max_episode_steps: Annotated[Count | None, MAY_CHANGE] = None
+    """Cuts evaluation episodes, which is counted and announced. By default 30,000 where the env has no limit."""
 
 
 class PreprocessStep(Section):
@@ -66,7 +68,7 @@ class PreprocessStep(Section):
 class PolicySettings(Section):
     type: Any
     """A built-in algorithm's name, or your own `Policy` as an object or as `"module:name"`."""
-    init_from: str | None = None
+    init_from: Annotated[str | None, MAY_CHANGE] = None
     """A snapshot, or a run folder, whose shared state this run starts from."""
     preprocess: list[PreprocessStep] = Field(default=[])
     """Steps applied in order to each observation, such as `[dict(type="normalize")]`."""
@@ -98,7 +100,7 @@ class PolicySettings(Section):
 
 
 class TapedSettings(PolicySettings):
-    tape: bool = True
+    tape: Annotated[bool, MAY_CHANGE] = True
     """Dense models on a CPU replay recorded tensor operations. False runs the Python each time, for a debugger."""
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.opening import open_run
-from muster.core.code import Json, restore_code
+from muster.core.code import Json
 from muster.core.config import ConfigSource
 from muster.core.cores import fit_to_cores
 from muster.core.folder import RunFolder
@@ -34,11 +34,14 @@ class Job:
         given = SystemSettings.model_validate(request.source.load().config.get("system", {}))
         collectors = fit_to_cores(given, experiment.recipe.pacing, cores).collectors
         config = experiment.json | {"system": given.model_dump() | {"collectors": collectors}}
-        return cls(config, request.source, request.folder(config))
+        return cls(config, request.source, request.folder(experiment))
+
+    def experiment(self) -> Experiment:
+        return Experiment.stored(self.config, self.source.load().config)
 
     def check_folder(self, *, resume: bool) -> None:
         """Refuse now what `muster run` would. Each of the job's coordinators can then simply resume."""
-        journal, _ = open_run(self.folder, self.config, resume=resume)
+        journal, _ = open_run(self.folder, self.experiment(), resume=resume)
         journal.close()
 
     @property
@@ -48,7 +51,7 @@ class Job:
     def coordinate(self, host: str, port: int) -> Farewell:
         """Be the coordinator. Its farewell is its last status."""
         log_to_folder(self.folder, COORDINATOR)
-        experiment = Experiment.parse(restore_code(self.config, self.source.load().config))
+        experiment = self.experiment()
         with listen(host, port) as listener:
             coordinator = Coordinator(experiment, self.folder, resume=True)
             return Farewell(0, service.serve(coordinator, listener, lambda _: None).model_dump_json())

@@ -1,0 +1,82 @@
+"""A digest of a value that JSON cannot hold, which is the same in every process and on every machine.
+
+Data counts by value. Functions and classes count by name, so that their code may be edited between resumes.
+"""
+
+import dataclasses
+import datetime
+import enum
+import functools
+import hashlib
+import numbers
+import sys
+from argparse import Namespace
+from collections import deque
+from collections.abc import Mapping, Set
+from pathlib import PurePath
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+_MAX_DEPTH = 8
+_VALUES = (str, bytes, numbers.Number, range, slice, enum.Enum, datetime.date, datetime.timedelta, type(None))
+
+
+def name_of(value: Any) -> str:
+    return str(getattr(value, "__qualname__", type(value).__name__))
+
+
+def fingerprint(value: Any, *, with_weights: bool) -> str:
+    """A torch module's weights count only `with_weights`: a policy's are new in each process, and then replaced."""
+
+    def describe(value: Any, depth: int) -> Any:
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, _VALUES):
+            return repr(value)
+        if isinstance(value, PurePath):  # the folders above it differ from machine to machine
+            return value.name
+        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+            value = value.detach().cpu().double().numpy()
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            return value.dtype.name, value.shape, _digest(value.tobytes())
+        if depth == _MAX_DEPTH:
+            return name_of(value)
+        if isinstance(value, Set):
+            return sorted(repr(describe(item, depth + 1)) for item in value)
+        if isinstance(value, Mapping):
+            return sorted(repr(describe(item, depth + 1)) for item in value.items())
+        if isinstance(value, list | tuple | deque | np.ndarray):
+            return [describe(item, depth + 1) for item in (value.flat if isinstance(value, np.ndarray) else value)]
+        if _package_of(value) == "muster":  # its names may change with a release
+            return "muster"
+        return name_of(value), describe(_contents(value, with_weights), depth + 1)
+
+    return _digest(repr(describe(value, 0)).encode())
+
+
+def _contents(value: Any, with_weights: bool) -> Any:
+    """The data in an object. A lock, a logger and the like have none that is the same in two processes."""
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, MethodType):
+        return value.__self__
+    if hasattr(value, "__qualname__"):
+        return None
+    if hasattr(value, "state_dict"):
+        return value.state_dict() if with_weights else None
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if _package_of(value) in sys.stdlib_module_names and not isinstance(value, SimpleNamespace | Namespace):
+        return None
+    return {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
+
+
+def _package_of(value: Any) -> str:
+    owner = value if hasattr(value, "__qualname__") else type(value)
+    return str(getattr(owner, "__module__", "")).partition(".")[0]
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=8).hexdigest()

@@ -1,0 +1,46 @@
+"""Reads a stored config through today's settings, without importing any code that it names."""
+
+from typing import Any, get_args
+
+from pydantic.fields import FieldInfo
+
+from muster.core.code import Json, strip_code
+from muster.core.schedule import Schedule
+from muster.core.section import MAY_CHANGE, Section
+
+
+def as_dict(value: Any) -> Any:
+    """Settings in a config's own form. Unlike pydantic's dump, this leaves the user's objects as they are."""
+    if isinstance(value, Schedule) and value.start == value.end:
+        return value.start
+    if isinstance(value, Section):
+        return {name: as_dict(item) for name, item in value}
+    return [as_dict(item) for item in value] if isinstance(value, list) else value
+
+
+def with_defaults(section: type[Section], stored: Json) -> Json:
+    """A key that did not exist when the config was stored has its default."""
+    filled = dict(stored)
+    for name, field in section.model_fields.items():
+        inner = _section_of(field)
+        if name not in stored and not field.is_required():
+            filled[name] = strip_code(as_dict(field.get_default(call_default_factory=True)))
+        elif inner is not None and isinstance(stored.get(name), dict):
+            filled[name] = with_defaults(inner, stored[name])
+        elif inner is not None and isinstance(stored.get(name), list):
+            filled[name] = [with_defaults(inner, item) if isinstance(item, dict) else item for item in stored[name]]
+    return filled
+
+
+def may_change(section: type[Section], key: str) -> bool:
+    """Whether a run may be resumed with another value for this dotted key. Every schedule may."""
+    name, _, rest = key.partition(".")
+    if (field := section.model_fields.get(name)) is None:
+        return False
+    inner = _section_of(field)
+    return MAY_CHANGE in field.metadata or inner is Schedule or (inner is not None and may_change(inner, rest))
+
+
+def _section_of(field: FieldInfo) -> type[Section] | None:
+    kinds = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in kinds if type(kind) is type(Section) and issubclass(kind, Section)), None)
