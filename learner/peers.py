@@ -6,8 +6,10 @@ leaves only short waits to the collectives, which cannot be cut short, and so ha
 """
 
 import itertools
+import logging
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -20,6 +22,8 @@ from muster.core.errors import ConfigError, MusterError
 from muster.core.messages import LearnerTask, Notes
 from muster.core.service import Assignment, GaveUp
 from muster.learner.network import address_of, interface_towards
+
+log = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 0.5
 
@@ -69,7 +73,21 @@ class Peers:
     def leave(self) -> None:
         if self._group is not None:
             self._group = None
-            distributed.destroy_process_group()
+            watchdog = threading.Timer(self._timeout_seconds, self._end_process)
+            watchdog.start()
+            try:
+                distributed.destroy_process_group()
+            finally:
+                watchdog.cancel()
+
+    def _end_process(self) -> None:
+        """NCCL may wait for a dead peer for ever. That cannot be interrupted, and the heartbeat would go on."""
+        log.error(
+            "Leaving the group of learners took over %g s, as it may after one has died. This learner ends, so that "
+            "a new one can take its place.",
+            self._timeout_seconds,
+        )
+        os._exit(MusterError.exit_status)
 
     @contextmanager
     def explaining(self) -> Iterator[None]:

@@ -17,6 +17,7 @@ from muster.core.outcomes import Outcomes
 from muster.core.seeding import derive_seed
 from muster.core.spaces import Spaces
 from muster.learner import private_state
+from muster.learner.device import choose_device as choose_device
 from muster.policy.batch import Batch
 from muster.policy.contract import LearnMode
 from muster.policy.experiment import Experiment
@@ -112,17 +113,6 @@ class Trainer:
             reward = np.clip(reward, low, high)
         is_ignored = self._settings.ignore_termination & (fragment.end == End.TERMINATED)
         return dataclasses.replace(fragment, reward=reward, end=np.where(is_ignored, End.TRUNCATED, fragment.end))
-
-
-def choose_device(name: str) -> torch.device:
-    """A plain "cuda" stays plain, and no GPU is touched: several learners on a host take one each."""
-    if name in ("auto", "cuda") and torch.cuda.is_available():
-        return torch.device("cuda")
-    try:
-        return torch.zeros(1, device="cpu" if name == "auto" else name).device
-    except (RuntimeError, AssertionError) as error:
-        reason = str(error).splitlines()[0]
-        raise ConfigError(f"system.learner_device: cannot use {name!r}: {reason}. Use 'cpu' or 'auto'.") from None
 
 
 def _shapes(spaces: Spaces) -> dict[str, str]:

@@ -13,18 +13,17 @@ from muster.core.code import resolve
 from muster.core.errors import ConfigError
 from muster.core.spaces import PLAIN, Space
 from muster.policy.tensors import Tensors
+from muster.policy.training import modes_kept
 
 
 def build_encoder(parts: dict[str, Space], custom: Any) -> tuple[nn.Module, int]:
     """The encoder, and how many features it gives."""
     encoder = _PartsEncoder(parts) if custom is None else _CustomEncoder(parts, custom)
-    example = {name: torch.from_numpy(example_of(space, 2)) for name, space in parts.items()}
-    with torch.no_grad():
-        features = encoder.eval()(example)
+    features = encoder.probe()
     if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
         found = tuple(features.shape) if isinstance(features, Tensor) else type(features).__name__
         raise ConfigError(f"policy.model.encoder must return [rows, features], but gave {found} for 2 rows.")
-    return encoder.train(), features.shape[1]
+    return encoder, features.shape[1]
 
 
 def example_of(space: Space, rows: int) -> Any:
@@ -33,9 +32,22 @@ def example_of(space: Space, rows: int) -> Any:
     return np.stack([np.asarray(value, space.dtype)] * rows)
 
 
-class _PartsEncoder(nn.Module):
+class Encoder(nn.Module):
     def __init__(self, parts: dict[str, Space]) -> None:
         super().__init__()
+        self._spaces = parts
+
+    @torch.no_grad()
+    def probe(self) -> Any:
+        """The features of two made-up rows, as a collector would compute them."""
+        example = {name: torch.as_tensor(example_of(space, 2)) for name, space in self._spaces.items()}
+        with modes_kept(list(self.modules())):
+            return self.eval()(example)
+
+
+class _PartsEncoder(Encoder):
+    def __init__(self, parts: dict[str, Space]) -> None:
+        super().__init__(parts)
         self.parts = nn.ModuleList(map(_encoder_for, parts.values()))
         self._by_name = list(zip(parts, self.parts, strict=True))
 
@@ -91,11 +103,11 @@ class _Convolutions(nn.Module):
         return features.flatten(1)
 
 
-class _CustomEncoder(nn.Module):
+class _CustomEncoder(Encoder):
     """The user's module. It gets a tensor for a plain observation, and a dict of them for any other."""
 
     def __init__(self, parts: dict[str, Space], custom: Any) -> None:
-        super().__init__()
+        super().__init__(parts)
         custom = resolve(custom, "policy.model.encoder")
         if isinstance(custom, nn.Module):
             self.module = copy.deepcopy(custom)

@@ -1,13 +1,13 @@
 """The one place where a gradient step is taken."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from muster.core.errors import MusterError
+from muster.core.errors import ConfigError, MusterError
 from muster.policy import ranks
 from muster.policy.tape import untaped
 
@@ -19,6 +19,7 @@ class Optimizer:
 
     The parameters are moved into one flat buffer, so clipping and the step are one operation each,
     however many layers there are. A step never waits for the device: `gradient_norm` does, once a task.
+    A parameter that leaves the buffer, as when a second optimizer takes it, is copied in and out at each step.
     With several learners, the gradient is the mean over all of them.
 
     `max_grad_norm` scales the whole gradient down, and then `max_grad_value` clips each of its entries.
@@ -31,22 +32,32 @@ class Optimizer:
         max_grad_norm: float | None = None,
         max_grad_value: float | None = None,
         weight_decay: float = 0.0,
+        betas: Sequence[float] = (0.9, 0.999),
         kind: OptimizerKind = "adam",
     ) -> None:
-        trained = [[parameter for parameter in group if parameter.requires_grad] for group in groups]
+        listed = [(each, index) for index, group in enumerate(groups) for each in group if each.requires_grad]
+        if not listed:
+            raise ConfigError("policy: an Optimizer was given no parameter that requires a gradient.")
+        last = {parameter: place for place, (parameter, _) in enumerate(listed)}
+        self._listed = [(parameter.numel(), last[parameter] == place) for place, (parameter, _) in enumerate(listed)]
+        """Each one's size, and whether this is its last mention, which is the one that counts."""
+        self._overlaps = {(group, listed[last[parameter]][1]) for parameter, group in listed}
+        listed = [listed[place] for place in sorted(last.values())]
         self.steps = 0
-        self._parameters = [parameter for group in trained for parameter in group]
+        self._parameters = [parameter for parameter, _ in listed]
         self._max_grad_norm, self._kind = max_grad_norm, kind
-        self._max_grad_value, self._weight_decay = max_grad_value, weight_decay
+        self._max_grad_value, self._weight_decay, self._betas = max_grad_value, weight_decay, betas
         self._flat = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
-        views = self._flat.split([parameter.numel() for parameter in self._parameters])
-        for parameter, view in zip(self._parameters, views, strict=True):
-            parameter.data = view.view_as(parameter)
+        parts = self._flat.split([parameter.numel() for parameter in self._parameters])
+        self._views = [part.view_as(parameter) for parameter, part in zip(self._parameters, parts, strict=True)]
+        for parameter, view in zip(self._parameters, self._views, strict=True):
+            parameter.data = view
+        self._addresses = list(map(Tensor.data_ptr, self._parameters))
         self._gradient = torch.zeros_like(self._flat)
         self._moments = self._flat.new_zeros(2, len(self._flat))
         self._count = self._flat.new_zeros(())
         self._whole = (self._flat, self._gradient, *self._moments)
-        sizes = [sum(parameter.numel() for parameter in group) for group in trained]
+        sizes = [sum(parameter.numel() for parameter, own in listed if own == index) for index in range(len(groups))]
         self._groups = list(zip(*(buffer.split(sizes) for buffer in self._whole), strict=True))
         self._reported_steps = 0
         self._norm_sum, self._sound_steps = self._flat.new_zeros(()), self._flat.new_zeros((), dtype=torch.int64)
@@ -74,6 +85,15 @@ class Optimizer:
         self.steps += 1
         rates = [float(rate) for rate in learning_rates]
         groups = self._groups if len(set(rates)) > 1 else [self._whole]
+        for first, second in self._overlaps if len(groups) > 1 else ():
+            if rates[first] != rates[second]:
+                raise ConfigError(
+                    f"policy: groups {first} and {second} of an Optimizer share a parameter, but have the rates "
+                    f"{rates[first]} and {rates[second]}. List it in one group only."
+                )
+        moved = self._moved()
+        for weights, view in moved:
+            view.copy_(weights)
         for (weights, gradient, mean, square), rate in zip(groups, rates, strict=False):
             if self._weight_decay:
                 weights.mul_(1 - rate * self._weight_decay)
@@ -82,8 +102,18 @@ class Optimizer:
                 continue
             torch._fused_adam_(
                 [weights], [gradient], [mean], [square], [], [self._count],
-                lr=rate, beta1=0.9, beta2=0.999, weight_decay=0.0, eps=1e-5, amsgrad=False, maximize=False,
+                lr=rate, beta1=self._betas[0], beta2=self._betas[1], eps=1e-5,
+                weight_decay=0.0, amsgrad=False, maximize=False,
             )  # fmt: skip
+        for weights, view in moved:
+            weights.copy_(view)
+
+    def _moved(self) -> list[tuple[Tensor, Tensor]]:
+        """The data of each parameter that has left the flat buffer, with its place there."""
+        if list(map(Tensor.data_ptr, self._parameters)) == self._addresses:
+            return []
+        everyone = zip(self._parameters, self._views, self._addresses, strict=True)
+        return [(parameter.data, view) for parameter, view, address in everyone if parameter.data_ptr() != address]
 
     def gradient_norm(self) -> float | None:
         """The mean norm before clipping since the last call. Raises if any gradient was not finite."""
@@ -106,4 +136,8 @@ class Optimizer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.steps = self._reported_steps = state["steps"]
         self._count.fill_(self.steps)
-        self._moments.copy_(state["moments"])
+        moments, sizes = state["moments"], [size for size, _ in self._listed]
+        if moments.shape[1] == sum(sizes):  # an older checkpoint has moments for every mention of a parameter
+            parts = zip(moments.split(sizes, 1), self._listed, strict=True)
+            moments = torch.cat([part for part, (_, counts) in parts if counts], 1)
+        self._moments.copy_(moments)

@@ -11,6 +11,7 @@ from muster.core.archive import Arrays
 from muster.core.errors import ConfigError, MusterError
 from muster.core.spaces import MASK
 from muster.policy.tensors import Inputs, Tensors, to_arrays, to_tensors
+from muster.policy.training import prepare_for_learning
 
 ModeName = Literal["learn", "collect", "eval"]
 
@@ -33,10 +34,17 @@ class SharedState:
         self._mode = mode
         self._declared = list(declared)
         self._modules = {
-            name: shared.module.to(device).train(mode == "learn")
+            name: shared.module.to(device)
             for name, shared in declared.items()
             if mode == "learn" or mode in shared.read_by
         }
+        self.differs_in_training = False
+        """Whether a pass with gradients may compute something else than a collector does, as with dropout."""
+        for module in self._modules.values():
+            if mode == "learn":
+                self.differs_in_training |= prepare_for_learning(module)
+            else:
+                module.eval()
         self.observation_normalizer: Any = self._modules.get(OBSERVATION_NORMALIZER)
 
     def __getitem__(self, name: str) -> Any:

@@ -18,11 +18,15 @@ class Target(nn.Module, Generic[M]):
         self.network = copy.deepcopy(source).requires_grad_(False).eval()
         self._rate = rate
         self._parameters_of_both = (tuple(self.network.parameters()), tuple(source.parameters()))
-        self._buffer_pairs = list(zip(self.network.buffers(), source.buffers(), strict=True))
+        self._buffer_places = [  # by name, since a module may replace a buffer in place of changing it
+            (own, original, name)
+            for own, original in zip(self.network.modules(), source.modules(), strict=True)
+            for name, _ in original.named_buffers(recurse=False)
+        ]
 
     @untaped
     @torch.no_grad()
     def follow(self) -> None:
         torch._foreach_lerp_(*self._parameters_of_both, self._rate)
-        for own, source in self._buffer_pairs:
-            own.copy_(source)
+        for own, original, name in self._buffer_places:
+            getattr(own, name).copy_(getattr(original, name))
