@@ -1,5 +1,7 @@
 """Opens batches as the pacing allows, and shares them out among the collectors."""
 
+from collections.abc import Iterable
+
 from muster.commander.crew import Crew
 from muster.commander.leases import Hand, Leases
 from muster.commander.ledger import Ledger, OpenBatch, Receipt, add_up
@@ -76,6 +78,13 @@ def credit(ledger: Ledger, receipt: Receipt) -> None:
     for name, (total, count) in result.tallies.items():
         before = batch.tallies.get(name, (0.0, 0))
         batch.tallies[name] = (before[0] + total, before[1] + count)
+
+
+def with_receipts(ledger: Ledger, receipts: Iterable[Receipt]) -> Ledger:
+    """A stored ledger, with the work that was accepted after it was stored."""
+    for receipt in receipts:
+        credit(ledger, receipt)
+    return ledger
 
 
 def thin_batch_warning(plan: Plan, envs: int) -> str | None:

@@ -2,24 +2,27 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from muster.commander import batches, ending, evaluations, rows
+from muster.commander import batches, ending, evaluations, orders, rows, snapshots
 from muster.commander.crew import Crew
 from muster.commander.group import Group
 from muster.commander.leases import COLLECTING, Hand, Lease, Leases
 from muster.commander.ledger import Ledger, OpenBatch, Receipt, Score, add_up
 from muster.commander.plan import Plan
 from muster.core import messages
-from muster.core.messages import EpisodesTask, Failure, LearnTask, Lesson, Phase, SaveTask, StepsTask, Task
-from muster.core.pacing import Counters
+from muster.core.errors import ConfigError, explain
+from muster.core.messages import ENV_RESTART, EpisodesTask, Failure, LearnTask, Lesson, Phase, SaveTask, StepsTask, Task
 from muster.core.seeding import derive_seed, evaluation_seeds
+from muster.core.spaces import Spaces
+from muster.core.status import Change
 
 MAX_ERRORS = 3
 MAX_EVALUATORS_LOST = 5
+MAX_WARNINGS = 50
 
 
 @dataclass(frozen=True)
@@ -29,19 +32,21 @@ class Accepted:
     receipt: Receipt | None = None
     lesson: Lesson | None = None
     row: rows.Row | None = None
-    notice: str | None = None
 
 
 class Commander:
-    """Call `tick` with the time before any other method. The ledger changes in place."""
+    """Call `tick` with the time before any other method. The ledger changes in place, and only here."""
 
-    def __init__(self, plan: Plan, ledger: Ledger, now: float) -> None:
+    def __init__(self, plan: Plan, ledger: Ledger, now: float, changes: Mapping[str, str] = {}) -> None:
+        """`changes` are the settings that differ from those that the run had so far."""
         self.plan, self.ledger = plan, ledger
         self.hands: dict[str, Hand] = {}
         self.leases, self.crew = Leases(), Crew()
         self.learners: dict[str, str] = {}
         """Each one's name, in the order that they came. The first make up the group, and the rest stand by."""
         self.group: Group | None = None
+        self.notices: list[str] = []
+        """For the user. Whoever shows them clears the list."""
         self._now = now
         self._is_timing = False
         self._interrupted_at: float | None = None
@@ -52,6 +57,12 @@ class Commander:
         ledger.restarts += bool(ledger.incarnations and not ledger.ended)
         ledger.incarnations += 1
         ledger.ended, ledger.failure, ledger.signal = False, None, None
+        if changes:  # which may be the answer to a warning
+            ledger.warnings = {topic: text for topic, text in ledger.warnings.items() if topic == ENV_RESTART}
+        for key, change in changes.items():
+            ledger.changes.append(Change(env_steps=ledger.learned_steps, key=key, change=change))
+            if key.startswith("policy."):
+                self.notices.append(f"From here on, {key} is {change}.")
         if plan.eval_every_steps is None:
             ledger.evaluations_due = []
         if ledger.stop_reason not in ending.conditions_met(ledger, plan):
@@ -90,6 +101,7 @@ class Commander:
 
     def remove(self, worker: str, *, is_lost: bool = False) -> None:
         """Training goes on without evaluations, so one that kills whoever plays it would go unnoticed."""
+        self.ledger.restarts += is_lost and not self.ledger.ended
         if (hand := self.hands.pop(worker, None)) is not None:
             if is_lost and any(lease.task.kind == "evaluation" for lease in hand.leases.values()):
                 self._evaluators_lost += 1
@@ -113,6 +125,41 @@ class Commander:
             for task in hand.leases.keys() & set(holding):
                 hand.leases[task].deadline = self._now + self.plan.lease_seconds
 
+    def take_spaces(self, spaces: Spaces) -> None:
+        """Those of the first collector that is ready."""
+        self.ledger.spaces = spaces
+
+    def next_life(self, rank: int) -> int:
+        """How often this collector rank was given out before."""
+        life = self.ledger.lives.get(rank, 0)
+        self.ledger.lives[rank] = life + 1
+        return life
+
+    def count_env_restarts(self, count: int) -> None:
+        self.ledger.env_restarts += count
+
+    def warn(self, topic: str, text: str) -> None:
+        """Only the first on a topic counts. Each env restart has a notice of its own."""
+        if topic not in self.ledger.warnings and len(self.ledger.warnings) < MAX_WARNINGS:
+            self.ledger.warnings[topic] = text
+            self.notices += [text] * (topic != ENV_RESTART)
+
+    def lose_snapshot(self, version: int) -> None:
+        for lease in self.leases.of_kind("evaluation", *COLLECTING):
+            if isinstance(lease.task, StepsTask | EpisodesTask) and lease.task.version == version:
+                self.leases.end(lease)
+        for lease in self.leases.of_kind("learn") if version == self.ledger.version else ():
+            self.leases.end(lease)
+        if version in self.ledger.snapshots:
+            snapshots.lose(self.ledger, version)
+        self.ledger.ended &= self.ledger.failure is not None  # a resumed run may have had nothing else left to do
+        self._settle()
+
+    def replace_best(self, earlier: tuple[Score, str] | None) -> None:
+        snapshots.replace_best(self.ledger, earlier)
+        if self.ledger.stop_reason == "eval_return":
+            self.ledger.stop_reason = None
+
     def swap_notes(self, notes: messages.Notes) -> dict[str, str] | None:
         return self.group.swap(notes) if self.group is not None and not self.ledger.ended else None
 
@@ -123,8 +170,9 @@ class Commander:
                 self.ledger.stop_reason, self.ledger.signal = "interrupted", signal
             self._settle()
 
-    def fail(self, failure: Failure) -> None:
-        if not self.ledger.ended:
+    def fail(self, failure: Failure, *, even_if_ended: bool = False) -> None:
+        """A run that has ended can still fail to be saved."""
+        if self.ledger.failure is None and (even_if_ended or not self.ledger.ended):
             self.ledger.stop_reason, self.ledger.failure = "failed", failure
             self._settle()
 
@@ -147,11 +195,9 @@ class Commander:
             case LearnTask(publishes=True) as task, messages.Learned() if result.done:
                 accepted = self._learned(task.lesson, result)
             case LearnTask() | SaveTask(), messages.Saved() if result.checkpoint.version <= self.ledger.version:
-                accepted = self._saved(result.checkpoint)
+                accepted = self._restored(result)
             case EpisodesTask(kind="evaluation") as task, messages.Played() if result.done:
-                evaluations.record(self.ledger, Score(version=task.version, mean_return=fmean(result.returns)))
-                self._evaluators_lost = 0
-                accepted = Accepted(row=rows.eval_row(self.ledger, task, result))
+                accepted = self._evaluated(task, result)
             case _:
                 return None
         role = "evaluator" if lease.task.kind == "evaluation" else lease.hand.role
@@ -189,24 +235,49 @@ class Commander:
         row = rows.learn_row(ledger, batch, lesson, result)
         ledger.episode_return = row.get("episode_return", ledger.episode_return)
         evaluations.consider(ledger, self.plan)
-        used = [name for name in lesson.fragments if name not in result.dropped]
-        return Accepted(lesson=lesson.model_copy(update={"fragments": used}), row=row)
+        used = {name: batch.fragments[name] for name in lesson.fragments if name not in result.dropped}
+        return Accepted(lesson=lesson.model_copy(update={"fragments": list(used), "fragment_steps": used}), row=row)
 
-    def _saved(self, checkpoint: messages.Checkpoint) -> Accepted:
+    def _evaluated(self, task: EpisodesTask, result: messages.Played) -> Accepted:
+        evaluations.record(self.ledger, Score(version=task.version, mean_return=fmean(result.returns)))
+        self._evaluators_lost = 0
+        if result.cut and not self.ledger.cut_eval_episodes:
+            self.notices.append(
+                f"{result.cut} of {len(result.returns)} evaluation episodes had not ended after "
+                f"{max(result.lengths):,} steps, and were cut. policy.eval.max_episode_steps sets that limit."
+            )
+        self.ledger.cut_eval_episodes += result.cut
+        return Accepted(row=rows.eval_row(self.ledger, task, result))
+
+    def _restored(self, result: messages.Saved) -> Accepted:
+        """A learner that redid lessons may have found fragments missing, as may one that redoes them again."""
+        ledger = self.ledger
+        for version, steps in result.dropped_steps.items():
+            counted = ledger.dropped_in_redo.get(version, 0)
+            ledger.dropped_steps += max(0, steps - counted)
+            ledger.dropped_in_redo[version] = max(steps, counted)
+        if result.snapshot is not None and result.checkpoint.version == ledger.version:
+            ledger.snapshots[ledger.version], ledger.is_snapshot_lost = result.snapshot, False
+        self._saved(result.checkpoint)
+        return Accepted()
+
+    def _saved(self, checkpoint: messages.Checkpoint) -> None:
         """A learner that saves an earlier version than we list has fallen back past those, as damaged."""
         ledger = self.ledger
         older = [known for known in ledger.checkpoints if known.version < checkpoint.version]
         ledger.checkpoints = [checkpoint, *older][: self.plan.settings.checkpoint.keep]
         ledger.checkpoint_seconds, ledger.checkpoint_updates = ledger.seconds, ledger.updates
-        return Accepted()
+        oldest = ledger.checkpoints[-1].version
+        ledger.dropped_in_redo = {version: n for version, n in ledger.dropped_in_redo.items() if version > oldest}
 
     def _failed(self, lease: Lease, result: messages.Failed) -> Accepted:
         errors = self._errors[lease.task.kind, lease.subject]
         errors.append(f"{lease.hand.name}: {result.error}")
         if len(errors) >= MAX_ERRORS:
             self.fail(Failure(cause=f"{errors[0]}\nThe same {lease.task.kind} task failed {MAX_ERRORS} times."))
-            return Accepted()
-        return Accepted(notice=f"{errors[-1].splitlines()[0]} (the {lease.task.kind} task is handed out again)")
+        else:
+            self.notices.append(f"{errors[-1].splitlines()[0]} (the {lease.task.kind} task is handed out again)")
+        return Accepted()
 
     def _forgive_learners(self) -> None:
         """The others meet the death of a learner as an error, before anyone knows that it has died."""
@@ -231,16 +302,30 @@ class Commander:
             ledger.stop_reason = next(iter(ending.conditions_met(ledger, plan)), None)
         if ledger.stop_reason is None:
             batches.open_batches(ledger, plan)
-        else:
+        self._decide_orders()
+        if ledger.stop_reason is not None:
             is_learning = ending.may_learn(ledger, plan) or self.leases.of_kind("learn")
             if ledger.stop_reason in ending.BUDGETS and not is_learning:
                 evaluations.consider(ledger, plan, is_last=True)
             since = None if self._interrupted_at is None else self._now - self._interrupted_at
             ledger.ended |= ending.is_over(ledger, plan, self.leases, self.group is not None, since)
-        needed = {*ledger.evaluations_due, *(batch.version for batch in ledger.batches)}
-        needed |= {*range(ledger.version - plan.pacing.max_lag, ledger.version + 1)}
-        needed |= {ledger.best_score.version} if ledger.best_score else set()
-        ledger.snapshots = {version: name for version, name in ledger.snapshots.items() if version in needed}
+        snapshots.forget_unused(ledger, plan)
+
+    def _decide_orders(self) -> None:
+        for batch in self.ledger.batches:
+            if batch.orders is None and self.ledger.failure is None:
+                try:
+                    batch.orders = orders.decide(batch, self.plan)
+                    zeros = orders.zero_rates(batch.orders, self.plan)
+                except Exception as error:  # command mode may be the user's own code
+                    status: Any = 2 if isinstance(error, ConfigError) else 1
+                    return self.fail(Failure(cause=f"coordinator: {explain(error)}", exit_status=status))
+                for name in zeros:
+                    self.warn(
+                        f"zero {name}",
+                        f"{name} is 0 from env step {batch.env_steps:,} on, so nothing is learned at that rate. "
+                        "Give it a longer schedule or a higher end: a resume may change it.",
+                    )
 
     # Tasks
 
@@ -269,8 +354,8 @@ class Commander:
         if ending.may_learn(ledger, self.plan):
             lesson, is_due = self._next_lesson(), self._is_checkpoint_due()
             return LearnTask(id=next(self._ids), lesson=lesson, checkpoint=is_due, newest_checkpoint=newest)
-        if ledger.stop_reason is not None and ending.is_unsaved(ledger):
-            return SaveTask(id=next(self._ids), version=ledger.version, newest_checkpoint=newest)
+        if (is_lost := ledger.is_snapshot_lost) or (ledger.stop_reason is not None and ending.is_unsaved(ledger)):
+            return SaveTask(id=next(self._ids), version=ledger.version, snapshot=is_lost, newest_checkpoint=newest)
         return None
 
     def _next_lesson(self) -> Lesson:
@@ -284,7 +369,7 @@ class Commander:
             version=version,
             env_steps=batch.env_steps + batch.steps,
             fragments=list(batch.fragments),
-            command=self._command(batch),
+            command=batch.command,
             seed=seed,
         )
 
@@ -301,7 +386,7 @@ class Commander:
     @property
     def _is_evaluation_open(self) -> bool:
         is_due = bool(self.ledger.evaluations_due) and self.ledger.stop_reason in (None, *ending.BUDGETS)
-        return is_due and not self.leases.of_kind("evaluation")
+        return is_due and not (self.leases.of_kind("evaluation") or self.ledger.is_snapshot_lost)
 
     def _should_evaluate(self, hand: Hand) -> bool:
         """A training collector evaluates only where there is no evaluation-only one."""
@@ -320,7 +405,7 @@ class Commander:
         return self._grant(task, hand, version)
 
     def _batches_with_room(self) -> list[OpenBatch]:
-        wanted = self.ledger.batches if self.ledger.stop_reason is None else []
+        wanted = self.ledger.batches if self.ledger.stop_reason is None and not self.ledger.is_snapshot_lost else []
         return [batch for batch in wanted if batches.unassigned(batch, self.leases)]
 
     def _collecting_task(self, hand: Hand) -> Task | None:
@@ -346,11 +431,7 @@ class Commander:
 
     def _terms(self, batch: OpenBatch) -> dict[str, Any]:
         snapshot = self.ledger.snapshots[batch.version]
-        return {"id": next(self._ids), "version": batch.version, "snapshot": snapshot, "command": self._command(batch)}
-
-    def _command(self, batch: OpenBatch) -> messages.Command:
-        steps = batch.size if self.plan.pacing.steps else 0
-        return self.plan.command(Counters(env_steps=batch.env_steps, version=batch.number - 1, steps=steps))
+        return {"id": next(self._ids), "version": batch.version, "snapshot": snapshot, "command": batch.command}
 
     def _grant(self, task: Task, hand: Hand, subject: int, share: int = 0) -> Task:
         self.leases.grant(Lease(task, hand, subject, self._now + self.plan.lease_seconds, share))

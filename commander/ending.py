@@ -33,6 +33,8 @@ def conditions_met(ledger: Ledger, plan: Plan) -> list[StopReason]:
 def may_learn(ledger: Ledger, plan: Plan) -> bool:
     """Whether the next version can be made now."""
     is_deterministic = plan.settings.system.deterministic
+    if ledger.is_snapshot_lost:
+        return False
     if ledger.stop_reason is not None and (ledger.stop_reason != "episodes" or is_deterministic):
         return False
     if is_deterministic and ledger.evaluations_due:  # so that a score always arrives at the same version
@@ -54,4 +56,4 @@ def is_over(ledger: Ledger, plan: Plan, leases: Leases, has_learner: bool, inter
         limit = SAVE_SECONDS if leases.of_kind("save") else INTERRUPT_SECONDS
         return interrupted_for >= limit or not (is_saving or leases.of_kind("steps"))
     is_evaluating = ledger.stop_reason in BUDGETS and bool(ledger.evaluations_due)
-    return not (is_saving or is_evaluating or may_learn(ledger, plan))
+    return not (is_saving or is_evaluating or ledger.is_snapshot_lost or may_learn(ledger, plan))

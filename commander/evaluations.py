@@ -12,7 +12,9 @@ def consider(ledger: Ledger, plan: Plan, *, is_last: bool = False) -> None:
     is_due = is_last or ledger.learned_steps // every > ledger.evaluated_steps // every
     is_scored = ledger.last_score is not None and ledger.last_score.version == ledger.version
     if is_due and not is_scored and ledger.version not in ledger.evaluations_due:
+        ledger.skipped_evaluations += len(ledger.evaluations_due[1:])
         ledger.evaluations_due[1:] = [ledger.version]
+        ledger.due_steps = {due: ledger.due_steps.get(due, ledger.learned_steps) for due in ledger.evaluations_due}
         ledger.evaluated_steps = ledger.learned_steps
 
 

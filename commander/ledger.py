@@ -4,9 +4,15 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, Field
 
-from muster.core.messages import Checkpoint, Collected, Failure
+from muster.core.messages import Checkpoint, Collected, Command, Failure, Message
 from muster.core.spaces import Spaces
-from muster.core.status import StopReason
+from muster.core.status import Change, StopReason
+
+
+class Orders(Message):
+    """All that steers a batch, decided once when it opens."""
+
+    command: Command = Field(default_factory=dict)
 
 
 class OpenBatch(BaseModel):
@@ -20,6 +26,8 @@ class OpenBatch(BaseModel):
     """In steps, or in episodes for a policy that is paced by those."""
     version: int
     """The version that collects it."""
+    orders: Orders | None = None
+    """None only until the commander has settled."""
     fragments: dict[str, int] = Field(default_factory=dict)
     """The accepted ones, each with its steps."""
     done_by_rank: dict[int, int] = Field(default_factory=dict)
@@ -29,6 +37,11 @@ class OpenBatch(BaseModel):
     episodes: int = 0
     tallies: dict[str, tuple[float, int]] = Field(default_factory=dict)
     seconds: dict[str, float] = Field(default_factory=dict)
+
+    @property
+    def command(self) -> Command:
+        assert self.orders is not None
+        return self.orders.command
 
     @property
     def missing(self) -> int:
@@ -69,6 +82,8 @@ class Ledger(BaseModel):
     version: int = -1
     snapshots: dict[int, str] = Field(default_factory=dict)
     """The file of each version that is still needed."""
+    is_snapshot_lost: bool = False
+    """That of the newest version. All else waits until a learner has made it again."""
     batches: list[OpenBatch] = Field(default_factory=list)
     checkpoints: list[Checkpoint] = Field(default_factory=list)
     """Newest first."""
@@ -79,8 +94,12 @@ class Ledger(BaseModel):
 
     evaluations_due: list[int] = Field(default_factory=list)
     """The version being evaluated, and at most one that waits."""
+    due_steps: dict[int, int] = Field(default_factory=dict)
+    """The env steps that each of those has learned from."""
     evaluated_steps: int = 0
     """`learned_steps` when the last evaluation fell due."""
+    skipped_evaluations: int = 0
+    cut_eval_episodes: int = 0
     last_score: Score | None = None
     best_score: Score | None = None
     episode_return: float | None = None
@@ -88,6 +107,8 @@ class Ledger(BaseModel):
     env_steps: int = 0
     learned_steps: int = 0
     dropped_steps: int = 0
+    dropped_in_redo: dict[int, int] = Field(default_factory=dict)
+    """Those of them that were lost after they had been learned from, for each version that may be redone again."""
     episodes: int = 0
     updates: int = 0
     restarts: int = 0
@@ -97,6 +118,9 @@ class Ledger(BaseModel):
     learned_seconds: float = 0
     """`seconds` at the last learn result."""
     phase_seconds: dict[str, float] = Field(default_factory=dict)
+    warnings: dict[str, str] = Field(default_factory=dict)
+    """The first on each topic."""
+    changes: list[Change] = Field(default_factory=list)
 
     stop_reason: StopReason | None = None
     failure: Failure | None = None

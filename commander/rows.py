@@ -4,7 +4,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from muster.commander.ledger import Ledger, OpenBatch
-from muster.core.messages import EpisodesTask, Learned, Lesson, Played
+from muster.core.messages import EpisodesTask, Learned, Lesson, Played, Tallies
 
 Row = dict[str, Any]
 
@@ -14,11 +14,11 @@ _RESERVED = ("kind", "env_steps", "seconds", "version", "updates", "episodes", "
 
 def learn_row(ledger: Ledger, batch: OpenBatch, lesson: Lesson, result: Learned) -> Row:
     return {
-        **_counters(ledger, "learn", lesson.version),
+        **_counters(ledger, "learn", lesson.version, ledger.learned_steps),
         "updates": ledger.updates,
         "episodes": ledger.episodes,
         "lag": batch.number - 1 - batch.version,
-        **{name: total / count for name, (total, count) in batch.tallies.items() if count},
+        **_means(batch.tallies),
         **{name: value for name, value in (result.metrics | lesson.command).items() if name not in _RESERVED},
         **{f"seconds/collector/{phase}": seconds for phase, seconds in batch.seconds.items()},
         **{f"seconds/learner/{phase}": seconds for phase, seconds in result.seconds.items()},
@@ -27,19 +27,29 @@ def learn_row(ledger: Ledger, batch: OpenBatch, lesson: Lesson, result: Learned)
 
 def eval_row(ledger: Ledger, task: EpisodesTask, result: Played) -> Row:
     return {
-        **_counters(ledger, "eval", task.version),
+        **_counters(ledger, "eval", task.version, ledger.due_steps[task.version]),
         "eval_return": fmean(result.returns),
         "eval_return_std": pstdev(result.returns),
         "eval_length": fmean(result.lengths),
+        **({"eval_cut_episodes": result.cut} if result.cut else {}),
+        **({"skipped_evaluations": ledger.skipped_evaluations} if ledger.skipped_evaluations else {}),
+        **{name: mean for name, mean in _means(result.tallies).items() if name not in _RESERVED},
         "seeds": task.seeds,
         "returns": result.returns,
     }
 
 
-def _counters(ledger: Ledger, kind: str, version: int) -> Row:
-    return {
-        "kind": kind,
-        "env_steps": ledger.learned_steps,
-        "seconds": round(ledger.seconds, 3),
-        "version": version,
-    }
+def is_recorded(row: Row, ledger: Ledger) -> bool:
+    """Whether the ledger has got as far as this row. After a power cut, the file may be ahead of it."""
+    version, kind = row.get("version"), row.get("kind")
+    if not isinstance(version, int) or version > ledger.version:
+        return False
+    return kind != "eval" or version not in ledger.evaluations_due
+
+
+def _counters(ledger: Ledger, kind: str, version: int, env_steps: int) -> Row:
+    return {"kind": kind, "env_steps": env_steps, "seconds": round(ledger.seconds, 3), "version": version}
+
+
+def _means(tallies: Tallies) -> Row:
+    return {name: total / count for name, (total, count) in tallies.items() if count}

@@ -1,15 +1,15 @@
 """Answers workers: passes what they say to the commander, and journals it before replying."""
 
 import itertools
+import json
 import logging
 import math
 import os
 import socket
 import sqlite3
 import threading
-import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from secrets import token_hex
 
@@ -18,11 +18,13 @@ from muster.commander.commander import Accepted, Commander
 from muster.commander.leases import Hand
 from muster.commander.plan import Plan
 from muster.coordinator import report
+from muster.coordinator.clock import Clock
 from muster.coordinator.metrics import Metrics
 from muster.coordinator.opening import open_run
 from muster.coordinator.polls import Parked, Polls
+from muster.coordinator.repair import repair_snapshots
 from muster.coordinator.roster import Member, Refused, Roster
-from muster.coordinator.store import BadTransfer, Store
+from muster.coordinator.store import BadTransfer, Needs, Store
 from muster.core import messages
 from muster.core.errors import ConfigError, explain
 from muster.core.exchange import task_of
@@ -46,7 +48,7 @@ class Coordinator:
         self.experiment, self.folder = experiment, folder
         self.incarnation = token_hex(6)
         self.ended = threading.Event()
-        self._journal, self.ledger = open_run(folder, experiment, resume=resume)
+        self._journal, self.ledger, changes = open_run(folder, experiment, resume=resume)
         self._plan = Plan(
             settings,
             recipe.pacing,
@@ -55,10 +57,12 @@ class Coordinator:
             evaluation.every_steps,
             lease_seconds=math.inf if is_serial else settings.system.heartbeat_timeout_seconds,
         )
-        self._commander = Commander(self._plan, self.ledger, time.monotonic())
-        self._journal.commit(self.ledger, config=experiment.json)
-        self._roster = Roster(self.ledger, settings.system, experiment.eval_envs if evaluation.every_steps else 0)
-        self._metrics = Metrics(folder, self.ledger.incarnations)
+        self._clock = Clock(self._plan.lease_seconds)
+        accepted = self.ledger.model_copy(deep=True)
+        self._commander = Commander(self._plan, self.ledger, self._clock.now(), changes)
+        self._journal.begin(self.ledger, experiment.json)
+        self._roster = Roster(self._commander, experiment.eval_envs if evaluation.every_steps else 0)
+        self._metrics = Metrics(folder, accepted, self._journal.rows())
         self.store = Store(folder)
         self._lock = threading.RLock()
         self._polls = Polls(self._commander)
@@ -67,6 +71,7 @@ class Coordinator:
         self._warned_of_thin_batch = False
         self.is_journalling = True
         """False once a commit has failed. The ledger is then ahead of the journal, and no file may go."""
+        self.repair(list(self.ledger.snapshots.values()))
 
     # What workers call
 
@@ -105,7 +110,7 @@ class Coordinator:
 
     def heartbeat(self, message: messages.Heartbeat) -> Dispatch:
         with self._lock:
-            self._commander.tick(now := time.monotonic())
+            self._commander.tick(now := self._clock.now())
             self._hear(message, now)
             self._commander.renew(message.worker, message.holding)
             return Dispatch(phase=self._commander.phase)
@@ -134,7 +139,7 @@ class Coordinator:
 
     def recovery(self, message: messages.FromWorker) -> messages.Recovery:
         with self._lock:
-            self._roster.seen(message.worker, time.monotonic())
+            self._roster.seen(message.worker, self._clock.now())
             if self.ledger.spaces is None:
                 raise Refused("there is nothing to recover before the first collector is ready.")
             return messages.Recovery(
@@ -185,8 +190,7 @@ class Coordinator:
         is_disk = isinstance(error, OSError | sqlite3.Error)
         cause = f"cannot write to {self.folder.path}: {error}. Mend that, then --resume." if is_disk else explain(error)
         with self._lock:
-            self.ledger.ended = self.ledger.failure is not None  # even a run that has ended can fail to be saved
-            self._commander.fail(Failure(cause=f"coordinator: {cause}"))
+            self._commander.fail(Failure(cause=f"coordinator: {cause}"), even_if_ended=True)
             self.ended.set()
 
     def status(self) -> Status:
@@ -221,18 +225,41 @@ class Coordinator:
             self._commit()
             self._metrics.flush()
 
-    def needed_files(self, *, with_lessons: bool) -> tuple[set[str], set[str]]:
-        """The files that the run still needs, and the tasks that may be writing more."""
+    def repair(self, snapshots: Collection[str]) -> None:
+        """Check these snapshots, and go on without any that is lost."""
+        with self._lock:
+            versions = [version for version, name in self.ledger.snapshots.items() if name in snapshots]
+            if notices := [] if self.ended.is_set() else repair_snapshots(self._commander, self.folder, versions):
+                self._commander.notices += notices
+                self._commit()
+
+    def needs(self, *, with_lessons: bool) -> Needs:
         with self._lock:
             ledger = self.ledger
-            names = {
-                *ledger.snapshots.values(),
-                *(name for saved in ledger.checkpoints for name in saved.files),
-            }
-            if with_lessons:
-                names |= {name for batch in ledger.batches for name in batch.fragments}
-                names |= {name for lesson in self._journal.lessons() for name in lesson.fragments}
-            return names, set() if ledger.ended else {lease.task.id for lease in self._commander.leases}
+            files = {*ledger.snapshots.values(), *(name for saved in ledger.checkpoints for name in saved.files)}
+            return Needs(
+                files | (self._fragments(after=-1) if with_lessons else set()),
+                tasks=set() if ledger.ended else {lease.task.id for lease in self._commander.leases},
+                best=ledger.snapshots[ledger.best_score.version] if ledger.best_score else None,
+                newest=None if ledger.is_snapshot_lost else ledger.snapshots.get(ledger.version),
+            )
+
+    def unsaved_fragments(self) -> set[str]:
+        """Those whose steps are in no checkpoint."""
+        with self._lock:
+            return self._fragments(after=self.ledger.checkpoints[0].version if self.ledger.checkpoints else -1)
+
+    def sync_journal(self) -> None:
+        self._journal.sync()
+
+    def sync_metrics(self) -> None:
+        """After which the journal need not keep those rows."""
+        with self._lock:
+            last_row = self._journal.last_row
+        self._metrics.sync()
+        with self._lock:
+            if self.is_journalling:
+                self._journal.forget_rows(last_row)
 
     @property
     def worker_count(self) -> int:
@@ -250,13 +277,11 @@ class Coordinator:
     def _event(self) -> Iterator[float]:
         """Anything that happens may make a task ready for a parked poll, or end the run."""
         with self._lock:
-            self._commander.tick(now := time.monotonic())
+            self._commander.tick(now := self._clock.now())
             yield now
-            try:
-                for worker in self._polls.serve():
-                    self._roster.members[worker].activity = "working"  # until its next heartbeat says more
-            except Exception as error:  # command mode may be the user's own code
-                self.fail(error)
+            for worker in self._polls.serve():
+                self._roster.members[worker].activity = "working"  # until its next heartbeat says more
+            self._pass_notices_on()
             if self.ledger.ended:
                 self.ended.set()
                 self._polls.wake_all()
@@ -264,21 +289,35 @@ class Coordinator:
     def _hear(self, message: messages.Heartbeat, now: float) -> Member:
         member = self._roster.seen(message.worker, now)
         member.activity = message.activity
-        self.ledger.env_restarts += message.env_restarts
+        self._commander.count_env_restarts(message.env_restarts)
         for text in message.notices:
             self.notice(f"{member.label}: {text}")
+        for topic, text in message.warnings.items():
+            self._commander.warn(topic, f"{member.label}: {text}")
+        self._pass_notices_on()
         return member
 
+    def _fragments(self, after: int) -> set[str]:
+        lessons = [lesson for lesson in self._journal.lessons() if lesson.version > after]
+        return {name for source in (*self.ledger.batches, *lessons) for name in source.fragments}
+
+    def _pass_notices_on(self) -> None:
+        while self._commander.notices:
+            self.notice(self._commander.notices.pop(0))
+
     def _accept(self, member: Member, result: messages.Result) -> bool:
+        lease = self._commander.leases.get(result.task)
         if (accepted := self._commander.accept(member.id, result)) is not None:
             self._commit(accepted)
+            if result.kind == "failed" and lease and isinstance(lease.task, messages.StepsTask | messages.EpisodesTask):
+                self.repair([lease.task.snapshot])
         return accepted is not None and self.is_journalling
 
     def _check_spaces(self, member: Member, message: messages.Ready) -> None:
         if message.spaces is None:
             raise Refused("a collector must report its env's spaces.")
         if self.ledger.spaces is None:
-            self.ledger.spaces = message.spaces
+            self._commander.take_spaces(message.spaces)
             self._commit()
         elif found := message.spaces.differences(self.ledger.spaces):
             raise Refused(f"the env's spaces on {member.join.host} are not the run's: {found}.")
@@ -288,7 +327,6 @@ class Coordinator:
         self._commander.remove(member.id, is_lost=loss is not None)
         self._polls.wake(member.id)
         if loss is not None and not self.ledger.ended:
-            self.ledger.restarts += 1
             self._roster.losses[member.join.name] += 1
             self.notice(f"{member.label} {loss}.")
 
@@ -296,15 +334,14 @@ class Coordinator:
         accepted = accepted or Accepted()
         if not self.is_journalling:
             return
+        row = None if accepted.row is None else json.dumps(accepted.row)
         try:
             if accepted.receipt is not None:
                 self._journal.add(accepted.receipt)
             else:
-                self._journal.commit(self.ledger, accepted.lesson)
-            if accepted.row is not None:
-                self._metrics.write(accepted.row)
+                self._journal.commit(self.ledger, accepted.lesson, row)
+            if accepted.row is not None and row is not None:
+                self._metrics.write(accepted.row, row)
         except (OSError, sqlite3.Error) as error:
             self.is_journalling = False
             self.fail(error)
-        if accepted.notice is not None:
-            self.notice(accepted.notice)

@@ -80,7 +80,7 @@ class History:
         self._kinds = {kind: _Buckets(self._points, self._wanted) for kind in ("learn", "eval")}
 
     def _add(self, lines: list[bytes]) -> None:
-        rows = list(map(_parse, lines))
+        rows = list(map(parse_row, lines))
         for kind, buckets in self._kinds.items():
             if own := [row for row in rows if row.get("kind") == kind]:
                 buckets.add(own)
@@ -152,7 +152,7 @@ def _mean(column: Values) -> Values:
     return np.asarray(total / np.where(count, count, np.nan))
 
 
-def _parse(line: bytes) -> dict[str, Any]:
+def parse_row(line: bytes) -> dict[str, Any]:
     """A damaged line counts as an empty row."""
     try:
         row = from_json(line, cache_strings="keys")

@@ -1,80 +1,140 @@
 """The run's durable record: the config, the ledger, and the lessons since the oldest checkpoint.
 
 The ledger grows with the number of collectors, and so does the number of their results. So it is not stored again for
-each of those: a result's receipt is stored instead, until the next ledger has it.
+each of those: a result's receipt is stored instead, until the next ledger has it. Metric rows are stored until
+`metrics.jsonl` is known to have them on disk.
 """
 
 import json
 import sqlite3
+from contextlib import suppress
 from pathlib import Path
 
-from muster.commander.batches import credit
+from muster.commander.batches import with_receipts
 from muster.commander.ledger import Ledger, Receipt
 from muster.core.code import Json
-from muster.core.errors import ConfigError, MusterError
+from muster.core.errors import ConfigError, DamagedFile
+from muster.core.files import sync_file
 from muster.core.messages import Lesson
+from muster.core.versions import Tree, Versioned
 
-FORMAT_VERSION = 2
 
-_SCHEMA = f"""
-CREATE TABLE IF NOT EXISTS state (name TEXT PRIMARY KEY, json TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS lessons (version INTEGER PRIMARY KEY, json TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS receipts (json TEXT NOT NULL);
-PRAGMA user_version = {FORMAT_VERSION};
-"""
+def _with_due_steps(tables: Tree) -> Tree:
+    ledger = tables["ledger"]
+    known = {lesson["version"]: lesson["env_steps"] for lesson in tables["lessons"]}
+    ledger["due_steps"] = {due: known.get(due, ledger["evaluated_steps"]) for due in ledger["evaluations_due"]}
+    return tables | {"rows": []}
+
+
+FORMAT = Versioned("journal", 3, upgrades={1: lambda tables: tables | {"receipts": []}, 2: _with_due_steps})
+
+_TABLES = {
+    "state": "name TEXT PRIMARY KEY, json TEXT NOT NULL",
+    "lessons": "version INTEGER PRIMARY KEY, json TEXT NOT NULL",
+    "receipts": "json TEXT NOT NULL",
+    "rows": "number INTEGER PRIMARY KEY AUTOINCREMENT, json TEXT NOT NULL",
+}
 
 
 class Journal:
-    """Only the coordinator opens it, and it holds the lock until it exits.
+    """Only the coordinator opens it, and it holds the lock until it exits. Nothing is written before `begin`.
 
     With that lock SQLite's write-ahead log needs no shared memory, which is what allows a network disk.
-    A commit survives the death of the process. After a power cut the last few may be gone.
+    A commit survives the death of the process, and after `sync` a power cut too.
     """
 
     def __init__(self, path: Path) -> None:
-        self._database = sqlite3.connect(path, timeout=1, check_same_thread=False)
+        self._path = path
+        self.last_row = 0
+        """The number of the last metric row that was committed."""
+        try:
+            self._database = sqlite3.connect(path, timeout=1, check_same_thread=False)
+        except sqlite3.Error as error:
+            raise self._explain(error) from None
         try:
             self._database.execute("PRAGMA locking_mode = EXCLUSIVE")
             self._database.execute("PRAGMA journal_mode = WAL")
             self._database.execute("PRAGMA synchronous = NORMAL")
             self._database.execute("PRAGMA wal_autocheckpoint = 128")  # pages, so the log stays at 0.5 MB
-            (version,) = self._database.execute("PRAGMA user_version").fetchone()
-            if version > FORMAT_VERSION:
-                raise MusterError(f"{path} has journal format {version}. Upgrade Muster to open it.")
-            self._database.executescript(_SCHEMA)
-        except sqlite3.DatabaseError as error:
+            self._database.executescript("BEGIN EXCLUSIVE; COMMIT")
+        except sqlite3.Error as error:
             self._database.close()
-            if "locked" in str(error):
-                raise ConfigError(f"Another coordinator is running in {path.parent}.") from None
-            raise MusterError(f"Cannot open the journal {path}: {error}.") from None
+            raise self._explain(error) from None
 
     def read(self) -> tuple[Json, Ledger] | None:
-        if not (state := dict(self._database.execute("SELECT name, json FROM state"))):
-            return None
-        ledger = Ledger.model_validate_json(state["ledger"])
-        for (text,) in self._database.execute("SELECT json FROM receipts ORDER BY rowid"):
-            credit(ledger, Receipt.model_validate_json(text))
-        return json.loads(state["config"]), ledger
+        """None if no run has begun."""
+        try:
+            present = {name for (name,) in self._database.execute("SELECT name FROM sqlite_master")}
+            (version,) = self._database.execute("PRAGMA user_version").fetchone()
+            if version:
+                FORMAT.check(version, self._path)
+            if "state" not in present or not (state := dict(self._database.execute("SELECT name, json FROM state"))):
+                return None
+            tables = {name: list(map(json.loads, self._texts(name))) for name in present & {"lessons", "receipts"}}
+            tables = FORMAT.upgrade(tables | {name: json.loads(state[name]) for name in state}, version, self._path)
+            receipts = map(Receipt.model_validate, tables["receipts"])
+            return tables["config"], with_receipts(Ledger.model_validate(tables["ledger"]), receipts)
+        except (sqlite3.Error, ValueError, LookupError) as error:
+            raise self._explain(error) from None
+
+    def begin(self, ledger: Ledger, config: Json) -> None:
+        """The first commit of a coordinator, which also brings an older journal to today's format."""
+        with self._database as database:
+            database.execute("BEGIN")
+            for name, columns in _TABLES.items():
+                database.execute(f"CREATE TABLE IF NOT EXISTS {name} ({columns})")
+            database.execute(f"PRAGMA user_version = {FORMAT.version}")
+            database.execute("INSERT OR REPLACE INTO state VALUES ('config', ?)", (json.dumps(config),))
+            self._put(ledger)
+        (self.last_row,) = self._database.execute("SELECT coalesce(max(number), 0) FROM rows").fetchone()
+        self.sync()
 
     def add(self, receipt: Receipt) -> None:
         with self._database as database:
             database.execute("INSERT INTO receipts VALUES (?)", (receipt.model_dump_json(),))
 
-    def commit(self, ledger: Ledger, lesson: Lesson | None = None, config: Json | None = None) -> None:
-        put = "INSERT OR REPLACE INTO {} VALUES (?, ?)".format
+    def commit(self, ledger: Ledger, lesson: Lesson | None = None, row: str | None = None) -> None:
         with self._database as database:
-            database.execute(put("state"), ("ledger", ledger.model_dump_json()))
-            database.execute("DELETE FROM receipts")
-            if config is not None:
-                database.execute(put("state"), ("config", json.dumps(config)))
             if lesson is not None:
-                database.execute(put("lessons"), (lesson.version, lesson.model_dump_json()))
-            if ledger.checkpoints:
-                database.execute("DELETE FROM lessons WHERE version <= ?", (ledger.checkpoints[-1].version,))
+                database.execute("REPLACE INTO lessons VALUES (?, ?)", (lesson.version, lesson.model_dump_json()))
+            if row is not None:
+                self.last_row = database.execute("INSERT INTO rows (json) VALUES (?)", (row,)).lastrowid or 0
+            self._put(ledger)
+
+    def sync(self) -> None:
+        """Wait until the commits so far are on disk. It may be called while another thread commits."""
+        with suppress(FileNotFoundError):  # SQLite syncs the main file itself, before it reuses or removes this one
+            sync_file(self._path.with_name(f"{self._path.name}-wal"))
 
     def lessons(self) -> list[Lesson]:
-        rows = self._database.execute("SELECT json FROM lessons ORDER BY version")
-        return [Lesson.model_validate_json(text) for (text,) in rows]
+        return list(map(Lesson.model_validate_json, self._texts("lessons")))
+
+    def rows(self) -> list[str]:
+        return self._texts("rows")
+
+    def forget_rows(self, last: int) -> None:
+        with self._database as database:
+            database.execute("DELETE FROM rows WHERE number <= ?", (last,))
 
     def close(self) -> None:
         self._database.close()
+
+    def _put(self, ledger: Ledger) -> None:
+        self._database.execute("REPLACE INTO state VALUES ('ledger', ?)", (ledger.model_dump_json(),))
+        self._database.execute("DELETE FROM receipts")
+        if ledger.checkpoints:
+            self._database.execute("DELETE FROM lessons WHERE version <= ?", (ledger.checkpoints[-1].version,))
+
+    def _texts(self, table: str) -> list[str]:
+        return [text for (text,) in self._database.execute(f"SELECT json FROM {table} ORDER BY rowid")]
+
+    def _explain(self, error: Exception) -> Exception:
+        if "locked" in str(error):
+            return ConfigError(
+                f"Another coordinator is running in {self._path.parent}: it holds the lock on {self._path.name}. "
+                "If its machine has died, NFS version 3 keeps that lock until the machine is back. "
+                "Then copy the whole folder, and resume the copy."
+            )
+        if any(words in str(error) for words in ("readonly", "unable to open", "disk is full", "I/O error")):
+            return ConfigError(f"Cannot write to {self._path}: {error}. Is its folder read-only, or the disk full?")
+        return DamagedFile(f"{self._path} is damaged: {str(error).splitlines()[0]}.")

@@ -1,48 +1,60 @@
-"""Keeps the run folder in step with the run, from its first file to its summary."""
+"""Keeps the run folder in step with the run, from its first file to its summary.
+
+This is the only code that removes or replaces a run's policies, checkpoints and fragments, and `_settle` is its rule
+for power cuts: nothing goes until what replaces it, and the commit that says so, are on disk.
+"""
 
 import socket
+import sqlite3
 import time
 from contextlib import suppress
 
 from muster.coordinator.coordinator import Coordinator
 from muster.core.errors import DamagedFile
 from muster.core.exchange import LATE_FILE_SECONDS
-from muster.core.files import remove
+from muster.core.files import remove, sync_file, sync_folder
 from muster.core.folder import EXCHANGE, write_json
 from muster.core.server import url_of
 from muster.core.status import Status, Summary
 
 _STATUS_SECONDS = 5.0
+_FRAGMENT_SECONDS = 10.0
+"""A fragment that no checkpoint has taken in after once or twice this time is synced itself."""
 
 
 class Keeper:
     """Its work touches the disk, so it is done outside the coordinator's lock, on one thread."""
 
     def __init__(self, coordinator: Coordinator, listener: socket.socket | None) -> None:
-        self._coordinator = coordinator
+        self._coordinator, self._store = coordinator, coordinator.store
         self._folder = folder = coordinator.folder
         self._swept_at: object = None
-        self._status_time = 0.0
+        self._status_time, self._fragment_time = 0.0, time.monotonic()
+        self._fragment_ages: dict[str, int] = {}
         for stale in (folder.summary, *folder.path.glob(folder.probe("*").name)):
             remove(stale)
         folder.probe(coordinator.incarnation).touch()
         write_json(folder.config, coordinator.experiment.json)
+        sync_file(folder.config)  # by which `--resume` finds the folder
         address = {"run": coordinator.ledger.run, "host": socket.gethostname()}
         if listener is not None:
             address |= {"url": url_of(listener), "url_from_outside": url_of(listener, from_outside=True)}
         write_json(folder.address, address)
+        for path in (folder.path, folder.path.parent):
+            sync_folder(path)
 
     def tidy(self) -> Status:
         """Call a few times a second."""
         coordinator = self._coordinator
         try:
             coordinator.tick()
-            self._publish_best()
-            self._sweep()
+            self._settle()
+            self._sync_old_fragments()
             if time.monotonic() - self._status_time >= _STATUS_SECONDS:
                 self._status_time = time.monotonic()
+                coordinator.sync_metrics()
                 write_json(self._folder.status, coordinator.status().model_dump())
-        except OSError as error:
+        except (OSError, sqlite3.Error) as error:
             coordinator.fail(error)
         return coordinator.status()
 
@@ -51,13 +63,14 @@ class Keeper:
         coordinator = self._coordinator
         deadline = time.monotonic() + LATE_FILE_SECONDS
         self._swept_at = None
-        self.tidy()
         try:
-            while not (self._publish_best() and self._publish_final()):
+            coordinator.tick()
+            while not self._settle(is_final=True):
                 if time.monotonic() > deadline:
                     raise DamagedFile(f"A snapshot is missing from {self._folder.path / 'snapshots'}.")
                 time.sleep(0.5)
-        except (OSError, DamagedFile) as error:
+            coordinator.sync_metrics()
+        except (OSError, sqlite3.Error, DamagedFile) as error:
             coordinator.fail(error)
         status = coordinator.status()
         with suppress(OSError):  # on a full disk, the cause still reaches the terminal
@@ -66,23 +79,44 @@ class Keeper:
             write_json(self._folder.summary, status.model_dump(include=set(Summary.model_fields)))
         return status
 
-    def _publish_best(self) -> bool:
-        ledger = self._coordinator.ledger
-        name = ledger.snapshots.get(best.version) if (best := ledger.best_score) else None
-        return name is None or self._coordinator.store.publish(name, self._folder.best)
+    def _settle(self, *, is_final: bool = False) -> bool:
+        """Sync, then publish, then remove. False if a network disk does not show a snapshot to publish yet.
 
-    def _publish_final(self) -> bool:
-        ledger = self._coordinator.ledger
-        return ledger.version < 0 or self._coordinator.store.publish(
-            ledger.snapshots[ledger.version], self._folder.final
-        )
-
-    def _sweep(self) -> None:
-        """Fragments fall out of use only when a checkpoint does, so they are looked at only then."""
-        coordinator = self._coordinator
-        checkpoints = coordinator.ledger.checkpoints
+        Whoever writes a snapshot or a checkpoint has synced its contents before it is announced.
+        """
+        coordinator, store = self._coordinator, self._store
+        checkpoints = coordinator.ledger.checkpoints  # fragments fall out of use only when a checkpoint does
         is_thorough, self._swept_at = checkpoints != self._swept_at, checkpoints
-        listing = coordinator.store.listing(EXCHANGE if is_thorough else ["snapshots"])
-        needed, live_tasks = coordinator.needed_files(with_lessons=is_thorough)
-        if coordinator.is_journalling:
-            coordinator.store.sweep(listing, needed, live_tasks)
+        subfolders = EXCHANGE if is_thorough else ["snapshots"]
+        listing = store.listing(subfolders)  # first, or a file that is announced meanwhile would seem unused
+        needs = coordinator.needs(with_lessons=is_thorough)
+        unused = [name for name in listing if not needs.includes(name)] if coordinator.is_journalling else []
+        policies = {self._folder.best: needs.best, self._folder.final: needs.newest if is_final else None}
+        fresh = {path: name for path, name in policies.items() if name and not store.is_published(name, path)}
+        if not (unused or fresh or is_thorough):
+            return True
+
+        for name in subfolders:
+            sync_folder(self._folder.path / name)
+        coordinator.sync_journal()
+        try:
+            is_published = all([store.publish(name, path) for path, name in fresh.items()])
+        except DamagedFile as error:
+            if is_final:
+                raise DamagedFile(f"{error} --resume makes it again.") from None
+            coordinator.repair(list(fresh.values()))
+            return False
+        store.remove(unused)
+        return is_published
+
+    def _sync_old_fragments(self) -> None:
+        if time.monotonic() - self._fragment_time < _FRAGMENT_SECONDS:
+            return
+        self._fragment_time, ages = time.monotonic(), self._fragment_ages
+        self._fragment_ages = {name: ages.get(name, -1) + 1 for name in self._coordinator.unsaved_fragments()}
+        if old := [name for name, age in self._fragment_ages.items() if age == 1]:
+            for name in old:
+                with suppress(FileNotFoundError):
+                    sync_file(self._store.path(name))
+            sync_folder(self._folder.path / "fragments")
+            self._coordinator.sync_journal()

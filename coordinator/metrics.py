@@ -1,27 +1,40 @@
-"""Writes metric rows to `metrics.jsonl` and to TensorBoard."""
+"""Writes metric rows to `metrics.jsonl` and to TensorBoard, and makes that file agree with the journal."""
 
-import json
+import os
 import time
+from pathlib import Path
 
 from tensorboardX.event_file_writer import EventsWriter
-from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
-from muster.commander.rows import Row
+from muster.commander.ledger import Ledger
+from muster.commander.rows import Row, is_recorded
+from muster.coordinator.history import parse_row
 from muster.core.folder import RunFolder
 from muster.core.logs import tail
 
+_REPAIRED_BYTES = 2**24
+
 
 class Metrics:
-    def __init__(self, folder: RunFolder, incarnation: int) -> None:
+    def __init__(self, folder: RunFolder, ledger: Ledger, latest: list[str]) -> None:
+        """`latest` are the journal's rows. The file may lack them, or after a power cut have later ones."""
         folder.tensorboard.mkdir(exist_ok=True)
-        self._events = EventsWriter(str(folder.tensorboard / "events"), f".{incarnation}")
+        self._events = EventsWriter(str(folder.tensorboard / "events"), f".{ledger.incarnations + 1}")
         self._lines = folder.metrics.open("ab", buffering=0)
-        if not (end := tail(folder.metrics, 2**24)).endswith(b"\n"):  # a full disk may have left half a row
-            self._lines.truncate(folder.metrics.stat().st_size - len(end.rpartition(b"\n")[2]))
+        wanted = [f"{text}\n".encode() for text in latest]
+        found, end = _unsettled_end(folder.metrics, ledger, set(wanted)), b"".join(wanted)
+        if not end.startswith(found):
+            self._lines.truncate(folder.metrics.stat().st_size - len(found))
+            self._events.write_event(  # TensorBoard then forgets what it has from that step on
+                Event(wall_time=time.time(), step=ledger.learned_steps + 1, session_log=SessionLog(status="START"))
+            )
+            found = b""
+        self._lines.write(end[len(found) :])
 
-    def write(self, row: Row) -> None:
-        self._lines.write(json.dumps(row).encode() + b"\n")
+    def write(self, row: Row, text: str) -> None:
+        self._lines.write(f"{text}\n".encode())
         values = [
             Summary.Value(tag=name if "/" in name else f"{row['kind']}/{name}", simple_value=value)
             for name, value in row.items()
@@ -32,6 +45,25 @@ class Metrics:
     def flush(self) -> None:
         self._events.flush()
 
+    def sync(self) -> None:
+        os.fsync(self._lines.fileno())
+
     def close(self) -> None:
         self._lines.close()
         self._events.close()
+
+
+def find_evaluation(path: Path, version: int) -> Row | None:
+    with path.open("rb") as file:
+        rows = (parse_row(line) for line in file if b'"eval"' in line)
+        return next((row for row in rows if (row.get("kind"), row.get("version")) == ("eval", version)), None)
+
+
+def _unsettled_end(path: Path, ledger: Ledger, latest: set[bytes]) -> bytes:
+    """All that follows the last whole row which the run has accepted, and which is older than the `latest`."""
+    lines = tail(path, _REPAIRED_BYTES).splitlines(keepends=True)
+    for index in reversed(range(len(lines))):
+        line = lines[index]
+        if line.endswith(b"\n") and line not in latest and is_recorded(parse_row(line), ledger):
+            return b"".join(lines[index + 1 :])
+    return b"".join(lines if path.stat().st_size <= _REPAIRED_BYTES else lines[1:])

@@ -1,59 +1,99 @@
 """Decides whether a folder starts a run or continues one, and refuses what would spoil it."""
 
 import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 from muster.commander.ledger import Ledger
 from muster.coordinator.journal import Journal
 from muster.core.code import Json
-from muster.core.errors import ConfigError
+from muster.core.errors import ConfigError, DamagedFile, MusterError
 from muster.core.folder import EXCHANGE, RunFolder
 from muster.policy.experiment import Experiment
+from muster.policy.snapshot import Snapshot
 
 
-def open_run(folder: RunFolder, experiment: Experiment, *, resume: bool) -> tuple[Journal, Ledger]:
+class Opened(NamedTuple):
+    journal: Journal
+    ledger: Ledger
+    changes: dict[str, str]
+    """The settings that differ from those that the run had so far."""
+
+
+def open_run(folder: RunFolder, experiment: Experiment, *, resume: bool) -> Opened:
     folder.refuse_seeds()
-    ours = (
-        folder.config,
-        folder.metrics,
-        folder.summary,
-        folder.best,
-        folder.final,
-        *(folder.path / n for n in EXCHANGE),
-    )
-    if not folder.journal.exists() and (found := [path.name for path in ours if path.exists()]):
-        raise ConfigError(f"{folder.path} has {', '.join(found)} but no journal to resume from. Choose another --dir.")
+    ours = (folder.config, folder.metrics, folder.summary, folder.best, folder.final)
+    found = [path.name for path in ours if path.exists()] + [name for name in EXCHANGE if _files(folder, name)]
+    if found and not folder.journal.exists():
+        raise ConfigError(f"{folder.path} has {', '.join(found)} but no journal to resume from. {_way_on(folder)}")
+    if found and not folder.journal.stat().st_size:  # SQLite would take it for a new one, and remove its log
+        raise DamagedFile(f"{folder.journal} is empty. {_way_on(folder)}")
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise ConfigError(f"Cannot make the run folder {folder.path}: {error.strerror}.") from None
-    journal = Journal(folder.journal)
+    journal = None
     try:
-        ledger = _choose_ledger(folder, journal.read(), experiment, resume)
-    except ConfigError:
-        journal.close()
-        raise
+        journal = Journal(folder.journal)
+        stored = journal.read()
+        if found and (stored is None or _is_far_behind(stored[1], folder)):
+            raise DamagedFile(f"{folder.journal} has lost its record of the run that is in this folder.")
+        ledger, changes = _choose_ledger(folder, stored, experiment, resume)
+    except MusterError as error:
+        if journal is not None:
+            journal.close()
+        raise DamagedFile(f"{error} {_way_on(folder)}") if isinstance(error, DamagedFile) else error from None
     for name in EXCHANGE:
         (folder.path / name).mkdir(exist_ok=True)
-    return journal, ledger
+    return Opened(journal, ledger, changes)
 
 
 def _choose_ledger(
     folder: RunFolder, stored: tuple[Json, Ledger] | None, experiment: Experiment, resume: bool
-) -> Ledger:
+) -> tuple[Ledger, dict[str, str]]:
     if stored is None:
-        return Ledger(run=secrets.token_hex(6))
-    stored_config, ledger = stored
-    if not ledger.env_steps and (not resume or experiment.changes_from(stored_config)):  # there is nothing to lose yet
-        return Ledger(run=ledger.run, incarnations=ledger.incarnations, ended=True)
+        return Ledger(run=secrets.token_hex(6)), {}
+    config, ledger = stored
+    changes = experiment.changes_from(config)
+    if not ledger.env_steps and (changes or not resume):  # there is nothing to lose yet
+        return Ledger(run=ledger.run, incarnations=ledger.incarnations, ended=True), {}
     if not resume:
         raise ConfigError(
             f"{folder.path} already holds a run, at {ledger.env_steps:,} env steps. "
             "Continue it with --resume, or choose another --dir."
         )
-    if changes := experiment.blocking_changes(stored_config):
-        listing = "".join(f"\n  {key} is {change}" for key, change in changes.items())
+    if blocking := experiment.blocking_changes(config):
+        listing = "".join(f"\n  {key} is {change}" for key, change in blocking.items())
         raise ConfigError(
             f"The run in {folder.path} cannot be resumed with this config:{listing}\n"
             "To start a new run from its weights, use another --dir and set policy.init_from."
         )
-    return ledger
+    return ledger, changes
+
+
+def _is_far_behind(ledger: Ledger, folder: RunFolder) -> bool:
+    """As an old copy of the journal is. To go on from it would remove the only checkpoints that there are."""
+    if not ledger.checkpoints:
+        return folder.best.exists() and ledger.version < 0 and len(_files(folder, "checkpoints")) > 1
+    has_own = any((folder.path / checkpoint.files[0]).exists() for checkpoint in ledger.checkpoints)
+    known = {folder.path / name for checkpoint in ledger.checkpoints for name in checkpoint.files}
+    return not has_own and not known.issuperset(_files(folder, "checkpoints"))
+
+
+def _way_on(folder: RunFolder) -> str:
+    versions: dict[Path, int] = {}
+    for path in (folder.final, folder.best, *_files(folder, "snapshots")):
+        with suppress(MusterError):
+            versions[path] = Snapshot.read(path).version
+    if not versions:
+        return "Nothing was changed. Choose another --dir."
+    newest = max(versions, key=versions.__getitem__)
+    return (
+        f"Nothing was changed. To go on from the newest policy, version {versions[newest]}, "
+        f"choose another --dir and set policy.init_from to {newest}"
+    )
+
+
+def _files(folder: RunFolder, subfolder: str) -> list[Path]:
+    return list((folder.path / subfolder).glob("*.safetensors"))

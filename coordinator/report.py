@@ -1,11 +1,14 @@
 """Describes the state of a run for people: its summary, its workers, and what it is waiting for."""
 
+from collections.abc import Iterator
+
 from muster.commander import ending
 from muster.commander.commander import Commander
 from muster.commander.leases import COLLECTING, Lease
 from muster.coordinator.bottleneck import find_bottleneck
 from muster.coordinator.roster import Member, Roster
 from muster.core.folder import RunFolder
+from muster.core.messages import ENV_RESTART
 from muster.core.status import Summary, WorkerStatus
 
 _NAMED_WORKERS = 3
@@ -22,6 +25,9 @@ def summarize(commander: Commander, folder: RunFolder) -> Summary:
         "dropped_steps",
         "restarts",
         "env_restarts",
+        "skipped_evaluations",
+        "cut_eval_episodes",
+        "changes",
     }
     return Summary(
         **{name: getattr(ledger, name) for name in counters},
@@ -36,7 +42,26 @@ def summarize(commander: Commander, folder: RunFolder) -> Summary:
         steps_per_second=ledger.learned_steps / ledger.learned_seconds if ledger.learned_seconds else 0,
         phase_seconds=dict(sorted(ledger.phase_seconds.items())),
         bottleneck=find_bottleneck(ledger.phase_seconds, commander.plan),
+        warnings=list(_warnings(commander)),
     )
+
+
+def _warnings(commander: Commander) -> Iterator[str]:
+    ledger = commander.ledger
+    if ledger.env_restarts:
+        first = f" The first: {ledger.warnings[ENV_RESTART]}" if ENV_RESTART in ledger.warnings else ""
+        yield f"Env failures: {ledger.env_restarts:,}. Each lost its step, and the env was restarted.{first}"
+    if ledger.dropped_steps:
+        yield f"{ledger.dropped_steps:,} env steps were dropped, as their files were missing or damaged."
+    if ledger.cut_eval_episodes:
+        yield (
+            f"Evaluation episodes that were cut before they ended: {ledger.cut_eval_episodes:,}. "
+            "policy.eval.max_episode_steps sets the limit."
+        )
+    is_built_in = str(commander.plan.settings.policy["type"]).isalnum()  # another may have an optimizer of its own
+    if ledger.ended and ledger.stop_reason in ending.BUDGETS and not ledger.updates and is_built_in:
+        yield "The run made no update: its budget went to the warm-up, or to the batch that only fits the statistics."
+    yield from (text for topic, text in ledger.warnings.items() if topic != ENV_RESTART)
 
 
 def progress(commander: Commander) -> float | None:
@@ -70,7 +95,7 @@ def waiting_for(commander: Commander, roster: Roster) -> str:
         return "nothing"
     if leases := commander.leases.of_kind("learn", "save"):
         return _holders(leases, commander, roster)
-    if ending.may_learn(ledger, commander.plan):
+    if ledger.is_snapshot_lost or ending.may_learn(ledger, commander.plan):
         return _absent_learners(commander, roster)
     is_held_up = ledger.evaluations_due and (ledger.stop_reason in ending.BUDGETS or system.deterministic)
     if leases := commander.leases.of_kind(*(["evaluation"] if is_held_up else COLLECTING)):

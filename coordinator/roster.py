@@ -5,10 +5,10 @@ import secrets
 from collections import Counter
 from dataclasses import dataclass
 
-from muster.commander.ledger import Ledger
+from muster.commander.commander import Commander
 from muster.core.errors import ConfigError
 from muster.core.messages import Forgotten, Join, Seat
-from muster.core.settings import MAX_COLLECTORS, SystemSettings
+from muster.core.settings import MAX_COLLECTORS
 
 
 class Refused(ConfigError):
@@ -33,11 +33,12 @@ class Member:
 
 
 class Roster:
-    def __init__(self, ledger: Ledger, system: SystemSettings, eval_envs: int) -> None:
+    def __init__(self, commander: Commander, eval_envs: int) -> None:
         self.members: dict[str, Member] = {}
         self.losses: Counter[str] = Counter()
         """By worker name."""
-        self._ledger, self._system, self._eval_envs = ledger, system, eval_envs
+        self._commander, self._eval_envs = commander, eval_envs
+        self._ledger, self._system = commander.ledger, commander.plan.settings.system
 
     def check(self, join: Join) -> None:
         if join.run not in (None, self._ledger.run):
@@ -83,8 +84,5 @@ class Roster:
             if first + envs + eval_envs <= seat.first_slot:
                 break
             first = seat.slots.stop
-        life = 0
-        if rank is not None:
-            life = self._ledger.lives.get(rank, 0)
-            self._ledger.lives[rank] = life + 1
+        life = 0 if rank is None else self._commander.next_life(rank)
         return Seat(rank=rank, life=life, first_slot=first, envs=envs, eval_envs=eval_envs)

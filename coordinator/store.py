@@ -6,12 +6,14 @@ import threading
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from muster.core.errors import MusterError
 from muster.core.exchange import is_durable, task_of
-from muster.core.files import partial_path, remove, replace, write_whole
+from muster.core.files import partial_path, remove, replace, sync_folder, write_whole
 from muster.core.folder import RunFolder
 from muster.core.messages import FILE_NAME
+from muster.policy.snapshot import Snapshot
 
 MAX_FILE_BYTES = 16 * 2**30
 
@@ -22,12 +24,25 @@ class BadTransfer(MusterError):
     """The name or the offsets of a transfer make no sense."""
 
 
+class Needs(NamedTuple):
+    """What a run needs of its files at one moment."""
+
+    files: set[str]
+    tasks: set[str]
+    """Those that may be writing more."""
+    best: str | None
+    newest: str | None
+
+    def includes(self, name: str) -> bool:
+        return name in self.files or task_of(name) in self.tasks
+
+
 class Store:
     def __init__(self, folder: RunFolder) -> None:
         self._root = folder.path
         self._published: dict[Path, str] = {}
         self._partials = threading.Lock()
-        """A repeated chunk may overtake its first copy, and a sweep may meet the chunk of an expired lease."""
+        """A repeated chunk may overtake its first copy, and a removal may meet the chunk of an expired lease."""
 
     def path(self, name: str) -> Path:
         if not re.fullmatch(FILE_NAME, name):
@@ -53,24 +68,26 @@ class Store:
             if is_last:
                 replace(partial, path)
 
+    def is_published(self, name: str, target: Path) -> bool:
+        return self._published.get(target) == name
+
     def publish(self, name: str, target: Path) -> bool:
-        """Copy a snapshot to a name that users know. False if a network disk does not show it yet."""
-        if self._published.get(target) != name:
-            try:
-                data = self.path(name).read_bytes()
-            except FileNotFoundError:
-                return False
-            write_whole(target, data)
-            self._published[target] = name
+        """Copy a snapshot, if it is whole, to a name that users know. False if a network disk does not show it yet."""
+        try:
+            data = self.path(name).read_bytes()
+        except FileNotFoundError:
+            return False
+        Snapshot.from_bytes(data, name)
+        write_whole(target, data, durable=True)
+        sync_folder(target.parent)
+        self._published[target] = name
         return True
 
     def listing(self, subfolders: Collection[str]) -> list[str]:
         names = (f"{folder}/{path.name}" for folder in subfolders for path in (self._root / folder).iterdir())
         return [name for name in names if _OURS.fullmatch(name)]
 
-    def sweep(self, listing: list[str], needed: Collection[str], live_tasks: Collection[str]) -> None:
-        """Remove listed files that nothing needs. Take the listing first, or a new file might be among them."""
-        for name in listing:
-            if name not in needed and task_of(name) not in live_tasks:
-                with self._partials, suppress(PermissionError):  # someone still has it open: the next sweep will do
-                    remove(self._root / name)
+    def remove(self, names: Collection[str]) -> None:
+        for name in names:
+            with self._partials, suppress(PermissionError):  # someone still has it open: the next time will do
+                remove(self._root / name)

@@ -92,7 +92,8 @@ def other_code(sent: Any, own: Any, at: str = "") -> dict[str, str]:
     """Where `own`, the JSON form of `restore_code(sent, ...)`, has other code or data than the sender had."""
     if _is_code(sent):
         is_path = [_is_code(side) and ":" in str(side[_CODE]) for side in (sent, own)]
-        return differences(own, sent, at) if is_path[0] == is_path[1] else {}  # a path may name that very object
+        is_comparable = _is_code(own) or at.startswith("env.")  # a policy's setting may turn plain text into an object
+        return differences(own, sent, at) if is_comparable and is_path[0] == is_path[1] else {}
     found: dict[str, str] = {}
     if isinstance(sent, dict | list) and type(own) is type(sent):
         for key in sent if isinstance(sent, dict) else range(len(sent)):

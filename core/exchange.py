@@ -23,16 +23,25 @@ def task_of(name: str) -> str:
 
 
 def is_durable(name: str) -> bool:
-    """Whether the file has to be on the disk before it is announced. A run can do without a fragment."""
+    """Whether the file has to be on disk before it is announced. Most fragments reach a checkpoint first."""
     return not name.startswith("fragments/")
 
 
 class Exchange:
-    def __init__(self, link: Link, folder: Path | None, wait: Callable[[str], None]) -> None:
-        """`wait(reason)` pauses for a moment, and raises if the worker should give the task up."""
+    def __init__(self, link: Link, folder: Path | None, wait: Callable[[str], None] | None) -> None:
+        """`wait(reason)` pauses for a moment, and raises if the worker should give the task up.
+
+        It is None where no file can be late.
+        """
         self._link = link
         self._folder = folder
         self._wait = wait
+        self._task = ""
+        self._deadline: float | None = None
+
+    def begin(self, task: str) -> None:
+        """A task waits once for all of its files."""
+        self._task, self._deadline = task, None
 
     def write(self, name: str, data: bytes) -> str:
         if self._folder is None:
@@ -41,9 +50,8 @@ class Exchange:
             write_whole(self._folder / name, data, durable=is_durable(name))
         return name
 
-    def read(self, name: str, patience_seconds: float = LATE_FILE_SECONDS) -> bytes:
+    def read(self, name: str) -> bytes:
         """An announced file. A network disk may show it late, and the coordinator may see it sooner."""
-        deadline = time.monotonic() + patience_seconds
         while True:
             if self._folder is not None:
                 try:
@@ -53,6 +61,13 @@ class Exchange:
                         raise
             with suppress(FileNotFoundError):
                 return self._link.download(name)
-            if time.monotonic() >= deadline:
+            if self._wait is None or not self._may_be_late(name):
                 raise DamagedFile(f"{name} is missing from the run folder.")
             self._wait(f"waiting for {name} to appear")
+
+    def _may_be_late(self, name: str) -> bool:
+        """A task's id begins with the count of the coordinator's starts. What is older than this one is not late."""
+        if self._task and self._task.partition(".")[0] != task_of(name).partition(".")[0]:
+            return False
+        self._deadline = self._deadline or time.monotonic() + LATE_FILE_SECONDS
+        return time.monotonic() < self._deadline

@@ -1,6 +1,7 @@
 """Writes, replaces and removes files so that no reader ever sees half of one."""
 
 import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +27,21 @@ def write_whole(path: Path, data: bytes, *, durable: bool = False) -> None:
         with suppress(OSError):
             partial.unlink()
         raise
+
+
+def sync_file(path: Path) -> None:
+    """Wait until what any process has written to it is on disk."""
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_folder(path: Path) -> None:
+    """Wait until the names in it are on disk. Windows and some file systems have no way to ask for that."""
+    with suppress(OSError):
+        sync_file(path)
 
 
 def read_whole(path: Path) -> bytes:

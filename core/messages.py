@@ -73,6 +73,8 @@ class Lesson(Message):
     fragments: list[FileName]
     command: Command
     seed: int
+    fragment_steps: dict[str, int] = Field(default_factory=dict)
+    """In a lesson that is to be redone: the steps in each fragment, by which a lost one is counted."""
 
 
 class Place(Message):
@@ -104,10 +106,12 @@ class LearnTask(LearnerTask):
 
 
 class SaveTask(LearnerTask):
-    """Checkpoint this version, as the run is ending."""
+    """Checkpoint this version, as the run is ending or has lost its snapshot."""
 
     kind: Literal["save"] = "save"
     version: int
+    snapshot: bool = False
+    """Write its snapshot again too."""
 
 
 Task = StepsTask | EpisodesTask | LearnTask | SaveTask
@@ -160,6 +164,9 @@ class Learned(Report):
 class Saved(Report):
     kind: Literal["saved"] = "saved"
     checkpoint: Checkpoint
+    snapshot: FileName | None = None
+    dropped_steps: dict[Natural, Natural] = Field(default_factory=dict)
+    """By version: the steps whose fragments were lost when its lesson was redone."""
 
 
 class Followed(Report):

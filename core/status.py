@@ -1,16 +1,29 @@
 """What a run tells the outside: its status while it lasts, and its summary at the end."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, model_validator
 
 from muster.core.messages import Phase, Role
+from muster.core.versions import Versioned
 
 StopReason = Literal["eval_return", "env_steps", "episodes", "seconds", "interrupted", "failed"]
 
+_FORMAT = Versioned("status and summary", 1)
+
+
+class Change(BaseModel):
+    """A setting that a resume changed."""
+
+    env_steps: int
+    """Those that had been learned from by then."""
+    key: str
+    change: str
+    """As "the new value, not the old"."""
+
 
 class Summary(BaseModel):
-    format_version: int = 1
+    format_version: int = _FORMAT.version
     name: str
     dir: str
     stop_reason: StopReason | None
@@ -36,6 +49,19 @@ class Summary(BaseModel):
     """Time per role and phase, summed over workers."""
     bottleneck: str | None = None
     """Which role holds the run back, and which setting would help."""
+    skipped_evaluations: int = 0
+    """Those that fell due, and gave way to a later version while an earlier one was still being played."""
+    cut_eval_episodes: int = 0
+    warnings: list[str] = Field(default_factory=list)
+    """What a user must not miss, though the run may have ended well."""
+    changes: list[Change] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or "format_version" not in given:
+            return given
+        return _FORMAT.upgrade(given, given["format_version"], "This run") | {"format_version": _FORMAT.version}
 
 
 class WorkerStatus(BaseModel):

@@ -15,7 +15,7 @@ from typing import Any
 
 from muster.core import messages
 from muster.core.client import Client, Unreachable
-from muster.core.code import restore_code
+from muster.core.code import Json, other_code, restore_code, strip_code
 from muster.core.config import ConfigSource
 from muster.core.errors import ConfigError, Fatal, MusterError, explain
 from muster.core.exchange import Exchange
@@ -57,6 +57,8 @@ class Worker:
         self._service: Service | None = None
         self._scratch = ExitStack()
         self._folder: Path | None = None
+        self._exchange = Exchange(link, None, None)
+        self._is_remote = isinstance(link, Client)
         self._id: str | None = None
         self._leaving = False
         self._serial = 0
@@ -125,6 +127,7 @@ class Worker:
         self._follow(dispatch.phase)
         if dispatch.task is not None:
             self.holding += (dispatch.task.id,)
+            self._exchange.begin(dispatch.task.id)
             self._service.accept(dispatch.task)
 
     def _swap_notes(self, notes: messages.Notes, wait_seconds: float) -> dict[str, str] | None:
@@ -208,6 +211,7 @@ class Worker:
             config = restore_code(welcome.config, source.load().config if source else None)
         except ConfigError as error:
             raise _OwnFault(str(error)) from None
+        self._check_code(welcome.config, config)
         folder = self.options.folder or Path(welcome.folder)
         probe = RunFolder(folder).probe(welcome.incarnation)
         is_visible = os.access(probe, os.R_OK) and os.access(folder, os.W_OK)
@@ -222,19 +226,33 @@ class Worker:
         if not is_visible:
             scratch = tempfile.TemporaryDirectory(prefix=f"muster-{welcome.run}-", ignore_cleanup_errors=True)
             folder = Path(self._scratch.enter_context(scratch))
+        self._exchange = Exchange(self._link, self._folder, self.desk.wait if self._is_remote else None)
         return self._build(
             Assignment(
                 config=config,
                 source=source,
                 seat=welcome.seat,
                 workspace=folder,
-                exchange=Exchange(self._link, self._folder, self.desk.wait),
+                exchange=self._exchange,
                 desk=self.desk,
                 recovery=lambda: self._link.recovery(messages.FromWorker(worker=self._id or "")),
                 swap_notes=self._swap_notes,
                 coordinator_url=self._link.url if isinstance(self._link, Client) else None,
             )
         )
+
+    def _check_code(self, sent: Json, own: Json) -> None:
+        source = self.options.source
+        if source is None or (source.path is None and not self._is_remote):  # it has the very same objects
+            return
+        found = other_code(sent, strip_code(own))
+        used = [key for key in found if self.options.role == "collector" or not key.startswith("env.")]
+        if used:
+            raise _OwnFault(
+                f"This worker's config is not the run's: {'; '.join(f'{key} is {found[key]}' for key in used)}. "
+                "Give it the run's config file. Each process runs that file for itself, so seed what it draws at "
+                "random, and create what belongs to one process inside the env's factory."
+            )
 
     def _run_in_folder(self) -> str | None:
         folder = self.options.folder

@@ -100,6 +100,9 @@ def outcome(summary: Summary) -> str:
             shares = (f"{phase} {share:.0%}" for phase, share in shares_of(summary.phase_seconds, role).items())
             lines.append(f"  {role.capitalize()} time: {', '.join(shares)}.")
         lines.append(f"  {summary.bottleneck}")
+    if summary.skipped_evaluations:
+        lines.append(f"  Evaluations skipped, as the one before was still being played: {summary.skipped_evaluations}.")
+    lines += [f"Warning: {warning}" for warning in summary.warnings]
     if summary.best_eval_return is not None:
         lines.append(
             f"Best policy, which scored {_score(summary.best_eval_return)}: {Path(summary.dir, 'best.safetensors')}"

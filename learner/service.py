@@ -75,16 +75,14 @@ class LearnerService:
         if self._latest is None or self._latest[0] != lesson:  # or else it is done, and the result was lost
             part = yield from self._catch_up(task, lesson.version - 1)
             self._desk.activity = "learning"
-            self._study(lesson)
+            self._warn_of(self._study(lesson))
         if not task.publishes:
             stopwatch.drain()  # the run's figures are those of one learner
             yield Followed(task=task.id)
             return
-        assert self._trainer is not None and self._latest is not None
+        assert self._latest is not None
         _, updates, metrics, dropped = self._latest
-        name = file_name("snapshots", task.id, f"v{lesson.version}")
-        self._exchange.write(name, self._trainer.snapshot().to_bytes())
-        stopwatch.lap("transfer")
+        name = self._publish(task.id)
         checkpoint = self._checkpoint(task.id) if task.checkpoint else None
         yield Learned(
             task=task.id,
@@ -100,7 +98,8 @@ class LearnerService:
     def _save(self, task: SaveTask) -> Iterator[Result]:
         part = yield from self._catch_up(task, task.version)
         if task.publishes:
-            yield Saved(task=task.id, part=part, checkpoint=self._checkpoint(task.id))
+            snapshot = self._publish(task.id) if task.snapshot else None
+            yield Saved(task=task.id, part=part, checkpoint=self._checkpoint(task.id), snapshot=snapshot)
         else:
             yield Followed(task=task.id)
 
@@ -114,34 +113,60 @@ class LearnerService:
         self._latest = None
         if (state := self._checkpoints.load_newest(recovery.checkpoints)) is not None:
             trainer.load(state)
-        saves, saved_at = 0, time.monotonic()
+        saves, saved_at, env_steps = 0, time.monotonic(), state["env_steps"] if state else 0
+        problems: dict[str, str] = {}
+        dropped_steps: dict[int, int] = {}
+        """The coordinator hears of these with the checkpoint that makes their loss final."""
         for lesson in recovery.lessons:
             if trainer.version < lesson.version <= version:
                 if self._desk.wrap_up:
                     raise GaveUp("stopped catching up")
-                if task.publishes and time.monotonic() - saved_at >= _CATCH_UP_SAVE_SECONDS:
-                    yield Saved(task=task.id, part=saves, done=False, checkpoint=self._checkpoint(task.id))
-                    saves, saved_at = saves + 1, time.monotonic()
                 self._desk.activity = f"catching up: redoing version {lesson.version} of {version}"
-                self._study(lesson)
+                if lost := self._study(lesson):
+                    share = (lesson.env_steps - env_steps) / len(lesson.fragments)  # for a journal of format 2
+                    dropped_steps[lesson.version] = round(sum(lesson.fragment_steps.get(name, share) for name in lost))
+                    problems |= lost
+                env_steps, is_last = lesson.env_steps, lesson.version == version
+                is_due = bool(dropped_steps) if is_last else time.monotonic() - saved_at >= _CATCH_UP_SAVE_SECONDS
+                if task.publishes and is_due:
+                    checkpoint = self._checkpoint(task.id)
+                    yield Saved(
+                        task=task.id, part=saves, done=False, checkpoint=checkpoint, dropped_steps=dropped_steps
+                    )
+                    saves, saved_at, dropped_steps = saves + 1, time.monotonic(), {}
+        self._warn_of(problems)
         if trainer.version != version:
             raise GaveUp("the run has moved past this task")
         return saves
 
-    def _study(self, lesson: Lesson) -> None:
+    def _study(self, lesson: Lesson) -> dict[str, str]:
+        """Returns what is wrong with each fragment that had to be dropped."""
         assert self._trainer is not None
         kind = Outcomes if self._experiment.recipe.pacing.episodes else Fragment
-        fragments, dropped = [], []
+        fragments, dropped = [], {}
         for name in lesson.fragments:
             try:
                 fragments.append(kind.from_bytes(self._exchange.read(name), name))
             except DamagedFile as error:
-                dropped.append(name)
-                self._desk.warn(f"{error} Its steps are dropped.")
+                dropped[name] = str(error)
         self._peers.agree(f"version {lesson.version}, dropping {', '.join(dropped) or 'no fragment'}")
         self._desk.stopwatch.lap("transfer")
-        self._latest = (lesson, *self._trainer.learn(lesson, fragments), dropped)
+        self._latest = (lesson, *self._trainer.learn(lesson, fragments), list(dropped))
         self._desk.stopwatch.lap("learning")
+        return dropped
+
+    def _warn_of(self, problems: dict[str, str]) -> None:
+        if problems:
+            first, *others = problems.values()
+            more = f", as are those of {len(others)} more fragments" if others else ""
+            self._desk.warn(f"{first} Its steps are dropped{more}.")
+
+    def _publish(self, task: str) -> str:
+        assert self._trainer is not None
+        name = file_name("snapshots", task, f"v{self._trainer.version}")
+        self._exchange.write(name, self._trainer.snapshot().to_bytes())
+        self._desk.stopwatch.lap("transfer")
+        return name
 
     def _checkpoint(self, task: str) -> Checkpoint:
         assert self._trainer is not None

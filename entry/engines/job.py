@@ -41,8 +41,7 @@ class Job:
 
     def check_folder(self, *, resume: bool) -> None:
         """Refuse now what `muster run` would. Each of the job's coordinators can then simply resume."""
-        journal, _ = open_run(self.folder, self.experiment(), resume=resume)
-        journal.close()
+        open_run(self.folder, self.experiment(), resume=resume).journal.close()
 
     @property
     def workers(self) -> list[WorkerOptions]:

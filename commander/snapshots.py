@@ -1,0 +1,34 @@
+"""Which snapshots a run still needs, and how it goes on without one."""
+
+from muster.commander.ledger import Ledger, Score
+from muster.commander.plan import Plan
+
+
+def forget_unused(ledger: Ledger, plan: Plan) -> None:
+    needed = {*ledger.evaluations_due, *(batch.version for batch in ledger.batches)}
+    needed |= {*range(ledger.version - plan.pacing.max_lag, ledger.version + 1)}
+    needed |= {ledger.best_score.version} if ledger.best_score else set()
+    ledger.snapshots = {version: name for version, name in ledger.snapshots.items() if version in needed}
+
+
+def lose(ledger: Ledger, version: int) -> None:
+    """A learner makes the newest version again. It also takes the place of an older one."""
+    if version == ledger.version:
+        ledger.is_snapshot_lost = True
+        return
+    del ledger.snapshots[version]
+    for batch in ledger.batches:
+        if batch.version == version:
+            batch.version = ledger.version
+    if version in ledger.evaluations_due:
+        ledger.evaluations_due.remove(version)
+        ledger.skipped_evaluations += 1
+
+
+def replace_best(ledger: Ledger, earlier: tuple[Score, str] | None) -> None:
+    """Fall back to an earlier best policy, given with its file. One that is made again may differ from the scored."""
+    ledger.best_score = ledger.last_score = None
+    if earlier is not None:
+        ledger.best_score, name = earlier
+        ledger.snapshots[ledger.best_score.version] = name
+    ledger.evaluated_steps = 0  # so an evaluation is due

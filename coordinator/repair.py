@@ -1,0 +1,50 @@
+"""Finds the snapshots that a run has lost, and puts back those of which it has a copy."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from muster.commander.commander import Commander
+from muster.commander.ledger import Score
+from muster.coordinator.metrics import find_evaluation
+from muster.core.errors import DamagedFile
+from muster.core.exchange import file_name
+from muster.core.files import write_whole
+from muster.core.folder import RunFolder
+from muster.policy.snapshot import Snapshot
+
+
+def repair_snapshots(commander: Commander, folder: RunFolder, versions: Iterable[int]) -> list[str]:
+    """Checks these versions. Returns what to tell the user."""
+    ledger, notices = commander.ledger, []
+    for version in sorted(versions):
+        if (name := ledger.snapshots.get(version)) is None or _version_of(folder.path / name) == version:
+            continue
+        problem = f"{name} is missing or damaged."
+        if copy := next((path for path in (folder.best, folder.final) if _version_of(path) == version), None):
+            write_whole(folder.path / name, copy.read_bytes(), durable=True)
+            notices.append(f"{problem} It is put back from {copy.name}.")
+            continue
+        if ledger.best_score is not None and ledger.best_score.version == version:
+            commander.replace_best(_published_best(folder, ledger.version))
+            problem += " It had the best score, which is forgotten."
+        remedy = "It is made again from a checkpoint." if version == ledger.version else "The run goes on without it."
+        commander.lose_snapshot(version)
+        notices.append(f"{problem} {remedy}")
+    return notices
+
+
+def _published_best(folder: RunFolder, newest: int) -> tuple[Score, str] | None:
+    """The policy in `best.safetensors`, as a snapshot with its score."""
+    version = _version_of(folder.best)
+    if version is None or version > newest or (row := find_evaluation(folder.metrics, version)) is None:
+        return None
+    name = file_name("snapshots", "0.0", f"v{version}")
+    write_whole(folder.path / name, folder.best.read_bytes(), durable=True)
+    return Score(version=version, mean_return=row["eval_return"]), name
+
+
+def _version_of(path: Path) -> int | None:
+    with suppress(DamagedFile, FileNotFoundError):
+        return Snapshot.from_bytes(path.read_bytes(), path).version
+    return None
