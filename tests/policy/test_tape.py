@@ -11,11 +11,12 @@ from gymnasium import spaces
 
 from muster.core.pacing import Counters
 from muster.core.spaces import Spaces
-from muster.policy import kernels, tape
+from muster.policy import tape
 from muster.policy.actor import Actor
 from muster.policy.agent import Agent
 from muster.policy.recipe import Recipe
 from muster.policy.snapshot import Snapshot
+from muster.policy.tape import kernels
 from tests.support.lessons import BOX, CHOICES, MASKED, VECTOR, assert_same_state, train_on_noise
 
 NESTED = spaces.Dict(gear=spaces.Discrete(3), speed=VECTOR)

@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from muster.core.archive import Array
 from muster.policy.contract import Mode
-from muster.policy.kernels import Step, perform
 from muster.policy.settings import FeedForward, TapedSettings
+from muster.policy.tape.kernels import Step, perform
 
 P = ParamSpec("P")
 R = TypeVar("R")
