@@ -298,8 +298,8 @@ class Coordinator:
         return member
 
     def _fragments(self, after: int) -> set[str]:
-        lessons = [lesson for lesson in self._journal.lessons() if lesson.version > after]
-        return {name for source in (*self.ledger.batches, *lessons) for name in source.fragments}
+        learned = {name for lesson in self._journal.lessons() if lesson.version > after for name in lesson.fragments}
+        return learned.union(*(batch.fragments for batch in self.ledger.batches))
 
     def _pass_notices_on(self) -> None:
         while self._commander.notices:

@@ -70,7 +70,7 @@ class Journal:
                 FORMAT.check(version, self._path)
             if "state" not in present or not (state := dict(self._database.execute("SELECT name, json FROM state"))):
                 return None
-            tables = {name: list(map(json.loads, self._texts(name))) for name in present & {"lessons", "receipts"}}
+            tables: Tree = {name: [*map(json.loads, self._texts(name))] for name in present & {"lessons", "receipts"}}
             tables = FORMAT.upgrade(tables | {name: json.loads(state[name]) for name in state}, version, self._path)
             receipts = map(Receipt.model_validate, tables["receipts"])
             return tables["config"], with_receipts(Ledger.model_validate(tables["ledger"]), receipts)

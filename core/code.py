@@ -83,8 +83,8 @@ def differences(first: Any, second: Any, at: str = "") -> dict[str, str]:
     else:
         return {} if first == second else {at: f"{_show(first)}, not {_show(second)}"}
     found: dict[str, str] = {}
-    for key, *values in pairs:
-        found |= differences(*values, at=at if key == _TUPLE else f"{at}.{key}".removeprefix("."))
+    for key, ours, theirs in pairs:
+        found |= differences(ours, theirs, at if key == _TUPLE else f"{at}.{key}".removeprefix("."))
     return found
 
 

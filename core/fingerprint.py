@@ -37,7 +37,7 @@ def fingerprint(value: Any, *, with_weights: bool) -> str:
             return repr(value)
         if isinstance(value, PurePath):  # the folders above it differ from machine to machine
             return value.name
-        if isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             value = value.detach().cpu().double().numpy()
         if isinstance(value, np.ndarray) and value.dtype != object:
             return value.dtype.name, value.shape, _digest(value.tobytes())

@@ -42,5 +42,5 @@ def may_change(section: type[Section], key: str) -> bool:
 
 
 def _section_of(field: FieldInfo) -> type[Section] | None:
-    kinds = (field.annotation, *get_args(field.annotation))
+    kinds: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))
     return next((kind for kind in kinds if type(kind) is type(Section) and issubclass(kind, Section)), None)

@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from muster.commander.ledger import Ledger
 from muster.coordinator.dashboard import curves
 from muster.coordinator.history import MAX_METRICS, History
 from muster.coordinator.metrics import Metrics
@@ -93,10 +94,10 @@ def test_half_a_line_waits_for_its_rest(path, history):
 
 
 def test_a_resumed_run_that_cuts_half_a_line_off_continues_the_curve(tmp_path, path, history):
-    append(path, row(1, loss=1.0), raw=json.dumps(row(2, loss=99.0)))
+    append(path, row(1, loss=1.0, version=1), raw=json.dumps(row(2, loss=99.0)))
     read(history)
-    with closing(Metrics(RunFolder(tmp_path), incarnation=2)) as metrics:
-        metrics.write(row(2, loss=2.0))
+    with closing(Metrics(RunFolder(tmp_path), Ledger(run="a", version=1), [])) as metrics:
+        metrics.write(row(2, loss=2.0), json.dumps(row(2, loss=2.0)))
     assert read(history)["loss"].mean.tolist() == [1, 2]
 
 
