@@ -8,6 +8,7 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 
+from benchmarks.power_cut import Disk
 from muster.core.client import Client
 from muster.core.fragment import Fragment
 from muster.policy.recipe import BUILT_IN
@@ -67,6 +68,9 @@ def poll_and_take_note(client, message, poll=Client.poll):
 
 if Client.poll.__name__ == "poll":  # a worker may load its config more than once
     Client.poll = poll_and_take_note
+
+if os.environ.get("CHAOS_POWER_CUTS"):
+    os.fsync = Disk(FOLDER / "run", FOLDER / "synced").fsync
 
 LEARN = {"ppo": dict(epochs=1), "dqn": dict(updates_per_step=0.02, replay=dict(size=20_000, prioritized=True))}
 

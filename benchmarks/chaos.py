@@ -2,6 +2,8 @@
 
 python -m benchmarks.chaos audit [--algorithm ppo|dqn] [--kills 50]
     Compares the steps that the learner's final state has seen with those that were accepted.
+python -m benchmarks.chaos cut [--algorithm ppo|dqn] [--kills 50]
+    Kills every process at once, takes back what was not synced, and resumes. For Linux.
 python -m benchmarks.chaos solve [--every-seconds 15]
     Trains cartpole_ppo for its whole budget while roles are killed, and scores the best policy.
 """
@@ -22,6 +24,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from benchmarks.power_cut import Disk
 from muster.core.archive import Format
 from muster.core.errors import MusterError
 from muster.core.folder import read_json
@@ -29,6 +32,7 @@ from muster.core.status import Status
 from muster.entry.remote import find_status, stop
 
 MUSTER = [sys.executable, "-m", "muster.entry"]
+CONFIG = Path(__file__).with_name("audited.py")
 ROLES = ("coordinator", "learner", "collector")
 STALL_SECONDS = 120
 
@@ -67,6 +71,14 @@ class Victim:
                 process.kill()
                 self.kills[role] += 1
 
+    def kill_all(self) -> None:
+        family = [self.process, *self.process.children(recursive=True)]
+        for act in (psutil.Process.suspend, psutil.Process.kill):  # so that none sees another die
+            for process in family:
+                with suppress(psutil.NoSuchProcess):
+                    act(process)
+        psutil.wait_procs(family, timeout=5)
+
     def pause(self, status: Status) -> None:
         with suppress(psutil.NoSuchProcess):
             if process := self.pick(status, self.random.choice(ROLES)):
@@ -77,9 +89,8 @@ class Victim:
 
 
 def audit(scratch: Path, algorithm: str, kills: int, seed: int) -> bool:
-    os.environ.update(CHAOS_FOLDER=str(scratch), CHAOS_ALGORITHM=algorithm)
-    config, folder = Path(__file__).with_name("audited.py"), scratch / "run"
-    victim, version = Victim(folder, seed, config), 0
+    folder = scratch / "run"
+    victim, version = Victim(folder, seed, CONFIG), 0
     while status := victim.wait_for(lambda status, past=version: status.version > past):
         if victim.kills.total() >= kills:
             break
@@ -93,18 +104,7 @@ def audit(scratch: Path, algorithm: str, kills: int, seed: int) -> bool:
         version = getattr(victim.wait_for(lambda status: True), "version", 0)
     if status is None:
         sys.exit(f"The run ended by itself, with status {victim.process.returncode}.")
-    stop(str(folder))
-    victim.process.wait()
-
-    budget = read_json(folder / "summary.json")["env_steps"] + 1024  # a budget's last step is learned from
-    subprocess.run(
-        [*MUSTER, "run", config, "--dir", folder, "--resume", f"--set=stop.env_steps={budget}"],
-        check=True,
-        stdout=subprocess.DEVNULL,
-    )
-    summary = read_json(folder / "summary.json")
-    (final,) = (folder / "checkpoints").glob(f"*-v{summary['version']}.safetensors")
-    seen = Counter(map(tuple, Format("checkpoint", 1).load(final.read_bytes(), final)["private"]["seen"].tolist()))
+    summary, seen = finish(victim)
     records = [np.fromfile(path, np.int32) for path in scratch.glob("accepted-*.bin")]
     told = {tuple(name) for record in records for name in record[: len(record) // 3 * 3].reshape(-1, 3).tolist()}
 
@@ -114,6 +114,51 @@ def audit(scratch: Path, algorithm: str, kills: int, seed: int) -> bool:
     print(f"The journal accepted {summary['env_steps']:,} steps, and collectors noted {len(told):,} of them.")
     print(f"The learner saw {seen.total():,}: {lost} lost, {duplicated} duplicated.")
     return lost == duplicated == 0 and 0 < len(told) <= seen.total() == summary["env_steps"]
+
+
+def cut(scratch: Path, algorithm: str, cuts: int, seed: int) -> bool:
+    os.environ["CHAOS_POWER_CUTS"] = "1"
+    folder, chance, lost_seconds = scratch / "run", random.Random(seed), [0.0]
+    victim = Victim(folder, seed, CONFIG)
+    for number in range(cuts + 1):
+        first = victim.wait_for(lambda status: True)
+        if not (first and victim.wait_for(lambda status, past=first.version: status.version > max(past, 0))):
+            sys.exit(f"The run ended by itself, with status {victim.process.returncode}.")
+        if number < cuts:
+            time.sleep(chance.uniform(0, 3))
+            last = victim.wait_for(lambda status: True)
+            victim.kill_all()
+            Disk(folder, scratch / "synced").cut(chance)
+            victim = Victim(folder, seed, CONFIG, "--resume")
+            if last and (resumed := victim.wait_for(lambda status: True)):
+                lost_seconds.append(last.seconds - resumed.seconds)
+
+    summary, seen = finish(victim)
+    rows = map(json.loads, (folder / "metrics.jsonl").read_bytes().splitlines())
+    has_each_row = [row["version"] for row in rows if row["kind"] == "learn"] == [*range(1, summary["version"] + 1)]
+    uncounted = summary["env_steps"] - summary["dropped_steps"] - len(seen)
+    print(f"{algorithm}: {cuts} power cuts. The journal went back by {max(lost_seconds):.1f} s at most.")
+    print(f"It accepted {summary['env_steps']:,} steps, and counts {summary['dropped_steps']:,} of them as dropped.")
+    print(f"The learner saw {seen.total():,}: {uncounted} lost uncounted, {seen.total() - len(seen)} duplicated.")
+    print(f"Each version has one metrics row: {has_each_row}.")
+    return has_each_row and not uncounted and seen.total() == len(seen)
+
+
+def finish(victim: Victim) -> tuple[dict, Counter]:
+    """Brings the run to a normal end. Returns its summary, and how often the learner has seen each step."""
+    folder = victim.folder
+    stop(str(folder))
+    victim.process.wait()
+    budget = read_json(folder / "summary.json")["env_steps"] + 1024  # a budget's last step is learned from
+    subprocess.run(
+        [*MUSTER, "run", CONFIG, "--dir", folder, "--resume", f"--set=stop.env_steps={budget}"],
+        check=True,
+        stdout=subprocess.DEVNULL,
+    )
+    summary = read_json(folder / "summary.json")
+    (final,) = (folder / "checkpoints").glob(f"*-v{summary['version']}.safetensors")
+    seen = Format("checkpoint", 1).load(final.read_bytes(), final)["private"]["seen"]
+    return summary, Counter(map(tuple, seen.tolist()))
 
 
 def solve(scratch: Path, every_seconds: float, seed: int) -> bool:
@@ -132,14 +177,17 @@ def solve(scratch: Path, every_seconds: float, seed: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("test", choices=["audit", "solve"])
+    parser.add_argument("test", choices=["audit", "cut", "solve"])
     parser.add_argument("--algorithm", choices=["ppo", "dqn"], default="ppo")
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--every-seconds", type=float, default=15)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="muster-chaos-") as scratch:
-        if options.test == "audit":
+        os.environ.update(CHAOS_FOLDER=scratch, CHAOS_ALGORITHM=options.algorithm)
+        if options.test == "cut":
+            passed = cut(Path(scratch), options.algorithm, options.kills, options.seed)
+        elif options.test == "audit":
             passed = audit(Path(scratch), options.algorithm, options.kills, options.seed)
         else:
             passed = solve(Path(scratch), options.every_seconds, options.seed)

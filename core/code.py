@@ -10,19 +10,20 @@ import importlib
 import json
 import math
 import re
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 from muster.core.errors import ConfigError
 from muster.core.fingerprint import fingerprint, name_of
+from muster.core.section import Section, section_of
+from muster.core.settings import Settings
 
 Json = dict[str, Any]
 Place = tuple[str | int, ...]
 
 _CODE, _FINGERPRINT, _TUPLE = "$code", "$fingerprint", "$tuple"
 _IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
-_SECTIONS_WITH_CODE = ("env", "policy")
 
 
 def resolve(code: Any, key: str) -> Any:
@@ -116,7 +117,20 @@ def _show(value: Any) -> str:
 def _is_import_path(text: str, at: Place) -> bool:
     if at == ("env", "id"):  # Gymnasium imports whatever stands before a colon
         return ":" in text.removeprefix("ale_py:")
-    return bool(at) and at[0] in _SECTIONS_WITH_CODE and _IMPORT_PATH.fullmatch(text) is not None
+    return _IMPORT_PATH.fullmatch(text) is not None and _may_hold_code(Settings, at)
+
+
+def _may_hold_code(section: type[Section], at: Place) -> bool:
+    """Any setting may, unless its type rules objects out."""
+    name, *rest = [step for step in at if isinstance(step, str)] or [""]
+    if (field := section.model_fields.get(name)) is None:
+        return True
+    inner = section_of(field)
+    return _may_hold_code(inner, tuple(rest)) if inner else _allows_any(field.annotation)
+
+
+def _allows_any(kind: Any) -> bool:
+    return kind is Any or any(map(_allows_any, get_args(kind)))
 
 
 def _local_code(local: Any, at: Place, name: object) -> Any:

@@ -2,9 +2,10 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from muster.core.errors import ConfigError
@@ -67,6 +68,12 @@ def _refuse_text(given: Any, value: Any) -> None:
     elif isinstance(given, dict) and isinstance(value, dict):
         for key in given.keys() & value.keys():
             _refuse_text(given[key], value[key])
+
+
+def section_of(field: FieldInfo) -> type[Section] | None:
+    """The section that a field holds, alone, as an option or in a list."""
+    kinds: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))
+    return next((kind for kind in kinds if type(kind) is type(Section) and issubclass(kind, Section)), None)
 
 
 S = TypeVar("S", bound=Section)

@@ -1,12 +1,10 @@
 """Reads a stored config through today's settings, without importing any code that it names."""
 
-from typing import Any, get_args
-
-from pydantic.fields import FieldInfo
+from typing import Any
 
 from muster.core.code import Json, strip_code
 from muster.core.schedule import Schedule
-from muster.core.section import MAY_CHANGE, Section
+from muster.core.section import MAY_CHANGE, Section, section_of
 
 
 def as_dict(value: Any) -> Any:
@@ -22,7 +20,7 @@ def with_defaults(section: type[Section], stored: Json) -> Json:
     """A key that did not exist when the config was stored has its default."""
     filled = dict(stored)
     for name, field in section.model_fields.items():
-        inner = _section_of(field)
+        inner = section_of(field)
         if name not in stored and not field.is_required():
             filled[name] = strip_code(as_dict(field.get_default(call_default_factory=True)))
         elif inner is not None and isinstance(stored.get(name), dict):
@@ -37,10 +35,5 @@ def may_change(section: type[Section], key: str) -> bool:
     name, _, rest = key.partition(".")
     if (field := section.model_fields.get(name)) is None:
         return False
-    inner = _section_of(field)
+    inner = section_of(field)
     return MAY_CHANGE in field.metadata or inner is Schedule or (inner is not None and may_change(inner, rest))
-
-
-def _section_of(field: FieldInfo) -> type[Section] | None:
-    kinds: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))
-    return next((kind for kind in kinds if type(kind) is type(Section) and issubclass(kind, Section)), None)

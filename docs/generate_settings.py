@@ -11,6 +11,7 @@ from pathlib import Path
 from muster.core.schedule import Schedule
 from muster.core.section import Section
 from muster.core.settings import Settings
+from muster.core.stored import may_change
 from muster.policy.recipe import BUILT_IN
 from muster.policy.settings import PolicySettings
 
@@ -18,7 +19,7 @@ PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """# Settings
 
 Every key of a config, with its default. [Configs](configs.md) says how to write one. A key marked ~ takes a
-number or a schedule. `python docs/generate_settings.py` writes this page from the source.
+number or a schedule. Those, and keys marked \\*, may change on a resume. `python docs/generate_settings.py` writes this page from the source.
 """
 
 
@@ -32,20 +33,24 @@ def docstring(section: type[Section], field: str) -> str:
     return ""
 
 
-def rows(section: type[Section], at: str, given: Section | None = None, skip: tuple[str, ...] = ()) -> Iterator[str]:
+def rows(
+    section: type[Section], at: str, given: Section | None = None, skip: tuple[str, ...] = (), may_all: bool = False
+) -> Iterator[str]:
     for name, field in section.model_fields.items():
         if name in skip:
             continue
         default = getattr(given, name) if given else field.get_default(call_default_factory=True)
         kinds = (field.annotation, *typing.get_args(field.annotation))
         inner = next((k for k in kinds if isinstance(k, type) and issubclass(k, Section) and k is not Schedule), None)
+        may = may_all or may_change(section, name)
         if inner is None or not (field.is_required() or isinstance(default, Section)):
             choices = [repr(kind) for kind in kinds if isinstance(kind, str)]
             meaning = f"{docstring(section, name)} {' or '.join(f'`{choice}`' for choice in choices)}".strip()
             value = "fitted" if "it is fitted" in meaning else shown(default, field)
-            yield f"| `{at}{name}`{' ~' if Schedule in kinds else ''} | {value} | {meaning} |"
+            mark = " ~" if Schedule in kinds else " \\*" if may else ""
+            yield f"| `{at}{name}`{mark} | {value} | {meaning} |"
         if inner is not None and not isinstance(default, list):
-            yield from rows(inner, f"{at}{name}.", default if isinstance(default, Section) else None)
+            yield from rows(inner, f"{at}{name}.", default if isinstance(default, Section) else None, may_all=may)
 
 
 def shown(default: object, field: typing.Any) -> str:

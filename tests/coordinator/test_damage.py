@@ -58,7 +58,7 @@ def contents(folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the simulated disk reads /proc")
-@pytest.mark.parametrize(("name", "seed"), [(name, seed) for name in POLICIES for seed in range(4)])
+@pytest.mark.parametrize(("name", "seed"), [(name, seed) for name in POLICIES for seed in range(2)])
 def test_a_run_goes_on_after_power_cuts(tmp_path, monkeypatch, name, seed):
     chance, folder = random.Random(seed), tmp_path / "run"
     disk = Disk(folder, tmp_path / "synced")

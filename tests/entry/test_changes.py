@@ -23,8 +23,8 @@ from tests.support.runs import metrics
 from tests.support.turns import Turns
 
 
-def maze(walls=None):
-    return Counter(lengths=(4,))
+def maze(slot, walls=None):
+    return Counter(slot, lengths=(4,))
 
 
 def config(env_steps=64, env=None, every_steps=None, **learn):
@@ -118,10 +118,8 @@ def test_a_rate_of_zero_is_announced_and_a_resume_may_raise_it(tmp_path):
 
 def test_a_slow_evaluation_has_the_steps_of_its_version_and_those_it_displaced_are_counted(tmp_path):
     with Turns(config(160, every_steps=16), tmp_path / "run") as turns:
-        source = turns.workers["learner"].options.source
-        turns.start(WorkerOptions("collector", "slow", source=source, eval_only=True))
-        turns.run(until=lambda: turns.workers["slow"].holding)
-        turns.run(until=lambda: turns.ledger.version == 6, without=["slow"])
+        turns.run(until=lambda: turns.workers["evaluator"].holding)
+        turns.run(until=lambda: turns.ledger.version == 6, without=["evaluator"])
         status = turns.run()
 
     rows = metrics(tmp_path / "run", "eval")
