@@ -19,7 +19,8 @@ PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """# Settings
 
 Every key of a config, with its default. [Configs](configs.md) says how to write one. A key marked ~ takes a
-number or a schedule. Those, and keys marked \\*, may change on a resume. `python docs/generate_settings.py` writes this page from the source.
+number or a schedule. Those, and keys marked \\*, may change on a resume.
+`python docs/generate_settings.py` writes this page from the source.
 """
 
 
