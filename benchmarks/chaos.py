@@ -25,11 +25,11 @@ import numpy as np
 import psutil
 
 from benchmarks.power_cut import Disk
-from muster.core.archive import Format
 from muster.core.errors import MusterError
 from muster.core.folder import read_json
 from muster.core.status import Status
 from muster.entry.remote import find_status, stop
+from muster.learner.checkpoints import FORMAT
 
 MUSTER = [sys.executable, "-m", "muster.entry"]
 CONFIG = Path(__file__).with_name("audited.py")
@@ -157,7 +157,7 @@ def finish(victim: Victim) -> tuple[dict, Counter]:
     )
     summary = read_json(folder / "summary.json")
     (final,) = (folder / "checkpoints").glob(f"*-v{summary['version']}.safetensors")
-    seen = Format("checkpoint", 1).load(final.read_bytes(), final)["private"]["seen"]
+    seen = FORMAT.load(final.read_bytes(), final)["private"]["seen"]
     return summary, Counter(map(tuple, seen.tolist()))
 
 

@@ -1,24 +1,37 @@
 """What `muster.policy.check_conformance` runs: a policy's training on a toy task."""
 
+import copy
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import gymnasium
 import numpy as np
 
+from muster.core.archive import Segment
 from muster.core.config import ConfigSource
-from muster.core.errors import MusterError, error_for
+from muster.core.errors import ConfigError, MusterError, error_for
 from muster.core.folder import RunFolder
+from muster.core.fragment import Fragment
+from muster.core.messages import Lesson
+from muster.core.outcomes import Outcomes
 from muster.core.seeding import evaluation_seeds
 from muster.core.status import Summary
+from muster.core.worker import WorkerOptions
 from muster.entry.display import Display
 from muster.entry.launch import launch
 from muster.entry.request import Request
+from muster.entry.roles import service_for
+from muster.entry.serial import run_serial
+from muster.learner.checkpoints import FORMAT
+from muster.learner.service import LearnerService
+from muster.learner.trainer import Trainer
 from muster.policy.agent import load
 
 _STEPS, _EPISODES = 8, 8
+_COMPARED_VERSIONS = 8
 _GOAL = 0.9 * _STEPS
 
 
@@ -54,7 +67,7 @@ def check(policy: Mapping[str, Any], actions: str, env_steps: int) -> None:
     }
     with tempfile.TemporaryDirectory(prefix="muster-conformance-") as scratch:
         folder, source = RunFolder(Path(scratch)), ConfigSource.of(config)
-        learned = _run(Request(source, folder.path), serial=False)
+        learned = _run(launch, Request(source, folder.path))
         if learned.stop_reason != "eval_return":
             raise MusterError(
                 f"The policy scored {learned.best_eval_return:.2f} of {_STEPS} after {learned.env_steps:,} env steps, "
@@ -66,15 +79,59 @@ def check(policy: Mapping[str, Any], actions: str, env_steps: int) -> None:
                 f"The best snapshot scored {learned.best_eval_return} in the run, but {score} when loaded. "
                 "Eval mode must act on its inputs and the shared state alone."
             )
-        longer = source.changed({"stop": {"env_steps": 2 * learned.env_steps}})
-        resumed = _run(Request(longer, folder.path, resume=True), serial=True)
+        more_steps = _COMPARED_VERSIONS * learned.env_steps // max(1, learned.version)
+        longer = source.changed({"stop": {"env_steps": learned.env_steps + more_steps}})
+        resumed = _run(partial(run_serial, services=_comparing), Request(longer, folder.path, resume=True))
         if resumed.version <= learned.version:
             raise MusterError("The resumed run made no new version.")
 
 
-def _run(request: Request, *, serial: bool) -> Summary:
+class _ComparedTrainer(Trainer):
+    """Before each lesson a new learner starts from this one's checkpoint, and must then learn the same."""
+
+    def learn(self, lesson: Lesson, fragments: list[Fragment | Outcomes]) -> tuple[int, dict[str, float]]:
+        checkpoint = FORMAT.dump(_in_one_piece(self.dump()))
+
+        def resumed() -> dict[str, Any]:
+            trainer = Trainer(self._experiment, self._spaces, self._mode.state.device)
+            trainer.load(FORMAT.load(checkpoint, "the checkpoint"))
+            return _outcome(trainer, *trainer.learn(lesson, copy.deepcopy(fragments)))
+
+        first, second = resumed(), resumed()
+        updates, metrics = super().learn(lesson, fragments)
+        for name, value in _outcome(self, updates, metrics).items():
+            is_timing = name in metrics and first.get(name) != second.get(name)
+            if not is_timing and (name not in first or not np.allclose(value, first[name], 1e-5, 1e-7)):
+                raise ConfigError(
+                    f"policy: a learner resumed from a checkpoint got another {name} than one that never stopped. "
+                    "Keep learn mode's state in its attributes or in a state_dict, not in a closure, a global or a "
+                    "module's plain attribute, and draw randomness from the global generators."
+                )
+        return updates, metrics
+
+
+def _outcome(trainer: Trainer, updates: int, metrics: dict[str, float]) -> dict[str, Any]:
+    state = trainer.snapshot().state
+    arrays = {f"{component}.{name}": array for component in state for name, array in state[component].items()}
+    return (
+        {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
+        | metrics
+        | {"updates": updates}
+    )
+
+
+def _in_one_piece(value: Any) -> Any:
+    value = value.tree if isinstance(value, Segment) else value
+    return {key: _in_one_piece(item) for key, item in value.items()} if isinstance(value, dict) else value
+
+
+def _comparing(options: WorkerOptions) -> Any:
+    return partial(LearnerService, trainer=_ComparedTrainer) if options.role == "learner" else service_for(options)
+
+
+def _run(run: Callable[[Request, Display], Summary], request: Request) -> Summary:
     with Display(quiet=True) as display:
-        summary = launch(request, display, serial=serial)
+        summary = run(request, display)
     if summary.exit_status:
         raise error_for(summary.exit_status, summary.error or "The check was interrupted.")
     return summary

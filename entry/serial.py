@@ -1,7 +1,9 @@
 """Runs every role in this one process, taking turns, so that a debugger can follow."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from typing import Any
 
 import torch
 
@@ -21,7 +23,7 @@ from muster.entry.roles import service_for
 _TIDY_SECONDS = 0.25
 
 
-def run_serial(request: Request, display: Display) -> Summary:
+def run_serial(request: Request, display: Display, services: Callable[..., Any] = service_for) -> Summary:
     if request.port or request.host != Request.host:
         raise ConfigError("A --serial run listens nowhere, so it takes no --host or --port.")
     experiment = request.experiment(display)
@@ -43,7 +45,7 @@ def run_serial(request: Request, display: Display) -> Summary:
         )
         keeper = Keeper(coordinator, listener=None)
         workers = [
-            stack.enter_context(closing(Worker(coordinator, options, service_for(options))))
+            stack.enter_context(closing(Worker(coordinator, options, services(options))))
             for options in local_workers(experiment.json, folder, request.source)
         ]
         stack.enter_context(on_stop_signals(on_signal))

@@ -12,8 +12,9 @@ from muster.core.errors import DamagedFile, Fatal
 from muster.core.exchange import Exchange, file_name
 from muster.core.messages import Checkpoint
 from muster.core.service import Desk
+from muster.learner.private_state import with_layout
 
-_FORMAT = Format("checkpoint", 1)
+FORMAT = Format("checkpoint", 2, upgrades={1: with_layout})
 _SEGMENT_FORMAT = Format("checkpoint segment", 1)
 _FILE, _STAMP = "$file", "$stamp"
 
@@ -47,7 +48,7 @@ class Checkpoints:
                 {key: store(item, f"{path}/{key}") for key, item in value.items()} if isinstance(value, dict) else value
             )
 
-        main = self._exchange.write(file_name("checkpoints", task, label), _FORMAT.dump(store(state, "")))
+        main = self._exchange.write(file_name("checkpoints", task, label), FORMAT.dump(store(state, "")))
         self._main, self._known = main, known
         return Checkpoint(version=state["version"], files=[main, *known.values()])
 
@@ -58,7 +59,7 @@ class Checkpoints:
             main = self._main = checkpoint.files[0]
             self._known = {}
             try:
-                state: dict[str, Any] = self._fetch(_FORMAT.load(self._exchange.read(main), main), "", checkpoint)
+                state: dict[str, Any] = self._fetch(FORMAT.load(self._exchange.read(main), main), "", checkpoint)
             except DamagedFile as error:
                 problems.append(str(error))
                 continue

@@ -6,18 +6,17 @@ from muster.core.errors import ConfigError
 from muster.core.service import Desk
 
 
-def choose_device(name: str, desk: Desk | None = None) -> torch.device:
+def choose_device(name: str, desk: Desk) -> torch.device:
     """A plain "cuda" stays plain, and no GPU is touched: several learners on a host take one each."""
     if name in ("auto", "cuda") and torch.cuda.is_available():
-        if name == "auto" and desk is not None:
+        if name == "auto":
             desk.warn("system.learner_device is 'auto': learning on CUDA.")
         return torch.device("cuda")
     if name == "auto":
         reason = f"torch {torch.__version__} is built without CUDA"
         if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
             reason = "torch finds no usable GPU. See nvidia-smi, the driver's version and CUDA_VISIBLE_DEVICES"
-        if desk is not None:
-            desk.warn(f"system.learner_device is 'auto': learning on the CPU, since {reason}.", topic="learner device")
+        desk.warn(f"system.learner_device is 'auto': learning on the CPU, since {reason}.", topic="learner device")
         return torch.device("cpu")
     try:
         return torch.zeros(1, dtype=torch.float64, device=name).device

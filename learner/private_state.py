@@ -1,36 +1,65 @@
 """Finds learn mode's private state among its attributes, so that no algorithm can forget to save any."""
 
+import json
+import re
 from typing import Any
 
 import numpy as np
 import torch
 
+from muster.core.versions import Tree
+from muster.learner.describing import Description, Origins
+from muster.learner.restoring import Restoration
 from muster.policy.contract import LearnMode
-from muster.policy.tensors import to_arrays, to_tensors
+from muster.policy.optimizer import Optimizer
+from muster.policy.tensors import to_arrays
 
 
-def dump(mode: LearnMode[Any]) -> dict[str, Any]:
-    """A file holds only arrays, so `kinds` says what each was."""
-    private, kinds = {}, {}
-    for name, value in vars(mode).items():
-        if hasattr(value, "state_dict") and not mode.state.holds(value):
-            private[name], kinds[name] = value.state_dict(), "stateful"
-        elif isinstance(value, torch.Tensor | np.generic):
-            private[name], kinds[name] = value, "tensor" if isinstance(value, torch.Tensor) else "scalar"
-        elif isinstance(value, int | float | np.ndarray):
-            private[name], kinds[name] = value, "plain"
-    return {"private": to_arrays(private), "kinds": kinds}
+class PrivateState:
+    def __init__(self, mode: LearnMode[Any]) -> None:
+        """Call it on a mode that has just been built."""
+        self._mode = mode
+        self._origins = Origins({"self": mode, "state": mode.state} | mode.state.members())
+        first = Description(vars(mode), self._origins, is_first=True, has_data=False)
+        self._holders = {re.split(r"\W", path)[0] for path in _optimizers(first)}
+
+    def optimizers(self) -> dict[str, Optimizer | torch.optim.Optimizer]:
+        """Ours and torch's, by path."""
+        holders = {name: value for name, value in vars(self._mode).items() if name in self._holders}
+        return _optimizers(Description(holders, self._origins, has_data=False))
+
+    def check(self) -> None:
+        """Raises if a checkpoint would."""
+        Description(vars(self._mode), self._origins, has_data=False)
+
+    def dump(self) -> Tree:
+        description = Description(vars(self._mode), self._origins)
+        parts = {path: to_arrays(part.state_dict()) for path, part in description.parts.items()}
+        return {"private": parts | description.arrays} | _stored(description.layout, description.data)
+
+    def load(self, tree: Tree) -> None:
+        restoration = Restoration(self._origins, tree["arrays"], tree["private"], self._mode.state.device)
+        restoration.fill(self._mode, json.loads(tree["layout"].tobytes()))
 
 
-def load(mode: LearnMode[Any], tree: dict[str, Any]) -> None:
-    for name, stored in tree["private"].items():
-        current: Any = getattr(mode, name, None)
-        match tree["kinds"][name]:
-            case "stateful":
-                current.load_state_dict(to_tensors(stored))
-            case "tensor" if isinstance(current, torch.nn.Parameter):  # in place, as an optimizer holds it
-                current.data.copy_(to_tensors(stored))
-            case "tensor":
-                setattr(mode, name, to_tensors(stored).to(mode.state.device))
-            case kind:
-                setattr(mode, name, stored[()] if kind == "scalar" else stored)
+def with_layout(tree: Tree) -> Tree:
+    """Upgrades a checkpoint of format 1, which has only direct attributes, and `kinds` to say what each was."""
+    layout = {}
+    for name, kind in tree.pop("kinds").items():
+        node, value = {"origin": name, "path": name}, tree["private"][name]
+        if kind == "stateful":
+            layout[name] = node | {"form": "part"}
+        elif isinstance(value, np.ndarray):
+            layout[name] = node | {"form": "array", "as": kind, "on_cpu": False, "learns": False}
+        else:
+            layout[name] = value
+    return tree | _stored(layout, bytearray())
+
+
+def _stored(layout: Tree, data: bytearray) -> Tree:
+    return {"layout": np.frombuffer(json.dumps(layout).encode(), np.uint8), "arrays": np.frombuffer(data, np.uint8)}
+
+
+def _optimizers(description: Description) -> dict[str, Any]:
+    parts = description.parts.items()
+    return {path: part for path, part in parts if isinstance(part, Optimizer | torch.optim.Optimizer)}

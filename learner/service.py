@@ -13,8 +13,9 @@ from muster.core.messages import Checkpoint, Followed, Learned, LearnTask, Lesso
 from muster.core.outcomes import Outcomes
 from muster.core.service import Assignment, GaveUp
 from muster.learner.checkpoints import Checkpoints
+from muster.learner.device import choose_device
 from muster.learner.peers import Peers
-from muster.learner.trainer import Trainer, choose_device
+from muster.learner.trainer import Trainer
 from muster.policy.experiment import Experiment
 
 _CATCH_UP_SAVE_SECONDS = 2.0
@@ -24,11 +25,14 @@ _CATCH_UP_SAVE_SECONDS = 2.0
 class LearnerService:
     spaces = None
 
-    def __init__(self, assignment: Assignment, device: str | None = None) -> None:
+    def __init__(self, assignment: Assignment, device: str | None = None, trainer: type[Trainer] = Trainer) -> None:
+        self._trainer_type = trainer
         self._experiment = Experiment.parse(assignment.config)
         system = self._experiment.settings.system
         self._peers = Peers(
-            assignment, choose_device(device or system.learner_device), system.heartbeat_timeout_seconds
+            assignment,
+            choose_device(device or system.learner_device, assignment.desk),
+            system.heartbeat_timeout_seconds,
         )
         self._assignment = assignment
         self._exchange, self._desk = assignment.exchange, assignment.desk
@@ -109,7 +113,7 @@ class LearnerService:
             return 0
         self._desk.activity = "loading a checkpoint"
         recovery = self._assignment.recovery()
-        self._trainer = trainer = Trainer(self._experiment, recovery.spaces, self._peers.device)
+        self._trainer = trainer = self._trainer_type(self._experiment, recovery.spaces, self._peers.device)
         self._latest = None
         if (state := self._checkpoints.load_newest(recovery.checkpoints)) is not None:
             trainer.load(state)

@@ -2,26 +2,29 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from muster.core.code import differences
 from muster.core.errors import ConfigError, MusterError
 from muster.core.fragment import End, Fragment
 from muster.core.messages import Command, Lesson
 from muster.core.outcomes import Outcomes
 from muster.core.seeding import derive_seed
 from muster.core.spaces import Spaces
-from muster.learner import private_state
-from muster.learner.device import choose_device as choose_device
+from muster.learner.private_state import PrivateState
+from muster.learner.warm_start import warm_start
 from muster.policy.batch import Batch
 from muster.policy.contract import LearnMode
 from muster.policy.experiment import Experiment
 from muster.policy.optimizer import Optimizer
+from muster.policy.seeded import seeded
 from muster.policy.settings import PolicySettings
 from muster.policy.snapshot import Snapshot
 
@@ -34,10 +37,11 @@ class Trainer:
         self._env_steps = 0
         self._experiment, self._spaces = experiment, spaces
         self._settings = experiment.recipe.settings
-        _seed(derive_seed(experiment.settings.seed, "weights"), device)
         self._mode: LearnMode[PolicySettings]
-        self._mode, _ = experiment.recipe.build("learn", spaces, device)
-        has_own_optimizer = any(isinstance(value, torch.optim.Optimizer) for value in vars(self._mode).values())
+        with seeded(derive_seed(experiment.settings.seed, "weights"), device):
+            self._mode, _ = experiment.recipe.build("learn", spaces, device)
+        self._private = PrivateState(self._mode)
+        has_own_optimizer = any(not isinstance(each, Optimizer) for each in self._private.optimizers().values())
         if has_own_optimizer and experiment.settings.system.learners > 1:
             raise ConfigError("system.learners: only muster.policy.Optimizer shares gradients. Use it, or 1 learner.")
 
@@ -45,20 +49,33 @@ class Trainer:
         """Returns the number of gradient steps, and the metrics."""
         assert lesson.version == self.version + 1
         self.version, self._env_steps = lesson.version, lesson.env_steps
-        _seed(lesson.seed, self._mode.state.device)
-        if lesson.version == 0 and self._settings.init_from is not None:
-            self._start_from(Path(self._settings.init_from))
-        if not fragments:
-            return 0, {}
-
-        optimizers = {name: value for name, value in vars(self._mode).items() if isinstance(value, Optimizer)}
-        steps_before = {name: optimizer.steps for name, optimizer in optimizers.items()}
-        metrics = {name: float(value) for name, value in self._learn(fragments, lesson.command).items()}
-        for name, optimizer in optimizers.items():
-            if (norm := optimizer.gradient_norm()) is not None:
-                metrics[f"{name.removesuffix('optimizer')}gradient_norm"] = norm
-        updates = max((optimizer.steps - steps_before[name] for name, optimizer in optimizers.items()), default=0)
+        with seeded(lesson.seed, self._mode.state.device):
+            if lesson.version == 0 and self._settings.init_from is not None:
+                self._start_from(Path(self._settings.init_from))
+            if not fragments:
+                return 0, {}
+            with self._counting_steps() as steps:
+                metrics = {name: float(value) for name, value in self._learn(fragments, lesson.command).items()}
+        for path, optimizer in self._private.optimizers().items():
+            if isinstance(optimizer, Optimizer):
+                steps[path] = optimizer.unreported_steps
+                if (norm := optimizer.gradient_norm()) is not None:
+                    metrics[f"{_metric_prefix(path)}gradient_norm"] = norm
+        if self.version.bit_count() == 1:  # soon, and then ever more rarely, in place of at the first checkpoint
+            self._private.check()
+            self._mode.state.check_unchanged()
+        updates = max(steps.values(), default=0)
         return updates, {name: value for name, value in metrics.items() if math.isfinite(value)}
+
+    @contextmanager
+    def _counting_steps(self) -> Iterator[Counter[str]]:
+        """Those of torch's own optimizers, by path."""
+        steps: Counter[str] = Counter()
+        with ExitStack() as hooks:
+            for path, optimizer in self._private.optimizers().items():
+                if not isinstance(optimizer, Optimizer):
+                    hooks.enter_context(optimizer.register_step_post_hook(lambda *_, path=path: steps.update([path])))
+            yield steps
 
     def _learn(self, fragments: list[Any], command: Command) -> Mapping[str, torch.Tensor | float]:
         """Learn with the observation statistics that the task began with, and then merge the new samples."""
@@ -87,24 +104,18 @@ class Trainer:
     def dump(self) -> dict[str, Any]:
         """The learner's whole state. It needs no RNG state, since each lesson has its seed."""
         counters = {"version": self.version, "env_steps": self._env_steps}
-        return counters | {"shared": self._mode.state.dump()} | private_state.dump(self._mode)
+        return counters | {"shared": self._mode.state.dump()} | self._private.dump()
 
     def load(self, tree: dict[str, Any]) -> None:
         self.version, self._env_steps = tree["version"], tree["env_steps"]
         self._mode.state.load(tree["shared"])
-        private_state.load(self._mode, tree)
+        self._private.load(tree)
 
     def _start_from(self, path: Path) -> None:
-        try:
-            snapshot = Snapshot.read(path)
-            if found := differences(_shapes(snapshot.spaces), _shapes(self._spaces)):
-                listing = "; ".join(f"{key} is {change}" for key, change in found.items())
-                raise MusterError(f"{path} was trained on other spaces: its {listing}.")
-            self._mode.state.load(snapshot.state)
-        except MusterError as error:
-            raise ConfigError(f"policy.init_from: {error}") from None
+        warm_start(self._mode.state, path, self._experiment, self._spaces)
         # Learn mode may have copied the shared state, as into a target network.
         self._mode = type(self._mode)(self._settings, self._mode.spaces, self._mode.state)
+        self._private = PrivateState(self._mode)
 
     def _shape(self, fragment: Fragment) -> Fragment:
         low, high = self._settings.reward_clip
@@ -115,10 +126,9 @@ class Trainer:
         return dataclasses.replace(fragment, reward=reward, end=np.where(is_ignored, End.TRUNCATED, fragment.end))
 
 
-def _shapes(spaces: Spaces) -> dict[str, str]:
-    return {"action": str(spaces.action)} | {name: str(space) for name, space in spaces.observation.items()}
-
-
-def _seed(seed: int, device: torch.device) -> None:
-    (torch.default_generator.manual_seed if device.type == "cpu" else torch.manual_seed)(seed)
-    np.random.seed(seed)
+def _metric_prefix(path: str) -> str:
+    """`actor_optimizer` and `optimizers["actor"]` both give `actor_`."""
+    if path.isidentifier():
+        return path.removesuffix("optimizer")
+    words = (re.sub(r"_?optimizers?$", "", word) for word in re.findall(r"\w+", path))
+    return "".join(f"{word}_" for word in words if word)

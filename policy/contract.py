@@ -49,11 +49,11 @@ class ActMode(Mode[S], ABC):
 
 
 class LearnMode(Mode[S], ABC):
-    """Its attributes are its private state: numbers, tensors and all with a `state_dict` are checkpointed."""
+    """Its attributes are its private state: they are checkpointed, or refused by name if they cannot be."""
 
     @abstractmethod
     def learn(self, batch: Any, command: Command) -> Mapping[str, Tensor | float]:
-        """Update the shared state, and return metrics. The RNGs of torch and NumPy are seeded for the task.
+        """Update the shared state, and return metrics. The global RNGs are seeded for the task.
 
         `batch` is a `Batch` of new steps, or the `Outcomes` of a policy that is paced by episodes.
         """

@@ -60,11 +60,15 @@ class Learn(LearnMode[Settings]):
     def learn(self, batch: Batch, command: Command) -> Tensors:
         batch = batch.own_part()
         settings, rows = self.settings.learn, batch.rows
-        distribution, normalized_value, _ = self.network(batch.inputs)
+        with torch.no_grad():  # dropout would pass for lag
+            as_collected = self.network(batch.inputs) if self.state.differs_in_training else None
+        distribution, normalized_value, _ = output = self.network(batch.inputs)
         log_prob = distribution.log_prob(batch.action_by_row)[rows]
 
         with torch.no_grad():
-            value, ratio = self.value_normalizer.restore(normalized_value), (log_prob - batch.record["log_prob"]).exp()
+            policy, value, _ = as_collected or output
+            current = log_prob if as_collected is None else policy.log_prob(batch.action_by_row)[rows]
+            value, ratio = self.value_normalizer.restore(value), (current - batch.record["log_prob"]).exp()
             target, advantage = v_trace(
                 ratio,
                 batch.reward,

@@ -115,6 +115,11 @@ class Optimizer:
         everyone = zip(self._parameters, self._views, self._addresses, strict=True)
         return [(parameter.data, view) for parameter, view, address in everyone if parameter.data_ptr() != address]
 
+    @property
+    def unreported_steps(self) -> int:
+        """Those since the last call of `gradient_norm`."""
+        return self.steps - self._reported_steps
+
     def gradient_norm(self) -> float | None:
         """The mean norm before clipping since the last call. Raises if any gradient was not finite."""
         first, self._reported_steps = self._reported_steps, self.steps

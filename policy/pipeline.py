@@ -73,15 +73,20 @@ class Pipeline:
         parts = dict(spaces.observation)
         self._chain: list[tuple[str, Preprocessor]] = []
         self._normalize: tuple[dict[str, Space], dict[str, Any]] | None = None
+        self.applied: list[dict[str, Space]] = []
+        """For each step, the parts that go into it."""
+        self.preprocessors: dict[str, Preprocessor] = {}
         for step in check_steps(steps):
             suits = step.preprocessor.suits if step.preprocessor else is_vector
             chosen = {name: parts[name] for name in _choose(step, parts, suits)}
+            self.applied.append(chosen)
             if step.preprocessor is not None:
                 for name, space in chosen.items():
                     try:
                         self._chain.append((name, step.preprocessor(space, **step.options)))
                     except ConfigError as error:
                         raise ConfigError(f"{step.at}: on {name!r}, {error}") from None
+                    self.preprocessors[f"{step.preprocessor.__name__} ({step.at}, on {name})"] = self._chain[-1][1]
                     frames = step.options["size"] if step.kind == "stack" else 1
                     parts[name] = self._chain[-1][1].space.model_copy(update={"frames": frames})
             elif step.kind == "select":

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from muster.core.archive import Arrays
 from muster.core.code import Json, resolve
 from muster.core.errors import ConfigError
 from muster.core.messages import Command
@@ -14,13 +15,16 @@ from muster.core.spaces import Spaces
 from muster.policy.contract import Policy, Shared
 from muster.policy.dqn import DQN
 from muster.policy.es import ES
+from muster.policy.footprint import COPIES_TO_ACT, COPIES_TO_LEARN, build_if_it_fits, check_learner
 from muster.policy.impala import IMPALA
 from muster.policy.pipeline import Pipeline, check_steps
 from muster.policy.ppo import PPO
+from muster.policy.reflection import package_of
 from muster.policy.sac import SAC
 from muster.policy.settings import PolicySettings
 from muster.policy.state import OBSERVATION_NORMALIZER, ModeName, SharedState
 from muster.policy.td3 import TD3
+from muster.policy.unsaved import Roots, check_builds
 
 BUILT_IN: dict[str, Policy[Any]] = {"ppo": PPO, "dqn": DQN, "impala": IMPALA, "sac": SAC, "td3": TD3, "es": ES}
 
@@ -53,15 +57,42 @@ class Recipe:
 
     def build(self, mode: ModeName, spaces: Spaces, device: torch.device = _CPU) -> tuple[Any, Pipeline]:
         """The mode with a fresh shared state of its own, and the preprocessing in front of it."""
+        copies = COPIES_TO_LEARN if mode == "learn" and device.type == "cpu" else COPIES_TO_ACT
         pipeline = Pipeline(self.settings.preprocess, spaces)
+        declared = build_if_it_fits(lambda: self._declare(pipeline), copies)
+        modules = [shared.module for shared in declared.values()]
+        if mode == "learn":
+            check_learner(self.settings, self.pacing, pipeline.spaces, modules, copies)
+        sketches = self._check_unsaved(declared, pipeline, spaces)
+        state, kind = SharedState(declared, mode, device, sketches), getattr(self.policy, mode)
+        built = kind(self.settings, pipeline.spaces, state)
+        if mode != "learn" and package_of(kind) != "muster":  # learn mode's own state is in checkpoints
+            name = f"{mode} mode's self"
+            check_builds({name: built}, lambda: {name: kind(self.settings, pipeline.spaces, state)}, modules)
+        return built, pipeline
+
+    def _declare(self, pipeline: Pipeline) -> dict[str, Shared]:
         declared = dict(self.policy.state(self.settings, pipeline.spaces))
         for name, shared in declared.items():
             if not isinstance(shared, Shared) or not isinstance(shared.module, torch.nn.Module):
                 raise ConfigError(f"policy: declare {name!r} as Shared(module), around a torch.nn.Module.")
         if (normalizer := pipeline.normalizer()) is not None:
             declared[OBSERVATION_NORMALIZER] = Shared(normalizer)
-        state = SharedState(declared, mode, device)
-        return getattr(self.policy, mode)(self.settings, pipeline.spaces, state), pipeline
+        return declared
+
+    def _check_unsaved(self, declared: dict[str, Shared], pipeline: Pipeline, spaces: Spaces) -> Arrays:
+        def roots(declared: dict[str, Shared], pipeline: Pipeline) -> Roots:
+            return {name: shared.module for name, shared in declared.items()} | pipeline.preprocessors
+
+        def build_again() -> Roots:
+            pipeline = Pipeline(self.settings.preprocess, spaces)
+            return roots(self._declare(pipeline), pipeline)
+
+        code = [self.policy.state, *map(type, pipeline.preprocessors.values())]
+        encoder = getattr(getattr(self.settings, "model", None), "encoder", None)
+        if encoder is None and all(package_of(each) == "muster" for each in code):
+            return {}
+        return check_builds(roots(declared, pipeline), build_again, [])
 
 
 def _find(name: Any) -> Policy[Any]:

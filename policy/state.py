@@ -12,16 +12,18 @@ from muster.core.errors import ConfigError, MusterError
 from muster.core.spaces import MASK
 from muster.policy.tensors import Inputs, Tensors, to_arrays, to_tensors
 from muster.policy.training import prepare_for_learning
+from muster.policy.unsaved import check_unchanged, compare_sketches
 
 ModeName = Literal["learn", "collect", "eval"]
 
 OBSERVATION_NORMALIZER = "observation_normalizer"
+_SKETCHES = "$unsaved"
 
 
 @dataclass(frozen=True)
 class Shared:
     module: nn.Module
-    """Its parameters and buffers travel. Its other attributes do not."""
+    """Its parameters and buffers travel. Its other attributes do not, so every process must build them alike."""
     read_by: Collection[ModeName] = ("collect", "eval")
     """The modes that may read it, besides learn mode."""
 
@@ -29,8 +31,12 @@ class Shared:
 class SharedState:
     """One mode's copy of the shared state. A component that is not declared for the mode is not in it."""
 
-    def __init__(self, declared: dict[str, Shared], mode: ModeName, device: torch.device) -> None:
+    def __init__(
+        self, declared: dict[str, Shared], mode: ModeName, device: torch.device, sketches: Arrays | None = None
+    ) -> None:
         self.device = device
+        self.sketches = sketches or {}
+        """Of the arrays and floats in a user's code that do not travel, and so must be the same in every process."""
         self._mode = mode
         self._declared = list(declared)
         self._modules = {
@@ -39,7 +45,7 @@ class SharedState:
             if mode == "learn" or mode in shared.read_by
         }
         self.differs_in_training = False
-        """Whether a pass with gradients may compute something else than a collector does, as with dropout."""
+        """Whether a pass with gradients computes something else than a collector does, as with dropout."""
         for module in self._modules.values():
             if mode == "learn":
                 self.differs_in_training |= prepare_for_learning(module)
@@ -61,8 +67,18 @@ class SharedState:
             f"Shared(..., read_by=[{self._mode!r}]). A private copy would never be updated."
         )
 
-    def holds(self, module: object) -> bool:
-        return any(module is held for held in self._modules.values())
+    def members(self) -> dict[str, Any]:
+        """Every module, parameter and buffer, by its path."""
+        return {
+            f"state[{name!r}].{path}": member
+            for name, module in self._modules.items()
+            for path, member in (*module.named_modules(), *module.named_parameters(), *module.named_buffers())
+        }
+
+    def check_unchanged(self) -> None:
+        """Raises if learning has changed a value that does not travel."""
+        if self.sketches:
+            check_unchanged(self._modules, self.sketches)
 
     def inputs(self, stored: Tensors, memory: torch.Tensor) -> Inputs:
         """Stored observations as a network takes them: the mask apart, and normalized if the config asks."""
@@ -72,9 +88,11 @@ class SharedState:
         return Inputs(observation, memory, stored.get(MASK))
 
     def dump(self) -> dict[str, Arrays]:
-        return {name: to_arrays(module.state_dict()) for name, module in self._modules.items()}
+        components = {name: to_arrays(module.state_dict()) for name, module in self._modules.items()}
+        return components | ({_SKETCHES: self.sketches} if self.sketches else {})
 
     def load(self, components: dict[str, Arrays]) -> None:
+        compare_sketches(self.sketches, components.get(_SKETCHES, {}))
         for name, module in self._modules.items():
             try:
                 module.load_state_dict(to_tensors(components[name]))

@@ -3,6 +3,7 @@
 A pass with gradients trains. A pass without computes what a collector would. A frozen module never trains.
 """
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,7 +16,7 @@ _ALIKE_IN_BOTH_MODES = (nn.Linear, nn.Conv2d, nn.ReLU, nn.Tanh, nn.Flatten, nn.S
 
 
 def prepare_for_learning(component: nn.Module) -> bool:
-    """Returns whether a pass with gradients may compute something else than one without."""
+    """Returns whether a pass with gradients is known to compute something else than one without."""
     frozen = [module for module in component.modules() if _is_frozen(module)]
     with modes_kept([module for module in component.modules() if not module.training]):
         component.train()  # which a module may override
@@ -29,7 +30,7 @@ def prepare_for_learning(component: nn.Module) -> bool:
     ]
     for module in affected:
         module.forward = partial(_forward, module, module.forward)  # a hook would miss direct calls of `forward`
-    return bool(affected)
+    return any(module.training and _names_mode(type(module)) and _may_read_mode(module) for module in affected)
 
 
 @contextmanager
@@ -53,6 +54,11 @@ def _forward(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw
 
 def _is_frozen(module: nn.Module) -> bool:
     return {parameter.requires_grad for parameter in module.parameters()} == {False}
+
+
+def _names_mode(kind: type) -> bool:
+    methods = [inspect.unwrap(each) for base in kind.__mro__ if base is not nn.Module for each in vars(base).values()]
+    return any("training" in method.__code__.co_names for method in methods if inspect.isfunction(method))
 
 
 def _may_read_mode(module: nn.Module) -> bool:

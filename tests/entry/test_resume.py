@@ -3,9 +3,9 @@ import shutil
 import numpy as np
 import pytest
 
-from muster.core.archive import Format
 from muster.core.errors import ConfigError
 from muster.entry import train
+from muster.learner.checkpoints import FORMAT
 from muster.policy.snapshot import Snapshot
 from tests.support.runs import metrics
 from tests.support.turns import Turns
@@ -31,7 +31,7 @@ def dqn(env_steps, collectors=1, **policy):
 
 def private_state(folder, version):
     (path,) = (folder / "checkpoints").glob(f"*-v{version}.safetensors")
-    return Format("checkpoint", 1).load(path.read_bytes(), path)["private"]
+    return FORMAT.load(path.read_bytes(), path)["private"]
 
 
 def test_a_moved_run_carries_on_with_more_collectors_and_a_larger_budget(tmp_path):

@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from muster.core.errors import ConfigError
+from muster.entry import train
+from muster.learner.device import choose_device
 from tests.support.lessons import BOX, CHOICES, MASKED, VECTOR, noise_lessons
 
 NORMALIZED = dict(preprocess=[dict(type="normalize")])
@@ -71,3 +74,23 @@ def test_all_is_learned_on_the_device_and_more_updates_read_no_more_back(case, k
 def test_a_prioritized_replay_reads_once_for_each_update(kept_parameters):
     (_, few_reads), (_, many_reads) = (updates_and_reads("dqn", n, replay=dict(prioritized=True)) for n in (2, 4))
     assert many_reads == few_reads + 2
+
+
+def test_auto_says_that_it_took_the_cpu_and_why(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    policy = dict(type="ppo", eval=dict(every_steps=None))
+    config = dict(env=dict(id="CartPole-v1"), policy=policy, stop=dict(env_steps=16))
+    train(config | dict(system=dict(learner_device="auto")), serial=True)
+    assert "'auto': learning on the CPU, since torch" in "".join(capsys.readouterr())
+
+
+class LikeMps(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if (kwargs or {}).get("dtype") is torch.float64:
+            raise TypeError("no float64")
+        return function(*args, **(kwargs or {}))
+
+
+def test_a_device_without_float64_is_refused():
+    with LikeMps(), pytest.raises(ConfigError, match=r"system\.learner_device: .*it has no float64"):
+        choose_device("meta", None)

@@ -1,5 +1,7 @@
 """Learners that do not match are told how, before they exchange a gradient."""
 
+import os
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -37,3 +39,13 @@ def test_a_wait_names_who_is_late_and_ends_with_the_group_and_other_lessons_are_
     assert desk.activity == "waiting for second"
     with pytest.raises(MusterError, match="first has version 3; second has version 4"):
         peers.agree("version 3")
+
+
+def test_a_learner_that_cannot_leave_its_group_ends(monkeypatch, caplog):
+    ended = threading.Event()
+    monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: ended.wait(30))
+    monkeypatch.setattr(os, "_exit", lambda status: status and ended.set())
+    peers = Peers(SimpleNamespace(desk=Desk()), torch.device("cpu"), 0.01)
+    peers._group = "1.2"
+    peers.leave()
+    assert ended.is_set() and "Leaving the group of learners took over 0.01 s" in caplog.text

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import pytest
 
@@ -41,6 +42,21 @@ def test_a_policy_whose_learning_stays_on_the_learner_does_not():
     policy = QUICK["ppo"][0] | dict(type=dataclasses.replace(ppo.PPO, learn=LearnsInPrivate))
     with pytest.raises(MusterError, match="random play scores"):
         check_conformance(policy, "box", env_steps=1024)
+
+
+class CountsInAClosure(ppo.Learn):
+    def __init__(self, settings, spaces, state):
+        super().__init__(settings, spaces, state)
+        self.count = itertools.count().__next__
+
+    def learn(self, batch, command):
+        return super().learn(batch, command | {"learning_rate": 1e-2 / (1 + self.count())})
+
+
+def test_nor_does_one_that_learns_something_else_after_a_resume():
+    policy = QUICK["ppo"][0] | dict(type=dataclasses.replace(ppo.PPO, learn=CountsInAClosure))
+    with pytest.raises(MusterError, match=r"resumed from a checkpoint got another network\..* never stopped"):
+        check_conformance(policy)
 
 
 @pytest.mark.parametrize(("name", "env"), [("dqn", "Pendulum-v1"), ("sac", "CartPole-v1"), ("td3", "CartPole-v1")])

@@ -56,3 +56,30 @@ def test_steps_match_torchs_adamw_with_clipped_entries_on_a_tape(monkeypatch):
         reference.step()
 
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_two_optimizers_both_train_a_parameter_that_they_share():
+    weight = nn.Parameter(torch.zeros(2))
+    first, second = Optimizer([weight], kind="sgd"), Optimizer([weight], kind="sgd")
+    for _ in range(2):
+        first.step(weight[0], 1.0)
+        second.step(weight[1], 3.0)
+    assert weight.tolist() == [-2, -6]
+
+
+def test_a_parameter_whose_data_is_moved_as_by_cudnn_goes_on_learning():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = Optimizer([weight], kind="sgd")
+    with torch.no_grad():
+        weight.set_(torch.ones(1))
+    optimizer.step(weight.sum(), 3.0)
+    assert weight.item() == -2
+
+
+def test_a_parameter_in_two_groups_takes_one_step_and_cannot_have_two_rates():
+    weight, other = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1))
+    optimizer = Optimizer([weight, other], [weight], kind="sgd")
+    optimizer.step((weight + other).sum(), 1.0, 1.0)
+    assert (weight.item(), other.item()) == (-1, -1)
+    with pytest.raises(MusterError, match="groups 0 and 1 of an Optimizer share a parameter"):
+        optimizer.step((weight + other).sum(), 1.0, 2.0)

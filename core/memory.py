@@ -1,0 +1,30 @@
+"""How much memory this process may use."""
+
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+
+def memory_limit(root: Path = Path("/")) -> tuple[int, str]:
+    """In bytes, and whose limit it is: the machine's, or that of a container or a job."""
+    limits = [(int(psutil.virtual_memory().total), "this machine has")]
+    return min(limits + [(limit, "this container or job may use") for limit in _cgroup_limits(root)])
+
+
+def _cgroup_limits(root: Path) -> list[int]:
+    """Of this process's group and of each above it, in either version of cgroups."""
+    limits = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or "memory" in controllers.split(","):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            own = PurePosixPath(group.lstrip("/"))
+            limits += [_read(root / "sys/fs/cgroup" / controllers / each / name) for each in (own, *own.parents)]
+    return [int(limit) for limit in limits if limit.isdigit()]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

@@ -1,0 +1,179 @@
+"""Reads `policy.init_from`, and refuses it if its weights would compute something else under this config."""
+
+import inspect
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from muster.core.archive import Array
+from muster.core.code import Json, differences, restore_code, strip_code
+from muster.core.errors import ConfigError, MusterError
+from muster.core.spaces import MASK, Space, Spaces
+from muster.core.stored import as_dict, with_defaults
+from muster.policy.experiment import Experiment
+from muster.policy.pipeline import NormalizeOptions, Pipeline, check_steps
+from muster.policy.preprocess import Rescale
+from muster.policy.recipe import BUILT_IN, Recipe
+from muster.policy.reflection import package_of
+from muster.policy.seeded import seeded
+from muster.policy.settings import FeedForward, PolicySettings
+from muster.policy.snapshot import Snapshot
+from muster.policy.state import SharedState
+from muster.policy.tensors import Inputs
+
+_ONLY_FOR_LEARNING = ("policy.model.recurrent.sequence_length",)
+_BESIDE_THE_MODEL = ("critics", "value_rescale")
+"""Keys of `policy.learn` that decide what the networks are, or what their outputs mean."""
+_TRIAL_ROWS = 512
+
+Changes = dict[str, str]
+"""Each key, with "stored, not ours"."""
+
+
+def warm_start(state: SharedState, path: Path, experiment: Experiment, spaces: Spaces) -> None:
+    try:
+        snapshot, recipe = Snapshot.read(path), experiment.recipe
+        if found := differences(_describe(snapshot.spaces), _describe(spaces)):
+            raise MusterError(f"{path} was trained on other spaces: its {_list(found)}.")
+        stored, ours = with_defaults(type(recipe.settings), snapshot.config["policy"]), experiment.json["policy"]
+        found = _other_type(stored, recipe) or _other_model(stored, ours, recipe)
+        found |= _other_preprocessing(stored["preprocess"], recipe, snapshot.spaces, spaces)
+        if not found:
+            state.load(snapshot.state)
+            found = _other_own_settings(stored, ours, recipe, snapshot)
+        if found:
+            raise MusterError(
+                f"{path} does not fit this config, under which its weights would compute something else: its "
+                f"{_list(found)}. Use its values."
+            )
+    except MusterError as error:
+        raise ConfigError(f"policy.init_from: {error}") from None
+
+
+def _describe(spaces: Spaces) -> Json:
+    """An observation's bounds matter only to `rescale`, but for where a discrete one starts."""
+    described: Json = {"action": str(spaces.action), "action bounds": _bounds(spaces.action)}
+    for name, space in spaces.observation.items():
+        described[name] = str(space) + (f" from {list(space.low)}" if space.kind == "discrete" else "")
+    return described
+
+
+def _bounds(space: Space) -> str:
+    return " to ".join(str([float(f"{value:.6g}") for value in side]) for side in (space.low, space.high))
+
+
+def _other_type(stored: Json, recipe: Recipe) -> Changes:
+    """Algorithms with the same networks, as PPO and IMPALA are, may start from each other."""
+    theirs, name = BUILT_IN.get(str(stored["type"])), recipe.settings.type
+    if theirs is None or theirs.state is recipe.policy.state or package_of(recipe.policy.state) != "muster":
+        return {}
+    return differences(stored["type"], strip_code(name), "policy.type")
+
+
+def _other_model(stored: Json, ours: Json, recipe: Recipe) -> Changes:
+    model = getattr(recipe.settings, "model", None)
+    if not isinstance(model, FeedForward) and package_of(type(model)) != "muster":
+        return {}
+    found = differences(_by_name(stored.get("model")), _by_name(ours["model"]), "policy.model")
+    for key in _BESIDE_THE_MODEL:
+        found |= differences(*(side.get("learn", {}).get(key) for side in (stored, ours)), f"policy.learn.{key}")
+    return {key: change for key, change in found.items() if key not in _ONLY_FOR_LEARNING}
+
+
+def _by_name(value: Any) -> Any:
+    """A class is the same whether it is given as itself or by its import path."""
+    if not isinstance(value, dict):
+        return value
+    if "$code" not in value:
+        return {key: _by_name(item) for key, item in value.items()}
+    return value | {"$code": value["$code"].rpartition(":")[2]}
+
+
+def _other_preprocessing(stored: list[Json], recipe: Recipe, theirs: Spaces, spaces: Spaces) -> Changes:
+    steps = recipe.settings.preprocess
+    ours = strip_code(as_dict(steps), ("policy", "preprocess"))
+    kinds = [[_by_name(step["type"]) for step in side] for side in (stored, ours)]
+    if differences(*kinds):
+        names = [json.dumps([kind["$code"] if isinstance(kind, dict) else kind for kind in side]) for side in kinds]
+        return {"policy.preprocess": ", not ".join(names)}
+    found, applied = {}, Pipeline(steps, spaces).applied
+    for index, step in enumerate(check_steps(steps)):
+        defaults = _default_options(step.preprocessor) | {"type": None, "keys": None}
+        old, new = (defaults | side[index] | {"type": None, "keys": None} for side in (stored, ours))
+        found |= differences(_by_name(old), _by_name(new), step.at)
+        as_stored = [*steps[:index], steps[index].model_copy(update={"keys": stored[index]["keys"]})]
+        try:
+            parts = Pipeline(as_stored, theirs).applied[index]
+        except ConfigError:
+            parts = {}
+        order: Any = list if step.preprocessor is None else sorted  # the others treat each part alone
+        if order(parts) != order(applied[index]):
+            return found | {f"{step.at}.keys": f"{stored[index]['keys'] or list(parts)}, not {list(applied[index])}"}
+        if step.preprocessor is Rescale:
+            old, new = ({name: _bounds(part) for name, part in side.items()} for side in (parts, applied[index]))
+            found |= {f"range of {name} in {step.at}": change for name, change in differences(old, new).items()}
+    return found
+
+
+def _default_options(preprocessor: Any) -> Json:
+    options = NormalizeOptions if preprocessor is None else preprocessor.Options
+    if options is not None:
+        return with_defaults(options, {})
+    parameters = inspect.signature(preprocessor).parameters.values()
+    return {each.name: strip_code(each.default) for each in parameters if each.default is not each.empty}
+
+
+def _other_own_settings(stored: Json, ours: Json, recipe: Recipe, snapshot: Snapshot) -> Changes:
+    """Nothing says what the keys of a user's policy do, so each stored value is tried: does eval mode act alike?"""
+    if all(package_of(part) == "muster" for part in (recipe.policy.state, recipe.policy.eval)):
+        return {}
+    found, actions = {}, None
+    for key, change in differences(stored, ours).items():
+        route = key.split(".")
+        if route[0] in PolicySettings.model_fields or (settings := _with(recipe.settings, route, stored)) is None:
+            continue
+        actions = _actions(recipe, snapshot) if actions is None else actions
+        if not torch.equal(_actions(Recipe(recipe.policy, settings), snapshot), actions):
+            found[f"policy.{key}"] = change
+    return found
+
+
+def _with(section: Any, route: list[str], stored: Json) -> Any:
+    """The settings with one stored value in place of theirs. None if it is code, or no value of theirs."""
+    name, own = route[0], getattr(section, route[0], None)
+    if route[1:] and hasattr(type(own), "model_fields") and isinstance(stored[name], dict):
+        value = _with(own, route[1:], stored[name])
+        return None if value is None else section.model_copy(update={name: value})
+    if name not in type(section).model_fields or name not in stored or "$code" in json.dumps(stored[name]):
+        return None
+    try:
+        return type(section).model_validate(dict(section) | {name: restore_code(stored[name], None)})
+    except ValueError:
+        return None
+
+
+@torch.no_grad()
+def _actions(recipe: Recipe, snapshot: Snapshot) -> torch.Tensor:
+    """For made-up observations, of the size that normalized ones have."""
+    with seeded(0):
+        mode, _ = recipe.build("eval", snapshot.spaces)
+        mode.state.load(snapshot.state)
+        parts = {name: torch.from_numpy(_sample(space)) for name, space in mode.spaces.stored.items()}
+        mask = torch.ones_like(parts.pop(MASK)) if MASK in parts else None
+        action: torch.Tensor = mode.act(Inputs(parts, torch.zeros(_TRIAL_ROWS, mode.memory_size), mask), {}).action
+        return action
+
+
+def _sample(space: Space) -> Array:
+    shape = (_TRIAL_ROWS, *space.shape)
+    if np.dtype(space.dtype).kind == "f":
+        return np.random.standard_normal(shape).astype(space.dtype)
+    low, high = np.clip(space.bounds, -1000, 1000)
+    return np.random.randint(low, high + 1, shape).astype(space.dtype)
+
+
+def _list(changes: Changes) -> str:
+    return "; ".join(f"{key} is {change}" for key, change in changes.items())

@@ -1,0 +1,33 @@
+"""Looks into a user's objects: whose class each has, and which attributes."""
+
+import functools
+import sys
+from typing import Any
+
+
+def package_of(value: Any) -> str:
+    """Of a class or a function."""
+    return str(getattr(value, "__module__", "")).partition(".")[0]
+
+
+@functools.cache
+def is_standard(kind: type) -> bool:
+    return package_of(kind) in sys.stdlib_module_names
+
+
+@functools.cache
+def is_installed(kind: type) -> bool:
+    """Whether it is a library's, going by where its file lies."""
+    file = getattr(sys.modules.get(package_of(kind)), "__file__", None) or ""
+    return is_standard(kind) or any(part in file for part in ("site-packages", "dist-packages"))
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    slots = [getattr(kind, "__slots__", ()) for kind in type(value).__mro__]
+    names = [name for each in slots for name in ([each] if isinstance(each, str) else each) if name[:2] != "__"]
+    return {name: getattr(value, name) for name in names if hasattr(value, name)} | dict(getattr(value, "__dict__", {}))
+
+
+def item_path(path: str, key: Any, index: int) -> str:
+    """The same in every process, which the `repr` of an arbitrary key is not."""
+    return f"{path}[{key if isinstance(key, str | int) else index!r}]"

@@ -1,0 +1,23 @@
+"""Seeds the global generators of Python, NumPy and torch for the length of a block."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Afterwards those of the CPU are as they were, for the envs of a serial run."""
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    (torch.default_generator.manual_seed if device is None or device.type == "cpu" else torch.manual_seed)(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        torch.set_rng_state(before[2])

@@ -1,0 +1,69 @@
+"""What the memory cannot hold is refused before it is allocated."""
+
+import pytest
+from gymnasium import spaces
+from torch import nn
+
+from muster.core.errors import ConfigError
+from muster.core.memory import memory_limit
+from muster.core.spaces import Spaces
+from muster.policy import footprint
+from muster.policy.recipe import Recipe
+from tests.support.lessons import BOX, CHOICES, VECTOR
+
+FRAME = spaces.Box(0, 255, (84, 84), "uint8")
+WIDE = dict(hidden=[65536, 65536])
+STACKED = dict(preprocess=[dict(type="stack", size=4)])
+
+
+@pytest.fixture(autouse=True)
+def machine_of_24_gib(monkeypatch):
+    monkeypatch.setattr(footprint, "memory_limit", lambda: (24 * 2**30, "this machine has"))
+
+
+def build(mode, observation, **policy):
+    action = BOX if policy["type"] in ("sac", "td3") else CHOICES
+    Recipe.parse(policy).build(mode, Spaces.of(observation, action, {}))
+
+
+@pytest.mark.parametrize(
+    ("mode", "policy"),
+    [("collect", dict(type=name, model=WIDE)) for name in ("ppo", "impala", "dqn", "sac", "td3", "es")]
+    + [
+        ("learn", dict(type="ppo", model=dict(recurrent=dict(size=8192, layers=8)))),
+        ("learn", dict(type="ppo", model=dict(encoder=lambda: nn.Embedding(10**7, 10**4)))),
+    ],
+)
+def test_networks(mode, policy):
+    with pytest.raises(ConfigError, match=r"policy\.model: its weights take [\d,.]+ GiB.* this machine has 24\.0 GiB"):
+        build(mode, VECTOR, **policy)
+
+
+@pytest.mark.parametrize(
+    ("policy", "message"),
+    [
+        (
+            dict(type="dqn", learn=dict(replay=dict(size=2**23))) | STACKED,
+            r"learn\.replay\.size: 8,388,608 .* 55\.4 GiB",
+        ),
+        (dict(type="sac", learn=dict(replay=dict(size=2**23))), r"learn\.replay\.size"),
+        (dict(type="td3", learn=dict(batch_size=10**7)), r"learn\.batch_size"),
+        (dict(type="ppo", collect=dict(steps=10**7)), r"collect\.steps"),
+    ],
+)
+def test_replays_and_batches(policy, message):
+    with pytest.raises(ConfigError, match=rf"policy\.{message}.* this machine has 24\.0 GiB"):
+        build("learn", FRAME, **policy)
+
+
+@pytest.mark.parametrize(
+    ("membership", "file"),
+    [("0::/job/step", "job/memory.max"), ("3:cpu:/\n4:memory:/docker/id", "memory/memory.limit_in_bytes")],
+)
+def test_a_containers_limit_counts(tmp_path, membership, file):
+    assert memory_limit(tmp_path)[1] == "this machine has"
+    files = {"proc/self/cgroup": membership, "sys/fs/cgroup/memory.max": "max", f"sys/fs/cgroup/{file}": "1000\n"}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory_limit(tmp_path) == (1000, "this container or job may use")
