@@ -3,9 +3,9 @@
 import math
 from collections.abc import Mapping
 from numbers import Real
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import AfterValidator, model_validator
 
 from muster.core.section import Count, NonNegative, Section
 
@@ -36,3 +36,12 @@ class Schedule(Section):
         if isinstance(given, bool) or not isinstance(given, Real) or not 0 <= float(given) < math.inf:
             raise ValueError(f"must be a number from 0 up, or dict(start=..., end=..., env_steps=...), not {given!r}")
         return {"start": given, "end": given, "env_steps": 1}
+
+
+def _at_most_one(schedule: Schedule) -> Schedule:
+    if (highest := max(schedule.start, schedule.end)) > 1:
+        raise ValueError(f"must stay from 0 to 1, but reaches {highest:g}.")
+    return schedule
+
+
+FractionSchedule = Annotated[Schedule, AfterValidator(_at_most_one)]

@@ -10,7 +10,7 @@ from muster.core.section import Count, Fraction, Positive, Section
 from muster.core.spaces import Spaces
 from muster.policy.contract import ActMode, Decision, Shared
 from muster.policy.networks import ActorCritic
-from muster.policy.normalizers import Normalizer
+from muster.policy.normalizers import ReturnNormalizer
 from muster.policy.settings import ActorCriticModel, TapedSettings
 from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs
@@ -39,7 +39,7 @@ def shared_state(settings: ActorCriticSettings, spaces: Spaces) -> dict[str, Sha
     """The critic's output means nothing without its normalizer, so that goes wherever the network goes."""
     return {
         "network": Shared(ActorCritic(spaces, settings.model, settings.collect.initial_std)),
-        "value_normalizer": Shared(Normalizer(variance_floor=1e-6)),
+        "value_normalizer": Shared(ReturnNormalizer()),
     }
 
 

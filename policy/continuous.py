@@ -21,7 +21,9 @@ from muster.policy.tensors import Inputs
 
 class ModelSettings(FeedForward):
     hidden: list[Width] = Field(default=[256, 256])
-    """The dense layers of the actor, and of each critic."""
+    """The dense layers of the actor."""
+    critic_hidden: list[Width] | None = None
+    """The dense layers of each critic. By default `hidden`."""
     activation: Activation = "relu"
 
 
@@ -64,10 +66,11 @@ class ActorNetwork(nn.Module):
 class Critics(nn.Module):
     """Several estimates of Q(s, a), on one encoder."""
 
-    def __init__(self, spaces: Spaces, model: FeedForward, count: int) -> None:
+    def __init__(self, spaces: Spaces, model: ModelSettings, count: int) -> None:
         super().__init__()
         self.encoder, features = build_encoder(spaces.observation, model.encoder)
-        sizes = [features + spaces.action.size, *model.hidden, 1]
+        hidden = model.hidden if model.critic_hidden is None else model.critic_hidden
+        sizes = [features + spaces.action.size, *hidden, 1]
         self.members = nn.ModuleList(Dense(sizes, model.activation, output_gain=0.1) for _ in range(count))
 
     def forward(self, inputs: Inputs, action: Tensor, count: int | None = None) -> Tensor:

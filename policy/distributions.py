@@ -6,10 +6,12 @@ Actions are [rows] for a Discrete space, and [rows, entries] for any other.
 import math
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from muster.core.errors import ConfigError
 from muster.core.spaces import Space
 from muster.policy import ranks
 
@@ -100,9 +102,13 @@ class Gaussian:
 class DistributionHead(nn.Module):
     """Reads `inputs` numbers per row as the distribution that suits an action space."""
 
-    def __init__(self, space: Space, initial_std: float) -> None:
+    def __init__(self, space: Space, initial_std: float, squash_mean: bool = False) -> None:
         super().__init__()
-        self._space = space
+        if squash_mean and (space.kind != "box" or not np.isfinite(space.bounds).all()):
+            raise ConfigError(
+                f"policy.model.squash_mean needs Box actions with finite bounds, but the env has {space}."
+            )
+        self._space, self._squash_mean = space, squash_mean
         self._choices = space.choices if space.kind == "discrete" else []
         self.inputs = sum(self._choices) or space.size
         if space.kind == "box":
@@ -110,7 +116,7 @@ class DistributionHead(nn.Module):
 
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Distribution:
         if self._space.kind == "box":
-            return Gaussian(outputs, self.log_std)
+            return Gaussian(outputs.tanh() if self._squash_mean else outputs, self.log_std)
         if self._space.kind == "binary":
             return Bernoulli(outputs)
         logits = outputs if mask is None else torch.where(mask, outputs, ILLEGAL)

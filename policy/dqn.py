@@ -12,14 +12,14 @@ from torch import Tensor, nn
 
 from muster.core.errors import ConfigError
 from muster.core.messages import Command
-from muster.core.schedule import Schedule
+from muster.core.schedule import FractionSchedule, Schedule
 from muster.core.section import Count
 from muster.core.spaces import Spaces
 from muster.policy.batch import Batch
+from muster.policy.commands import check_command
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
 from muster.policy.maths import best_legal, double_q_value, expand_value, huber, mean_metrics, squash_value
 from muster.policy.networks import Dense, Torso
-from muster.policy.optimizer import Optimizer
 from muster.policy.replay import Replay, Sample
 from muster.policy.rounds import ReplayCollect, ReplayLearn, ReplaySettings, replay_command, replay_pacing
 from muster.policy.settings import Activation, Model
@@ -36,7 +36,7 @@ class ModelSettings(Model):
 
 
 class CollectSettings(ReplayCollect):
-    epsilon: Schedule = Schedule(start=1.0, end=0.05, env_steps=10_000)
+    epsilon: FractionSchedule = Schedule(start=1.0, end=0.05, env_steps=10_000)
     """The chance of a random legal action."""
 
 
@@ -113,11 +113,12 @@ class Learn(LearnMode[Settings]):
         super().__init__(settings, spaces, state)
         self.network: QNetwork = state["network"]
         self.target = Target(self.network, settings.learn.target_rate)
-        self.optimizer = Optimizer(self.network.parameters(), max_grad_norm=settings.learn.max_grad_norm)
+        self.optimizer = settings.learn.optimizer(self.network.parameters())
         self.replay = Replay(settings, spaces, state, settings.learn.burn_in)
         self.taped_update = taped(self, self.update)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
+        check_command(self, command)
         self.replay.add(batch)
         metrics = []
         for sample in self.replay.samples(command):

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import Tensor, nn
 
 from muster.core.errors import ConfigError
@@ -20,6 +20,7 @@ from muster.core.pacing import Pacing
 from muster.core.schedule import Schedule
 from muster.core.section import NonNegative, Section
 from muster.core.spaces import Spaces
+from muster.policy.commands import check_command
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
 from muster.policy.distributions import DistributionHead
 from muster.policy.encoders import build_encoder
@@ -45,6 +46,20 @@ class CollectSettings(Section):
     max_episode_steps: Schedule | None = None
     """Cuts training episodes short. Evaluation plays them whole."""
 
+    @field_validator("sigma")
+    @classmethod
+    def _check_sigma(cls, sigma: Schedule) -> Schedule:
+        if sigma.start == sigma.end == 0:
+            raise ValueError("must be above 0: without noise, all members are equal and nothing is learned.")
+        return sigma
+
+    @field_validator("max_episode_steps")
+    @classmethod
+    def _check_length(cls, steps: Schedule | None) -> Schedule | None:
+        if steps is not None and steps.end < 1:  # it may grow from 0
+            raise ValueError(f"must end at 1 or more, not at {steps.end:g}. None leaves episodes whole.")
+        return steps
+
 
 class LearnSettings(Section):
     learning_rate: Schedule = Schedule.constant(0.2)
@@ -52,6 +67,7 @@ class LearnSettings(Section):
     elite_share: Annotated[float, Field(gt=0, le=1)] = 0.5
     """The share of the pairs that are learned from: those with the best member."""
     weight_decay: NonNegative = 0.0
+    """Adds this times the weights to the gradient."""
 
 
 class Settings(PolicySettings):
@@ -122,6 +138,7 @@ class Learn(LearnMode[Settings]):
         self.optimizer = Optimizer(state["network"].parameters(), kind=settings.learn.optimizer)
 
     def learn(self, batch: Outcomes, command: Command) -> dict[str, float]:
+        check_command(self, command, also_reads=("weight_decay",))
         settings, weights = self.settings.learn, self.state["network"].weights
         plus = np.flatnonzero((batch.number[:-1] % 2 == 0) & (np.diff(batch.number) == 1))  # pairs that came whole
         if not len(plus):
@@ -129,7 +146,7 @@ class Learn(LearnMode[Settings]):
         returns = torch.from_numpy(np.stack([batch.total_reward[plus], batch.total_reward[plus + 1]], 1))
         noises = torch.stack([noise(seed, len(weights)) for seed in batch.seed[plus].tolist()])
         gradient = estimate_gradient(returns, noises, settings.elite_share).to(weights.device)
-        loss = -weights.dot(gradient) + settings.weight_decay / 2 * weights.square().sum()
+        loss = -weights.dot(gradient) + command.get("weight_decay", settings.weight_decay) / 2 * weights.square().sum()
         self.optimizer.step(loss, command["learning_rate"])
         return {"best_member_return": float(returns.max()), "weight_norm": float(weights.detach().norm())}
 

@@ -8,16 +8,17 @@ from torch.nn import functional
 
 from muster.core.messages import Command
 from muster.core.schedule import Schedule
-from muster.core.section import Count, Fraction, NonNegative, Positive, Section
+from muster.core.section import Count, Fraction, NonNegative, Positive
 from muster.core.spaces import Spaces
 from muster.policy import ranks
 from muster.policy.actor_critic import ActorCriticSettings, Collect, CollectSettings, Eval, lag_pacing, shared_state
 from muster.policy.batch import Batch
+from muster.policy.commands import check_command
 from muster.policy.contract import LearnMode, Policy
+from muster.policy.gradients import GradientSettings
 from muster.policy.maths import explained_variance, v_trace
 from muster.policy.networks import ActorCritic
-from muster.policy.normalizers import Normalizer
-from muster.policy.optimizer import Optimizer
+from muster.policy.normalizers import ReturnNormalizer
 from muster.policy.state import SharedState
 from muster.policy.tensors import Tensors
 
@@ -27,11 +28,10 @@ class SmallBatches(CollectSettings):
     """Env steps per gradient step, over all collectors."""
 
 
-class LearnSettings(Section):
+class LearnSettings(GradientSettings):
     learning_rate: Schedule = Schedule.constant(2e-3)
     critic_learning_rate: Schedule | None = None
     """For the layers that only the critic has. By default `learning_rate`."""
-    max_grad_norm: Positive | None = 0.5
     entropy_weight: Schedule = Schedule.constant(1e-3)
     value_weight: NonNegative = 0.5
     value_norm: bool = True
@@ -54,12 +54,15 @@ class Learn(LearnMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
         self.network: ActorCritic = state["network"]
-        self.value_normalizer: Normalizer = state["value_normalizer"]
-        self.optimizer = Optimizer(*self.network.parameter_groups(), max_grad_norm=settings.learn.max_grad_norm)
+        self.value_normalizer: ReturnNormalizer = state["value_normalizer"]
+        self.optimizer = settings.learn.optimizer(*self.network.parameter_groups())
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
+        check_command(self, command, also_reads=("value_weight",))
+        settings = self.settings.learn
+        has_scale = settings.value_norm and self.value_normalizer.calibrate(batch.reward)
         batch = batch.own_part()
-        settings, rows = self.settings.learn, batch.rows
+        rows = batch.rows
         with torch.no_grad():  # dropout would pass for lag
             as_collected = self.network(batch.inputs) if self.state.differs_in_training else None
         distribution, normalized_value, _ = output = self.network(batch.inputs)
@@ -81,13 +84,14 @@ class Learn(LearnMode[Settings]):
                 settings.rho_clip,
                 settings.trace_clip,
             )
-            if settings.value_norm:
+            if has_scale:
                 self.value_normalizer.update(ranks.joined(target))
 
         policy_loss = -(log_prob * advantage).mean() / self.value_normalizer.scale.float()
         value_loss = functional.mse_loss(normalized_value[rows], self.value_normalizer(target))
         entropy = distribution.entropy()[rows].mean()
-        loss = policy_loss + settings.value_weight * value_loss - command["entropy_weight"] * entropy
+        value_weight = command.get("value_weight", settings.value_weight)
+        loss = policy_loss + value_weight * value_loss - command["entropy_weight"] * entropy
         rate = command["learning_rate"]
         self.optimizer.step(loss, rate, command.get("critic_learning_rate", rate))
         return {

@@ -134,8 +134,9 @@ def explained_variance(prediction: Tensor, target: Tensor) -> Tensor:
 
 
 def standardize(values: Tensor) -> Tensor:
-    """Zero mean and unit variance, over [steps]."""
-    return (values - values.mean()) / (values.std(correction=0) + 1e-8)
+    """Zero mean and unit variance, over [steps], at any scale. Equal values all give zero."""
+    deviation, epsilon = values.std(correction=0), (1e-6 * values.abs().max()).clamp(max=1e-8)
+    return torch.where(values.min() == values.max(), 0.0, (values - values.mean()) / (deviation + epsilon))
 
 
 def _check_alike(*columns: Tensor) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from muster.core.errors import ConfigError
 from muster.core.spaces import Spaces
 from muster.policy.distributions import Distribution, DistributionHead
 from muster.policy.encoders import build_encoder
@@ -47,6 +48,12 @@ class RecurrentCore(nn.Module):
 
     def __init__(self, inputs: int, settings: Recurrent) -> None:
         super().__init__()
+        if settings.residual and inputs != settings.size:
+            raise ConfigError(
+                f"policy.model.recurrent.residual: the recurrent layers get {inputs} features and give "
+                f"{settings.size}. End the dense layers with {settings.size}."
+            )
+        self._is_residual = settings.residual
         self._is_lstm = settings.type == "lstm"
         self.cells = (nn.LSTM if self._is_lstm else nn.GRU)(inputs, settings.size, settings.layers)
         self._layout = (2 if self._is_lstm else 1, settings.layers, settings.size)
@@ -59,16 +66,18 @@ class RecurrentCore(nn.Module):
         steps = features.reshape(-1, sequences, features.shape[1])
         outputs, after = self.cells(steps, state.unbind() if self._is_lstm else state[0])
         after = torch.stack(after) if self._is_lstm else after[None]
+        outputs = outputs + steps if self._is_residual else outputs
         return outputs.flatten(0, 1), after.permute(2, 0, 1, 3).flatten(1)
 
 
 class Torso(nn.Module):
     """From observations to features: the encoder, the dense layers, and the recurrent ones if any."""
 
-    def __init__(self, spaces: Spaces, model: Model) -> None:
+    def __init__(self, spaces: Spaces, model: Model, hidden: Sequence[int] | None = None) -> None:
+        """`hidden` replaces the model's."""
         super().__init__()
         self.encoder, features = build_encoder(spaces.observation, model.encoder)
-        self.dense = Dense([features, *model.hidden], model.activation)
+        self.dense = Dense([features, *(model.hidden if hidden is None else hidden)], model.activation)
         self.core = RecurrentCore(self.dense.size, model.recurrent) if model.recurrent else None
         self.size = model.recurrent.size if model.recurrent else self.dense.size
         self.memory_size = self.core.memory_size if self.core else 0
@@ -84,11 +93,14 @@ class ActorCritic(nn.Module):
     def __init__(self, spaces: Spaces, model: ActorCriticModel, initial_std: float = 1.0) -> None:
         super().__init__()
         self.actor_torso = Torso(spaces, model)
-        self.critic_torso = None if model.share_encoder else Torso(spaces, model)
-        self.distribution = DistributionHead(spaces.action, initial_std)
+        self.critic_torso = None if model.share_encoder else Torso(spaces, model, model.critic_hidden)
+        self.distribution = DistributionHead(spaces.action, initial_std, model.squash_mean)
         sizes = [self.actor_torso.size, *model.head_hidden]
         self.actor_head = Dense([*sizes, self.distribution.inputs], model.activation, output_gain=0.01)
-        self.critic_head = Dense([*sizes, 1], model.activation, output_gain=1.0)
+        head = model.head_hidden if model.critic_head_hidden is None else model.critic_head_hidden
+        self.critic_head = Dense(
+            [(self.critic_torso or self.actor_torso).size, *head, 1], model.activation, output_gain=1.0
+        )
         self.memory_size = self.actor_torso.memory_size * (1 if model.share_encoder else 2)
 
     def forward(self, inputs: Inputs) -> tuple[Distribution, Tensor, Tensor]:

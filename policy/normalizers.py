@@ -43,7 +43,33 @@ class Normalizer(nn.Module):
         share, shift = count / self.count.double(), mean - self.mean
         self.mean += share * shift
         self.variance.copy_((1 - share) * self.variance + share * variance + share * (1 - share) * shift**2)
-        self.scale.copy_(self.variance.clamp(min=self._variance_floor).sqrt())
+        self.scale.copy_(self.variance.clamp(min=self._lowest_variance()).sqrt())
+
+    def _lowest_variance(self) -> Tensor | float:
+        return self._variance_floor
+
+
+class ReturnNormalizer(Normalizer):
+    """For a critic's targets. Nothing in it assumes that rewards are of size 1."""
+
+    def __init__(self) -> None:
+        super().__init__(variance_floor=1e-6)
+
+    def calibrate(self, reward: Tensor) -> bool:
+        """Call this with a batch's rewards before the critic values it. Returns whether its returns should count.
+
+        Returns are bootstrapped from the critic, whose first outputs are noise of about size 1. That would drown
+        small rewards, and stay in the statistics for good. So it is scaled down to the first rewards that are not zero.
+        """
+        if self.count > 0:
+            return True
+        if largest := float(reward.abs().max()):
+            self.scale.fill_(min(largest, 1.0))
+        return largest > 0
+
+    def _lowest_variance(self) -> Tensor:
+        """Small returns have a lower floor. Its square root is never zero as a float32."""
+        return self._variance_floor * self.mean.square().clamp(1e-60, 1)
 
 
 class ObservationNormalizer(nn.Module):

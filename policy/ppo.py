@@ -11,15 +11,16 @@ from torch import Tensor
 
 from muster.core.messages import Command
 from muster.core.schedule import Schedule
-from muster.core.section import Count, Fraction, NonNegative, Positive, Section
+from muster.core.section import Count, Fraction, NonNegative
 from muster.core.spaces import Spaces
 from muster.policy.actor_critic import ActorCriticSettings, Collect, Eval, lag_pacing, shared_state
 from muster.policy.batch import Batch
+from muster.policy.commands import check_command
 from muster.policy.contract import LearnMode, Policy
+from muster.policy.gradients import GradientSettings
 from muster.policy.maths import explained_variance, generalized_advantages, standardize
 from muster.policy.networks import ActorCritic
-from muster.policy.normalizers import Normalizer
-from muster.policy.optimizer import Optimizer
+from muster.policy.normalizers import ReturnNormalizer
 from muster.policy.state import SharedState
 from muster.policy.tape import taped
 from muster.policy.tensors import Inputs, Tensors
@@ -27,7 +28,7 @@ from muster.policy.tensors import Inputs, Tensors
 MAX_LAG_WEIGHT = 10.0
 
 
-class LearnSettings(Section):
+class LearnSettings(GradientSettings):
     epochs: Count = 10
     """Passes over each batch."""
     batch_size: Count = 256
@@ -35,15 +36,15 @@ class LearnSettings(Section):
     learning_rate: Schedule = Schedule.constant(3e-4)
     critic_learning_rate: Schedule | None = None
     """For the layers that only the critic has. By default `learning_rate`."""
-    max_grad_norm: Positive | None = 0.5
     clip_ratio: Schedule = Schedule.constant(0.2)
+    """How far from 1 a step's probability ratio may move. A very large one turns clipping off."""
     gae_lambda: Fraction = 0.95
     entropy_weight: Schedule = Schedule.constant(0.0)
     value_weight: NonNegative = 0.5
     value_norm: bool = True
     """The critic predicts returns normalized by their running statistics, whatever the reward's scale."""
     advantage_norm: bool = True
-    """Standardize the advantages of each batch."""
+    """Standardize the advantages of each batch. Without it, the policy's loss is in the reward's units."""
     recompute_advantages: bool = False
     """Estimate advantages anew before every epoch."""
 
@@ -56,17 +57,21 @@ class Learn(LearnMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
         self.network: ActorCritic = state["network"]
-        self.value_normalizer: Normalizer = state["value_normalizer"]
-        self.optimizer = Optimizer(*self.network.parameter_groups(), max_grad_norm=settings.learn.max_grad_norm)
+        self.value_normalizer: ReturnNormalizer = state["value_normalizer"]
+        self.optimizer = settings.learn.optimizer(*self.network.parameter_groups())
         self.taped_update = taped(self, self.update)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
+        check_command(self, command, also_reads=("value_weight",))
         settings = self.settings.learn
+        has_scale = settings.value_norm and self.value_normalizer.calibrate(batch.reward)
+        if not command["entropy_weight"]:  # a tape takes an int as a constant, so it can leave the entropy out
+            command = command | {"entropy_weight": 0}
         start_log_prob, _, advantage, returns = self.assess(batch)
         lag_log_ratio = start_log_prob - batch.record["log_prob"]
         lag_weight = lag_log_ratio.exp().clamp(max=MAX_LAG_WEIGHT)
         fit = explained_variance(prediction=returns - advantage, target=returns)
-        if settings.value_norm:
+        if has_scale:
             self.value_normalizer.update(returns)
 
         losses: list[Tensor] = []
@@ -128,9 +133,9 @@ class Learn(LearnMode[Settings]):
         policy_loss = -torch.min(ratio * advantage, clipped * advantage).mean()
         value_loss = (value - target).square().mean()
 
-        loss = policy_loss + self.settings.learn.value_weight * value_loss
-        if self.settings.learn.entropy_weight != Schedule.constant(0.0):
-            loss = loss - command["entropy_weight"] * distribution.entropy().mean()
+        loss = policy_loss + command.get("value_weight", self.settings.learn.value_weight) * value_loss
+        if isinstance(entropy_weight := command["entropy_weight"], Tensor) or entropy_weight:
+            loss = loss - entropy_weight * distribution.entropy().mean()
         rate = command["learning_rate"]
         self.optimizer.step(loss, rate, command.get("critic_learning_rate", rate))
         return policy_loss.detach(), value_loss.detach()

@@ -13,7 +13,7 @@ from muster.core.spaces import MASK, Spaces
 from muster.policy import ranks
 from muster.policy.batch import Batch
 from muster.policy.maths import n_step_sums
-from muster.policy.ring import NONE, Ring
+from muster.policy.ring import Ring
 from muster.policy.rounds import ReplaySettings
 from muster.policy.state import SharedState
 from muster.policy.sum_tree import SumTree
@@ -72,7 +72,11 @@ class Replay:
     def add(self, batch: Batch) -> None:
         """New steps get the highest priority so far, so that each is seen soon."""
         places = self._ring.add(batch.fragment)
-        self._tree.set(places, self._ring.columns["can_start"][places] * self._top_priority)
+        if self._burn_in:  # a start waits at 0 until a step beyond its burn-in arrives, which may be rounds later
+            self._tree.set(places, 0)
+            self._tree.set(self._ring.starts_for(places, self._burn_in), self._top_priority)
+        else:
+            self._tree.set(places, self._ring.columns["can_start"][places] * self._top_priority)
 
     def samples(self, command: Command) -> Iterator[Sample]:
         """One for each update of the round. Uniform transitions are drawn for many updates at once."""
@@ -98,7 +102,7 @@ class Replay:
 
         is_trained = is_step[:span]
         if self._burn_in:  # the memory at an episode's start cannot be stale
-            is_trained[: self._burn_in] &= ring.columns["previous"][starts] == NONE
+            is_trained[: self._burn_in] &= ring.is_first_step(starts)
         self._owners = np.nonzero(is_trained.T)[0]
         own = ranks.own_part(is_trained.sum(0))
         chain, reward, count, weight = chain[:, own], reward[:, own], count[:, own], weight[own] / weight.max()
@@ -132,11 +136,12 @@ class Replay:
         self._tree.set(self._drawn, priorities)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"ring": self._ring.state_dict(), "priorities": self._tree.weights, "top_priority": self._top_priority}
+        priorities = self._tree.weights[: self._ring.filled]
+        return {"ring": self._ring.state_dict(), "priorities": priorities, "top_priority": self._top_priority}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._ring.load_state_dict(state["ring"])
-        self._tree.set(np.arange(len(state["priorities"])), np.asarray(state["priorities"]))
+        self._tree.set(np.arange(self._ring.filled), np.asarray(state["priorities"])[: self._ring.filled])
         self._top_priority = state["top_priority"]
 
     def _draw(self, count: int) -> Array:
@@ -145,7 +150,9 @@ class Replay:
             if (is_whole := self._ring.has_history(starts)).all():
                 return starts
             self._tree.set(starts[~is_whole], 0)
-        raise ConfigError("policy.learn.replay.size is too small to hold one whole step. Raise it.")
+        raise ConfigError(
+            "policy.learn.replay.size is too small to hold one step with its frames and its burn-in. Raise it."
+        )
 
     def _draw_evenly(self, count: int) -> Array:
         """Quicker than the tree. As there, one large draw equals several small ones."""

@@ -36,7 +36,7 @@ class Ring:
         return min(self._written, self.size)
 
     def add(self, fragment: Fragment) -> Array:
-        """Returns the places that changed. `can_start` there says where a sample may begin."""
+        """Returns the places that changed."""
         if not self.columns:
             self._allocate(fragment)
         spans = enumerate(zip(fragment.starts.tolist(), fragment.first_rows.tolist(), strict=True))
@@ -52,6 +52,25 @@ class Ring:
             following = self.columns["next"][chain[-1]]
             chain.append(np.where(following == NONE, chain[-1], following % self.size))
         return np.stack(chain)
+
+    def starts_for(self, places: Array, burn_in: int) -> Array:
+        """Where samples must begin to learn from the steps at these places.
+
+        That is at the last stored memory that lies `burn_in` steps or more before a step, or else at its first step.
+        """
+        places = places[self.columns["next"][places] != NONE]
+        for _ in range(burn_in):
+            places = np.unique(self._step_back(places))
+        while not (is_start := self.columns["can_start"][places]).all():
+            places = np.union1d(places[is_start], self._step_back(places[~is_start]))
+        return places
+
+    def is_first_step(self, places: Array) -> Array:
+        """Of an episode, or after a gap in a stream."""
+        previous = self.columns["previous"][places]
+        return np.asarray(
+            (previous == NONE) | (self._holds(previous) & (self.columns["next"][previous % self.size] == NONE))
+        )
 
     def has_history(self, places: Array) -> Array:
         """False where an older frame of a stack has been written over."""
@@ -73,7 +92,7 @@ class Ring:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        """In segments, so that a checkpoint writes only those that have changed since the last."""
+        """The filled rows, in segments, so that a checkpoint writes only those that have changed."""
         segments = {
             index: Segment(stamp, {name: rows[self._span(index)] for name, rows in self.columns.items()})
             for index, stamp in self._changed_at.items()
@@ -86,7 +105,13 @@ class Ring:
             if not self.columns:
                 self._allocate_like({name: np.asarray(rows) for name, rows in segment.items()})
             for name, rows in segment.items():
-                self.columns[name][self._span(index)] = np.asarray(rows)
+                filled = self.columns[name][self._span(index)]
+                filled[:] = np.asarray(rows)[: len(filled)]
+
+    def _step_back(self, places: Array) -> Array:
+        """First steps stay. Those whose previous step has been written over are left out."""
+        is_first, previous = self.is_first_step(places), self.columns["previous"][places]
+        return np.asarray(np.where(is_first, places, previous % self.size)[is_first | self._holds(previous)])
 
     def _add_piece(self, fragment: Fragment, piece: int, start: int, first_row: int) -> Array:
         length, stream, first_step = (int(c[piece]) for c in (fragment.length, fragment.stream, fragment.first_step))
@@ -141,4 +166,4 @@ class Ring:
         self._segment_rows = max(1, _SEGMENT_BYTES // sum(rows[0].nbytes for rows in self.columns.values()))
 
     def _span(self, segment: int) -> slice:
-        return slice(segment * self._segment_rows, (segment + 1) * self._segment_rows)
+        return slice(segment * self._segment_rows, min((segment + 1) * self._segment_rows, self.filled))

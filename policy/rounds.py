@@ -7,8 +7,9 @@ from pydantic import Field, model_validator
 
 from muster.core.messages import Command
 from muster.core.pacing import Counters, Pacing
-from muster.core.schedule import Schedule
-from muster.core.section import Count, Fraction, NonNegative, Positive, Section
+from muster.core.schedule import FractionSchedule, Schedule
+from muster.core.section import Count, Fraction, Positive, Section
+from muster.policy.gradients import GradientSettings
 from muster.policy.settings import TapedSettings, scheduled_rates
 
 
@@ -17,9 +18,9 @@ class BufferSettings(Section):
     """Observations kept. An episode has one more of them than it has steps."""
     prioritized: bool = False
     """Draw steps by their last error (Schaul et al. 2016)."""
-    priority_exponent: NonNegative = 0.6
-    """If prioritized: 0 is uniform, and 1 is in proportion to the error."""
-    importance_exponent: Schedule = Schedule.constant(0.4)
+    priority_exponent: Annotated[float, Field(ge=0, le=10)] = 0.6
+    """If prioritized: 0 is uniform, and 1 is in proportion to the error. At most 10."""
+    importance_exponent: FractionSchedule = Schedule.constant(0.4)
     """If prioritized: how much of the bias the loss corrects, from 0 to 1."""
 
 
@@ -30,7 +31,7 @@ class ReplayCollect(Section):
     """Env steps taken at random before the first update."""
 
 
-class ReplayLearn(Section):
+class ReplayLearn(GradientSettings):
     batch_size: Count = 64
     """Steps in a minibatch."""
     updates_per_step: Positive = 0.25

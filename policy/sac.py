@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from muster.core.errors import ConfigError
 from muster.core.messages import Command
 from muster.core.schedule import Schedule
-from muster.core.section import Positive
+from muster.core.section import Count, Positive
 from muster.core.spaces import Spaces
 from muster.policy.batch import Batch
+from muster.policy.commands import check_command
 from muster.policy.continuous import (
     ActorNetwork,
     ContinuousLearn,
@@ -33,6 +35,11 @@ from muster.policy.tensors import Inputs, Tensors
 LOG_STD_RANGE = (-20.0, 2.0)
 
 
+class CollectSettings(ReplayCollect):
+    steps: Count = 128
+    """Env steps in a round, over all collectors. It is 128 if `collect` is given without it."""
+
+
 class LearnSettings(ContinuousLearn):
     initial_temperature: Positive = 0.2
     """The weight of entropy against reward, at the start."""
@@ -44,7 +51,7 @@ class LearnSettings(ContinuousLearn):
 
 class Settings(ReplaySettings):
     model: ModelSettings = ModelSettings()
-    collect: ReplayCollect = ReplayCollect(steps=32)
+    collect: CollectSettings = CollectSettings(steps=32)
     learn: LearnSettings = LearnSettings()
 
 
@@ -94,14 +101,20 @@ class Learn(LearnMode[Settings]):
         self.critics: Critics = state["critics"]
         self.temperature: Temperature = state["temperature"]
         self.target = Target(self.critics, learn.target_rate)
-        self.actor_optimizer = Optimizer(self.actor.parameters(), max_grad_norm=learn.max_grad_norm)
-        self.critic_optimizer = Optimizer(self.critics.parameters(), max_grad_norm=learn.max_grad_norm)
+        self.actor_optimizer = learn.optimizer(self.actor.parameters())
+        self.critic_optimizer = learn.optimizer(self.critics.parameters())
         self.temperature_optimizer = Optimizer(self.temperature.parameters())
         self.target_entropy = -spaces.action.size if learn.target_entropy is None else learn.target_entropy
+        if self.target_entropy > (highest := spaces.action.size * math.log(2)):
+            raise ConfigError(
+                f"policy.learn.target_entropy: no policy on these actions has more than {highest:.3f}, so with "
+                f"{self.target_entropy} the temperature would grow without end. The default is {-spaces.action.size}."
+            )
         self.replay = Replay(settings, spaces, state)
         self.taped_update = taped(self, self.update)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
+        check_command(self, command, also_reads=("target_entropy",))
         self.replay.add(batch)
         return mean_metrics([self.taped_update(sample, command) for sample in self.replay.samples(command)])
 
@@ -124,7 +137,7 @@ class Learn(LearnMode[Settings]):
         self.actor_optimizer.step(actor_loss, rate)
 
         entropy = -log_prob.detach().mean()
-        temperature_loss = self.temperature.log * (entropy - self.target_entropy)
+        temperature_loss = self.temperature.log * (entropy - command.get("target_entropy", self.target_entropy))
         self.temperature_optimizer.step(temperature_loss, command.get("temperature_learning_rate", rate))
         return {
             "critic_loss": critic_loss.detach(),

@@ -22,6 +22,8 @@ class Recurrent(Section):
     layers: Annotated[int, Field(ge=1, le=64)] = 1
     sequence_length: Count = 16
     """The most steps that a gradient flows back through."""
+    residual: bool = False
+    """Add the layers' input to their output. The last of `model.hidden` must then equal `size`."""
 
 
 class FeedForward(Section):
@@ -42,6 +44,18 @@ class Model(FeedForward):
 class ActorCriticModel(Model):
     share_encoder: bool = False
     """Whether actor and critic share all that comes before their heads."""
+    critic_hidden: list[Width] | None = None
+    """The critic's own `hidden`. By default the actor's."""
+    critic_head_hidden: list[Width] | None = None
+    """The critic's own `head_hidden`. By default the actor's."""
+    squash_mean: bool = False
+    """For Box actions: the Gaussian's mean goes through tanh, and so stays within the bounds."""
+
+    @model_validator(mode="after")
+    def _check_sharing(self) -> "ActorCriticModel":
+        if self.share_encoder and self.critic_hidden not in (None, self.hidden):
+            raise ValueError("critic_hidden needs share_encoder=False. To size only the head, use critic_head_hidden.")
+        return self
 
 
 class Evaluation(Section):

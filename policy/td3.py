@@ -11,6 +11,7 @@ from muster.core.section import Count, NonNegative
 from muster.core.spaces import Spaces
 from muster.policy import ranks
 from muster.policy.batch import Batch
+from muster.policy.commands import check_command
 from muster.policy.continuous import (
     ActorNetwork,
     ContinuousLearn,
@@ -21,7 +22,6 @@ from muster.policy.continuous import (
 )
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
 from muster.policy.maths import mean_metrics
-from muster.policy.optimizer import Optimizer
 from muster.policy.replay import Replay, Sample
 from muster.policy.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
 from muster.policy.state import SharedState
@@ -79,12 +79,13 @@ class Learn(LearnMode[Settings]):
         self.critics: Critics = state["critics"]
         self.target_actor = Target(self.actor, learn.target_rate)
         self.target_critics = Target(self.critics, learn.target_rate)
-        self.actor_optimizer = Optimizer(self.actor.parameters(), max_grad_norm=learn.max_grad_norm)
-        self.critic_optimizer = Optimizer(self.critics.parameters(), max_grad_norm=learn.max_grad_norm)
+        self.actor_optimizer = learn.optimizer(self.actor.parameters())
+        self.critic_optimizer = learn.optimizer(self.critics.parameters())
         self.replay = Replay(settings, spaces, state)
         self.taped_update = taped(self, self.update)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
+        check_command(self, command, also_reads=("target_noise", "target_noise_clip"))
         self.replay.add(batch)
         metrics = []
         for sample in self.replay.samples(command):
@@ -96,8 +97,9 @@ class Learn(LearnMode[Settings]):
         settings, rate = self.settings.learn, command["learning_rate"]
         with torch.no_grad():
             next_action = self.target_actor.network.forward(sample.next_inputs).tanh()
-            noise = settings.target_noise * ranks.noise_like(next_action)
-            next_action += noise.clamp(-settings.target_noise_clip, settings.target_noise_clip)
+            noise = command.get("target_noise", settings.target_noise) * ranks.noise_like(next_action)
+            clip = command.get("target_noise_clip", settings.target_noise_clip)
+            next_action += noise.clamp(-clip, clip)
             next_q = self.target_critics.network.forward(sample.next_inputs, next_action.clamp(-1, 1)).amin(1)
             target = sample.reward + sample.discount * next_q
 

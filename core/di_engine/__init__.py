@@ -22,6 +22,13 @@ _NO_EFFECT = {
         "policy.collect.collector.collect_print_freq",
         "system.coordinator.*",
     ],
+    "`muster run --resume` continues a run": ["policy.learn.resume_training"],
+    "`muster eval --video` films a policy": ["policy.eval.evaluator.render.*"],
+    "system.learners is the number of ranks, which such a file leaves to its launcher": [
+        "policy.multi_gpu",
+        "policy.learn.multi_gpu",
+        "policy.bp_update_sync",
+    ],
     "DI-engine ignores them too": [
         "env.exp_name",
         "env.env_wrapper",
@@ -32,7 +39,29 @@ _NO_EFFECT = {
         "policy.learn.nstep_return",
         "policy.collect.collector_env_num",
     ],
-    "Muster passes observations its own way": ["env.manager.shared_memory"],
+    "Muster has its own env managers": [
+        *(f"env.manager.{key}" for key in ("shared_memory", "reset_inplace", "context", "copy_on_get")),
+        *(f"env.manager.{key}" for key in ("*_timeout", "max_retry", "retry_type", "retry_waiting_time")),
+        "env.collector_batch_size",
+        "env.evaluator_batch_size",
+    ],
+}
+
+_LACKING = {
+    "Muster learns from the env's reward, and has no reward models (GAIL, GCL, T-REX, RND)": [
+        "reward_model.*",
+        "create.reward_model.*",
+    ],
+    "Muster does not learn from an expert's episodes (SQIL, GCL)": [
+        "policy.collect.model_path",
+        "policy.expert_random_collect_size",
+    ],
+    "this file records a data set, and `muster run` trains": ["policy.collect.save_path", "policy.collect.data_type"],
+    "Muster cannot read DI-engine's checkpoints": [
+        "policy.learn.learner.load_path",
+        "policy.learn.learner.hook.load_ckpt_before_run",
+        "policy.collect.state_dict_path",
+    ],
 }
 
 _SAYS_NOTHING = [  # these name DI-engine's own classes, or repeat what the env or the policy's type says
@@ -46,7 +75,9 @@ _ONLY_VALUE = {
     "policy.multi_agent": False,
     "policy.nstep_return": False,
     "policy.model.norm_type": None,
+    "policy.reward_batch_norm": False,
     "policy.collect.unroll_len": 1,
+    "policy.collect.collector_logit": False,
     "system.learner_gpu_num": 1,
     "system.communication_mode": "auto",
 }
@@ -82,6 +113,8 @@ def translate(main: Json, create: Json, system: Json | None = None) -> tuple[Jso
             "learner_device": "auto" if keys.take("policy.cuda", False) else "cpu",
         },
     }
+    for reason, patterns in _LACKING.items():
+        keys.refuse(reason, *patterns)
     keys.ignore(None, *_SAYS_NOTHING)
     for reason, patterns in _NO_EFFECT.items():
         keys.ignore(reason, *patterns)

@@ -13,19 +13,23 @@ _FIXED: dict[str, Json] = {
     "mountain_car": {"id": "MountainCar-v0"},
 }
 _CURRENT_VERSION = {"lunarlander": 3, "bipedalwalker": 3, "mujoco": 5, "atari": 5}
+ENVS = (*_FIXED, *_CURRENT_VERSION)
 _DEFAULT_ID = {"lunarlander": "LunarLander-v3", "bipedalwalker": "BipedalWalker-v3"}
+_SMALLER_OBSERVATIONS = {("Ant-v5", "[111]"): 105, ("Humanoid-v5", "[376]"): 348}
 _PENDULUM_ACTIONS = 11
 
 
 def translate_env(keys: Keys) -> tuple[Json, Json]:
     """The `env` section, and the part of `policy` that DI-engine keeps in its envs."""
     kind, manager = keys.take("create.env.type"), keys.take("create.env_manager.type", "base")
-    if kind not in (*_FIXED, *_CURRENT_VERSION):
+    if kind not in ENVS:
+        raise ConfigError(f"create_config.env.type: Muster translates {', '.join(ENVS)}, not {kind!r}.")
+    if manager not in ("base", "subprocess", "env_pool"):
         raise ConfigError(
-            f"create_config.env.type: Muster translates {', '.join(_FIXED | _CURRENT_VERSION)}, not {kind!r}."
+            f"create_config.env_manager.type: must be 'base', 'subprocess' or 'env_pool', not {manager!r}."
         )
-    if manager not in ("base", "subprocess"):
-        raise ConfigError(f"create_config.env_manager.type: must be 'base' or 'subprocess', not {manager!r}.")
+    if manager == "env_pool":
+        keys.remarks.append("It names EnvPool, and runs Gymnasium's envs in processes.")
     shape = keys.take("policy.model.obs_shape")
     env = (_FIXED.get(kind) or {"id": _current_id(keys, kind)}) | {
         "manager": "inline" if manager == "base" else "process",
@@ -34,6 +38,11 @@ def translate_env(keys: Keys) -> tuple[Json, Json]:
     }
     policy: Json = {"preprocess": []}
 
+    if kind in _FIXED and str(keys.take("env.env_id", env["id"])).partition("-")[0] != env["id"].partition("-")[0]:
+        keys.remarks.append(f"As in DI-engine, a {kind} env is {env['id']} whatever env.env_id says.")
+    if (size := _SMALLER_OBSERVATIONS.get((env["id"], str(env["observation_shape"])))) is not None:
+        env["observation_shape"] = [size]
+        keys.remarks.append(f"{env['id']} leaves out entries that were always zero, so it observes {size} numbers.")
     if kind == "pendulum":
         keys.require({"env.act_scale": True})
         if not keys.take("env.continuous", True):

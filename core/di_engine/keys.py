@@ -12,7 +12,7 @@ from muster.core.errors import ConfigError
 
 
 class Keys:
-    """A key is either taken, ignored with a reason, or held to the one value that Muster has."""
+    """A key is either taken, ignored or refused with a reason, or held to the values that Muster has."""
 
     def __init__(self, config: Json) -> None:
         self._left = dict(_flatten(config, ""))
@@ -27,7 +27,7 @@ class Keys:
 
     def count(self, key: str, default: int | None = None, lowest: int = 1) -> int:
         value = self.take(key, default)
-        if not isinstance(value, int | float) or not lowest <= value < math.inf or value % 1:
+        if isinstance(value, bool) or not isinstance(value, int | float) or not lowest <= value < math.inf or value % 1:
             raise ConfigError(f"{_spelt(key)}: must be a whole number from {lowest} up, not {value!r}.")
         return int(value)
 
@@ -41,8 +41,30 @@ class Keys:
 
     def require(self, only_values: Json) -> None:
         for key, only in only_values.items():
-            if (value := self.take(key, only)) != only:
-                self._problems.append(f"{_spelt(key)}: Muster has nothing like {value!r}, only {only!r}.")
+            self.choice(key, only)
+
+    def refuse(self, reason: str, *patterns: str) -> None:
+        """For a feature that Muster lacks, if the file turns it on. A section is named once."""
+        for pattern in patterns:
+            found = {key: self._left.pop(key) for key in list(self._left) if fnmatchcase(key, pattern)}
+            if any(value not in (None, "", False) for value in found.values()):
+                self._problems.append(f"{_spelt(pattern.removesuffix('.*'))}: {reason}.")
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.take(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise ConfigError(f"{_spelt(key)}: must be a number, not {value!r}.")
+        return value
+
+    def choice(self, key: str, default: Any, *others: Any) -> Any:
+        if (value := self.take(key, default)) not in (default, *others):
+            listing = ", ".join(map(repr, (default, *others)))
+            self._problems.append(f"{_spelt(key)}: Muster has nothing like {value!r}, only {listing}.")
+            return default
+        return value
+
+    def has(self, pattern: str) -> bool:
+        return any(fnmatchcase(key, pattern) for key in self._left)
 
     def close(self) -> list[str]:
         """The one notice, if there is anything to say. Raises if any key is left, or has a value that we lack."""

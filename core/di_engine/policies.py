@@ -10,6 +10,7 @@ from muster.core.errors import ConfigError
 _SHORTEST_ROUND = 64
 """A round costs a request and a file, so tiny ones are merged. The replay ratio stays as it was."""
 _MOST_SEQUENCE_STEPS = 1_000_000
+_NO_CLIP = 1e6
 
 Translated = tuple[Json, float]
 
@@ -21,31 +22,47 @@ def _ppo(keys: Keys) -> Translated:
         "epochs": epochs,
         "batch_size": batch_size,
         "clip_ratio": keys.take("policy.learn.clip_ratio", 0.2),
-        "max_grad_norm": keys.take("policy.learn.grad_clip_value", 0.5),
         "gae_lambda": keys.take("policy.collect.gae_lambda", 0.95),
         "advantage_norm": keys.take("policy.learn.adv_norm", True),
         "value_norm": keys.take("policy.learn.value_norm", True),
         "recompute_advantages": keys.take("policy.recompute_adv", True),
     }
-    keys.require({"policy.learn.ppo_param_init": True, "policy.learn.dual_clip": None})
-    keys.require({"policy.learn.grad_clip_type": "clip_norm", "policy.transition_with_policy_data": True})
+    learn |= _clipping(keys, "grad_clip_value", "clip_norm")
+    if keys.has("policy.learn.lr_scheduler.*"):  # its epochs are batches
+        rate = float(learn["learning_rate"])
+        learn["learning_rate"] = {
+            "start": rate,
+            "end": rate * keys.number("policy.learn.lr_scheduler.min_lr_lambda"),
+            "env_steps": steps * keys.count("policy.learn.lr_scheduler.epoch_num"),
+        }
+    keys.require(
+        {"policy.learn.ppo_param_init": True, "policy.learn.dual_clip": None, "policy.learn.lr_scheduler": None}
+    )
     policy = _on_policy(keys, "ppo", steps, keys.take("policy.collect.discount_factor", 0.99), learn)
+    if keys.take("policy.action_space", keys.take("policy.model.action_space")) == "continuous":
+        policy["collect"]["initial_std"] = math.exp(-0.5)
     return policy, epochs * max(1, round(steps / batch_size)) / steps
 
 
 def _a2c(keys: Keys) -> Translated:
     steps = keys.count("policy.collect.n_sample")
+    batch_size = min(steps, keys.count("policy.learn.batch_size", 64))
+    updates = round(steps / batch_size)
     learn = _actor_critic_learn(keys, learning_rate=1e-3, entropy_weight=0.01) | {
         "epochs": 1,
-        "batch_size": steps,
+        "batch_size": batch_size,
+        "adam_betas": keys.take("policy.learn.betas", [0.9, 0.999]),
         "max_grad_norm": keys.take("policy.learn.grad_norm", 0.5),
         "gae_lambda": keys.take("policy.collect.gae_lambda", 0.95),
         "advantage_norm": keys.take("policy.learn.adv_norm", keys.take("policy.learn.normalize_advantage", False)),
         "value_norm": False,
     }
-    keys.ignore("A2C takes one step on each whole batch", "policy.learn.batch_size")
+    if updates > 1:  # a single update starts at a ratio of 1, where no clip acts
+        learn["clip_ratio"] = _NO_CLIP
+    keys.require({"policy.learn.eps": 1e-8})
+    keys.ignore("DI-engine ignores them too", "policy.learn.epoch_per_collect", "policy.learn.discount_factor")
     policy = _on_policy(keys, "ppo", steps, keys.take("policy.collect.discount_factor", 0.9), learn)
-    return policy | {"max_lag": 0}, 1 / steps
+    return policy | {"max_lag": 0}, updates / steps
 
 
 def _impala(keys: Keys) -> Translated:
@@ -57,7 +74,9 @@ def _impala(keys: Keys) -> Translated:
         "trace_clip": keys.take("policy.learn.c_clip_ratio", 1.0),
         "value_norm": False,
     }
-    keys.require({"policy.learn.rho_pg_clip_ratio": rho_clip})
+    learn |= _clipping(keys, "clip_value", None)
+    keys.require({"policy.learn.rho_pg_clip_ratio": rho_clip, "policy.learn.optim": "adam"})
+    keys.ignore("Muster's IMPALA learns from each batch once, with no replay", "policy.other.replay_buffer.*")
     keys.ignore("a batch is learn.batch_size sequences", "policy.collect.n_sample", "policy.collect.unroll_len")
     keys.ignore(
         "IMPALA reads these from `learn`",
@@ -69,20 +88,32 @@ def _impala(keys: Keys) -> Translated:
     return _on_policy(keys, "impala", steps, keys.take("policy.learn.discount_factor", 0.99), learn), 1 / steps
 
 
+def _clipping(keys: Keys, size_key: str, default: str | None) -> Json:
+    others = [kind for kind in (None, "clip_norm", "clip_value") if kind != default]
+    if (kind := keys.choice("policy.learn.grad_clip_type", default, *others)) is None:
+        keys.ignore("grad_clip_type is None", f"policy.learn.{size_key}")
+        return {"max_grad_norm": None}
+    size = keys.take(f"policy.learn.{size_key}", 0.5)
+    return {"max_grad_norm": size} if kind == "clip_norm" else {"max_grad_norm": None, "max_grad_value": size}
+
+
 def _actor_critic_learn(keys: Keys, **defaults: float) -> Json:
     return {
-        name: keys.take(f"policy.learn.{name}", default) for name, default in (defaults | {"value_weight": 0.5}).items()
+        name: keys.number(f"policy.learn.{name}", default)
+        for name, default in (defaults | {"value_weight": 0.5}).items()
     }
 
 
 def _on_policy(keys: Keys, algorithm: str, steps: int, gamma: object, learn: Json) -> Json:
     keys.ignore("an on-policy algorithm uses neither", "policy.other.eps.*", "policy.other.replay_buffer.*")
     keys.ignore("each batch is learned from in one task", "policy.learn.update_per_collect")
-    keys.require(
-        {"policy.priority": False, "policy.priority_IS_weight": False, "policy.model.sigma_type": "independent"}
-    )
+    keys.ignore("there is no replay to fill first", "policy.random_collect_size")
+    keys.require({"policy.priority": False, "policy.priority_IS_weight": False})
+    keys.require({"policy.model.sigma_type": "independent", "policy.model.impala_cnn_encoder": False})
+    keys.require({"policy.transition_with_policy_data": True})
     actor, critic = (_head(keys, f"{name}_head", 64) for name in ("actor", "critic"))
-    model = _encoder(keys) | {"head_hidden": _same(actor, critic)}
+    model = _encoder(keys) | {"head_hidden": actor, "critic_head_hidden": None if critic == actor else critic}
+    model["squash_mean"] = keys.choice("policy.model.bound_type", None, "tanh") == "tanh"
     model["share_encoder"] = keys.take("policy.model.share_encoder", True)
     return {"type": algorithm, "gamma": gamma, "model": model, "collect": {"steps": steps}, "learn": learn}
 
@@ -90,8 +121,15 @@ def _on_policy(keys: Keys, algorithm: str, steps: int, gamma: object, learn: Jso
 def _dqn(keys: Keys) -> Translated:
     steps, batch_size = keys.count("policy.collect.n_sample", 8), keys.count("policy.learn.batch_size", 64)
     size = keys.count("policy.other.replay_buffer.replay_buffer_size", 10_000)
-    policy = _q_learning(keys, _replay(keys, steps, 3, size, warmup_steps=batch_size), gamma=0.97, n_step=1, rate=1e-3)
-    policy["learn"] |= {"batch_size": batch_size} | _target(keys, default_rate=None)
+    policy = _q_learning(
+        keys,
+        _replay(keys, steps, 3, size, batch_size, warmup_steps=batch_size),
+        gamma=0.97,
+        n_step=1,
+        rate=1e-3,
+        last_epsilon=0.1,
+    )
+    policy["learn"] |= _target(keys, default_rate=None)
     return policy, policy["learn"]["updates_per_step"]
 
 
@@ -106,11 +144,13 @@ def _r2d2(keys: Keys) -> Translated:
         keys.remarks.append(
             f"Its replay is held to {_MOST_SEQUENCE_STEPS:,} steps; policy.learn.replay.size changes that."
         )
-    replay = _replay(keys, steps, 1, min(size, _MOST_SEQUENCE_STEPS), warmup_steps=batch_size, prioritized=True)
-    policy = _q_learning(keys, replay, gamma=0.997, n_step=5, rate=1e-4)
+    replay = _replay(
+        keys, steps, 1, min(size, _MOST_SEQUENCE_STEPS), batch_size, warmup_steps=batch_size, prioritized=True
+    )
+    policy = _q_learning(keys, replay, gamma=0.997, n_step=5, rate=1e-4, last_epsilon=0.05)
     policy["model"]["recurrent"] = {"size": policy["model"]["hidden"][-1], "sequence_length": length}
+    policy["model"]["recurrent"]["residual"] = keys.take("policy.model.res_link", False)
     policy["learn"] |= _target(keys, default_rate=0.001) | {
-        "batch_size": batch_size,
         "burn_in": keys.count("policy.burnin_step", 20, lowest=0),
         "value_rescale": keys.take("policy.learn.value_rescale", True),
     }
@@ -121,7 +161,7 @@ def _r2d2(keys: Keys) -> Translated:
     return policy, policy["learn"]["updates_per_step"]
 
 
-def _q_learning(keys: Keys, policy: Json, gamma: float, n_step: int, rate: float) -> Json:
+def _q_learning(keys: Keys, policy: Json, gamma: float, n_step: int, rate: float, last_epsilon: float) -> Json:
     model = _encoder(keys)
     model |= {
         "head_hidden": _head(keys, "head", model["hidden"][-1]),
@@ -130,7 +170,7 @@ def _q_learning(keys: Keys, policy: Json, gamma: float, n_step: int, rate: float
     policy["collect"]["epsilon"] = {
         "type": keys.take("policy.other.eps.type", "exp"),
         "start": keys.take("policy.other.eps.start", 0.95),
-        "end": keys.take("policy.other.eps.end", 0.1),
+        "end": keys.take("policy.other.eps.end", last_epsilon),
         "env_steps": keys.take("policy.other.eps.decay", 10_000),
     }
     policy["learn"] |= {
@@ -143,6 +183,10 @@ def _q_learning(keys: Keys, policy: Json, gamma: float, n_step: int, rate: float
 
 def _target(keys: Keys, default_rate: float | None) -> Json:
     every = keys.take("policy.learn.target_update_freq")
+    if every is not None:
+        keys.ignore(
+            "target_update_freq moves the target", "policy.learn.target_update_theta", "policy.learn.target_theta"
+        )
     rate = keys.take("policy.learn.target_update_theta", keys.take("policy.learn.target_theta", default_rate))
     if every is None and rate is not None:
         return {"target_every_updates": 1, "target_rate": rate}
@@ -150,7 +194,7 @@ def _target(keys: Keys, default_rate: float | None) -> Json:
 
 
 def _td3(keys: Keys, is_ddpg: bool = False) -> Translated:
-    policy = _continuous(keys, warmup_steps=25_000, twin_critic=not is_ddpg)
+    policy = _continuous(keys, size=100_000, warmup_steps=25_000, twin_critic=not is_ddpg)
     policy["collect"]["noise"] = keys.take("policy.collect.noise_sigma", 0.1)
     sigma, clip = keys.take("policy.learn.noise_sigma", 0.2), keys.take("policy.learn.noise_range.max", 0.5)
     keys.require({"policy.learn.noise_range.min": -clip})
@@ -165,7 +209,8 @@ def _td3(keys: Keys, is_ddpg: bool = False) -> Translated:
 
 
 def _sac(keys: Keys) -> Translated:
-    policy = _continuous(keys, warmup_steps=10_000, twin_critic=True)
+    policy = _continuous(keys, size=1_000_000, warmup_steps=10_000, twin_critic=True)
+    keys.require({"policy.learn.log_space": True, "policy.learn.value_network": False})
     temperature_rate = keys.take("policy.learn.learning_rate_alpha", 3e-4)
     policy["learn"] |= {
         "learning_rate": keys.take("policy.learn.learning_rate_policy", 3e-4),
@@ -177,21 +222,24 @@ def _sac(keys: Keys) -> Translated:
     return policy | {"type": "sac"}, policy["learn"]["updates_per_step"]
 
 
-def _continuous(keys: Keys, warmup_steps: int, twin_critic: bool) -> Json:
-    size = keys.count("policy.other.replay_buffer.replay_buffer_size", 100_000)
-    policy = _replay(keys, keys.count("policy.collect.n_sample", 1), 1, size, warmup_steps)
+def _continuous(keys: Keys, size: int, warmup_steps: int, twin_critic: bool) -> Json:
+    size = keys.count("policy.other.replay_buffer.replay_buffer_size", size)
+    batch_size = keys.count("policy.learn.batch_size", 256)
+    policy = _replay(keys, keys.count("policy.collect.n_sample", 1), 1, size, batch_size, warmup_steps)
+    keys.ignore("DI-engine ignores them too", "policy.nstep", "policy.discount_factor")
     policy["learn"] |= {
-        "batch_size": keys.count("policy.learn.batch_size", 256),
         "target_rate": keys.take("policy.learn.target_theta", 0.005),
         "critics": 2 if keys.take("policy.model.twin_critic", twin_critic) else 1,
     }
     # These models have no encoder: a layer as wide as the head leads into each head.
     actor, critic = (_head(keys, f"{name}_head", 64, more_layers=1) for name in ("actor", "critic"))
-    model = {"hidden": _same(actor, critic), "activation": _activation(keys)}
+    model = {"hidden": actor, "critic_hidden": None if critic == actor else critic, "activation": _activation(keys)}
     return policy | {"gamma": keys.take("policy.learn.discount_factor", 0.99), "model": model}
 
 
-def _replay(keys: Keys, steps: int, updates: int, size: int, warmup_steps: int, prioritized: bool = False) -> Json:
+def _replay(
+    keys: Keys, steps: int, updates: int, size: int, batch_size: int, warmup_steps: int, prioritized: bool = False
+) -> Json:
     ratio, at = keys.count("policy.learn.update_per_collect", updates) / steps, "policy.other.replay_buffer"
     buffer: Json = {"size": size, "prioritized": keys.take("policy.priority", prioritized)}
     is_weighted = keys.take("policy.priority_IS_weight", prioritized)
@@ -204,12 +252,24 @@ def _replay(keys: Keys, steps: int, updates: int, size: int, warmup_steps: int, 
         }
     keys.ignore("priorities are off", f"{at}.alpha", f"{at}.beta", f"{at}.anneal_step")
     keys.ignore("Muster has its own replay", f"{at}.enable_track_used_data", f"{at}.sliced", f"{at}.type")
-    keys.require({f"{at}.max_use": math.inf, f"{at}.max_staleness": math.inf})
+    _check_uses(keys, f"{at}.max_use", uses=ratio * batch_size)
+    keys.require({f"{at}.max_staleness": math.inf})
     warmup_steps = keys.count("policy.random_collect_size", warmup_steps, lowest=0)
     return {
         "collect": {"steps": min(max(steps, _SHORTEST_ROUND), max(1, size // 4)), "warmup_steps": warmup_steps},
-        "learn": {"updates_per_step": ratio, "replay": buffer},
+        "learn": {"batch_size": batch_size, "updates_per_step": ratio, "replay": buffer},
     }
+
+
+def _check_uses(keys: Keys, key: str, uses: float) -> None:
+    """Muster's replay drops steps by age alone. That makes little difference if few would reach the limit."""
+    if (limit := keys.number(key, math.inf)) < 2 * uses:
+        raise ConfigError(
+            f"{key}: Muster's replay cannot drop a step after {limit} uses, and here the mean is {uses:.3g}. "
+            "Remove the key, or lower policy.learn.update_per_collect."
+        )
+    if limit < math.inf:
+        keys.remarks.append(f"{key} is not enforced: a step is used {uses:.3g} times on average, well below {limit}.")
 
 
 def _encoder(keys: Keys) -> Json:
@@ -227,12 +287,6 @@ def _activation(keys: Keys) -> str:
 def _head(keys: Keys, name: str, width: int, more_layers: int = 0) -> list[int]:
     layers = keys.count(f"policy.model.{name}_layer_num", 1, lowest=0) + more_layers
     return [keys.count(f"policy.model.{name}_hidden_size", width)] * layers
-
-
-def _same(actor: list[int], critic: list[int]) -> list[int]:
-    if actor != critic:
-        raise ConfigError(f"policy.model: Muster gives both heads the same layers, not {actor} and {critic}.")
-    return actor
 
 
 POLICIES: dict[str, Callable[[Keys], Translated]] = {

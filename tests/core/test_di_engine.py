@@ -1,6 +1,10 @@
+import sys
+import zipfile
+
 import pytest
 from torch import nn
 
+from benchmarks import di_engine
 from muster.core.config import ConfigSource
 from muster.core.errors import ConfigError
 from muster.entry import train
@@ -33,7 +37,7 @@ def test_a_parallel_config_keeps_its_meaning():
     assert (policy["gamma"], policy["collect"]["steps"]) == (0.9, 256)
     assert policy["learn"].items() >= dict(epochs=10, batch_size=32, learning_rate=1e-3, value_norm=True).items()
     assert policy["model"].items() >= dict(hidden=[128, 128, 64], share_encoder=True, activation="tanh").items()
-    assert policy["eval"] == dict(episodes=10, envs=5, every_steps=160)  # 50 updates, at 80 for 256 steps
+    assert policy["eval"].items() >= dict(episodes=10, envs=5, every_steps=160).items()  # 50 updates, at 80 a batch
 
 
 def test_one_notice_lists_the_keys_without_effect():
@@ -125,3 +129,100 @@ def test_an_env_that_is_gone_runs_in_its_current_version(kind, env, current, pol
     assert config["env"]["id"] == current
     assert config["policy"].items() >= policy.items()
     assert ("env_id" in env) == (current in notice)
+
+
+BATCH = dict(collect=dict(n_sample=128))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "given", "expected"),
+    [
+        ("ppo", dict(learn=dict(grad_clip_type=None)), dict(learn=dict(max_grad_norm=None, max_grad_value=None))),
+        (
+            "ppo",
+            dict(learn=dict(grad_clip_type="clip_value", grad_clip_value=2)),
+            dict(learn=dict(max_grad_norm=None, max_grad_value=2)),
+        ),
+        (
+            "ppo",
+            dict(learn=dict(learning_rate=0.5, lr_scheduler=dict(epoch_num=10, min_lr_lambda=0.25))),
+            dict(learn=dict(learning_rate=dict(start=0.5, end=0.125, env_steps=1280, type="linear"))),
+        ),
+        (
+            "ppo",
+            dict(action_space="continuous", model=dict(bound_type="tanh", actor_head_layer_num=0)),
+            dict(
+                model=dict(squash_mean=True, head_hidden=[], critic_head_hidden=[64]),
+                collect=dict(initial_std=pytest.approx(0.6065, abs=1e-4)),
+            ),
+        ),
+        ("a2c", dict(learn=dict(betas=(0, 0.99))), dict(learn=dict(adam_betas=[0, 0.99], batch_size=64, epochs=1))),
+        ("impala", {}, dict(learn=dict(max_grad_norm=None))),
+        ("impala", dict(learn=dict(grad_clip_type="clip_norm", clip_value=5)), dict(learn=dict(max_grad_norm=5))),
+        ("r2d2", {}, dict(collect=dict(epsilon=dict(end=0.05)), model=dict(recurrent=dict(residual=False)))),
+        ("r2d2", dict(model=dict(res_link=True)), dict(model=dict(recurrent=dict(residual=True)))),
+        ("td3", {}, dict(learn=dict(replay=dict(size=100_000)))),
+        ("sac", {}, dict(learn=dict(replay=dict(size=1_000_000)))),
+        ("sac", dict(model=dict(critic_head_hidden_size=9)), dict(model=dict(hidden=[64, 64], critic_hidden=[9, 9]))),
+    ],
+)
+def test_keys_and_defaults_keep_their_meaning(algorithm, given, expected):
+    def part(actual, wanted):
+        return {key: part(actual[key], wanted[key]) for key in wanted} if isinstance(wanted, dict) else actual
+
+    assert part(translated(two_dicts(algorithm, "pendulum", **BATCH, **given))["policy"], expected) == expected
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env", "policy", "said"),
+    [
+        ("ppo", dict(manager=dict(reset_inplace=True)), {}, "env.manager.reset_inplace"),
+        ("ppo", dict(env_id="Hopper-v3"), {}, "is Pendulum-v1 whatever env.env_id says"),
+        ("ppo", {}, dict(learn=dict(resume_training=True)), "policy.learn.resume_training: `muster run --resume`"),
+        ("ppo", {}, dict(multi_gpu=True), "policy.multi_gpu: system.learners"),
+        ("a2c", {}, dict(learn=dict(epoch_per_collect=10)), "policy.learn.epoch_per_collect: DI-engine ignores"),
+        ("impala", {}, dict(random_collect_size=500), "policy.random_collect_size"),
+        ("impala", {}, dict(learn=dict(clip_value=5)), "policy.learn.clip_value: grad_clip_type is None"),
+        ("ddpg", {}, dict(other=dict(replay_buffer=dict(max_use=16))), "max_use is not enforced: a step is used 2 "),
+    ],
+)
+def test_a_key_that_leaves_the_algorithm_as_it_is_goes_in_the_notice(algorithm, env, policy, said):
+    (notice,) = ConfigSource.of(two_dicts(algorithm, "pendulum", env, **BATCH, **policy)).load().notices
+    assert said in notice
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "policy", "message"),
+    [
+        ("ppo", dict(learn=dict(grad_clip_type="clip_momentum")), "grad_clip_type: Muster has nothing like"),
+        (
+            "ppo",
+            dict(learn=dict(learner=dict(hook=dict(load_ckpt_before_run="a")))),
+            "load_ckpt_before_run: Muster can",
+        ),
+        ("impala", dict(learn=dict(optim="rmsprop")), "optim: Muster has nothing like 'rmsprop'"),
+        ("ddpg", dict(other=dict(replay_buffer=dict(max_use=1))), "max_use: Muster's replay cannot drop a step"),
+    ],
+)
+def test_a_key_that_changes_the_algorithm_is_refused(algorithm, policy, message):
+    with pytest.raises(ConfigError, match=message):
+        translated(two_dicts(algorithm, "pendulum", **BATCH, **policy))
+
+
+def test_the_survey_of_stock_configs_counts_what_passes_and_gives_each_refusal(tmp_path, monkeypatch, capsys):
+    def file(algorithm, shape=4, **more):
+        main = dict(policy=dict(model=dict(obs_shape=shape), collect=dict(n_sample=32))) | more
+        create = f"dict(env=dict(type='cartpole'), policy=dict(type={algorithm!r}))"
+        return f"main_config = {main!r}\ncreate_config = {create}\n"
+
+    with zipfile.ZipFile(tmp_path / "stock.whl", "w") as wheel:
+        wheel.writestr("zoo/plain.py", file("ppo"))
+        wheel.writestr("zoo/curious.py", file("ppo", reward_model=dict(learning_rate=0.1, batch_size=8)))
+        wheel.writestr("zoo/misfit.py", file("ppo", shape=5))
+        wheel.writestr("zoo/other.py", file("c51"))
+    monkeypatch.setattr(sys, "argv", ["di_engine", str(tmp_path / "stock.whl"), "--how", "serial"])
+
+    assert di_engine.main() == 1
+    output = capsys.readouterr().out
+    assert "Of 3 files, 1 passed, 1 refused, 1 failed." in output
+    assert output.count("reward_model: Muster learns from the env's reward") == 1

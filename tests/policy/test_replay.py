@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from muster.collector.recorder import Recorder
@@ -151,3 +151,52 @@ def test_a_sum_tree_draws_in_proportion_and_never_a_zero(size, changes):
 
     assert not counts[weights == 0].any()
     np.testing.assert_allclose(counts / 4000, weights / weights.sum(), atol=0.04)
+
+
+def recurrent_learner(length, burn_in, frames=1, prioritized=True):
+    model = dict(recurrent=dict(type="gru", size=1, sequence_length=length))
+    replay = dict(size=1000, prioritized=prioritized)
+    mode = learn_mode(frames, model=model, burn_in=burn_in, batch_size=3000 * length, replay=replay)
+    return mode, World(frames, memory_size=1, max_length=length)
+
+
+@settings(max_examples=30)
+@given(rounds, st.integers(1, 4), st.integers(1, 7), st.sampled_from([1, 3]), st.booleans())
+def test_with_burn_in_every_stored_step_is_drawn_however_it_arrived(rounds, length, burn_in, frames, prioritized):
+    mode, world = recurrent_learner(length, burn_in, frames, prioritized)
+    for steps in [[(2, ".", True)], *rounds[:12]]:
+        world.feed(mode, steps)
+        sample = mode.replay.sample(COMMAND)
+        mode.replay.reprioritize(torch.ones(len(sample.action)))
+
+        assert set(sample.action.tolist()) == set(world.truth)
+        assert sample.weight.min() > 0.99  # equal errors leave equal priorities
+        assert len(set((sample.inputs.keep % 3000).tolist())) == 3000  # no draw is all burn-in
+
+
+def test_new_steps_beyond_a_burn_in_are_drawn_soon():
+    mode, world = recurrent_learner(length=4, burn_in=2)
+    world.feed(mode, [(0, ".", True)] * 11)
+    mode.replay.reprioritize(torch.zeros(len(mode.replay.sample(COMMAND).action)))
+    world.feed(mode, [(0, ".", True)])
+
+    assert (mode.replay.sample(COMMAND).action == 12).sum() > 2900
+
+
+@pytest.mark.parametrize("prioritized", [False, True])
+def test_a_checkpoint_holds_only_the_rows_that_are_filled(prioritized):
+    mode, resumed = (learn_mode(replay=dict(size=3 * 10**7, prioritized=prioritized)) for _ in range(2))
+    World().feed(mode, [(0, ".", True)] * 50)
+    mode.replay.reprioritize(mode.replay.sample(COMMAND).action.float())
+
+    state = mode.replay.state_dict()
+    state["ring"]["segments"] = {index: segment.tree for index, segment in state["ring"]["segments"].items()}
+    resumed.replay.load_state_dict(state)
+
+    assert {len(rows) for rows in (state["priorities"], *state["ring"]["segments"][0].values())} == {51}
+    draws = []
+    for each in (mode, resumed):
+        np.random.seed(1)
+        sample = each.replay.sample(COMMAND)
+        draws.append((sample.action.tolist(), sample.weight.tolist(), seen(sample.next_inputs)))
+    assert draws[0] == draws[1]

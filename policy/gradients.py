@@ -1,0 +1,30 @@
+"""The settings of a gradient step, which every algorithm with a loss has."""
+
+from collections.abc import Iterable
+from typing import Annotated
+
+from pydantic import Field
+from torch import nn
+
+from muster.core.section import NonNegative, Positive, Section
+from muster.policy.optimizer import Optimizer
+
+
+class GradientSettings(Section):
+    max_grad_norm: Positive | None = 0.5
+    """A longer gradient is scaled down to this norm."""
+    max_grad_value: Positive | None = None
+    """Each entry of the gradient is then clipped to this size."""
+    weight_decay: NonNegative = 0.0
+    """Each update shrinks the networks' weights by this times the learning rate, as in AdamW."""
+    adam_betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
+    """How slowly Adam's means of the gradient and of its square move."""
+
+    def optimizer(self, *groups: Iterable[nn.Parameter]) -> Optimizer:
+        return Optimizer(
+            *groups,
+            max_grad_norm=self.max_grad_norm,
+            max_grad_value=self.max_grad_value,
+            weight_decay=self.weight_decay,
+            betas=self.adam_betas,
+        )

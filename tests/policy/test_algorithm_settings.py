@@ -1,0 +1,148 @@
+"""Each setting of a built-in algorithm, and each value of its command, takes effect or is refused."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from muster.core.errors import ConfigError
+from muster.core.spaces import Spaces
+from muster.policy import ppo
+from muster.policy.recipe import BUILT_IN, Recipe
+from muster.policy.tensors import Inputs
+from tests.support.lessons import BOX, CHOICES, VECTOR, assert_same_state, noise_lessons
+
+
+def trained(algorithm, command=None, kind=None, **learn):
+    """The shared state after four small batches, each with this added to its command."""
+    policy = dict(type=kind or algorithm, model=dict(hidden=[8]), learn=learn)
+    if algorithm == "ppo":
+        policy["learn"] = dict(epochs=2) | learn
+    if algorithm in ("dqn", "sac", "td3"):
+        policy |= dict(collect=dict(warmup_steps=0), learn=dict(updates_per_step=1 / 32, batch_size=8) | learn)
+    for trainer, lesson, fragments in noise_lessons(policy, VECTOR, CHOICES if algorithm == "dqn" else BOX):
+        trainer.learn(lesson.model_copy(update=dict(command=lesson.command | (command or {}))), fragments)
+    return trainer.snapshot().state
+
+
+def assert_other_state(first, second):
+    with pytest.raises(AssertionError):
+        assert_same_state(first, second)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "key", "off", "sent"),
+    [
+        ("ppo", "entropy_weight", 0, 0.5),
+        ("ppo", "entropy_weight", 0.5, 0.0),
+        ("ppo", "value_weight", 0, 0.5),
+        ("ppo", "critic_learning_rate", None, 0.01),
+        ("impala", "entropy_weight", 0, 0.5),
+        ("impala", "value_weight", 0, 0.5),
+        ("sac", "target_entropy", None, 1.3),
+        ("td3", "target_noise", 0, 1.0),
+    ],
+)
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_command_wins_over_the_setting(algorithm, key, off, sent, is_own):
+    kind = BUILT_IN[algorithm] if is_own else None  # a declaration of one's own is not taped
+    commanded = trained(algorithm, {key: sent}, kind, **{key: off})
+    assert_same_state(commanded, trained(algorithm, kind=kind, **{key: sent}))
+    assert_other_state(commanded, trained(algorithm, kind=kind, **{key: off}))
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "key", "place"),
+    [
+        ("ppo", "weight_decay", "learn.weight_decay"),
+        ("impala", "gamma", "gamma"),
+        ("sac", "max_grad_norm", "learn.max_grad_norm"),
+        ("dqn", "priority_exponent", "learn.replay.priority_exponent"),
+    ],
+)
+def test_a_command_for_a_number_that_is_fixed_is_refused(algorithm, key, place):
+    with pytest.raises(ConfigError, match=rf"policy\.{place} is .* but the command mode sends {key}=0\.25"):
+        trained(algorithm, {key: 0.25})
+
+
+def test_a_learn_mode_of_ones_own_may_read_any_command():
+    sent = []
+
+    class Learn(ppo.Learn):
+        def learn(self, batch, command):
+            sent.append(command["gamma"])
+            return super().learn(batch, command)
+
+    trained("ppo", dict(gamma=0.25), dataclasses.replace(ppo.PPO, learn=Learn))
+    assert sent == [0.25] * 4
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "impala", "dqn", "sac", "td3"])
+def test_the_settings_of_a_gradient_step_reach_every_network(algorithm):
+    plain = trained(algorithm)
+    for learn in (dict(weight_decay=1), dict(max_grad_value=1e-6), dict(adam_betas=[0, 0.5])):
+        changed = trained(algorithm, **learn)
+        for name in plain.keys() & {"network", "actor", "critics"}:
+            assert_other_state(plain[name], changed[name])
+
+
+def build(algorithm, action_space=BOX, mode="learn", **policy):
+    return Recipe.parse(dict(type=algorithm) | policy).build(mode, Spaces.of(VECTOR, action_space, {}))[0]
+
+
+def widths(*parts):
+    return [layer.out_features for part in parts for layer in part.layers]
+
+
+def test_actor_and_critic_have_their_own_sizes():
+    model = dict(hidden=[4], head_hidden=[5], critic_hidden=[6, 7], critic_head_hidden=[])
+    network = build("ppo", model=model).network
+    assert widths(network.actor_torso.dense, network.actor_head) == [4, 5, 2]
+    assert widths(network.critic_torso.dense, network.critic_head) == [6, 7, 1]
+    for algorithm in ("sac", "td3"):
+        mode = build(algorithm, model=dict(hidden=[4], critic_hidden=[6, 7]))
+        assert (widths(mode.actor.dense)[:-1], widths(mode.critics.members[1])) == ([4], [6, 7, 1])
+
+
+def test_the_size_of_a_round_is_as_documented():
+    def steps(algorithm, **policy):
+        return Recipe.parse(dict(type=algorithm) | policy).pacing.steps
+
+    assert steps("sac") == steps("td3") == steps("td3", collect=dict(warmup_steps=5)) == 32
+    assert steps("sac", collect=dict(warmup_steps=5)) == 128  # stored runs of such configs must still resume
+
+
+def test_a_squashed_mean_stays_within_the_bounds():
+    mode = build("ppo", mode="eval", model=dict(hidden=[], squash_mean=True))
+    action = mode.act(Inputs({"observation": torch.full((1, 3), 1e6)}, torch.zeros(1, 0)), {}).action
+    assert action.abs().tolist() == [[1, 1]]
+
+
+def test_a_residual_link_passes_features_around_the_recurrent_layers():
+    core = build("dqn", CHOICES, model=dict(hidden=[4], recurrent=dict(size=4, residual=True))).network.torso.core
+    for parameter in core.parameters():
+        parameter.data.zero_()
+    features = torch.arange(24.0).view(6, 4)
+    assert np.array_equal(core(features, torch.zeros(2, core.memory_size))[0].detach(), features)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "policy", "message"),
+    [
+        ("dqn", dict(collect=dict(epsilon=5)), r"policy\.collect\.epsilon: must stay from 0 to 1, but reaches 5"),
+        ("dqn", dict(collect=dict(epsilon=dict(start=1, end=5, env_steps=9))), r"epsilon: must stay from 0 to 1"),
+        ("sac", dict(learn=dict(replay=dict(importance_exponent=3))), r"importance_exponent: must stay from 0 to 1"),
+        ("dqn", dict(learn=dict(replay=dict(priority_exponent=60))), r"priority_exponent: should be less than"),
+        ("sac", dict(learn=dict(target_entropy=2)), r"target_entropy: no policy on these actions has more than 1\.386"),
+        ("es", dict(collect=dict(sigma=0)), r"policy\.collect\.sigma: must be above 0"),
+        ("es", dict(collect=dict(max_episode_steps=0.5)), r"max_episode_steps: must end at 1 or more"),
+        ("ppo", dict(learn=dict(adam_betas=[0.9, 1])), r"adam_betas\.1: should be less than 1"),
+        ("ppo", dict(model=dict(share_encoder=True, critic_hidden=[8])), r"critic_hidden needs share_encoder=False"),
+        ("ppo", dict(model=dict(squash_mean=True)), r"squash_mean needs Box actions"),
+        ("ppo", dict(model=dict(recurrent=dict(size=8, residual=True))), r"residual: .* get 64 features and give 8"),
+    ],
+)
+def test_a_setting_that_cannot_work_is_refused(algorithm, policy, message):
+    with pytest.raises(ConfigError, match=message):
+        build(algorithm, BOX if algorithm == "sac" else CHOICES, **policy)
