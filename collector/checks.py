@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from muster.collector.hosted import Crash
 from muster.core.archive import Array, Arrays
 from muster.core.errors import ConfigError
 from muster.core.settings import EnvSettings
@@ -38,21 +39,23 @@ def check_declared_shapes(settings: EnvSettings, spaces: Spaces) -> None:
         raise ConfigError(f"The config declares the action size {action_size}, but the env has {action}.")
 
 
-def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, str]:
+def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, Crash]:
     """By row, what must not reach the learner. An empty mask at an episode's end is filled in instead."""
-    faults: dict[int, str] = {}
+    faults: dict[int, Crash] = {}
     for name, values in (*arrivals.observation.items(), ("reward", arrivals.reward)):
         if values.dtype.kind == "f" and not np.abs(values).max(initial=0) < 3e38:  # false for NaN as well
             is_sound = (np.abs(values) < 3e38).reshape(len(values), -1).all(axis=1)
-            faults |= dict.fromkeys(np.flatnonzero(~is_sound).tolist(), f"its {name!r} is NaN or infinite.")
+            crash = Crash(f"its {name!r} is NaN or infinite, or too large for float32.")
+            faults |= dict.fromkeys(np.flatnonzero(~is_sound).tolist(), crash)
         elif values.dtype.kind == "i" and (space := spaces.observation[name]).kind == "discrete":
             entries = values.reshape(len(values), -1)
             if (is_outside := (entries < space.low) | (entries > space.high)).any():
-                rows = np.flatnonzero(is_outside.any(axis=1)).tolist()
-                faults |= {row: f"its {name!r} is {values[row]}, which is outside {space}." for row in rows}
+                for row in np.flatnonzero(is_outside.any(axis=1)).tolist():
+                    faults[row] = Crash(f"its {name!r} is {values[row]}, which is outside {space}.", is_bad_value=True)
     if (mask := arrivals.observation.get(MASK)) is not None:
         is_stuck = ~spaces.has_legal_action(mask)
         is_over = arrivals.terminated | arrivals.truncated
         mask[is_stuck & is_over] = True
-        faults |= dict.fromkeys(np.flatnonzero(is_stuck & ~is_over).tolist(), f"its {MASK} allows no action.")
+        for row in np.flatnonzero(is_stuck & ~is_over).tolist():
+            faults[row] = Crash(f"its {MASK} allows no action.", is_bad_value=True)
     return faults

@@ -3,14 +3,12 @@
 import faulthandler
 import os
 import pickle
-import random
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-
 from muster.collector import wire
+from muster.collector.generators import seed_generators
 from muster.collector.hosted import Crash, HostedEnv
 from muster.collector.manager import Reply
 from muster.core.logs import redirect_output
@@ -31,12 +29,13 @@ def main(log: Path, parent_pid: int) -> None:
         try:
             name, argument = pickle.loads(call)
             if name == "start":
-                sys.path[:], packed_factory, slot = argument
-                random.seed(slot.seed)
-                np.random.seed(slot.seed)
-                env = HostedEnv(pickle.loads(packed_factory)(), slot)
+                sys.path[:], packed_factory, slot, build_seed = argument
+                seed_generators(build_seed)
+                env = HostedEnv(pickle.loads(packed_factory)(), slot, build_seed)
                 reply = env.start()
             else:
+                if name == "reset" and argument is not None:
+                    seed_generators(argument)
                 reply = getattr(env, name)(argument)
         except BaseException as error:  # after sys.exit, a thread of the env's would keep this process alive
             reply = Crash.of(error)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from muster.collector.checks import Arrivals, check_declared_shapes, find_faults
-from muster.collector.factory import EnvFactory
+from muster.collector.factory import EnvFactory, longest_episode
 from muster.collector.hosted import Crash, Outcome, Started
+from muster.collector.info import InfoWarnings
 from muster.collector.inline import InlineManager
 from muster.collector.manager import Manager
 from muster.collector.pooled import PoolManager
@@ -24,7 +25,8 @@ from muster.core.service import Desk, GaveUp
 from muster.core.spaces import Spaces
 
 _RECEIVE_SECONDS = 0.1
-_HEALTHY_STEPS = 1000
+_HEALTHY_STEPS = 10_000
+"""A life this long clears an env's crashes. A bad value is a bug, which stays on its record."""
 
 
 class News(NamedTuple):
@@ -45,6 +47,8 @@ class Envs:
     """Envs are counted from 0 here. Each starts with a reset; after that the caller resets and steps them."""
 
     spaces: Spaces
+    time_limit: int | None
+    """The config's, or else the one that the env declares."""
 
     def __init__(
         self,
@@ -63,7 +67,9 @@ class Envs:
         self._workspace, self._desk, self._lock_step = workspace, desk, lock_step
         self._slots: dict[int, Slot] = {}
         self._lives = [0] * len(indices)
-        self._failures: list[list[str]] = [[] for _ in indices]
+        self._failures: list[list[Crash]] = [[] for _ in indices]
+        self.info_keys = factory.settings.info_keys
+        self._info_warnings = InfoWarnings(self.info_keys, desk)
         self._last_cause = ""
         """When it recurs, its traceback is left out."""
         self._is_resetting = [True] * len(indices)
@@ -73,6 +79,12 @@ class Envs:
         """Names each env's present life."""
         self.step_count = np.zeros(len(indices), np.int64)
         """Steps in that life."""
+        if shared := [] if factory.settings.in_processes or len(indices) == 1 else factory.uncopyable(mode):
+            desk.warn(
+                f"{', '.join(shared)} cannot be copied, so inline envs share it, though env processes would not. "
+                "If an env changes it, create it inside env.factory.",
+                topic="shared kwargs",
+            )
         try:
             self._start_all()
         except BaseException:
@@ -86,6 +98,13 @@ class Envs:
     def idle(self) -> list[int]:
         """The envs that owe no answer."""
         return [int(env) for env in np.flatnonzero(np.isinf(self._called_at))]
+
+    @property
+    def longest_episode(self) -> int:
+        return longest_episode(self.time_limit)
+
+    def separate(self, generators: set[str]) -> bool:
+        return self._manager.separate(generators)
 
     def reset(self, env: int, seed: int | None = None) -> None:
         self._is_resetting[env], self._called_at[env] = True, time.monotonic()
@@ -142,7 +161,9 @@ class Envs:
         """While their answers are kept back, these envs are neither idle nor waited for."""
         self._called_at[[env for env, _ in outcomes]] = sys.float_info.max
 
-    def _start(self, env: int) -> None:
+    def _start(self, env: int, *, failed_to_start: bool = False) -> None:
+        """Evaluation envs are all constructed on the same global draws, so that any of them can play a seed.
+        One that could not start gets its own, in case it drew a port or a file name."""
         index, life = self._indices[env], (self._seed, env, self._lives[env])
         self._lives[env] += 1
         self._slots[env] = slot = Slot(
@@ -154,7 +175,8 @@ class Envs:
         )
         self.stream[env], self.step_count[env] = derive_seed(*life, bits=63), 0
         self._is_resetting[env], self._called_at[env] = True, time.monotonic()
-        self._manager.start(env, slot)
+        build_seed = 0 if self._mode == "eval" and not failed_to_start else derive_seed(*life, "build")
+        self._manager.start(env, slot, build_seed)
 
     def _gather(self) -> tuple[list[tuple[int, Outcome]], list[int]]:
         if self._early:
@@ -167,6 +189,7 @@ class Envs:
                 lost.append(env)
             elif isinstance(reply, Started):
                 self._check_spaces(env, reply.spaces)
+                self.time_limit = reply.time_limit
                 outcomes.append((env, reply.first))
             else:
                 outcomes.append((env, reply))
@@ -177,7 +200,9 @@ class Envs:
         if not outcomes:
             return None
         envs, replies = zip(*outcomes, strict=True)
-        parts, reward, terminated, truncated, numbers = zip(*replies, strict=True)
+        parts, reward, terminated, truncated, numbers, names = zip(*replies, strict=True)
+        if any(names):
+            self._info_warnings.note_names(set().union(*names), has_mask=self.spaces.mask_in is not None)
         arrivals = Arrivals(
             np.array(envs),
             dict(zip(self._part_names, map(np.array, zip(*parts, strict=True)), strict=True)),
@@ -188,7 +213,7 @@ class Envs:
         )
         if faults := find_faults(arrivals, self.spaces):
             for row, fault in faults.items():
-                self._restart(envs[row], Crash(fault))
+                self._restart(envs[row], fault)
                 lost.append(envs[row])
             return self._stack([pair for row, pair in enumerate(outcomes) if row not in faults], lost)
         self._called_at[arrivals.envs] = math.inf
@@ -196,24 +221,28 @@ class Envs:
 
     def _count(self, steps: Arrivals) -> None:
         self.step_count[steps.envs] += 1
-        if any(self._failures):
-            has_recovered = steps.terminated | steps.truncated | (self.step_count[steps.envs] >= _HEALTHY_STEPS)
-            for env in steps.envs[has_recovered]:
-                self._failures[env].clear()
+        if self.info_keys:
+            self._info_warnings.note_numbers(steps.numbers, has_ended=bool((steps.terminated | steps.truncated).any()))
 
     def _restart(self, env: int, crash: Crash) -> None:
         if crash.is_config_error:
             raise ConfigError(crash.cause)
-        slot, failures = self._slots[env], self._failures[env]
-        moment = "in a reset" if self._is_resetting[env] else f"at step {self.step_count[env] + 1}"
-        failures.append(f"env {slot.index} (seed {slot.seed}) failed {moment}: {crash.cause}")
+        slot, failures, steps = self._slots[env], self._failures[env], self.step_count[env]
+        if steps >= _HEALTHY_STEPS:
+            failures[:] = [failure for failure in failures if failure.is_bad_value]
+        moment = "in a reset" if self._is_resetting[env] else f"at step {steps + 1}"
+        told = f"env {slot.index} (seed {slot.seed}) failed {moment}: {crash.cause}"
+        failures.append(crash._replace(cause=told))
         if len(failures) >= self._settings.max_failures:
-            raise Fatal(f"{failures[0]}\nThis env has now failed {len(failures)} times in a row (env.max_failures).")
-        told = failures[-1].partition("\n")[0] if crash.cause == self._last_cause else failures[-1]
+            raise Fatal(
+                f"{failures[0].cause}\nThis env has now failed {len(failures)} times (env.max_failures). "
+                "The policy never sees a step that fails, so it learns nothing of what led to it."
+            )
+        told = told.partition("\n")[0] if crash.cause == self._last_cause else told
         self._last_cause = crash.cause
         self._desk.warn(f"{told}\nIt is being restarted.", env_restart=True)
         self._manager.stop(env)
-        self._start(env)
+        self._start(env, failed_to_start=not steps and self._is_resetting[env])
 
     def _check_spaces(self, env: int, spaces: Spaces) -> None:
         if not hasattr(self, "spaces"):

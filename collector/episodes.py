@@ -1,41 +1,73 @@
 """Plays one whole episode per seed."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
+from itertools import count
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from muster.collector import generators
 from muster.collector.envs import Envs
+from muster.collector.info import InfoMeans
 from muster.core.archive import Array
 from muster.core.service import Desk, GaveUp
 from muster.policy.actor import Actor
 
+Act = Callable[[Array, Array], list[object]]
+"""From envs and the episodes that they are playing to their actions."""
+
+
+class Episodes(NamedTuple):
+    """By seed."""
+
+    returns: list[float]
+    lengths: list[int]
+    cut: int
+    """How many had not ended by `max_steps`."""
+    info: InfoMeans
+
 
 def play(
-    actor: Actor,
-    envs: Envs,
-    seeds: Sequence[int],
-    desk: Desk,
-    act: Callable[[Array, Array], list[object]] | None = None,
-    max_steps: float = math.inf,
-) -> tuple[list[float], list[int]]:
-    """The raw return and the length for each seed, whatever the number of envs and their speed.
+    actor: Actor, envs: Envs, seeds: Sequence[int], desk: Desk, max_steps: float | None, act: Act | None = None
+) -> Episodes:
+    """The same episode for each seed, whatever the number of envs and their speed.
 
-    `act(envs, their episodes)` stands in for the actor's plain actions.
+    Episodes are cut at `max_steps`, or else at `envs.longest_episode`. `act` stands in for the actor's plain actions.
     """
-    returns, lengths = np.zeros(len(seeds)), np.zeros(len(seeds), np.int64)
+    while True:
+        torch.default_generator.manual_seed(seeds[0])
+        limit = envs.longest_episode if max_steps is None else max_steps
+        if (episodes := _play(actor, envs, seeds, desk, limit, act)) is not None:
+            return episodes
+
+
+def _play(
+    actor: Actor, envs: Envs, seeds: Sequence[int], desk: Desk, max_steps: float, act: Act | None
+) -> Episodes | None:
+    """None if the envs turn out to share a global generator. They then have one each, and must start again."""
+    returns, lengths, cut = np.zeros(len(seeds)), np.zeros(len(seeds), np.int64), 0
+    info = InfoMeans(envs.info_keys, len(seeds))
     waiting = deque(range(len(seeds)))
     episode = np.full(len(envs), -1)  # the one that each env is playing
+    before = generators.get_states(generators.imported())
     desk.activity = lambda: f"episodes to go: {len(waiting) + (episode >= 0).sum()}, {envs.describe_wait()}"
 
-    while waiting or episode.max() >= 0:
+    for turn in count(1):
+        is_done = not waiting and episode.max() < 0
+        is_check_due = is_done or (turn >= 16 and turn.bit_count() == 1)  # ever more seldom, as it is not free
+        if is_check_due and envs.separate(generators.drawn_from(before)):
+            return None
+        if is_done:
+            break
         if desk.wrap_up:
             raise GaveUp("stopped playing episodes")
         for env in envs.idle[: len(waiting)] if waiting else ():
-            episode[env] = waiting.popleft()
-            returns[episode[env]] = lengths[episode[env]] = 0
-            envs.reset(env, seeds[episode[env]])
+            episode[env] = number = waiting.popleft()
+            returns[number] = lengths[number] = 0
+            info.clear(number)
+            envs.reset(env, seeds[number])
         desk.stopwatch.lap("acting")
         news = envs.receive()
         desk.stopwatch.lap("env")
@@ -47,15 +79,18 @@ def play(
         ready = np.zeros(0, np.int64)
         if (steps := news.steps) is not None:
             actor.observe(steps.envs, steps.observation, first=False)
-            is_playing = episode[steps.envs] >= 0
-            returns[episode[steps.envs[is_playing]]] += steps.reward[is_playing]
-            lengths[episode[steps.envs[is_playing]]] += 1
-            is_cut = lengths[episode[steps.envs]] >= max_steps
-            episode[steps.envs[steps.terminated | steps.truncated | is_cut]] = -1
+            if (numbers := episode[steps.envs]).min() < 0:
+                steps, numbers = steps.take(numbers >= 0), numbers[numbers >= 0]
+            returns[numbers] += steps.reward
+            lengths[numbers] += 1
+            info.add(numbers, steps.numbers)
+            is_over, is_at_limit = steps.terminated | steps.truncated, lengths[numbers] >= max_steps
+            cut += int(np.count_nonzero(is_at_limit & ~is_over))
+            episode[steps.envs[is_over | is_at_limit]] = -1
             ready = steps.envs
         if (resets := news.resets) is not None:
             actor.observe(resets.envs, resets.observation, first=True)
             ready = np.concatenate([ready, resets.envs])
         if len(acting := ready[episode[ready] >= 0]):
             envs.step(acting, act(acting, episode[acting]) if act else actor.act(acting, {}).env_action)
-    return returns.tolist(), lengths.tolist()
+    return Episodes(returns.tolist(), lengths.tolist(), cut, info)

@@ -1,15 +1,22 @@
 """Builds the env that a config names, in the process that will step it."""
 
+import copy
+import importlib
 import inspect
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from numbers import Real
+from types import ModuleType
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from muster.collector.slot import Slot
+from muster.collector.slot import EnvMode, Slot
 from muster.core.code import Json, resolve, restore_code, strip_code
 from muster.core.config import ConfigSource
 from muster.core.errors import ConfigError
@@ -17,6 +24,9 @@ from muster.core.extras import extra_advice
 from muster.core.section import validate
 from muster.core.settings import EnvSettings
 
+DEFAULT_EPISODE_STEPS = 30_000
+
+_UNCHANGING = (float, int, str, ModuleType, type(threading.Lock()), type(threading.RLock()))
 _EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "ale_py": "atari", "opencv": "atari"}
 _TO_ARRAYS = {"render_mode": "rgb_array"}
 
@@ -46,10 +56,26 @@ class EnvFactory:
     def settings_json(self) -> Json:
         return dict(strip_code(dict(self.settings), ("env",)))
 
+    def import_code(self) -> None:
+        """Ahead of `build`, which reports what goes wrong."""
+        module, _, name = (self.settings.id or "").rpartition(":")
+        with suppress(ImportError, ConfigError):
+            if module:
+                importlib.import_module(module)
+            spec = self.spec or gymnasium.registry.get(name)
+            resolve(spec.entry_point if spec else self.settings.factory, "env")
+
+    def uncopyable(self, mode: EnvMode) -> list[str]:
+        """The kwargs that envs in one process have to share, in whole or in part."""
+        shared: list[str] = []
+        self._arguments(mode, shared)
+        return shared
+
     def build(self, slot: Slot) -> Any:
         settings = self.settings
-        kwargs = settings.kwargs | (settings.eval_kwargs if slot.mode == "eval" else {})
-        env = self._call(kwargs, slot) if settings.id is None else self._make(settings.id, kwargs)
+        factory, kwargs = self._arguments(slot.mode, [])
+        env = self._call(factory, kwargs, slot) if settings.id is None else self._make(settings.id, kwargs)
+        _refuse_other_apis(env)
         if missing := [
             name for name in ("reset", "step", "observation_space", "action_space") if not hasattr(env, name)
         ]:
@@ -63,8 +89,17 @@ class EnvFactory:
             env = _with_discrete_actions(env, settings.discrete_actions)
         return env if self.camera is None else self.camera(env)
 
-    def _call(self, kwargs: dict[str, Any], slot: Slot) -> Any:
-        factory = resolve(self.settings.factory, "env.factory")
+    def _arguments(self, mode: EnvMode, shared: list[str]) -> tuple[Any, dict[str, Any]]:
+        """The factory and the kwargs, copied so that one env cannot change another's."""
+        settings, memo = self.settings, dict[int, Any]()
+        factory, kwargs = settings.factory, settings.kwargs | (settings.eval_kwargs if mode == "eval" else {})
+        if isinstance(factory, partial):
+            args, keywords = _copy((factory.args, factory.keywords), "env.factory", memo, shared)
+            factory = partial(factory.func, *args, **keywords)
+        return factory, {key: _copy(value, f"env.kwargs.{key}", memo, shared) for key, value in kwargs.items()}
+
+    def _call(self, factory: Any, kwargs: dict[str, Any], slot: Slot) -> Any:
+        factory = resolve(factory, "env.factory")
         try:
             signature = inspect.signature(factory)
         except ValueError:  # a class from a C extension may have none
@@ -101,6 +136,65 @@ class EnvFactory:
                 raise ConfigError(f"{name} cannot render: it takes no render_mode. Leave --video out.") from None
             key = "env.atari does" if self.settings.atari and "argument 'frameskip'" in str(error) else "env.kwargs do"
             raise ConfigError(f"{key} not fit {name}: {error}") from None
+
+
+def attribute_of(env: Any, name: str) -> Any:
+    """From the env or any that it wraps. None if none has it."""
+    with suppress(AttributeError):
+        return env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
+    return None
+
+
+def time_limit_of(env: Any) -> int | None:
+    """The steps that an env declares as its most: by a TimeLimit wrapper, its registration, or Atari's frames."""
+    spec = getattr(getattr(env, "unwrapped", env), "spec", None)
+    limits = (
+        attribute_of(env, "_max_episode_steps"),
+        getattr(spec, "max_episode_steps", None),
+        getattr(spec, "kwargs", {}).get("max_num_frames_per_episode"),
+    )
+    return next((int(limit) for limit in limits if isinstance(limit, Real) and 0 < float(limit) < np.inf), None)
+
+
+def longest_episode(time_limit: int | None) -> int:
+    """Where an episode is cut if something waits for its end, and no setting says otherwise."""
+    return max(time_limit or 0, DEFAULT_EPISODE_STEPS)
+
+
+def _copy(value: Any, key: str, memo: dict[int, Any], shared: list[str]) -> Any:
+    """A deep copy, but for what cannot change and what cannot be copied. The latter adds `key` to `shared`."""
+    if isinstance(value, _UNCHANGING) or (isinstance(value, np.ndarray) and not value.flags.writeable):
+        return value
+    if type(value) is dict:
+        return {name: _copy(item, key, memo, shared) for name, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_copy(item, key, memo, shared) for item in value)
+    known = len(memo)
+    try:
+        return copy.deepcopy(value, memo)
+    except Exception:
+        while len(memo) > known:  # these copies are unfinished
+            memo.popitem()
+        shared += [key] * (key not in shared)
+        return value
+
+
+def _refuse_other_apis(env: Any) -> None:
+    kind = type(env).__name__
+    if {"VectorEnv", "VecEnv"} & {base.__name__ for base in type(env).__mro__} or (
+        hasattr(env, "num_envs") and hasattr(env, "single_observation_space")
+    ):
+        raise ConfigError(
+            f"env.factory gave a {kind}, which is a vector env. It must build a single env: Muster calls it once "
+            "for each of system.envs_per_collector."
+        )
+    if inspect.ismethod(getattr(env, "observation_space", None)) or (
+        hasattr(env, "possible_agents") and callable(getattr(env, "observation_space", None))
+    ):
+        raise ConfigError(
+            f"env.factory gave a {kind}, whose observation_space is a method, as in a PettingZoo env of several "
+            "agents. It must build an env of one agent, whose observation_space and action_space are spaces."
+        )
 
 
 def _with_discrete_actions(env: Any, count: int) -> Any:

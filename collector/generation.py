@@ -1,7 +1,5 @@
 """Plays a collector's share of a batch that is made of episodes, and sends back their outcomes alone."""
 
-import math
-
 import numpy as np
 
 from muster.collector.envs import Envs
@@ -11,6 +9,7 @@ from muster.core.exchange import Exchange, file_name
 from muster.core.fragment import concatenate
 from muster.core.messages import Collected, EpisodesTask
 from muster.core.outcomes import Outcomes, Statistics
+from muster.core.seeding import derive_seed
 from muster.core.service import Desk, GaveUp
 from muster.policy.actor import Actor
 
@@ -41,7 +40,16 @@ def play_share(task: EpisodesTask, actor: Actor, envs: Envs, exchange: Exchange,
             fold()
         return acted.env_action
 
-    returns, lengths = play(actor, envs, task.seeds, desk, act, task.command.get("max_episode_steps", math.inf))
+    env_seeds = [derive_seed(seed, "env") for seed in task.seeds]  # the policy draws its noise from the task's
+    limit = task.command.get("max_episode_steps")
+    returns, lengths, cut, info = play(actor, envs, env_seeds, desk, limit, act)
+    if cut and limit is None:
+        desk.warn(
+            f"Training episodes that have not ended after {envs.longest_episode:,} steps are cut, and episode_cut in "
+            "the metrics is their share. env.max_episode_steps sets a limit, as does policy.collect.max_episode_steps.",
+            topic="cut episodes",
+        )
+    totals = {"episode_return": sum(returns), "episode_length": sum(lengths), "episode_cut": cut}
     fold()
     outcomes = Outcomes(labels[:, 0], labels[:, 1], np.array(returns), statistics)
     name = exchange.write(file_name("fragments", task.id, 0), outcomes.to_bytes())
@@ -51,6 +59,6 @@ def play_share(task: EpisodesTask, actor: Actor, envs: Envs, exchange: Exchange,
         fragment=name,
         steps=sum(lengths),
         episodes=len(returns),
-        tallies={"episode_return": (sum(returns), len(returns)), "episode_length": (sum(lengths), len(lengths))},
+        tallies={name: (total, len(returns)) for name, total in totals.items()} | info.tallies(""),
         seconds=desk.stopwatch.drain(),
     )

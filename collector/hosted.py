@@ -2,71 +2,98 @@
 
 import inspect
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from muster.collector.factory import EnvFactory
+from muster.collector.factory import EnvFactory, attribute_of, time_limit_of
+from muster.collector.generators import seed_generators
+from muster.collector.info import InfoReader
 from muster.collector.slot import Slot
 from muster.core.archive import Array
-from muster.core.errors import ConfigError, MusterError, explain
-from muster.core.spaces import Flattener, Spaces
+from muster.core.errors import BadValue, ConfigError, explain
+from muster.core.spaces import MASK, Flattener, Spaces, show
 
-Outcome = tuple[list[Array], float, bool, bool, list[float]]
-"""The observation's parts, the reward, terminated, truncated, and the `info_keys`, NaN where absent."""
+Outcome = tuple[list[Array], float, bool, bool, list[float], list[str]]
+"""The observation's parts, the reward, terminated, truncated, and what an `InfoReader` gives."""
+
+_FLAGS = (bool, np.bool_)
 
 
 class Started(NamedTuple):
     spaces: Spaces
+    time_limit: int | None
     first: Outcome
 
 
 class Crash(NamedTuple):
     cause: str
     is_config_error: bool = False
+    is_bad_value: bool = False
 
     @classmethod
     def of(cls, error: BaseException) -> "Crash":
-        return cls(explain(error), isinstance(error, ConfigError))
+        return cls(explain(error), isinstance(error, ConfigError), isinstance(error, BadValue))
 
 
 class HostedEnv:
-    def __init__(self, factory: EnvFactory, slot: Slot) -> None:
+    def __init__(self, factory: EnvFactory, slot: Slot, build_seed: int = 0) -> None:
+        """The global generators are seeded after the env's import and again after its constructor, since either
+        may seed them with a number of its own."""
+        factory.import_code()
+        seed_generators(build_seed)
         self.env = factory.build(slot)
+        seed_generators(slot.seed)
         self._seed = slot.seed
-        self._info_keys = factory.settings.info_keys
+        self._read_info = InfoReader(factory.settings.info_keys) if factory.settings.info_keys else None
         self._limit = factory.settings.max_episode_steps
         self._steps = 0
         self._takes_seed = _takes_seed(self.env)
 
     def start(self) -> Started:
-        """The first reset also shows whether there is an action mask in `info`."""
+        """The first reset also shows where the env gives an action mask, if it does."""
         observation, info = self._reset(self._seed)
         spaces = Spaces.of(self.env.observation_space, self.env.action_space, info)
-        self._flatten = Flattener(spaces)
-        return Started(spaces, (self._flatten(observation, info), 0.0, False, False, []))
+        method = attribute_of(self.env, "action_masks")
+        self._mask_method = method if callable(method) and spaces.mask_in is None else None
+        if self._mask_method is not None:
+            spaces = Spaces.of(self.env.observation_space, self.env.action_space, {MASK: None})
+        self._flatten, self._has_mask = Flattener(spaces), spaces.mask_in is not None
+        return Started(spaces, self._limit or time_limit_of(self.env), self._first(observation, info))
 
     def reset(self, seed: int | None) -> Outcome:
-        return self._flatten(*self._reset(seed)), 0.0, False, False, []
+        return self._first(*self._reset(seed))
 
     def step(self, action: Any) -> Outcome:
         result = self.env.step(action)
+        if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+            given = f"{len(result)} values" if isinstance(result, tuple | list) else show(result)
+            raise BadValue(
+                f"step returned {given}, not five: (observation, reward, terminated, truncated, info). "
+                "Four will do, as in the old Gym API."
+            )
+        info = result[-1] if type(result[-1]) is dict else _info(result[-1], "step")
         if len(result) == 5:
-            observation, reward, terminated, truncated, info = result
-        elif len(result) == 4:
-            observation, reward, done, info = result
-            truncated = done and _was_time_limit(info or {})
-            terminated = done and not truncated
+            observation, reward, terminated, truncated, _ = result
+            terminated, truncated = _flag(terminated, "terminated"), _flag(truncated, "truncated")
         else:
-            raise MusterError(f"step returned {len(result)} values, not five, or four as in the old Gym API.")
+            observation, reward, done, _ = result
+            truncated = (done := _flag(done, "done")) and _was_time_limit(info)
+            terminated = done and not truncated
         self._steps += 1
-        info = info or {}
+        numbers, names = self._read_info(info) if self._read_info else ([], [])
+        if MASK in info and not self._has_mask:
+            names.append(MASK)
+        if self._mask_method is not None:  # an episode that has terminated needs no mask, and may have none
+            info = {} if terminated else {MASK: self._mask_method()}
         return (
             self._flatten(observation, info),
-            reward if type(reward) is float else float(np.asarray(reward).item()),
-            bool(terminated),
-            bool(truncated) or self._steps == self._limit,
-            [_number(info, key) for key in self._info_keys] if self._info_keys else [],
+            float(reward if isinstance(reward, float | int) else _number(reward, "reward", "one number")),
+            terminated,
+            truncated or self._steps == self._limit,
+            numbers,
+            names,
         )
 
     def close(self) -> None:
@@ -87,6 +114,21 @@ class HostedEnv:
             has_info = not (isinstance(children, tuple) and len(children) == 2 and hasattr(children[1], "spaces"))
         return result if has_info else (result, {})
 
+    def _first(self, observation: Any, info: Mapping[str, Any]) -> Outcome:
+        if self._mask_method is not None:
+            info = {MASK: self._mask_method()}
+        try:
+            return self._flatten(observation, info), 0.0, False, False, [], []
+        except BadValue:
+            if self._is_pair_with_observation(observation, info):
+                raise BadValue(f"reset returned an info that is {show(observation[1])}, not a dict.") from None
+            raise
+
+    def _is_pair_with_observation(self, result: Any, info: Mapping[str, Any]) -> bool:
+        with suppress(BadValue):
+            return isinstance(result, tuple) and len(result) == 2 and bool(self._flatten(result[0], info))
+        return False
+
 
 def _takes_seed(env: Any) -> bool:
     """Wrappers pass any keyword on, so the innermost env has the last word."""
@@ -102,8 +144,18 @@ def _was_time_limit(info: Mapping[str, Any]) -> bool:
     return bool(info.get("TimeLimit.truncated") or np.any(getattr(info.get("step"), "interrupted", False)))
 
 
-def _number(info: Mapping[str, Any], key: str) -> float:
-    try:
-        return np.nan if (value := info.get(key)) is None else float(np.asarray(value).item())
-    except (TypeError, ValueError):
-        raise ConfigError(f"env.info_keys: info[{key!r}] is {info[key]!r:.80}, not a number.") from None
+def _info(value: Any, call: str) -> Mapping[str, Any]:
+    if value is not None and not isinstance(value, Mapping):
+        raise BadValue(f"{call} returned an info that is {show(value)}, not a dict.")
+    return value or {}
+
+
+def _flag(value: Any, field: str) -> bool:
+    return bool(value if value is None or isinstance(value, _FLAGS) else _number(value, field, "True or False"))
+
+
+def _number(value: Any, field: str, wanted: str) -> Any:
+    with suppress(TypeError, ValueError):
+        if not isinstance(item := np.asarray(value).item(), str | bytes):
+            return float(item)
+    raise BadValue(f"step returned a {field!r} that is {show(value)}, not {wanted}.")

@@ -7,24 +7,31 @@ from contextlib import suppress
 from typing import Any
 
 from muster.collector.factory import EnvFactory
-from muster.collector.hosted import Crash, HostedEnv, Started
+from muster.collector.generators import States, get_states, seed_generators, set_states
+from muster.collector.hosted import Crash, HostedEnv, Outcome, Started
 from muster.collector.manager import Reply
 from muster.collector.slot import Slot
 from muster.core.errors import ConfigError
 
 
 class InlineManager:
-    """Calls are queued, and made in `receive`."""
+    """Calls are queued, and made in `receive`.
+
+    The envs draw from the process's global generators, each getting other numbers. Where a seed must give one
+    episode that will not do, but swapping states around each call is slow. So it waits for `separate`.
+    """
 
     def __init__(self, factory: EnvFactory) -> None:
         self.current = 0
         self._factory = factory
         self._envs: dict[int, HostedEnv] = {}
         self._calls: deque[tuple[int, Callable[[Any], Reply], Any]] = deque()
+        self._separate: set[str] = set()
+        self._states: dict[int, States] = {}
 
-    def start(self, env: int, slot: Slot) -> None:
+    def start(self, env: int, slot: Slot, build_seed: int) -> None:
         def build(slot: Slot) -> Started:
-            hosted = HostedEnv(self._factory, slot)
+            hosted = HostedEnv(self._factory, slot, build_seed)
             if any(hosted.env is other.env for other in self._envs.values()):
                 raise ConfigError("env.factory gave the same object twice. It must build a new env on each call.")
             self._envs[env] = hosted
@@ -33,23 +40,39 @@ class InlineManager:
         self._calls.append((env, build, slot))
 
     def reset(self, env: int, seed: int | None) -> None:
-        self._calls.append((env, self._envs[env].reset, seed))
+        def reset_with_generators(seed: int) -> Outcome:
+            seed_generators(seed, self._separate)
+            return hosted.reset(seed)
+
+        hosted = self._envs[env]
+        self._calls.append((env, hosted.reset if seed is None else reset_with_generators, seed))
 
     def step(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
         self._calls.extend([(env, self._envs[env].step, action) for env, action in zip(envs, actions, strict=True)])
 
     def receive(self, seconds: float) -> list[tuple[int, Reply]]:
         replies, calls, deadline = [], self._calls, time.monotonic() + seconds
+        shared = get_states(self._separate)
         while calls:
             self.current, call, argument = calls.popleft()
+            if shared:
+                set_states(self._states.get(self.current, {}))
             try:
                 reply = call(argument)
             except (Exception, SystemExit) as error:
                 reply = Crash.of(error)
+            if shared:
+                self._states[self.current] = get_states(self._separate)
             replies.append((self.current, reply))
             if time.monotonic() > deadline:
                 break
+        set_states(shared)
         return replies
+
+    def separate(self, generators: set[str]) -> bool:
+        were_shared = not generators <= self._separate
+        self._separate |= generators
+        return were_shared
 
     def stop(self, env: int) -> None:
         if (hosted := self._envs.pop(env, None)) is not None:

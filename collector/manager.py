@@ -16,7 +16,8 @@ class Manager(Protocol):
     def current(self) -> int | None:
         """Where envs take turns, the one whose turn it is."""
 
-    def start(self, env: int, slot: Slot) -> None: ...
+    def start(self, env: int, slot: Slot, build_seed: int) -> None:
+        """`build_seed` is for the global generators while the env is constructed."""
 
     def reset(self, env: int, seed: int | None) -> None: ...
 
@@ -24,6 +25,9 @@ class Manager(Protocol):
 
     def receive(self, seconds: float) -> list[tuple[int, Reply]]:
         """The replies that are ready, spending about this long at most."""
+
+    def separate(self, generators: set[str]) -> bool:
+        """From its next seeded reset, each env has its own state of these. True if the envs shared one till now."""
 
     def stop(self, env: int) -> None: ...
 

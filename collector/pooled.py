@@ -9,12 +9,13 @@ import numpy as np
 
 from muster.collector.factory import EnvFactory
 from muster.collector.hosted import HostedEnv, Started
+from muster.collector.info import lookup, names_in
 from muster.collector.manager import Reply
 from muster.collector.slot import Slot
 from muster.core.errors import ConfigError
 from muster.core.extras import require_extra
 from muster.core.processes import maths_threads
-from muster.core.spaces import PLAIN, Spaces
+from muster.core.spaces import PLAIN, Spaces, as_declared
 
 _RESET = object()
 
@@ -31,16 +32,17 @@ class PoolManager:
     def __init__(self, factory: EnvFactory) -> None:
         self._factory = factory
         self._spaces: Spaces | None = None
+        self._time_limit: int | None = None
         self._places: dict[int, tuple[Any, int]] = {}
         """Each env's pool, and its number there."""
         self._seeds: dict[int, int] = {}
         self._starting: set[int] = set()
         self._calls: dict[int, Any] = {}
 
-    def start(self, env: int, slot: Slot) -> None:
+    def start(self, env: int, slot: Slot, build_seed: int) -> None:
         if self._spaces is None:  # Gymnasium's env has the last word, as evaluation and deployment use it
-            with closing(HostedEnv(self._factory, slot)) as original:
-                self._spaces = original.start().spaces
+            with closing(HostedEnv(self._factory, slot, build_seed)) as original:
+                self._spaces, self._time_limit, _ = original.start()
         self._starting.add(env)
         self.reset(env, slot.seed)
 
@@ -65,6 +67,9 @@ class PoolManager:
         self._calls, self._starting = {}, set()
         return replies
 
+    def separate(self, generators: set[str]) -> bool:
+        return False
+
     def stop(self, env: int) -> None:
         self._places.pop(env, None)
 
@@ -77,15 +82,27 @@ class PoolManager:
         numbers, count = np.array(list(envs), np.int32), len(envs)
         if is_reset:
             observation, info = pool.reset(numbers)
-            columns = [[0.0] * count, [False] * count, [False] * count, [[]] * count]
+            columns = [[0.0] * count, [False] * count, [False] * count, [[]] * count, [[]] * count]
         else:
             observation, *ends, info = pool.step(np.array([self._calls[env] for env in envs.values()]), numbers)
-            logged = [info.get(key, np.full(count, np.nan)) for key in self._factory.settings.info_keys]
-            columns = [*(column.tolist() for column in ends), np.transpose(logged).tolist() or [[]] * count]
-        observation = np.asarray(observation, self._spaces.observation[PLAIN].dtype)
+            columns = [*(column.tolist() for column in ends), *self._read_info(info, count)]
+        observation = as_declared(observation, np.dtype(self._spaces.observation[PLAIN].dtype), PLAIN)
         outcomes: Iterator[Any] = zip(([row] for row in observation), *columns, strict=True)
         for number, outcome in zip(info["env_id"].tolist(), outcomes, strict=True):
-            yield envs[number], Started(self._spaces, outcome) if envs[number] in self._starting else outcome
+            env = envs[number]
+            yield env, Started(self._spaces, self._time_limit, outcome) if env in self._starting else outcome
+
+    def _read_info(self, info: dict[str, Any], count: int) -> tuple[list[Any], list[Any]]:
+        """As an `InfoReader` does, for each of the envs."""
+        if not (keys := self._factory.settings.info_keys):
+            return [[]] * count, [[]] * count
+        numbers = np.full((count, len(keys)), np.nan)
+        for column, key in enumerate(keys):
+            if (values := lookup(info, key)) is not None:
+                if np.size(values) != count or isinstance(values, dict):
+                    raise ConfigError(f"env.info_keys: EnvPool's info[{key!r}] is not one number for each env.")
+                numbers[:, column] = np.ravel(values)
+        return numbers.tolist(), [list(names_in(info)) if np.isnan(numbers).any() else []] * count
 
     def _make_pool(self, seeds: list[int]) -> Any:
         settings = self._factory.settings

@@ -52,11 +52,11 @@ class ProcessManager:
         self._replies: queue.SimpleQueue[tuple[_Child, bytes]] = queue.SimpleQueue()
         self._watched_at = 0.0
 
-    def start(self, env: int, slot: Slot) -> None:
+    def start(self, env: int, slot: Slot, build_seed: int) -> None:
         log = self._logs / f"env-{slot.index}.log"
         child = self._children[env] = _Child(env, Spawned("muster.collector.env_process", log, os.getpid()), log)
         threading.Thread(target=self._listen, args=(child,), name=f"env {slot.index}", daemon=True).start()
-        self._call(child, "start", (sys.path, self._packed_factory, slot))
+        self._call(child, "start", (sys.path, self._packed_factory, slot, build_seed))
         child.deadline += _START_SECONDS
 
     def reset(self, env: int, seed: int | None) -> None:
@@ -81,6 +81,9 @@ class ProcessManager:
                     child.call = None
                     replies.append((child.env, Crash(cause)))
         return replies
+
+    def separate(self, generators: set[str]) -> bool:
+        return False
 
     def stop(self, env: int) -> None:
         child = self._children.pop(env)

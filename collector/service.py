@@ -1,15 +1,12 @@
 """Gives a collector's tasks to its training envs or to its evaluation envs."""
 
-import random
 from contextlib import ExitStack, closing
-
-import numpy as np
-import torch
 
 from muster.collector.envs import Envs
 from muster.collector.episodes import play
 from muster.collector.factory import EnvFactory
 from muster.collector.generation import play_share
+from muster.collector.generators import seed_generators
 from muster.collector.slot import EnvMode
 from muster.collector.steps import StepsRunner
 from muster.core.errors import ConfigError
@@ -31,8 +28,7 @@ class CollectorService:
         self._eval_envs: Envs | None = None
         self._steps: StepsRunner | None = None
         self._open = ExitStack()
-        random.seed(self._seed)  # for envs that draw from the global streams
-        np.random.seed(self._seed)
+        seed_generators(self._seed)
         try:
             self._set_up()
         except BaseException:
@@ -91,8 +87,10 @@ class CollectorService:
             if found := self._eval_envs.spaces.differences(self.spaces):
                 raise ConfigError(f"env.eval_kwargs: the evaluation envs have other spaces: {found}.")
         self._load(self._eval_actor, task)
-        returns, lengths = play(self._eval_actor, self._eval_envs, task.seeds, desk)
-        return Played(task=task.id, returns=returns, lengths=lengths, seconds=desk.stopwatch.drain())
+        limit = self._experiment.recipe.settings.eval.max_episode_steps
+        returns, lengths, cut, info = play(self._eval_actor, self._eval_envs, task.seeds, desk, limit)
+        tallies, seconds = info.tallies("eval_"), desk.stopwatch.drain()
+        return Played(task=task.id, returns=returns, lengths=lengths, cut=cut, tallies=tallies, seconds=seconds)
 
     def _play_share(self, task: EpisodesTask) -> Result:
         assignment = self._assignment
@@ -101,7 +99,6 @@ class CollectorService:
 
     def _load(self, actor: Actor, task: EpisodesTask) -> None:
         actor.load(self._assignment.exchange.read(task.snapshot), task.snapshot)
-        torch.default_generator.manual_seed(task.seeds[0])
         self._assignment.desk.stopwatch.lap("transfer")
 
     def _build_envs(self, mode: EnvMode, indices: range) -> Envs:

@@ -8,6 +8,7 @@ import torch
 
 from muster.collector.checks import Arrivals
 from muster.collector.envs import Envs
+from muster.collector.info import InfoMeans
 from muster.collector.recorder import Recorder
 from muster.core.exchange import Exchange, file_name
 from muster.core.messages import Collected, Result, StepsTask
@@ -35,7 +36,9 @@ class StepsRunner:
     def __init__(self, experiment: Experiment, envs: Envs, actor: Actor, exchange: Exchange, desk: Desk) -> None:
         self._max_length = experiment.recipe.settings.sequence_length
         self._is_deterministic = experiment.settings.system.deterministic
-        self._info_keys = experiment.settings.env.info_keys
+        self._info = InfoMeans(envs.info_keys, len(envs))
+        stop = experiment.settings.stop
+        self._waits_for_episodes = stop.episodes is not None and stop.env_steps is None and stop.seconds is None
         self._envs, self._actor, self._exchange, self._desk = envs, actor, exchange, desk
         self._snapshot: str | None = None
         self._jobs: list[_Job] = []
@@ -114,10 +117,15 @@ class StepsRunner:
         job.unsent -= len(envs)
 
     def _take_steps(self, steps: Arrivals) -> None:
-        envs, is_over = steps.envs, steps.terminated | steps.truncated
+        envs = steps.envs
         steps = steps._replace(observation=self._actor.observe(envs, steps.observation, first=False))
         self._returns[envs] += steps.reward
         self._lengths[envs] += 1
+        self._info.add(envs, steps.numbers)
+        is_over = steps.terminated | steps.truncated
+        is_cut = self._cut_endless(envs, is_over) if self._waits_for_episodes else None
+        if is_cut is not None:
+            steps, is_over = steps._replace(truncated=steps.truncated | is_cut), is_over | is_cut
         ended, senders = envs[is_over], self._sender[envs]
         for job in self._jobs:
             if count := np.count_nonzero(is_its := senders == job.serial):
@@ -125,10 +133,25 @@ class StepsRunner:
                 if len(ended) and len(own := envs[is_over & is_its]):
                     job.recorder.tally("episode_return", self._returns[own])
                     job.recorder.tally("episode_length", self._lengths[own])
+                    if is_cut is not None:
+                        job.recorder.tally("episode_cut", is_cut[is_over & is_its])
+                    for key, values in self._info.finals(own):
+                        job.recorder.tally(f"final/{key}", values)
         self._sender[envs] = 0
         for env in ended.tolist():
             self._envs.reset(env)
         self._idle = np.concatenate([self._idle, envs[~is_over]])
+
+    def _cut_endless(self, envs: Array, is_over: Array) -> Array:
+        is_cut: Array = (self._lengths[envs] >= self._envs.longest_episode) & ~is_over
+        if is_cut.any():
+            self._desk.warn(
+                f"Training episodes that have not ended after {self._envs.longest_episode:,} steps are cut, since "
+                "stop.episodes waits for them. episode_cut in the metrics is their share. env.max_episode_steps sets "
+                "a limit, and with stop.env_steps or stop.seconds none is needed.",
+                topic="cut episodes",
+            )
+        return is_cut
 
     def _record(self, recorder: Recorder, steps: Arrivals) -> None:
         recorder.add_results(
@@ -140,13 +163,14 @@ class StepsRunner:
             terminated=steps.terminated,
             truncated=steps.truncated,
         )
-        for column, key in enumerate(self._info_keys):
+        for column, key in enumerate(self._envs.info_keys):
             numbers = steps.numbers[:, column]
             recorder.tally(f"info/{key}", numbers[np.isfinite(numbers)])
 
     def _take_resets(self, resets: Arrivals) -> None:
         self._actor.observe(resets.envs, resets.observation, first=True)
         self._returns[resets.envs] = self._lengths[resets.envs] = 0
+        self._info.clear(resets.envs)
         self._idle = np.concatenate([self._idle, resets.envs])
 
     def _is_finished(self, job: _Job) -> bool:

@@ -29,7 +29,7 @@ def encode(reply: Reply) -> bytes:
     if isinstance(reply, Crash):
         return marshal.dumps(("crash", *reply))
     if isinstance(reply, Started):
-        return marshal.dumps(("started", reply.spaces.model_dump_json(), encode(reply.first)))
+        return marshal.dumps(("started", reply.spaces.model_dump_json(), reply.time_limit, encode(reply.first)))
     return marshal.dumps(("outcome", [(part.tobytes(), part.dtype.str, part.shape) for part in reply[0]], *reply[1:]))
 
 
@@ -38,8 +38,8 @@ def decode(data: bytes) -> Reply:
     if kind == "crash":
         return Crash(*fields)
     if kind == "started":
-        first: Outcome = decode(fields[1])  # type: ignore[assignment]
-        return Started(Spaces.model_validate_json(fields[0]), first)
-    parts, reward, terminated, truncated, numbers = fields
+        first: Outcome = decode(fields[2])  # type: ignore[assignment]
+        return Started(Spaces.model_validate_json(fields[0]), fields[1], first)
+    parts, reward, terminated, truncated, numbers, names = fields
     arrays = [np.frombuffer(raw, dtype).reshape(shape) for raw, dtype, shape in parts]
-    return arrays, reward, terminated, truncated, numbers
+    return arrays, reward, terminated, truncated, numbers, names

@@ -139,8 +139,11 @@ class Commander:
         self.ledger.env_restarts += count
 
     def warn(self, topic: str, text: str) -> None:
-        """Only the first on a topic counts. Each env restart has a notice of its own."""
-        if topic not in self.ledger.warnings and len(self.ledger.warnings) < MAX_WARNINGS:
+        """Only the first on a topic counts, and no text withdraws it. Each env restart has a notice of its own."""
+        if not text:
+            if topic in self.ledger.warnings or len(self.ledger.warnings) < MAX_WARNINGS // 2:
+                self.ledger.warnings[topic] = ""
+        elif topic not in self.ledger.warnings and len(self.ledger.warnings) < MAX_WARNINGS:
             self.ledger.warnings[topic] = text
             self.notices += [text] * (topic != ENV_RESTART)
 

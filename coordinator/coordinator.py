@@ -293,7 +293,7 @@ class Coordinator:
         for text in message.notices:
             self.notice(f"{member.label}: {text}")
         for topic, text in message.warnings.items():
-            self._commander.warn(topic, f"{member.label}: {text}")
+            self._commander.warn(topic, text and f"{member.label}: {text}")
         self._pass_notices_on()
         return member
 

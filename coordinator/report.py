@@ -61,7 +61,7 @@ def _warnings(commander: Commander) -> Iterator[str]:
     is_built_in = str(commander.plan.settings.policy["type"]).isalnum()  # another may have an optimizer of its own
     if ledger.ended and ledger.stop_reason in ending.BUDGETS and not ledger.updates and is_built_in:
         yield "The run made no update: its budget went to the warm-up, or to the batch that only fits the statistics."
-    yield from (text for topic, text in ledger.warnings.items() if topic != ENV_RESTART)
+    yield from (text for topic, text in ledger.warnings.items() if text and topic != ENV_RESTART)
 
 
 def progress(commander: Commander) -> float | None:

@@ -18,6 +18,7 @@ from easydict import EasyDict
 from muster.core import di_engine
 from muster.core.code import Json
 from muster.core.errors import ConfigError
+from muster.core.parcel import CONFIG_MODULE, define
 
 ConfigLike = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | os.PathLike[str]
 
@@ -118,7 +119,7 @@ def _execute(path: Path) -> Any:
         sys.path.insert(0, str(path.parent))
     entered = _loading.set(path)
     try:
-        names = runpy.run_path(str(path), run_name="__muster_config__")
+        names = runpy.run_path(str(path), run_name=CONFIG_MODULE)
     except ConfigError:
         raise
     except Exception as error:
@@ -128,6 +129,7 @@ def _execute(path: Path) -> Any:
         raise ConfigError(f"Cannot load {place}: {type(error).__name__}: {error}{advice}") from None
     finally:
         _loading.reset(entered)
+    define(CONFIG_MODULE, names)
     if "main_config" in names and "create_config" in names:
         return [names["main_config"], names["create_config"], names.get("system_config", {})]
     if "config" not in names:

@@ -19,6 +19,10 @@ class Fatal(MusterError):
     """A failure that handing the task out again would not mend."""
 
 
+class BadValue(MusterError):
+    """An env gave something that its spaces or the Gym API rule out."""
+
+
 class DamagedFile(MusterError):
     """A stored file is missing, cut short, changed, or of another kind."""
 

@@ -242,7 +242,7 @@ class Heartbeat(FromWorker):
     activity: Label = ""
     notices: list[str] = Field(default_factory=list)
     warnings: dict[Label, str] = Field(default_factory=dict)
-    """By topic. The first of each is shown, and kept for the run's summary."""
+    """By topic. The first of each is shown, and kept for the run's summary. An empty one withdraws it."""
     env_restarts: Natural = 0
 
 

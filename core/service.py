@@ -40,6 +40,7 @@ class Desk:
         self._lock = threading.Lock()
         self._notices: deque[str] = deque(maxlen=50)
         self._warnings: dict[str, str] = {}
+        self._topics: set[str] = set()
         self._env_restarts = 0
 
     def describe(self) -> str:
@@ -48,15 +49,22 @@ class Desk:
 
     def warn(self, text: str, *, topic: str | None = None, env_restart: bool = False) -> None:
         """Log here, and show on the coordinator's terminal. A `topic` is shown once a run, and again at its end."""
-        log.info("%s", text)
+        if topic not in self._topics:
+            log.info("%s", text)
         with self._lock:
             if topic is None:
                 self._notices.append(text[:_MAX_NOTICE_LENGTH])
             else:
+                self._topics.add(topic)
                 self._warnings.setdefault(topic[:200], text[:_MAX_NOTICE_LENGTH])
             if env_restart:
                 self._env_restarts += 1
                 self._warnings.setdefault(ENV_RESTART, text.partition("\n")[0][:_MAX_NOTICE_LENGTH])
+
+    def withdraw(self, topic: str) -> None:
+        """A warning on this topic does not hold, whichever worker has given it or will."""
+        with self._lock:
+            self._warnings[topic[:200]] = ""
 
     def wait(self, reason: str) -> None:
         if self.wrap_up:

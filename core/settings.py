@@ -27,7 +27,7 @@ class EnvSettings(Section):
     factory: Any = None
     """Instead of `id`: a class, function, lambda or `"module:name"`. It may take a `slot` parameter."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the env."""
+    """Passed to the env. Each env gets its own copy."""
     eval_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Changes to `kwargs` for evaluation."""
     max_episode_steps: Count | None = None
@@ -41,7 +41,7 @@ class EnvSettings(Section):
     step_timeout_seconds: Annotated[Positive | None, MAY_CHANGE] = None
     """After this a step or reset counts as hung, and the env is restarted. Implies `"process"`."""
     max_failures: Annotated[Count, MAY_CHANGE] = 3
-    """The run fails once one env fails this often with no whole episode or 1,000 good steps between."""
+    """The run fails once one env has failed this often. 10,000 good steps in a row clear all but its invalid values."""
     info_keys: Annotated[list[str], MAY_CHANGE] = Field(default_factory=list)
     """Numbers in `info` to log, dotted where nested: the mean over steps, and that of each episode's last value."""
     observation_shape: list[int] | None = None

@@ -5,6 +5,7 @@ by its path, as in `"camera.left"`. A plain observation is the one part `"observ
 """
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from muster.core.archive import Array
 from muster.core.code import differences
-from muster.core.errors import ConfigError, MusterError
+from muster.core.errors import BadValue, ConfigError
 
 MASK = "action_mask"
 PLAIN = "observation"
@@ -95,7 +96,7 @@ class Spaces(BaseModel):
     """The keys that lead to each part in the env's own observation."""
     action: Space
     mask_in: Literal["observation", "info"] | None = None
-    """Where the env gives its legal-action mask."""
+    """Where the env gives its legal-action mask. One from its `action_masks` method is put in `info`."""
 
     @classmethod
     def of(cls, observation_space: Any, action_space: Any, info: Mapping[str, Any]) -> "Spaces":
@@ -151,11 +152,11 @@ class Flattener:
                 for key in route:
                     value = value[key]
             except (LookupError, TypeError):
-                raise MusterError(f"the observation has no {name!r}, though its space has.") from None
-            array = np.asarray(value, dtype)
+                raise BadValue(f"the observation has no {name!r}, though its space has.") from None
+            array = as_declared(value, dtype, name)
             if array.shape != shape:
                 if array.size != 1 or np.prod(shape) != 1:
-                    raise MusterError(f"{name!r} has shape {array.shape}, but its space has {shape}.")
+                    raise BadValue(f"{name!r} has shape {array.shape}, but its space has {shape}.")
                 array = array.reshape(shape)
             arrays.append(array)
         if self._mask_in:
@@ -166,10 +167,47 @@ class Flattener:
         given = info.get(MASK, observation.get(MASK) if self._mask_in == "observation" else None)
         if given is None:  # harmless after an episode's last step, and reported as an error anywhere else
             return np.zeros(self._mask_size, bool)
-        mask = np.asarray(np.hstack(given) if isinstance(given, tuple) else given, bool).ravel()
-        if mask.size != self._mask_size:
-            raise MusterError(f"{MASK} has {mask.size} entries, but there are {self._mask_size} actions.")
-        return mask
+        is_in_pieces = isinstance(given, tuple | list) and given and np.ndim(given[0])
+        mask = np.asarray(np.hstack(given) if is_in_pieces else given).ravel()
+        legal = mask.astype(bool, copy=False)
+        if mask.size != self._mask_size or (legal is not mask and np.count_nonzero(legal != mask)):
+            raise BadValue(
+                f"{MASK} is {show(given)}, with {mask.size} entries, but there are {self._mask_size} actions. "
+                "It takes True or False for each action, and not the indices of the legal ones."
+            )
+        return legal
+
+
+def as_declared(value: Any, dtype: np.dtype[Any], name: str) -> Array:
+    """The value as an array of that type, which may round it to a float but not change it otherwise."""
+    with suppress(TypeError, ValueError):
+        array = np.asarray(value)
+        if array.dtype == dtype:
+            return array
+        if array.dtype.kind == "O" and value is not None:
+            array = array.astype(np.float64)
+        if array.dtype.kind in "biuf":
+            return array.astype(dtype) if dtype.kind == "f" else _as_whole(array, dtype, name)
+    raise BadValue(f"{name!r} is {show(value)}, but its space holds {dtype} numbers.")
+
+
+def _as_whole(array: Array, dtype: np.dtype[Any], name: str) -> Array:
+    if np.can_cast(array.dtype, dtype):
+        return array.astype(dtype)
+    with np.errstate(invalid="ignore"):
+        whole = array.astype(dtype)
+    if np.count_nonzero(is_changed := whole != array):
+        raise BadValue(
+            f"{name!r} holds {array[is_changed][0]}, which its space's type would turn into {whole[is_changed][0]}, "
+            f"as it is stored as {dtype}. Declare a type that fits the values, such as float32."
+        )
+    return whole
+
+
+def show(value: Any) -> str:
+    """For an error about what an env gave."""
+    kind = f"an array of shape {value.shape}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
+    return "None" if value is None else f"{kind}, {' '.join(repr(value).split()):.80}"
 
 
 def _kinds(space: Any) -> set[str]:

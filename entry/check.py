@@ -4,11 +4,13 @@ import json
 import tempfile
 from pathlib import Path
 
+from muster.collector.factory import EnvFactory
 from muster.core.code import Json
 from muster.core.config import ConfigSource
 from muster.core.errors import error_for
 from muster.entry.display import Display
 from muster.entry.launch import launch
+from muster.entry.probe import probe
 from muster.entry.request import Request
 from muster.policy.experiment import Experiment
 
@@ -18,16 +20,20 @@ _BATCH_STEPS = 32
 def check(source: ConfigSource) -> int:
     """Prints the resolved config, and returns the exit status."""
     with Display(quiet=True) as display, tempfile.TemporaryDirectory(prefix="muster-check-") as scratch:
-        config = Experiment.parse(source.load().config).json
+        experiment = Experiment.parse(source.load().config)
+        config, factory = experiment.json, EnvFactory.of(experiment.settings.env, source)
         summary = launch(Request(shortened(source, config), Path(scratch)), display)
         if summary.error is not None:
             raise error_for(summary.exit_status, summary.error)
         if not summary.exit_status:
+            warnings = summary.warnings + probe(factory, Path(scratch))
             display.say(json.dumps(config, indent=2))
             display.say(
                 f"The config works. Each mode was built in a process of its own, and they made "
                 f"{summary.env_steps} env steps, {summary.updates} updates and an evaluation."
             )
+            for warning in dict.fromkeys(warnings):
+                display.say(f"Warning: {warning}")
         return summary.exit_status
 
 
@@ -42,6 +48,7 @@ def _small(config: Json) -> Json:
         "system.collectors": 1,
         "system.envs_per_collector": min(2, config["system"]["envs_per_collector"]),
         "env.max_episode_steps": min(_BATCH_STEPS // 2, config["env"]["max_episode_steps"] or _BATCH_STEPS),
+        "env.info_keys": [],  # some come only at an episode's true end, so they are left to the probe
         "policy.eval": {"episodes": 1},
     }
     collect, learn = (config["policy"].get(section, {}) for section in ("collect", "learn"))

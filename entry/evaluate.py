@@ -1,21 +1,27 @@
 """Scores a stored policy, by the same code that evaluates during a run."""
 
 import logging
+import shlex
 import sys
 import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean, pstdev
+from typing import Any
 
 from muster.collector.envs import Envs
-from muster.collector.episodes import play
+from muster.collector.episodes import Episodes, play
 from muster.collector.factory import EnvFactory
-from muster.core.code import Json, restore_code
-from muster.core.config import ConfigSource
+from muster.core.code import Json, differences, other_code, restore_code, strip_code
+from muster.core.config import ConfigSource, parse_change
 from muster.core.errors import ConfigError
+from muster.core.messages import ENV_RESTART
 from muster.core.service import Desk
+from muster.core.settings import EnvSettings
+from muster.core.stored import may_change, with_defaults
 from muster.entry.video import Camera
 from muster.policy.actor import Actor
 from muster.policy.experiment import Experiment
@@ -23,43 +29,132 @@ from muster.policy.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
+_LIMIT = "policy.eval.max_episode_steps"
+_SETTABLE = (_LIMIT, "policy.eval.envs")
 
-def evaluate(path: Path, source: ConfigSource | None, episodes: int, seed: int, video: Path | None = None) -> Json:
-    """Play the seeds `seed`, `seed + 1` and so on. The first is also filmed if there is a `video` to write."""
-    snapshot = Snapshot.read(path)
+
+def evaluate(
+    path: Path,
+    source: ConfigSource | None,
+    episodes: int,
+    seed: int,
+    video: Path | None = None,
+    changes: Mapping[str, Any] | None = None,
+) -> Json:
+    """Play the seeds `seed`, `seed + 1` and so on. The first is also filmed if there is a `video` to write.
+
+    `changes` are new values for the env's settings, by dotted key.
+    """
+    snapshot, desk = Snapshot.read(path), Desk()
     with redirect_stdout(sys.stderr):
-        experiment = Experiment.parse(restore_code(snapshot.config, source.load().config if source else None))
-        factory = EnvFactory.of(experiment.settings.env, source)
+        local = source.load().config if source else None
+        config = restore_code(snapshot.config, local)
+        warnings = list(_other_code(snapshot.config, config))
+        experiment = Experiment.parse(config := _changed(config, changes or {}))
+        warnings += _unused(local, config, changes or {}) if local else []
+        factory = EnvFactory.of(experiment.settings.env, source and source.changed(changes or {}))
         if video is not None:
             log.info("Filming the episode with seed %d.", seed)
-            _play(snapshot, experiment, _filming(factory, video), range(seed, seed + 1))
-        returns, lengths = _play(snapshot, experiment, factory, range(seed, seed + episodes))
+            _play(snapshot, experiment, _filming(factory, video, experiment), range(seed, seed + 1), Desk())
+        returns, lengths, cut, info = _play(snapshot, experiment, factory, range(seed, seed + episodes), desk)
+    if cut:
+        warnings.append(
+            f"{cut} of {episodes} episodes had not ended after {max(lengths):,} steps, and were cut. "
+            f"--set {_LIMIT}=STEPS sets that limit."
+        )
     return {
         "mean_return": fmean(returns),
         "std_return": pstdev(returns),
         "returns": returns,
         "lengths": lengths,
+        "cut_episodes": cut,
+        **{name: total / count for name, (total, count) in info.tallies("eval_").items() if count},
         "seed": seed,
         "version": snapshot.version,
+        "warnings": [*warnings, *_told(desk)],
     }
 
 
-def _filming(factory: EnvFactory, video: Path) -> EnvFactory:
+def _told(desk: Desk) -> Iterator[str]:
+    news = desk.drain()
+    failures = f"Env failures: {news['env_restarts']:,}. Each episode was played again. The first: "
+    return (failures * (topic == ENV_RESTART) + text for topic, text in news["warnings"].items() if text)
+
+
+def _changed(config: Json, changes: Mapping[str, Any]) -> Json:
+    """A change to `kwargs` holds even where the run's `eval_kwargs` had that key."""
+    for key in changes:
+        if not key.startswith("env.") and key not in _SETTABLE:
+            raise ConfigError(f"--set {key}: muster eval can change only env.KEY, {' and '.join(_SETTABLE)}.")
+    overrides = config["env"].get("eval_kwargs") or {}
+    if any(key.split(".")[1] == "kwargs" for key in changes):
+        config = config | {"env": config["env"] | {"kwargs": _eval_kwargs(config["env"]), "eval_kwargs": {}}}
+        if any(key.split(".")[1] == "eval_kwargs" for key in changes):  # so that a nested change keeps its neighbours
+            names = {key.split(".")[2] for key in changes if key.startswith("env.eval_kwargs.")}
+            config["env"]["eval_kwargs"] = {name: value for name, value in overrides.items() if name in names}
+    return ConfigSource(given=config, changes=dict(changes)).load().config
+
+
+def _eval_kwargs(env: Json) -> Json:
+    return dict(env.get("kwargs") or {}) | dict(env.get("eval_kwargs") or {})
+
+
+def _other_code(stored: Json, restored: Json) -> Iterator[str]:
+    for key, change in other_code(stored["env"], strip_code(restored["env"], ("env",)), "env").items():
+        yield f"{key} is taken from the --config file, where it is {change}: the policy was not trained on that."
+
+
+def _unused(local: Json, used: Json, changes: Mapping[str, Any]) -> Iterator[str]:
+    """The values of the --config file that would give other episodes."""
+    if not isinstance(local.get("env"), dict):
+        return
+    given, taken = _deciding(local), _deciding(used)
+    for key in given | taken:
+        found = differences(*(strip_code(side.get(key), tuple(key.split("."))) for side in (given, taken)))
+        if key in changes or key.replace(".kwargs.", ".eval_kwargs.") in changes or not found:
+            continue
+        flag = f"{key}={given[key]!r}" if key in given else f"env.kwargs={_eval_kwargs(local['env'])!r}"
+        is_literal = parse_change(flag)[1] != flag.partition("=")[2]
+        values = (f"{side[key]!r:.200}" if key in side else "not set" for side in (given, taken))
+        yield (
+            "{} is {} in the --config file, which supplies code only, and was {} here. ".format(key, *values)
+            + (f"To apply it, add --set {shlex.quote(flag)}" if is_literal else "--set cannot spell such a value.")
+        )
+
+
+def _deciding(config: Json) -> Json:
+    """By dotted key, the settings that decide what an evaluation plays."""
+    env = with_defaults(EnvSettings, config["env"])
+    evaluation = (config.get("policy") or {}).get("eval") or {}
+    return {
+        **{f"env.{key}": env[key] for key in env if "kwargs" not in key and not may_change(EnvSettings, key)},
+        **{f"env.kwargs.{key}": value for key, value in _eval_kwargs(env).items()},
+        _LIMIT: evaluation.get("max_episode_steps"),
+    }
+
+
+def _filming(factory: EnvFactory, video: Path, experiment: Experiment) -> EnvFactory:
     """In a process of its own, so that nothing that rendering does can reach the envs that are scored."""
     settings = factory.settings.model_copy(update={"manager": "process"})
-    return replace(factory, settings=settings, camera=partial(Camera, path=video, limit=settings.max_episode_steps))
+    limits = (settings.max_episode_steps, experiment.recipe.settings.eval.max_episode_steps)
+    camera = partial(Camera, path=video, limit=min(filter(None, limits), default=None))
+    return replace(factory, settings=settings, camera=camera)
 
 
-def _play(
-    snapshot: Snapshot, experiment: Experiment, factory: EnvFactory, seeds: range
-) -> tuple[list[float], list[int]]:
-    slots, desk = range(min(len(seeds), experiment.eval_envs)), Desk()
+def _play(snapshot: Snapshot, experiment: Experiment, factory: EnvFactory, seeds: range, desk: Desk) -> Episodes:
+    slots, limit = range(min(len(seeds), experiment.eval_envs)), experiment.recipe.settings.eval.max_episode_steps
     with (
         tempfile.TemporaryDirectory(prefix="muster-eval-") as scratch,
         closing(Envs(factory, slots, "eval", seed=seeds[0], workspace=Path(scratch), desk=desk)) as envs,
     ):
-        if found := envs.spaces.differences(snapshot.spaces):
+        trained = snapshot.spaces
+        if trained.mask_in is None and envs.spaces.mask_in == "info":  # the weights are the same either way
+            desk.warn("The policy was trained without the env's action mask, and was scored with it.", topic="mask")
+            trained = trained.model_copy(update={"mask_in": "info"})
+        if found := envs.spaces.differences(trained):
             raise ConfigError(f"The env's spaces are not those that the policy was trained on: {found}.")
+        if envs.time_limit is None and limit is None and factory.camera is not None:
+            log.info("If it does not end, that takes %d frames. --set %s=STEPS cuts it.", envs.longest_episode, _LIMIT)
         actor = Actor(experiment.recipe, "eval", envs.spaces, len(envs))
         actor.mode.state.load(snapshot.state)
-        return play(actor, envs, seeds, desk)
+        return play(actor, envs, seeds, desk, limit)

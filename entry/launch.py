@@ -78,11 +78,12 @@ def _supervisor() -> Iterator[Spawned]:
 
 
 def _pack(source: ConfigSource, config: Json) -> bytes:
-    """A file is run again by each role. A dict has to travel, with any env that the caller registered for it."""
+    """A file is run again by each role, so its env travels only if the caller's script defines it. A dict travels."""
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})  # without that import, nothing was registered
-    registration = registry.get(config["env"].get("id")) if source.path is None else None
+    entry = getattr(registry.get(name := config["env"].get("id")), "entry_point", None)
+    module = entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", None)
     try:
-        return parcel((source, registration))
+        return parcel((source, name if module == "__main__" else None))
     except Exception as error:
         raise ConfigError(
             f"The config cannot be sent to the workers: {error}. Create such objects inside the env's factory, "

@@ -15,8 +15,6 @@ import traceback
 from pathlib import Path
 from typing import IO, Any
 
-import gymnasium
-
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
 from muster.core.code import restore_code
@@ -119,9 +117,7 @@ def _work(order: Order, listener: socket.socket, options: WorkerOptions) -> Fare
 def _unpack(order: Order) -> ConfigSource:
     """Only the roles unpickle the user's objects, so that the supervisor stays safe to fork."""
     sys.path[:] = order.sys_path
-    source, registration = pickle.loads(order.code)
-    if registration is not None:
-        gymnasium.registry[registration.id] = registration
+    source, _ = pickle.loads(order.code)
     assert isinstance(source, ConfigSource)
     return source
 

@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from muster.collector.factory import longest_episode, time_limit_of
 from muster.core.archive import Array
 from muster.core.errors import ConfigError
 
@@ -28,8 +29,8 @@ class Camera:
     """Stands in for an env of either Gym API. Each episode replaces the last, so a restarted one starts afresh."""
 
     def __init__(self, env: Any, path: Path, limit: int | None) -> None:
-        """`limit` is the length at which the caller cuts episodes."""
-        self._env, self._path, self._limit = env, path, limit
+        """`limit` is the length at which the caller cuts episodes, if not the default."""
+        self._env, self._path, self._limit = env, path, limit or longest_episode(time_limit_of(env))
         self._innermost = getattr(env, "unwrapped", env)
         self.reset = wraps(env.reset)(partial(self._reset))  # the caller reads its signature
         self._film: _Film | None = None

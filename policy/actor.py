@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from muster.core.archive import Array, Arrays
-from muster.core.errors import ConfigError
+from muster.core.errors import BadValue, ConfigError
 from muster.core.messages import Command
-from muster.core.spaces import Space, Spaces
+from muster.core.spaces import Space, Spaces, as_declared
 from muster.policy.contract import ActMode
 from muster.policy.encoders import example_of
 from muster.policy.recipe import Recipe
@@ -104,7 +104,12 @@ class Actor:
             self._pipeline_memory = [memory.new_zeros(self._envs, *memory.shape[1:]) for memory in after]
         for store, memory in zip(self._pipeline_memory, after, strict=True):
             store[rows] = memory
-        return {name: np.asarray(part.numpy(), self._observation[name].dtype) for name, part in parts.items()}
+        try:
+            return {
+                name: as_declared(part.numpy(), self._observation[name].dtype, name) for name, part in parts.items()
+            }
+        except BadValue as error:
+            raise ConfigError(f"policy.preprocess: after its steps, {error}") from None
 
 
 class _EnvActions:

@@ -45,7 +45,10 @@ class Agent:
         parts = self._flatten(observation, info)
         raw = {name: np.array([part]) for name, part in zip(self._spaces.stored, parts, strict=True)}
         if MASK in raw and not self._spaces.has_legal_action(raw[MASK])[0]:
-            raise MusterError(f"This policy needs an {MASK} with a legal action. Pass {MASK}=info[{MASK!r}].")
+            raise MusterError(
+                f"This policy needs an {MASK} with a legal action. "
+                f"Pass {MASK}=info[{MASK!r}], or {MASK}=env.action_masks()."
+            )
         if MASK not in raw and action_mask is not None:
             raise MusterError(f"This policy was trained on an env without an {MASK}, so it cannot take one.")
         actor, other = (self._eval, self._collect) if deterministic else (self._collect, self._eval)

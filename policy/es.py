@@ -1,7 +1,7 @@
 """Evolution strategies (Salimans et al. 2017), keeping only the best directions as in Mania et al. 2018.
 
-A batch is one generation. Episodes 2i and 2i + 1 share a seed, which gives both their terrain and their
-noise, and they add that noise to the weights with opposite signs. So only seeds and returns need to travel.
+A batch is one generation. Episodes 2i and 2i + 1 share a seed, which gives their noise and, through a
+hash, their env's seed. They add that noise to the weights with opposite signs. So only seeds and returns travel.
 """
 
 import functools

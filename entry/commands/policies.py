@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
@@ -25,20 +26,29 @@ def evaluate(
     seed: Annotated[int, Option(min=0, max=2**30, help="The first episode's seed. The others count up.")] = 0,
     as_json: AsJson = False,
     video: Annotated[Path | None, Option(metavar="FILE", help="Film the first episode, as a .gif or .mp4.")] = None,
+    changes: Annotated[
+        list[str] | None, Option("--set", metavar="env.KEY=VALUE", help="Scores it on a changed env. Repeatable.")
+    ] = None,
 ) -> None:
     """Score a policy."""
     if video is not None:
         require_extra("video", "av")
     with nullcontext() if video is None else new_file(video.expanduser(), (".gif", ".mp4")) as draft:
+        from muster.core.config import parse_change
+        from muster.entry.display import printable
         from muster.entry.evaluate import evaluate
 
         logging.basicConfig(format="%(message)s")
         logging.getLogger("muster").setLevel(logging.INFO)
-        result = evaluate(policy.expanduser(), code_of(config), episodes, seed, draft)
+        changed = dict(map(parse_change, changes or []))
+        result = evaluate(policy.expanduser(), code_of(config), episodes, seed, draft, changed)
     words = f"Mean return {result['mean_return']:.2f} (deviation {result['std_return']:.2f}) over {episodes} episodes."
+    words += "".join(f"\n{name}: {mean:.4g}" for name, mean in result.items() if name.startswith("eval_"))
     if video is not None:
         words += f"\nWrote {video}, which shows the episode with seed {seed}."
-    print(json.dumps(result) if as_json else words)
+    print(json.dumps(result) if as_json else words, flush=True)
+    for warning in result["warnings"]:
+        print(f"Warning: {printable(warning)}", file=sys.stderr)
 
 
 @app.command()

@@ -1,0 +1,80 @@
+"""Plays a few episodes of a config's env without a policy, for what `check`'s shortened episodes cannot show."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from muster.collector.checks import Arrivals
+from muster.collector.envs import Envs
+from muster.collector.factory import EnvFactory
+from muster.core.service import Desk
+from muster.core.spaces import MASK, Spaces
+
+_SECONDS = 2.0
+"""For each episode."""
+_LEANINGS = (None, 0.0, 1.0)
+"""An episode of random actions, one of the lowest, and one of the highest: a greedy policy may well repeat one."""
+
+
+def probe(factory: EnvFactory, workspace: Path) -> list[str]:
+    """The warnings. An env process keeps what the env prints or breaks out of the caller's."""
+    desk, settings = Desk(), factory.settings
+    if not settings.info_keys and (settings.max_episode_steps or (factory.spec and factory.spec.max_episode_steps)):
+        return []
+    factory = replace(factory, settings=settings.model_copy(update={"manager": "process"}))
+    with closing(Envs(factory, [0], "collect", seed=0, workspace=workspace, desk=desk)) as envs:
+        if envs.time_limit is not None and not settings.info_keys:
+            return []
+        _answer(envs)
+        endings = [_episode(envs, seed, leaning) for seed, leaning in enumerate(_LEANINGS)]
+    lengths = {ending and ending[0] for ending in endings}
+    ends_by_itself = any(ending and ending[1] for ending in endings) or (len(lengths) == 1 and None not in lengths)
+    warnings = [text for text in desk.drain()["warnings"].values() if text]
+    if envs.time_limit is None and not ends_by_itself:
+        warnings.append(
+            "The env declares no time limit, and showed none in three episodes. Where a policy can go on for ever, "
+            f"evaluation cuts its episodes only after {envs.longest_episode:,} steps. Set env.max_episode_steps, or "
+            "policy.eval.max_episode_steps for evaluation alone."
+        )
+    return warnings
+
+
+def _episode(envs: Envs, seed: int, leaning: float | None) -> tuple[int, bool] | None:
+    """Its length and whether it was truncated. None if it did not end."""
+    envs.reset(0, seed)
+    arrival, draws, deadline = _answer(envs), np.random.default_rng(seed), time.monotonic() + _SECONDS
+    for length in count(1):
+        mask = arrival.observation[MASK][0] if MASK in arrival.observation else None
+        envs.step(arrival.envs, [_action(envs.spaces, mask, draws.random() if leaning is None else leaning)])
+        arrival = _answer(envs)
+        if arrival.terminated[0] or arrival.truncated[0]:
+            return length, bool(arrival.truncated[0])
+        if not envs.step_count[0] or length >= envs.longest_episode or time.monotonic() > deadline:
+            break  # with no step counted, it has failed and been restarted
+    return None
+
+
+def _answer(envs: Envs) -> Arrivals:
+    while True:
+        news = envs.receive()
+        if arrival := news.steps or news.resets:
+            return arrival
+
+
+def _action(spaces: Spaces, mask: Any, leaning: float) -> Any:
+    """From the lowest legal action at 0 to the highest at 1."""
+    space = spaces.action
+    low, high = space.bounds
+    if mask is None:
+        centre, radius = space.centre_and_radius
+        action = np.clip(centre + radius * (2 * leaning - 1), low, high)
+    else:
+        legal = map(np.flatnonzero, np.split(mask, np.cumsum(space.choices)[:-1]))
+        action = low + np.reshape([each[round(leaning * (len(each) - 1))] for each in legal], space.shape)
+    action = np.asarray(action if np.dtype(space.dtype).kind == "f" else np.round(action), space.dtype)
+    return action.item() if space.kind == "discrete" and not space.shape else action
