@@ -22,6 +22,7 @@ class Opened(NamedTuple):
 
 
 def open_run(folder: RunFolder, experiment: Experiment, *, resume: bool) -> Opened:
+    folder.make()
     folder.refuse_seeds()
     ours = (folder.config, folder.metrics, folder.summary, folder.best, folder.final)
     found = [path.name for path in ours if path.exists()] + [name for name in EXCHANGE if _files(folder, name)]
@@ -29,10 +30,6 @@ def open_run(folder: RunFolder, experiment: Experiment, *, resume: bool) -> Open
         raise ConfigError(f"{folder.path} has {', '.join(found)} but no journal to resume from. {_way_on(folder)}")
     if found and not folder.journal.stat().st_size:  # SQLite would take it for a new one, and remove its log
         raise DamagedFile(f"{folder.journal} is empty. {_way_on(folder)}")
-    try:
-        folder.path.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise ConfigError(f"Cannot make the run folder {folder.path}: {error.strerror}.") from None
     journal = None
     try:
         journal = Journal(folder.journal)

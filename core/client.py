@@ -18,7 +18,7 @@ from muster.core import messages
 from muster.core.errors import ConfigError, MusterError
 from muster.core.messages import Dispatch, Forgotten, Message
 from muster.core.status import Status
-from muster.core.token import read_token, token_file
+from muster.core.token import BadToken, read_token, token_file
 
 log = logging.getLogger(__name__)
 
@@ -140,6 +140,8 @@ class Client:
             raise Unreachable(_root_cause(error)) from None
         except OSError as error:  # requests could not open the certificates
             raise ConfigError(f"{error}. Check REQUESTS_CA_BUNDLE.") from None
+        if response.raw.length_remaining:  # urllib3 1.26 does not raise
+            raise Unreachable(f"its reply was cut short after {len(response.content):,} bytes")
         if response.status_code == 200:
             return response.content
         raise self._refusal(response, route)
@@ -155,7 +157,7 @@ class Client:
             case 404 if route.startswith("files/"):
                 return FileNotFoundError(reason)
             case 401:
-                return ConfigError(f"{self.url} refused the token in {token_file(self._folder) or 'MUSTER_TOKEN'}.")
+                return BadToken(f"{self.url} refused the token in {token_file(self._folder) or 'MUSTER_TOKEN'}.")
             case 409:
                 return ConfigError(f"The coordinator refused this worker: {reason}")
             case 410:

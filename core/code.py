@@ -14,7 +14,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from muster.core.errors import ConfigError
+from muster.core.errors import ConfigError, refuse_exit
 from muster.core.fingerprint import fingerprint, name_of
 from muster.core.section import Section, section_of
 from muster.core.settings import Settings
@@ -35,6 +35,8 @@ def resolve(code: Any, key: str) -> Any:
     module, _, name = code.partition(":")
     try:
         return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+    except SystemExit as error:
+        raise refuse_exit(error, f"{key}: cannot import {code!r}") from None
     except (ImportError, AttributeError) as error:
         raise ConfigError(
             f"{key}: cannot import {code!r}: {error}. Install it, or put it beside the config file."

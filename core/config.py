@@ -3,8 +3,8 @@
 import ast
 import difflib
 import os
+import re
 import runpy
-import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
@@ -17,7 +17,7 @@ from easydict import EasyDict
 
 from muster.core import di_engine
 from muster.core.code import Json
-from muster.core.errors import ConfigError
+from muster.core.errors import ConfigError, refuse_exit
 from muster.core.parcel import CONFIG_MODULE, define
 
 ConfigLike = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | os.PathLike[str]
@@ -48,13 +48,15 @@ class ConfigSource:
         """From a path, a bundled config's name, a dict, or the list of a DI-engine config's dicts."""
         if (path := _loading.get()) is not None:
             raise ConfigError(f'{path} starts a run when it is loaded. Put that under `if __name__ == "__main__":`.')
-        return cls(path=_find(Path(config))) if isinstance(config, str | os.PathLike) else cls(given=config)
+        if isinstance(config, str | os.PathLike):
+            return cls(path=_find(Path(config)))
+        return cls(given=_plain(config))
 
     def changed(self, changes: Mapping[str, Any]) -> "ConfigSource":
         return replace(self, changes=self.changes | dict(changes))
 
     def load(self) -> Loaded:
-        given = _plain(self.given if self.path is None else _execute(self.path))
+        given = _plain(self.given) if self.path is None else _read(self.path)
         if isinstance(given, list) and len(given) in (2, 3) and all(isinstance(part, dict) for part in given):
             config, notices = di_engine.translate(*given)
         elif isinstance(given, dict):
@@ -115,18 +117,17 @@ def _find(path: Path) -> Path:
 
 
 def _execute(path: Path) -> Any:
-    if str(path.parent) not in sys.path:  # as for a script, so that it can import its neighbours
-        sys.path.insert(0, str(path.parent))
     entered = _loading.set(path)
     try:
+        _allow_neighbours(path)
         names = runpy.run_path(str(path), run_name=CONFIG_MODULE)
     except ConfigError:
         raise
+    except SystemExit as error:
+        raise refuse_exit(error, f"Cannot load {_place(path, error)}") from None
     except Exception as error:
-        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        place = f"{path}, line {lines[-1]}" if lines else path
         advice = ". Save it as UTF-8." if "null bytes" in str(error) else ""  # PowerShell's > writes UTF-16
-        raise ConfigError(f"Cannot load {place}: {type(error).__name__}: {error}{advice}") from None
+        raise ConfigError(f"Cannot load {_place(path, error)}: {type(error).__name__}: {error}{advice}") from None
     finally:
         _loading.reset(entered)
     define(CONFIG_MODULE, names)
@@ -135,6 +136,23 @@ def _execute(path: Path) -> Any:
     if "config" not in names:
         raise ConfigError(f"{path} must define `config`, as in: config = dict(env=..., policy=...)")
     return names["config"]
+
+
+def _allow_neighbours(path: Path) -> None:
+    """As for a script, except that a stray `queue.py` beside the file does not hide the standard library's."""
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    imported = set(re.findall(r"""(?m)(?:^\s*(?:import|from) |["'](?=[\w.]+:))(\w+)""", path.read_text("latin-1")))
+    neighbours = {file.stem for file in path.parent.glob("*.py")}
+    neighbours |= {file.parent.name for file in path.parent.glob("*/__init__.py")}
+    if (neighbours - imported) & sys.stdlib_module_names:
+        library = Path(os.__file__).parent
+        sys.path.sort(key=lambda entry: Path(entry) != library and Path(entry).name not in ("lib-dynload", "DLLs"))
+
+
+def _place(path: Path, error: BaseException) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+    return f"{path}, line {lines[-1]}" if lines else str(path)
 
 
 def _plain(value: Any, at: str = "") -> Any:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from flask import Flask, Response, jsonify
 
+from muster.core import pulse
 from muster.core.client import Client
 from muster.core.errors import MusterError, explain
 from muster.core.messages import MAX_POLL_SECONDS
@@ -83,10 +84,13 @@ class Daemon:
             try:
                 while worker.phase != "ended" and (self._signal is None or worker.holding):
                     worker.turn(MAX_POLL_SECONDS)
+                    pulse.hold_to(_lease_seconds(worker))
             except Exception as error:
                 if not self._contact.stay:
                     raise
                 log.error("%s", explain(error))
+            finally:
+                pulse.hold_to(0)
             worker.leave()
             if worker.phase == "ended" and worker.welcome:
                 log.info("Run %s has ended. If it is resumed, it needs its workers again.", worker.welcome.run)
@@ -107,12 +111,10 @@ class Daemon:
             worker = self._worker
             if worker.phase == "ended" and not self._contact.stay:
                 self._exiting.set()
-            elif worker.welcome and worker.phase != "ended":
-                timeout = worker.welcome.config["system"]["heartbeat_timeout_seconds"]
-                if time.monotonic() - last >= min(1.5, timeout / 4):
-                    last = time.monotonic()
-                    with suppress(MusterError):  # the main thread meets the same error, and reports it
-                        worker.heartbeat()
+            elif worker.phase != "ended" and time.monotonic() - last >= min(1.5, _lease_seconds(worker) / 4):
+                last = time.monotonic()
+                with suppress(MusterError):  # the main thread meets the same error, and reports it
+                    worker.heartbeat()
 
     def _see_out(self) -> None:
         """Once it is time to go, go: the main thread may be inside an env step that takes ten minutes."""
@@ -150,3 +152,7 @@ class Daemon:
             )
 
         return app
+
+
+def _lease_seconds(worker: Worker) -> float:
+    return float(worker.welcome.config["system"]["heartbeat_timeout_seconds"]) if worker.welcome else 0.0

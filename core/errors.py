@@ -1,5 +1,6 @@
 """The errors that Muster explains to the user, each with the exit status it leads to."""
 
+import signal
 import traceback
 
 
@@ -32,6 +33,16 @@ def explain(error: BaseException) -> str:
     if isinstance(error, MusterError):
         return str(error)
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}".rstrip()
+
+
+def refuse_exit(error: SystemExit, context: str) -> BaseException:
+    """What to raise when the user's code exits as it is loaded, which would pass for the end of the command."""
+    if error.code == 128 + signal.SIGTERM:  # the command itself was told to end
+        return error
+    return ConfigError(
+        f"{context}: it exits with {error.code!r}, as sys.exit and argparse do. "
+        'Put that under `if __name__ == "__main__":`, and change settings with --set KEY=VALUE.'
+    )
 
 
 def error_for(exit_status: int, cause: str) -> MusterError:

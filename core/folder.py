@@ -1,14 +1,28 @@
 """Where things are in a run folder."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from muster.core.errors import ConfigError
+from pydantic import BaseModel, ValidationError
+
+from muster.core.errors import ConfigError, DamagedFile
 from muster.core.files import read_whole, write_whole
 
 EXCHANGE = ("fragments", "snapshots", "checkpoints")
+
+Record = TypeVar("Record", bound=BaseModel)
+
+
+class Address(BaseModel):
+    """What `coordinator.json` holds. A serial run has no URL."""
+
+    run: str
+    host: str
+    url: str | None = None
+    url_from_outside: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +81,19 @@ class RunFolder:
         if not self.config.exists() and (first := min(runs, default=None)):
             raise ConfigError(f"{self.path} holds a run for each of several seeds. Name one, such as {first.parent}.")
 
+    def make(self) -> None:
+        """Create it, and see that a run can write wherever it will."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"Cannot make the run folder {self.path}: {error.strerror}.") from None
+        inside = (self.journal, self.metrics, self.tensorboard, self.logs, *(self.path / name for name in EXCHANGE))
+        for path in (self.path, *inside, *self.logs.glob("*.log")):
+            if os.access(path, os.F_OK) and not os.access(path, os.R_OK | os.W_OK):
+                raise ConfigError(
+                    f"Cannot write to {path}: it is read-only. Make it writable, or choose another --dir."
+                )
+
     def progress(self) -> int:
         """Grows while the run gets on."""
         return self.metrics.stat().st_size if self.metrics.exists() else 0
@@ -82,4 +109,27 @@ def write_json(path: Path, value: Any) -> None:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The file's object, or an empty one if there is no such file."""
-    return dict(json.loads(read_whole(path))) if path.is_file() else {}
+    try:
+        value = json.loads(data := read_whole(path))
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    except OSError as error:
+        raise DamagedFile(f"Cannot read {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise DamagedFile(f"{path} is damaged: {f'it is not JSON ({error})' if data else 'it is empty'}.") from None
+    if not isinstance(value, dict):
+        raise DamagedFile(f"{path} is damaged: it holds {json.dumps(value):.40}, where an object belongs.")
+    return value
+
+
+def read_record(path: Path, kind: type[Record]) -> Record:
+    """For a file that the coordinator writes anew whenever it starts."""
+    try:
+        return kind.model_validate(read_json(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        fault = f"damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}" if path.exists() else "missing"
+        cause = f"{path} is {fault}."
+    except DamagedFile as error:
+        cause = str(error)
+    raise DamagedFile(f"{cause} Continuing the run with --resume writes it again.")

@@ -15,6 +15,11 @@ import psutil
 
 _DYING_SECONDS = 5.0
 _OWN_MARK = "MUSTER_FAMILY"
+_RUN_MODULE = (
+    "import sys; sys.path.sort(key=''.__eq__); "  # '' is the working directory, which goes last
+    "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
+)
+"""`python -m` would let a `queue.py` in the working directory hide the real one, and Python 3.10 has no `-P`."""
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
@@ -30,7 +35,7 @@ def thread_settings() -> dict[str, str]:
 
 
 class Spawned(subprocess.Popen[bytes]):
-    """`python -m MODULE` with a pipe each way. It gets no Ctrl-C from the terminal: its parent tells it when to go.
+    """A module run with a pipe each way. It gets no Ctrl-C from the terminal: its parent tells it when to go.
 
     A mark in its environment passes to all that it starts. That finds a simulator whose parent has died,
     though Windows has no process groups to kill, and on POSIX the simulator may have left its group.
@@ -43,7 +48,7 @@ class Spawned(subprocess.Popen[bytes]):
             options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
         else:
             options["start_new_session"] = True
-        command = [sys.executable, "-m", module, *map(str, arguments)]
+        command = [sys.executable, "-c", _RUN_MODULE, module, *map(str, arguments)]
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
 
     def end(self) -> None:

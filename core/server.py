@@ -3,6 +3,7 @@
 import hmac
 import logging
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,9 @@ from muster.core.errors import ConfigError
 from muster.core.messages import MAX_BODY_BYTES
 
 LOOPBACK = "127.0.0.1"
+
+_MAX_CONNECTIONS = 500 if sys.platform == "win32" else 20_000
+"""Windows waits on at most 512 sockets at once. Further callers are kept waiting."""
 
 
 def guarded_app(name: str, token: Callable[[], str | None]) -> Flask:
@@ -71,7 +75,7 @@ class Server:
             map=self._channels,
             sockets=[listener],
             threads=threads,
-            connection_limit=20_000,
+            connection_limit=_MAX_CONNECTIONS,
             max_request_body_size=MAX_BODY_BYTES + 1,
             inbuf_overflow=2 * CHUNK_BYTES,  # a larger body waits on disk, as its token is not checked yet
             recv_bytes=2**18,

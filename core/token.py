@@ -4,10 +4,19 @@ import hmac
 import os
 import re
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from muster.core.errors import ConfigError
 from muster.core.files import partial_path, replace
+
+
+class BadToken(ConfigError):
+    """It is damaged, or the coordinator refuses it."""
+
+
+class _EmptyToken(BadToken):
+    """As a power cut leaves a file."""
 
 
 def token_file(folder: Path | None) -> Path | None:
@@ -24,7 +33,7 @@ def read_token(folder: Path | None) -> str | None:
     path = token_file(folder)
     try:
         token = (path.read_text("utf-8-sig", "replace") if path else os.environ.get("MUSTER_TOKEN", "")).strip()
-    except FileNotFoundError:
+    except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise ConfigError(f"Cannot read the token file {path}: {error.strerror}.") from None
@@ -33,15 +42,18 @@ def read_token(folder: Path | None) -> str | None:
             "No token. Set MUSTER_TOKEN to the contents of the file `token` in the run folder, "
             "or set MUSTER_TOKEN_FILE to a copy of that file, or give the run folder."
         )
+    if not token.strip("\0"):
+        raise _EmptyToken(f"The token file {path} is empty. The coordinator makes a new token when it next starts.")
     if not re.fullmatch(r"[!-~]+", token):
-        raise ConfigError(f"The token in {path or 'MUSTER_TOKEN'} must be printable ASCII without spaces.")
+        raise BadToken(f"The token in {path or 'MUSTER_TOKEN'} must be printable ASCII without spaces.")
     return token
 
 
 def ensure_token(folder: Path) -> str:
     """The coordinator's side: create the token, readable by its owner alone, unless there is one."""
-    if (token := read_token(folder)) is not None:
-        return token
+    with suppress(_EmptyToken):
+        if (token := read_token(folder)) is not None:
+            return token
     path, token = token_file(folder), secrets.token_hex(24)
     assert path is not None
     try:

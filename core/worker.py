@@ -17,7 +17,7 @@ from muster.core import messages
 from muster.core.client import Client, Unreachable
 from muster.core.code import Json, other_code, restore_code, strip_code
 from muster.core.config import ConfigSource
-from muster.core.errors import ConfigError, Fatal, MusterError, explain
+from muster.core.errors import ConfigError, DamagedFile, Fatal, MusterError, explain
 from muster.core.exchange import Exchange
 from muster.core.folder import RunFolder, read_json
 from muster.core.messages import Failed, Failure, Forgotten, Link, Phase, Result, Role, Welcome
@@ -255,8 +255,10 @@ class Worker:
             )
 
     def _run_in_folder(self) -> str | None:
-        folder = self.options.folder
-        return read_json(RunFolder(folder).address).get("run") if folder else None
+        try:
+            return read_json(RunFolder(folder).address).get("run") if (folder := self.options.folder) else None
+        except DamagedFile:  # a coordinator that starts there writes it again
+            return None
 
     def _follow(self, phase: Phase) -> None:
         if self.phase != "ended":

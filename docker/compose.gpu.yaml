@@ -1,4 +1,4 @@
-# Gives the learner an NVIDIA GPU, and an image of its own with torch for CUDA:
+# Gives the learner the NVIDIA GPUs, and an image of its own with torch for CUDA:
 #   docker compose -f compose.yaml -f docker/compose.gpu.yaml up
 
 services:
@@ -22,5 +22,5 @@ services:
         reservations:
           devices:
             - driver: nvidia
-              count: 1
+              count: all  # with a number, every replica would get the same first ones
               capabilities: [gpu]

@@ -5,7 +5,8 @@ It adds three things that a Compose file cannot say:
 - The role runs as the owner of the checkout, so that the run folder belongs to that user.
 - A coordinator is restarted if it crashes, but not if it chose to exit, since it has dismissed its workers
   by then. Docker's restart policies cannot tell the two apart.
-- A worker goes when the coordinator's container has gone, even if it started too late to be dismissed.
+- A worker goes when the coordinator's container has gone, even if it started too late to be dismissed. One that
+  was dismissed goes no sooner, or `up --exit-code-from coordinator` would cut the coordinator short.
 """
 
 import fcntl
@@ -83,7 +84,10 @@ def work(arguments: list[str], presence: IO[str]) -> int:
     seen_at = time.monotonic()
     while time.monotonic() - seen_at < ABSENCE_SECONDS:
         with suppress(subprocess.TimeoutExpired):
-            return role.wait(1)
+            status = role.wait(1)
+            while status == 0 and not role.is_stopping and is_locked(presence):
+                time.sleep(0.1)
+            return status
         if is_locked(presence):
             seen_at = time.monotonic()
     print("The coordinator's container has stopped, so this worker stops too.", file=sys.stderr)

@@ -1,6 +1,6 @@
 """Prints the requirements in setup.cfg, so that the image installs them before it sees any source.
 
-The one argument names extras, with commas between them.
+The first argument names extras, with commas between them. After it, `--lowest` pins each to its lowest version.
 """
 
 import configparser
@@ -10,8 +10,11 @@ setup = configparser.ConfigParser()
 setup.read("setup.cfg")
 extras = setup["options.extras_require"]
 
-print(setup["options"]["install_requires"])
+lines = setup["options"]["install_requires"].splitlines()
 for name in sys.argv[1].replace(",", " ").split():
     if name not in extras:
         sys.exit(f"EXTRAS names {name!r}, but the extras in setup.cfg are: {', '.join(extras)}.")
-    print(extras[name])
+    lines += extras[name].splitlines()
+if "--lowest" in sys.argv:  # an extra's floor replaces the core's
+    lines = list({line.partition(">=")[0]: line.replace(">=", "==") for line in lines}.values())
+print(*lines, sep="\n")

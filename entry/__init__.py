@@ -1,5 +1,16 @@
 """The command line, the Python API and the launchers."""
 
+import os
+import sys
+
+# `python -m muster.entry...` puts the working directory first, where a `queue.py` would hide the real one.
+if (
+    sys.argv[:1] == ["-m"]
+    and __name__ in sys.orig_argv[-len(sys.argv)]
+    and os.path.realpath(sys.path[0]) == os.path.realpath(".")
+):
+    sys.path[:] = [*sys.path[1:], ""]
+
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:

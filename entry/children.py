@@ -1,10 +1,11 @@
-"""Starts roles as child processes, and tells a crash from a chosen exit.
+"""Starts roles as child processes, tells a crash from a chosen exit, and ends one that has stopped running.
 
 Use it only in a process of Muster's own that has one thread and has run no tensor operation: on Linux the
 children are forks, so that torch is imported once for all of them.
 """
 
 import json
+import logging
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -19,12 +20,23 @@ from muster.core.errors import MusterError, explain
 from muster.core.folder import RunFolder
 from muster.core.logs import last_words
 from muster.core.processes import abandon, describe_exit, exit_with_parent, kill_tree
+from muster.core.pulse import Pulse, start_beating
+from muster.core.settings import SystemSettings
+
+log = logging.getLogger(__name__)
 
 MAX_CRASHES = 5
 """A role that crashes this often with no progress in between is not brought back."""
 
 _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 _END_SECONDS = 8.0
+_LEASE_SECONDS = SystemSettings().heartbeat_timeout_seconds
+_MAX_HANDLES = 60
+"""Windows waits on at most 63 at once."""
+_STUCK_ADVICE = (
+    "It was suspended, or in a call that keeps Python's GIL. If that is an env's, set env.manager='process'. "
+    "Otherwise raise the limit."
+)
 
 
 class Farewell(NamedTuple):
@@ -37,8 +49,11 @@ class Farewell(NamedTuple):
 
 
 class Child:
-    def __init__(self, name: str, main: Callable[..., Farewell], *arguments: Any) -> None:
+    def __init__(
+        self, name: str, main: Callable[..., Farewell], *arguments: Any, lease_seconds: float = _LEASE_SECONDS
+    ) -> None:
         self.name = name
+        self._lease_seconds = lease_seconds
         self._main, self._arguments = main, arguments
         self._crashes = 0
         self._progress: object = None
@@ -47,9 +62,19 @@ class Child:
     def start(self, *arguments: Any) -> None:
         self._arguments = arguments or self._arguments
         self.pipe, far_end = _CONTEXT.Pipe(duplex=False)
-        self.process = _CONTEXT.Process(target=_run, args=(far_end, os.getpid(), self._main, self._arguments))
+        self._pulse, self._was_stuck = Pulse(_CONTEXT, self._lease_seconds), False
+        arguments = far_end, self._pulse.shared, os.getpid(), self._main, self._arguments
+        self.process = _CONTEXT.Process(target=_run, args=arguments)
         self.process.start()
         far_end.close()
+
+    def end_if_stuck(self) -> None:
+        """It then counts as crashed. One that keeps crashing gets longer, as its silence may be a slow first step."""
+        leases = 2 ** max(0, self._crashes - 1)
+        if not self._was_stuck and not self.is_done and self._pulse.has_stopped(self.process.pid, leases):
+            self._was_stuck = True
+            kill_tree(self.process.pid)
+            log.warning("%s %s. %s", self.name, self.death, _STUCK_ADVICE)
 
     def farewell(self) -> Farewell | None:
         """Once it is done: what it had to say, or None if it crashed. Whatever it left running is ended."""
@@ -77,6 +102,8 @@ class Child:
 
     @property
     def death(self) -> str:
+        if self._was_stuck:
+            return f"was ended for a silence of over {self._pulse.lease_seconds:g} s (system.heartbeat_timeout_seconds)"
         return describe_exit(self.process.exitcode)
 
     @property
@@ -89,8 +116,10 @@ class Child:
 
 
 def wait_for_any(children: Collection[Child], seconds: float) -> list[Child]:
-    """Those that are done."""
-    multiprocessing.connection.wait([child.pipe for child in children], seconds)
+    """Those that are done. Only the first few cut the wait short."""
+    multiprocessing.connection.wait([child.pipe for child in children][:_MAX_HANDLES], seconds)
+    for child in children:
+        child.end_if_stuck()
     return [child for child in children if child.is_done]
 
 
@@ -111,11 +140,12 @@ def _wait_for_all(children: Collection[Child], seconds: float) -> None:
         wait_for_any(running, 0.05)
 
 
-def _run(pipe: Any, parent_pid: int, main: Callable[..., Farewell], arguments: tuple[Any, ...]) -> None:
+def _run(pipe: Any, pulse: Any, parent_pid: int, main: Callable[..., Farewell], arguments: tuple[Any, ...]) -> None:
     if sys.platform != "win32":
         os.setsid()  # whatever it starts can then be found, even after it has died
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     exit_with_parent(parent_pid)
+    start_beating(pulse)
     try:
         farewell = main(*arguments)
     except Exception as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from muster.coordinator.history import AXES, History, Series
 from muster.core.dotted import dotted
-from muster.core.errors import ConfigError
+from muster.core.errors import ConfigError, DamagedFile
 from muster.core.folder import RunFolder, read_json
 from muster.entry.display import printable
 from muster.entry.plot import Curve
@@ -48,21 +48,28 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
     wanted = _RETURNS if metric is None else (metric,)
     seen: set[str] = set()
     folders = {path.resolve(): path for given in paths for path in _run_folders(given.expanduser())}
-    runs = [_read(path, wanted, seen) for path in folders.values()]
+    runs: list[_Run] = []
+    remarks: list[str] = []
+    for path in folders.values():
+        try:
+            runs.append(_read(path, wanted, seen))
+        except (DamagedFile, OSError, ValueError, TypeError) as error:
+            if len(folders) == 1 or path in paths:
+                raise ConfigError(f"Cannot read the run in {path}: {error}") from None
+            remarks.append(f"Left out {path}, which cannot be read: {error}")
     _fill_in_defaults(runs)
     alike: dict[frozenset[tuple[str, str]], list[_Run]] = defaultdict(list)
     for run in runs:
         if run.series:
             alike[frozenset(run.settings.items())].append(run)
     if not alike:
-        raise ConfigError(_nothing_to_draw(wanted, seen))
+        raise ConfigError("\n".join([_nothing_to_draw(wanted, seen), *remarks]))
 
     # One band never mixes two metrics, so a group takes the first that any of its runs has.
     chosen = [max(wanted, key=lambda name: any(name in run.series for run in group)) for group in alike.values()]
     is_mixed = len(set(chosen)) > 1
     groups: dict[str, list[Curve]] = {}
     drawn = set()
-    remarks: list[str] = []
     for group, name in zip(alike.values(), chosen, strict=True):
         members = [run for run in group if name in run.series]
         notes = [f"{len(members)} runs"] * (len(members) > 1) + [_LABELS.get(name, name)] * is_mixed
@@ -114,12 +121,9 @@ def _read(path: Path, wanted: tuple[str, ...], seen: set[str]) -> _Run:
 
     folder = RunFolder(path)
     history = History(folder.metrics, _POINTS, is_wanted)
-    try:
-        settings = dotted(read_json(folder.config))
-        while history.advance():
-            pass
-    except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"Cannot read the run in {path}: {error}. Leave it out.") from None
+    settings = dotted(read_json(folder.config))
+    while history.advance():
+        pass
     return _Run(path, settings.pop("seed", None), settings, history.series())
 
 

@@ -40,6 +40,8 @@ class Order:
     code: bytes
     """The config's source, and its env's registration, pickled."""
     sys_path: list[str]
+    argv: list[str]
+    """A config file that reads it has to see the same in every role."""
     request: Request
     """Without its source, which is in `code`."""
     parent_pid: int
@@ -55,7 +57,7 @@ def launch(request: Request, display: Display, *, serial: bool = False) -> Summa
         validate(Settings, given)
         code = _pack(request.source, given)
         place = replace(request, source=ConfigSource())
-        answers = _give_order(supervisor, Order(strip_code(given), code, sys.path, place, os.getpid()))
+        answers = _give_order(supervisor, Order(strip_code(given), code, sys.path, sys.argv, place, os.getpid()))
         if "url" in (answer := answers.get()):
             config, folder = answer["config"], RunFolder(Path(answer["folder"]))
             display.announce(greeting(config, folder))

@@ -7,9 +7,13 @@ from pathlib import Path
 
 from muster.core.client import Client, Unreachable
 from muster.core.errors import ConfigError, MusterError
-from muster.core.folder import RunFolder, read_json
+from muster.core.folder import Address, RunFolder, read_record
 from muster.core.messages import Stop
 from muster.core.status import Status
+from muster.core.token import BadToken, read_token, token_file
+
+_STALE_SECONDS = 60.0
+"""A live coordinator writes its status more often than this."""
 
 
 def find_status(target: str) -> tuple[Status, Client | None]:
@@ -25,14 +29,22 @@ def find_status(target: str) -> tuple[Status, Client | None]:
     if not folder.status.exists():
         folder.refuse_seeds()
         raise ConfigError(f"{path} holds no run.")
-    address = read_json(folder.address)
-    url = address.get("url" if address.get("host") == socket.gethostname() else "url_from_outside")
-    if url is not None and not folder.summary.exists():
-        with suppress(MusterError):  # the port may be another program's by now
-            client = Client(url, path)
-            if (status := client.status()).run == address["run"]:
-                return status, client
-    return Status.model_validate(read_json(folder.status)), None
+    live = _ask(folder) if folder.address.exists() and not folder.summary.exists() else None
+    return live or (read_record(folder.status, Status), None)
+
+
+def _ask(folder: RunFolder) -> tuple[Status, Client] | None:
+    address = read_record(folder.address, Address)
+    if (url := address.url if address.host == socket.gethostname() else address.url_from_outside) is None:
+        return None
+    try:
+        client = Client(url, folder.path)
+        status = client.status()
+    except MusterError as error:  # once the coordinator has gone, the port may be another program's
+        if isinstance(error, BadToken) and time.time() - folder.status.stat().st_mtime < _STALE_SECONDS:
+            raise
+        return None
+    return (status, client) if status.run == address.run else None
 
 
 def stop(target: str) -> str:
@@ -41,6 +53,9 @@ def stop(target: str) -> str:
     if status.phase == "ended":
         return f"{status.name} has ended already."
     if client is None:
+        path = Path(target).expanduser()
+        if read_record(RunFolder(path).address, Address).url and read_token(path) is None:
+            raise BadToken(f"There is no token file {token_file(path)}. Set MUSTER_TOKEN to the run's token.")
         raise MusterError(f"No coordinator answers for {target}. If it is running, give its URL.")
     client.stop(Stop())
     with suppress(Unreachable):  # once it has gone, its summary is written and its folder is free

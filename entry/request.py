@@ -2,18 +2,20 @@
 
 import itertools
 import re
+import sys
 import time
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from muster.core.code import Json
 from muster.core.config import ConfigSource
-from muster.core.errors import ConfigError
+from muster.core.errors import ConfigError, DamagedFile, MusterError
 from muster.core.folder import RunFolder, read_json
 from muster.core.server import LOOPBACK
-from muster.entry.display import Display
+from muster.entry.display import Display, printable
 
 if TYPE_CHECKING:
     from muster.policy.experiment import Experiment
@@ -51,15 +53,36 @@ class Request:
 
 def runs_of(experiment: "Experiment", pattern: str) -> Iterator[RunFolder]:
     """The folders under `runs/` that match the pattern and that this config could resume, the newest first."""
-    folders = [RunFolder(path.parent) for path in RUNS.glob(f"{pattern}/{RunFolder(RUNS).config.name}")]
-    for folder in sorted(folders, key=lambda folder: folder.config.stat().st_mtime, reverse=True):
-        stored = read_json(folder.config) if folder.journal.exists() else {}
-        if stored.get("name") == experiment.settings.name and not experiment.blocking_changes(stored):
-            yield folder
+    found: dict[RunFolder, float] = {}
+    for folder in map(RunFolder, RUNS.glob(pattern)):
+        try:
+            stored = _stored_config(folder) if folder.journal.exists() else {}
+            if stored.get("name") == experiment.settings.name and not experiment.blocking_changes(stored):
+                found[folder] = (folder.config if folder.config.exists() else folder.journal).stat().st_mtime
+        except (MusterError, OSError) as error:
+            print(printable(f"Passing over {folder.path}: {error}"), file=sys.stderr)
+    yield from sorted(found, key=found.__getitem__, reverse=True)
+
+
+def _stored_config(folder: RunFolder) -> Json:
+    """The journal has it too, but that is locked while its run lasts."""
+    with suppress(DamagedFile):
+        if "name" in (config := read_json(folder.config)):
+            return config
+    from muster.coordinator.journal import Journal
+
+    if not folder.journal.stat().st_size:  # SQLite would take it for a new one, and remove its log
+        raise DamagedFile(f"{folder.journal} is empty.")
+    with closing(Journal(folder.journal)) as journal:
+        return stored[0] if (stored := journal.read()) else {}
 
 
 def has_finished(folder: RunFolder) -> bool:
-    return read_json(folder.summary).get("stop_reason") not in (None, "interrupted", "failed")
+    """The last status says so too, should the summary be damaged."""
+    for path in (folder.summary, folder.status):
+        with suppress(DamagedFile):
+            return read_json(path).get("stop_reason") not in (None, "interrupted", "failed")
+    return False
 
 
 def new_folder(name: str) -> Path:

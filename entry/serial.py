@@ -59,7 +59,7 @@ def run_serial(request: Request, display: Display, services: Callable[..., Any] 
             for worker in workers:
                 try:
                     worker.turn(wait_seconds=0)
-                except Exception as error:  # the worker has told the coordinator, unless it was never let in
+                except (Exception, SystemExit) as error:  # mostly the worker has told the coordinator already
                     coordinator.stop(Stop(failure=Failure(cause=explain(error))))
                 if signals:
                     coordinator.stop(Stop(signal=signals[0]))

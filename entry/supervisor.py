@@ -24,6 +24,7 @@ from muster.core.errors import MusterError
 from muster.core.folder import RunFolder
 from muster.core.processes import abandon, is_alive, own_mark
 from muster.core.server import listen, url_of
+from muster.core.settings import SystemSettings
 from muster.core.status import Status
 from muster.core.worker import WorkerOptions
 from muster.entry.children import Child, Farewell, end_all, wait_for_any
@@ -54,9 +55,10 @@ class Supervisor:
     def _supervise(self, listener: socket.socket) -> Farewell:
         order = self._order
         is_up, tell_up = multiprocessing.Pipe(duplex=False)
-        coordinator = Child("coordinator", _coordinate, order, listener, tell_up)
+        lease = SystemSettings.model_validate(order.config.get("system", {})).heartbeat_timeout_seconds
+        coordinator = Child("coordinator", _coordinate, order, listener, tell_up, lease_seconds=lease)
         while not is_up.poll(0.01):  # until it has the folder, nothing else may write there
-            if coordinator.is_done:
+            if wait_for_any([coordinator], 0):
                 return coordinator.farewell() or Farewell(1, f"The coordinator {coordinator.death}.")
         opened = json.loads(is_up.recv_bytes())
         self._folder = RunFolder(Path(opened["folder"]))
@@ -64,7 +66,7 @@ class Supervisor:
         order = dataclasses.replace(order, config=opened["config"], request=same_run)
         self._answer(url=url_of(listener), url_from_outside=url_of(listener, from_outside=True), **opened)
         for options in local_workers(order.config, self._folder, source=None):
-            self._workers.append(Child(options.name, _work, order, listener, options))
+            self._workers.append(Child(options.name, _work, order, listener, options, lease_seconds=lease))
 
         while is_alive(order.parent_pid):
             # One at a time, the coordinator first: once it has ended, no worker's exit needs an answer.
@@ -116,7 +118,7 @@ def _work(order: Order, listener: socket.socket, options: WorkerOptions) -> Fare
 
 def _unpack(order: Order) -> ConfigSource:
     """Only the roles unpickle the user's objects, so that the supervisor stays safe to fork."""
-    sys.path[:] = order.sys_path
+    sys.path[:], sys.argv[:] = order.sys_path, order.argv
     source, _ = pickle.loads(order.code)
     assert isinstance(source, ConfigSource)
     return source

@@ -9,7 +9,7 @@ from flask import Flask
 
 from muster.coordinator import dashboard
 from muster.coordinator.dashboard.routes import add_dashboard
-from muster.core.folder import RunFolder
+from muster.core.folder import RunFolder, read_json
 from muster.core.processes import on_stop_signals
 from muster.core.server import LOOPBACK, Server, listen
 from muster.core.status import Status
@@ -30,6 +30,7 @@ def viewer_app(path: Path, key: str) -> Flask:
 
 def serve_dashboard(path: Path) -> None:
     """Until Ctrl-C. The key is a new one, as the folder may be read-only and have no token."""
+    read_json(RunFolder(path).config)  # if it is damaged, say so here and not in the browser
     key = secrets.token_hex(16)
     signals: list[int] = []
     server = Server(viewer_app(path, key), listen(LOOPBACK, 0), _THREADS)

@@ -1,6 +1,7 @@
-"""Chooses the network interface on which a learner listens for the others."""
+"""Where a learner is: its machine, and the network interface on which it listens for the others."""
 
 import socket
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -8,6 +9,12 @@ import psutil
 from muster.core.client import is_loopback
 
 _ANY_PORT = 9
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+def machine_id() -> str:
+    """The same in all containers of one Linux machine, which have host names of their own but share its GPUs."""
+    return _BOOT_ID.read_text() if _BOOT_ID.exists() else socket.gethostname()
 
 
 def address_of(coordinator_url: str | None) -> str:

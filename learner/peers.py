@@ -8,7 +8,6 @@ leaves only short waits to the collectives, which cannot be cut short, and so ha
 import itertools
 import logging
 import os
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from torch import distributed
 from muster.core.errors import ConfigError, MusterError
 from muster.core.messages import LearnerTask, Notes
 from muster.core.service import Assignment, GaveUp
-from muster.learner.network import address_of, interface_towards
+from muster.learner.network import address_of, interface_towards, machine_id
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +102,7 @@ class Peers:
 
     def _take_gpu(self, rank: int) -> None:
         """A scheduler may show each learner only its own GPU, which is then number 0 to all of them."""
-        hosts = self._meet(socket.gethostname())
+        hosts = self._meet(machine_id())
         if self._configured_device.index is None:
             self.device = torch.device("cuda", hosts[:rank].count(hosts[rank]) % torch.cuda.device_count())
         torch.cuda.set_device(self.device)

@@ -17,7 +17,8 @@ class Node:
         self._children: list[Child] = []
 
     def start(self, name: str, main: Callable[..., Farewell], *arguments: Any) -> None:
-        self._children.append(Child(name, main, *arguments))
+        lease = self.job.config["system"]["heartbeat_timeout_seconds"]
+        self._children.append(Child(name, main, *arguments, lease_seconds=lease))
 
     def farewells(self, seconds: float) -> dict[str, Farewell]:
         gone = {}

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import shlex
 import shutil
@@ -19,6 +20,7 @@ from muster.entry.request import Request
 _WARNING_SECONDS = 60
 """Enough for the collectors' reports and a checkpoint."""
 _ASSUMED_CPUS_PER_NODE = 4
+_CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ def submit(request: Request, resources: Resources, display: Display, *, dry_run:
             job.check_folder(resume=request.resume)
         if dry_run:
             return script(job, resources)
-        number = _queue(script(job, resources))
+        number = _queue(job, resources)
     finally:
         if number is None and request.dir is None and not job.folder.config.exists():
             shutil.rmtree(job.folder.path)  # it was made a moment ago, to reserve its name
@@ -69,9 +71,9 @@ def submit(request: Request, resources: Resources, display: Display, *, dry_run:
     )
 
 
-def script(job: Job, resources: Resources) -> str:
+def _options(job: Job, resources: Resources) -> list[str]:
     name = re.sub(r"[^\w-]+", "_", job.config["name"])
-    options = [
+    return [
         f"--job-name={name}",
         f"--nodes={resources.nodes}",
         "--ntasks-per-node=1",
@@ -81,11 +83,14 @@ def script(job: Job, resources: Resources) -> str:
         "--open-mode=append",
         *resources.options,
     ]
+
+
+def script(job: Job, resources: Resources) -> str:
     command = [sys.executable, "-m", "muster.entry.engines.slurm_batch", str(job.source.path), str(job.folder.path)]
     lines = [
         "#!/bin/sh",
         # Unlike a shell, sbatch takes a backslash as an escape between single quotes too.
-        *("#SBATCH " + shlex.quote(option.replace("\\", "\\\\")) for option in options),
+        *("#SBATCH " + shlex.quote(option.replace("\\", "\\\\")) for option in _options(job, resources)),
         "",
         shlex.join(["export", *map("=".join, thread_settings().items())]),
         "",
@@ -106,9 +111,23 @@ def _cpus_per_node(job: Job, resources: Resources) -> int:
     return resources.cpus_per_node or max(math.ceil(wanted / resources.nodes), int(system["learner_threads"]))
 
 
-def _queue(text: str) -> str:
+def _queue(job: Job, resources: Resources) -> str:
     """The job's number. sbatch's own warnings and errors go straight to the terminal."""
-    answer = subprocess.run(["sbatch", "--parsable"], input=text + "\n", stdout=subprocess.PIPE, encoding="utf-8")
+    command = ["sbatch", "--parsable", *_options(job, resources)]  # SBATCH_* variables beat the script, but not these
+    text = script(job, resources) + "\n"
+    answer = subprocess.run(command, input=text, stdout=subprocess.PIPE, encoding="utf-8", env=_environment())
     if answer.returncode:
         raise ConfigError("sbatch refused the job, for the reason above. --dry-run prints the script.")
     return answer.stdout.strip().partition(";")[0]
+
+
+def _environment() -> dict[str, str]:
+    """Without what describes a job that this command runs in: the new job's srun would take it as its options.
+
+    Nor may a variable make an array of the job, whose members would all want one run folder.
+    """
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in _CLUSTER_VARIABLES or not name.startswith(("SLURM_", "SRUN_", "SBATCH_ARRAY"))
+    }

@@ -17,6 +17,7 @@ from muster.core.errors import MusterError
 from muster.core.folder import RunFolder
 from muster.core.processes import abandon
 from muster.core.server import listen, url_of
+from muster.core.token import ensure_token
 from muster.entry.children import Farewell
 from muster.entry.commands.options import exit_with, fail
 from muster.entry.display import Display
@@ -36,6 +37,7 @@ def _run_step(job: Job) -> Farewell:
     """One task on each node. If one dies the step ends, and a new one replaces all the workers."""
     signal.signal(signal.SIGTERM, lambda *_: None)  # some clusters send scancel's signal to every process
     options = ["--kill-on-bad-exit", f"--cpus-per-task={os.environ['SLURM_CPUS_PER_TASK']}", "--input=none"]
+    options.append("--export=ALL")  # or the job's own --export=NONE would keep the thread counts from the workers
     task = [sys.executable, "-m", "muster.entry.engines.slurm_task", str(job.source.path), str(job.folder.path)]
     if exit_status := subprocess.call(["srun", *options, *task]):
         abandon(exit_status)
@@ -45,6 +47,7 @@ def _run_step(job: Job) -> Farewell:
 def run(job: Job, display: Display) -> None:
     with listen(_EVERYWHERE, 0) as free:
         port, near_url, url = free.getsockname()[1], url_of(free), url_of(free, from_outside=True)
+    ensure_token(job.folder.path)
     progress, roles = job.folder.progress(), _Roles(job)
     signals: list[int] = []
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from muster.core.config import ConfigSource
 from muster.core.daemon import Contact
 from muster.core.errors import MusterError
-from muster.core.folder import RunFolder, read_json
+from muster.core.folder import Address, RunFolder, read_json, read_record
 from muster.core.processes import on_stop_signals
 from muster.core.worker import WorkerOptions
 from muster.entry.children import Farewell
@@ -41,10 +41,11 @@ def _work(job: Job, url: str, options: WorkerOptions) -> Farewell:
 def main(config: str, path: str) -> None:
     folder = RunFolder(Path(path))
     try:
-        if not (address := read_json(folder.address)):
+        if not folder.address.exists():
             raise MusterError(f"{path} is not there. Give a --dir on a disk that all nodes share.")
         job = Job(read_json(folder.config), ConfigSource.of(config), folder)
-        run(job, address["url_from_outside"], int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"]))
+        url = str(read_record(folder.address, Address).url_from_outside)
+        run(job, url, int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"]))
     except MusterError as error:
         fail(f"On {socket.gethostname()}: {error}", error.exit_status)
 

@@ -154,3 +154,20 @@ def test_a_folder_too_large_to_send_is_refused(limit, tmp_path, monkeypatch):
         (tmp_path / f"{name}.py").write_text(name)
     with pytest.raises(ConfigError, match="Move the config"):
         Bundle.around(tmp_path / "a.py")
+
+
+@posix_only
+def test_the_shell_that_submits_does_not_change_the_job(submit, sbatch, tmp_path, monkeypatch):
+    write_program(
+        tmp_path / "bin" / "sbatch", 'printf "%s\\n" "$@" > arguments; env > variables; cat > script; echo 17'
+    )
+    kept = ["SBATCH_ACCOUNT", "SLURM_CONF"]
+    dropped = ["SLURM_JOB_ID", "SLURM_CPU_BIND", "SLURM_MEM_PER_CPU", "SRUN_CPUS_PER_TASK", "SBATCH_ARRAY_INX"]
+    for name in (*kept, *dropped):
+        monkeypatch.setenv(name, "1")
+
+    submit("slurm", "cartpole_ppo", "--time=30")
+
+    arguments, variables = ((tmp_path / name).read_text().splitlines() for name in ("arguments", "variables"))
+    assert arguments == ["--parsable", *directives((tmp_path / "script").read_text())]  # these beat SBATCH_* variables
+    assert [name for name in (*kept, *dropped) if f"{name}=1" in variables] == kept

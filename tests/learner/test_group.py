@@ -3,13 +3,12 @@
 import sys
 
 import numpy as np
-import psutil
 import pytest
 
 from muster.core.errors import ConfigError
 from muster.entry import train
 from muster.policy.snapshot import Snapshot
-from tests.support.runs import metrics, summary, wait_for_status, wait_until
+from tests.support.runs import metrics, summary
 
 
 def config_for(policy, **system):
@@ -36,13 +35,9 @@ def test_two_learners_end_with_the_weights_of_one_though_one_is_killed_fails_and
     command = muster("run", "two.py", "--dir", "two")
     train(config_for("ppo"), dir="one", serial=True)
 
-    wait_until((tmp_path / "fault at (0, 13)").exists)
-    wait_for_status(tmp_path / "two", lambda status: status.waiting_for == "1 more learner to join")
-    (frozen,) = (child for child in command.process.children(recursive=True) if child.status() == psutil.STATUS_STOPPED)
-    frozen.resume()
     output = command.finish()
 
-    for news in ("was restarted", "ValueError: a made-up fault", "has been silent"):
+    for news in ("was restarted", "ValueError: a made-up fault", "was ended for a silence of over 4 s"):
         assert news in output
     rows = metrics(tmp_path / "two", "learn")
     assert [row["version"] for row in rows] == [1, 2, 3, 4, 5, 6]
