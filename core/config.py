@@ -5,6 +5,7 @@ import difflib
 import os
 import re
 import runpy
+import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
@@ -48,15 +49,13 @@ class ConfigSource:
         """From a path, a bundled config's name, a dict, or the list of a DI-engine config's dicts."""
         if (path := _loading.get()) is not None:
             raise ConfigError(f'{path} starts a run when it is loaded. Put that under `if __name__ == "__main__":`.')
-        if isinstance(config, str | os.PathLike):
-            return cls(path=_find(Path(config)))
-        return cls(given=_plain(config))
+        return cls(path=_find(Path(config))) if isinstance(config, str | os.PathLike) else cls(given=config)
 
     def changed(self, changes: Mapping[str, Any]) -> "ConfigSource":
         return replace(self, changes=self.changes | dict(changes))
 
     def load(self) -> Loaded:
-        given = _plain(self.given) if self.path is None else _read(self.path)
+        given = _plain(self.given if self.path is None else _execute(self.path))
         if isinstance(given, list) and len(given) in (2, 3) and all(isinstance(part, dict) for part in given):
             config, notices = di_engine.translate(*given)
         elif isinstance(given, dict):

@@ -4,6 +4,7 @@ import faulthandler
 import gc
 import logging
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
@@ -23,17 +24,21 @@ from muster.entry.display import Display
 from muster.entry.greeting import dashboard_advice, greeting, join_advice
 from muster.entry.request import Request
 from muster.learner.service import LearnerService
+from muster.policy import tape
 
 _LINGER_SECONDS = 3.0
 
 
 def service_for(options: WorkerOptions, device: str | None = None) -> Callable[[Assignment], Service]:
-    def learner(assignment: Assignment) -> Service:
+    def build(assignment: Assignment) -> Service:
+        tape.warn = partial(assignment.desk.warn, topic="tape")
+        if options.role == "collector":
+            return CollectorService(assignment)
         threads = min(assignment.config["system"]["learner_threads"], available_cores())
         torch.set_num_threads(max(threads, maths_threads()))
         return LearnerService(assignment, device=device)
 
-    return learner if options.role == "learner" else CollectorService
+    return build
 
 
 def log_as(name: str) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from muster.core.errors import ConfigError, MusterError
 from muster.policy import ranks
 from muster.policy.tape import untaped
+from muster.policy.tape.fused import choose_adam
 
 OptimizerKind = Literal["adam", "sgd"]
 
@@ -44,6 +45,7 @@ class Optimizer:
         self._overlaps = {(group, listed[last[parameter]][1]) for parameter, group in listed}
         listed = [listed[place] for place in sorted(last.values())]
         self.steps = 0
+        self._adam = choose_adam()
         self._parameters = [parameter for parameter, _ in listed]
         self._max_grad_norm, self._kind = max_grad_norm, kind
         self._max_grad_value, self._weight_decay, self._betas = max_grad_value, weight_decay, betas
@@ -99,12 +101,8 @@ class Optimizer:
                 weights.mul_(1 - rate * self._weight_decay)
             if self._kind == "sgd":
                 weights.sub_(gradient, alpha=rate)
-                continue
-            torch._fused_adam_(
-                [weights], [gradient], [mean], [square], [], [self._count],
-                lr=rate, beta1=self._betas[0], beta2=self._betas[1], eps=1e-5,
-                weight_decay=0.0, amsgrad=False, maximize=False,
-            )  # fmt: skip
+            else:
+                self._adam((weights, gradient, mean, square), self._count, rate, self._betas)
         for weights, view in moved:
             weights.copy_(view)
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from muster.policy.tape import untaped
+from muster.policy.tape.fused import choose_lerp
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -16,7 +17,7 @@ class Target(nn.Module, Generic[M]):
         """Each `follow` moves it this share of the way to the source. At 1 it becomes a copy."""
         super().__init__()
         self.network = copy.deepcopy(source).requires_grad_(False).eval()
-        self._rate = rate
+        self._rate, self._lerp = rate, choose_lerp()
         self._parameters_of_both = (tuple(self.network.parameters()), tuple(source.parameters()))
         self._buffer_places = [  # by name, since a module may replace a buffer in place of changing it
             (own, original, name)
@@ -27,6 +28,6 @@ class Target(nn.Module, Generic[M]):
     @untaped
     @torch.no_grad()
     def follow(self) -> None:
-        torch._foreach_lerp_(*self._parameters_of_both, self._rate)
+        self._lerp(*self._parameters_of_both, self._rate)
         for own, original, name in self._buffer_places:
             getattr(own, name).copy_(getattr(original, name))

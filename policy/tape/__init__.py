@@ -4,22 +4,22 @@ At RL's sizes, torch spends several times longer on dispatching, autograd and al
 A tape has none of those: each operation reads and writes the buffers that it had when it was recorded, and
 views cost nothing. It is to a CPU what a CUDA graph is to a GPU, and has the same rule. A taped function
 may depend only on its arguments and on tensors that change in place, and may not branch on their values.
+
+All use of torch's private API is in this package. It is tried when first needed, and plain torch stands in for it.
 """
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from muster.core.archive import Array
-from muster.policy.contract import Mode
+from muster.policy.contract import LearnMode, Mode
 from muster.policy.settings import FeedForward, TapedSettings
-from muster.policy.tape.kernels import Step, perform
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -31,12 +31,24 @@ _MAX_BYTES = 2**20
 
 _recording = threading.local()
 
+warn: Callable[[str], None] = warnings.warn
+"""A worker replaces this, to reach the run's terminal."""
+
+
+def warn_of_fallback(what: str, error: Exception) -> None:
+    cause = f"{type(error).__name__}: {error}".splitlines()[0]
+    warn(f"{what} cannot be used, so plain torch {torch.__version__} does its work, more slowly. {cause}")
+
 
 def can_tape(mode: Mode[Any]) -> bool:
-    """Only our own dense networks are known to keep the rule. A user's code always runs as it is written."""
+    """Only the built-in modes and dense networks are known to keep the rule, and their subclasses are not.
+
+    No recording could see a Python counter or a number from NumPy, so a user's code always runs as it is written.
+    """
     settings = mode.settings
     return (
-        isinstance(settings, TapedSettings)
+        type(mode).__module__.startswith("muster.policy.")
+        and isinstance(settings, TapedSettings)
         and settings.tape
         and isinstance(settings.type, str)
         and ":" not in settings.type
@@ -52,19 +64,28 @@ def taped(mode: Mode[Any], function: Callable[P, R]) -> Callable[P, R]:
     """The function, played from tapes if the mode allows. Its float arguments then reach it as tensors."""
     if not can_tape(mode):
         return function
-    tapes: dict[Hashable, _Tape] = {}
+    tapes: dict[Hashable, Callable[[list[Any]], R]] = {}
+    room = _MAX_TAPES
 
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        nonlocal room
         values: list[Any] = []
         shapes = _flatten((args, kwargs), values)
-        with np.errstate(all="ignore"):  # NaN passes as quietly as in torch, until the optimizer reports it
-            if (tape := tapes.get(shapes)) is not None:
-                tape.play(values)
-            elif len(tapes) < _MAX_TAPES and sum(getattr(value, "nbytes", 0) for value in values) <= _MAX_BYTES:
-                tape = tapes[shapes] = _Tape(function, args, kwargs)
-            else:
+        if (play := tapes.get(shapes)) is None:
+            if len(tapes) >= room or sum(getattr(value, "nbytes", 0) for value in values) > _MAX_BYTES:
                 return function(*args, **kwargs)
-        return cast(R, tape.copy_result())
+            try:
+                from muster.policy.tape.recorder import Tape, self_test
+
+                if not tapes:
+                    self_test(backward=isinstance(mode, LearnMode))
+                play = tapes[shapes] = Tape(function, args, kwargs).play
+            except Exception as error:
+                result = function(*args, **kwargs)  # first, since the fault may be the function's own
+                room = 0
+                warn_of_fallback("A tape", error)
+                return result
+        return play(values)
 
     return call
 
@@ -76,53 +97,9 @@ def untaped(function: Callable[P, None]) -> Callable[P, None]:
     def call(*args: P.args, **kwargs: P.kwargs) -> None:
         if (tape := getattr(_recording, "tape", None)) is None:
             return function(*args, **kwargs)
-        with _disable_current_modes():
-            args, kwargs = _map(Tensor.detach, Tensor, (args, kwargs))
-            tape.steps.append(functools.partial(function, *args, **kwargs))
-            tape.steps[-1]()
+        tape.add_call(function, args, kwargs)
 
     return call
-
-
-class _Tape(TorchDispatchMode):
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        """Recording is also the first call. It runs the same steps as the later ones, and so rounds the same."""
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.steps: list[Step] = []
-        self._inputs: list[Array] = []
-        args, kwargs = _map(self._make_input, (Tensor, np.ndarray, float), (args, kwargs))
-        _recording.tape = self
-        try:
-            with torch.inference_mode(False), self:  # which would hide what composite operations do
-                result = function(*args, **kwargs)
-        finally:
-            _recording.tape = None
-        self.copy_result = _copier(result)
-
-    def play(self, values: list[Any]) -> None:
-        for buffer, value in zip(self._inputs, values, strict=True):
-            buffer[...] = value
-        for step in self.steps:
-            step()
-
-    def _make_input(self, value: Tensor | Array | float) -> Tensor | Array:
-        if isinstance(value, np.ndarray):
-            self._inputs.append(value.copy())
-            return self._inputs[-1]
-        tensor = value.clone() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float32)
-        self._inputs.append(tensor.numpy())
-        return tensor
-
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, step = perform(operation, args, kwargs or {})
-        if step is not None:
-            self.steps.append(step)
-        return result
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """Or else the first recording imports the compiler, which takes seconds."""
-        return False
 
 
 def _flatten(tree: Any, values: list[Any]) -> Hashable:
@@ -138,30 +115,3 @@ def _flatten(tree: Any, values: list[Any]) -> Hashable:
     if isinstance(tree, dict):
         return (*tree, *[_flatten(item, values) for item in tree.values()])
     return _flatten(tree.numpy(), values) if isinstance(tree, Tensor) else cast(Hashable, tree)
-
-
-def _copier(tree: Any) -> Callable[[], Any]:
-    """Gives what the tree's buffers hold at the time. Named tuples come back as plain ones."""
-    if isinstance(tree, np.ndarray):
-        return tree.copy
-    if isinstance(tree, Tensor):
-        buffer = tree.detach().numpy()
-        return lambda: torch.from_numpy(buffer.copy())
-    if isinstance(tree, dict):
-        named = [(name, _copier(item)) for name, item in tree.items()]
-        return lambda: {name: copy() for name, copy in named}
-    if isinstance(tree, tuple):
-        copiers = [_copier(item) for item in tree]
-        return lambda: tuple([copy() for copy in copiers])
-    return lambda: tree
-
-
-def _map(change: Callable[[Any], Any], kind: Any, tree: Any) -> Any:
-    if isinstance(tree, kind):
-        return change(tree)
-    if isinstance(tree, dict):
-        return {name: _map(change, kind, item) for name, item in tree.items()}
-    if isinstance(tree, tuple):
-        items = [_map(change, kind, item) for item in tree]
-        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
-    return tree

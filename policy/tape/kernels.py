@@ -3,6 +3,7 @@
 Small operations are done by NumPy, whose calls cost a fraction of torch's. All others stay with torch.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 from functools import cache, partial
@@ -22,46 +23,86 @@ _LARGE = 8192
 
 _WRITING_FORMS = {"mm": "out", "addmm": "out", "tanh_backward": "grad_input", "threshold_backward": "grad_input"}
 """The operations that are often large, each with its overload that writes to a given tensor."""
-_IN_PLACE = ("relu_",)
 _DRAWS = {"rand": "uniform_", "rand_like": "uniform_", "randn_like": "normal_"}
 """Each with the method that fills a given tensor with the same numbers."""
+_FILLS = ("clone", "_to_copy", "scalar_tensor", "ones_like", "zeros", "zeros_like", "new_zeros")
+"""Their keyword arguments only describe the output."""
+_ALONG_AXES = ("sum", "mean", "amin", "argmax", "gather", "scatter_add", "_log_softmax", "_log_softmax_backward_data")
+_REFUSED = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+_RESULT_TYPES = {torch.float32, torch.float64, torch.int64, torch.bool}
+_TYPES = _RESULT_TYPES | {torch.float16, torch.uint8, torch.int8, torch.int16, torch.int32}
 
 _CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 _ONEDNN_FROM = 2**22 if _CPU.get("cpu_name", "").startswith("AMD") and _CPU["avx512_f"] else math.inf
 """Multiplications in a matrix product. On such a CPU, oneDNN does a large one twice as fast as torch's usual MKL."""
 
 
+class NotTapeable(Exception):
+    """Playing the operation back might not do what calling it does."""
+
+
 def perform(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Step | None]:
     """Do the operation. Returns its result, and the step that does it again, unless there is nothing to redo."""
-    if torch.Tag.data_dependent_output in operation.tags or torch.Tag.dynamic_output_shape in operation.tags:
-        raise RuntimeError(f"{operation} cannot be taped: what follows it depends on a tensor's values.")
     name, _, overload = operation.name().removeprefix("aten::").partition(".")
-    if operation.is_view or name in ("_unsafe_view", "empty", "empty_like", "new_empty", "lift_fresh"):
+    if _REFUSED.intersection(operation.tags) or kwargs.get("generator") is not None:
+        raise NotTapeable(f"{operation} needs a tensor's values in Python, changes its shape, or has its own generator")
+    if operation.is_view or name in ("_unsafe_view", "empty", "empty_like", "new_empty"):
         return operation(*args, **kwargs), None
 
-    if name in _DRAWS and not overload:
-        result = operation(*args, **kwargs)
-        return result, getattr(result.detach(), _DRAWS[name])
-
-    is_writing = operation._schema.is_mutable
-    result = kwargs.get("out", args[0]) if is_writing else operation(*args, **kwargs)
+    copies = tree_map_only(Tensor, Tensor.clone, args)
+    result = operation(*args, **kwargs)
     out, args, kwargs = tree_map_only(Tensor, Tensor.detach, (result, args, kwargs))
+    if name in _DRAWS and not overload:
+        return result, getattr(out, _DRAWS[name])
+    if isinstance(out, Tensor):
+        trial = copies[0] if name.endswith("_") else torch.zeros_like(out)
+        if check := _quick_step(operation, trial, copies, kwargs):
+            check()
+            _compare(operation, trial, out, args)
+            return result, _quick_step(operation, out, args, kwargs)
+    again = partial(operation, *args, **kwargs)
+    return result, again if operation._schema.is_mutable else partial(_redo, tree_leaves(out), again)
+
+
+def _quick_step(operation: Any, out: Tensor, args: Any, kwargs: dict[str, Any]) -> Step | None:
+    """A step that writes straight to `out`, if there is one for such arguments."""
+    name, _, overload = operation.name().removeprefix("aten::").partition(".")
     is_large = any(isinstance(leaf, Tensor) and leaf.numel() >= _LARGE for leaf in (out, *args))
+    if name in ("mm", "addmm") and not kwargs and out.numel() * len(args[-1]) >= _ONEDNN_FROM:
+        bias = args[0] if name == "addmm" else None
+        if out.dtype == torch.float32 and (bias is None or bias.shape == out.shape[1:]):
+            return partial(_multiply_in_onednn, out, args[-2], args[-1].T, bias)
+    if is_large and (form := _WRITING_FORMS.get(name)):
+        return partial(getattr(operation.overloadpacket, form), *args, **kwargs | {form: out})
     kernel = _KERNELS.get(f"{name.removesuffix('_')}.{overload}".removesuffix("."))
-    if name in ("mm", "addmm") and out.numel() * len(args[-1]) >= _ONEDNN_FROM:
-        step: Step = partial(_multiply_in_onednn, out, args[-2], args[-1].T, args[0] if name == "addmm" else None)
-    elif is_large and name in _WRITING_FORMS:
-        form = _WRITING_FORMS[name]
-        step = partial(getattr(operation.overloadpacket, form), *args, **kwargs, **{form: out})
-    elif kernel is not None and not (is_large and name in _IN_PLACE):
-        out, args = tree_map_only(Tensor, Tensor.numpy, (out, args))
-        step = partial(kernel, out, *args, **{key: value for key, value in kwargs.items() if key == "alpha"})
-    elif is_writing:
-        step = partial(operation, *args, **kwargs)
-    else:
-        return result, partial(_redo, tree_leaves(out), partial(operation, *args, **kwargs))
-    step()
-    return result, step
+    if kernel is None or (is_large and name == "relu_") or not _suits_numpy(name, out, args):
+        return None
+    options = {key: value for key, value in kwargs.items() if key != "out" and name not in _FILLS}
+    try:
+        inspect.signature(kernel).bind(out, *args, **options)
+    except TypeError:
+        return None
+    return partial(kernel, *tree_map_only(Tensor, Tensor.numpy, (out, *args)), **options)
+
+
+def _suits_numpy(name: str, out: Tensor, args: Any) -> bool:
+    """Whether NumPy treats these shapes, types and values as torch does."""
+    tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
+    types = {tensor.dtype for tensor in tensors}
+    if out.dtype not in _RESULT_TYPES or types - _TYPES or not all(tensor.numel() for tensor in tensors):
+        return False
+    if name.removesuffix("_") in _ALONG_AXES and len(args) > 1 and not all(tensor.ndim for tensor in tensors):
+        return False
+    if name == "addmm_" or (name == "softplus_backward" and args[2:] != (1, 20)):
+        return False
+    return name in (*_FILLS, "argmax") or (len(types) == 1 if out.dtype == torch.bool else out.dtype in types)
+
+
+def _compare(operation: Any, found: Tensor, expected: Tensor, args: Any) -> None:
+    """The tolerance is wide, since the rounding of a sum grows with its terms, however small it is itself."""
+    size = math.prod(1 + float(leaf.double().norm()) for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
+    if math.isfinite(size) and not found.allclose(expected, rtol=1e-3, atol=1e-5 * size, equal_nan=True):
+        raise NotTapeable(f"its {operation} differs from plain torch's")
 
 
 def _redo(buffers: list[Tensor], operation: Callable[[], Any]) -> None:
@@ -82,7 +123,7 @@ def _each(function: Any) -> Callable[..., object]:
 
 
 def _scaled(function: Any) -> Callable[..., object]:
-    return lambda out, first, second, alpha=1: function(first, second if alpha == 1 else second * alpha, out=out)
+    return lambda out, x, y, alpha=1: function(x, y if alpha == 1 else np.multiply(y, alpha, dtype=out.dtype), out=out)
 
 
 def _copy(out: Array, source: Any) -> None:
@@ -91,10 +132,10 @@ def _copy(out: Array, source: Any) -> None:
 
 def _sum(out: Array, x: Array, axes: Any = (), keep: bool = False) -> None:
     """NumPy is slow to reduce a matrix along one side, and quick to multiply it by ones."""
-    if x.ndim == 2 and len(axes) == 1 and x.dtype == np.float32:
-        np.matmul(x if axes[0] else x.T, _ones(x.shape[axes[0]]), out=out.reshape(-1))
+    if x.ndim == 2 and axes and len(axes) == 1 and x.dtype == np.float32:
+        np.matmul(x if axes[0] % 2 else x.T, _ones(x.shape[axes[0]]), out=out.reshape(-1))
     else:
-        np.add.reduce(x, tuple(axes) or None, out=out, keepdims=keep)
+        np.add.reduce(x, tuple(axes) if axes else None, out=out, keepdims=keep)
 
 
 def _mean(out: Array, x: Array, axes: Any = (), keep: bool = False) -> None:
@@ -126,7 +167,7 @@ def _gather(out: Array, x: Array, axis: int, index: Array) -> None:
 
 def _scatter_add(out: Array, x: Array, axis: int, index: Array, source: Array) -> None:
     out[...] = x
-    np.add.at(out, _along(axis, index), source)
+    np.add.at(out, _along(axis, index), source[tuple(map(slice, index.shape))])
 
 
 def _along(axis: int, index: Array) -> tuple[Array, ...]:
@@ -145,7 +186,7 @@ _BY_OPERATIONS: dict[str, Callable[..., object]] = {
     "mul.Tensor mul.Scalar": _each(np.multiply),
     "div.Tensor div.Scalar": _each(np.divide),
     "pow.Tensor_Scalar": lambda out, x, exponent: _copy(out, x**exponent),
-    "addcmul": lambda out, x, first, second: np.add(x, first * second, out=out),
+    "addcmul": lambda out, x, first, second: np.add(x, np.multiply(first, second, dtype=out.dtype), out=out),
     "sqrt": _each(np.sqrt),
     "softplus": lambda out, x: np.logaddexp(x, 0, out=out),
     "softplus_backward": lambda out, gradient, x, *_: np.divide(gradient, 1 + np.exp(-x), out=out),
@@ -164,7 +205,7 @@ _BY_OPERATIONS: dict[str, Callable[..., object]] = {
     "where.self": lambda out, *arguments: _copy(out, np.where(*arguments)),
     "masked_fill.Scalar": lambda out, x, mask, value: _copy(out, np.where(mask, value, x)),
     "sum sum.dim_IntList": _sum,
-    "amin": lambda out, x, axes, keep=False: np.minimum.reduce(x, tuple(axes), out=out, keepdims=keep),
+    "amin": lambda out, x, axes=(), keep=False: np.minimum.reduce(x, tuple(axes) or None, out=out, keepdims=keep),
     "mean mean.dim": _mean,
     "argmax": lambda out, x, axis=None, keep=False: x.argmax(axis, out=out, keepdims=keep),
     "mm dot": _each(np.matmul),

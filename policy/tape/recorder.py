@@ -1,0 +1,125 @@
+"""Makes a tape, by calling a function once and noting each operation that torch dispatches."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from muster.core.archive import Array
+from muster.policy.tape import _recording
+from muster.policy.tape.kernels import NotTapeable, Step, perform
+
+
+class Tape(TorchDispatchMode):
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """Whether it succeeds or raises, recording leaves all tensors and torch's random state as they were."""
+        super().__init__()
+        self._steps: list[Step] = []
+        self._inputs: list[Array] = []
+        self._originals: dict[int, tuple[Any, Any]] = {}
+        """Each storage that the function has touched and a copy from before, by address."""
+        args, kwargs = tree_map(self._make_input, (args, kwargs))
+        _recording.tape, random_state = self, torch.get_rng_state()
+        try:  # inference mode would hide what composite operations do
+            with np.errstate(all="ignore"), torch.inference_mode(False), _Reads() as reads, self:
+                result = function(*args, **kwargs)
+        finally:
+            _recording.tape = None
+            torch.set_rng_state(random_state)
+            while self._originals:
+                storage, original = self._originals.popitem()[1]
+                storage.copy_(original)
+        if set(map(id, reads.arrays)) - set(map(id, tree_leaves(result))):
+            raise NotTapeable("Tensor.numpy() is for the results only")
+        self._copy_result = _copier(result)
+
+    def play(self, values: list[Any]) -> Any:
+        with np.errstate(all="ignore"):  # NaN passes as quietly as in torch, until the optimizer reports it
+            for buffer, value in zip(self._inputs, values, strict=True):
+                buffer[...] = value
+            for step in self._steps:
+                step()
+        return self._copy_result()
+
+    def add_call(self, function: Callable[..., None], args: Any, kwargs: Any) -> None:
+        args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+        self._steps.append(partial(function, *args, **kwargs))
+
+    def _make_input(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            self._inputs.append(value := value.copy())
+        elif isinstance(value, Tensor | float):
+            value = value.clone() if isinstance(value, Tensor) else torch.tensor(value, dtype=torch.float32)
+            self._inputs.append(value.numpy())
+        return value
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operation is torch.ops.aten.lift_fresh.default:
+            if args[0].numel() and args[0].data_ptr() not in [buffer.ctypes.data for buffer in self._inputs]:
+                raise NotTapeable("a tensor is made from Python's or NumPy's numbers")
+            return args[0]
+        for storage in [leaf.untyped_storage() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]:
+            if storage.nbytes() and storage.data_ptr() not in self._originals:
+                self._originals[storage.data_ptr()] = storage, storage.clone()
+        result, step = perform(operation, args, kwargs or {})
+        if step is not None:
+            self._steps.append(step)
+        return result
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Or else the first recording imports the compiler, which takes seconds."""
+        return False
+
+
+class _Reads(TorchFunctionMode):
+    """Sees the ways to a tensor's values that pass by the dispatcher."""
+
+    def __init__(self) -> None:
+        self.arrays: list[Array] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ in ("tolist", "__array__", "__dlpack__", "__repr__", "__format__"):
+            raise NotTapeable(f"Tensor.{function.__name__}() reads a tensor's values")
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, np.ndarray):
+            self.arrays.append(result)
+        return result
+
+
+def self_test(*, backward: bool) -> None:
+    """Raises unless a small tape gives what plain torch gives, and changes what it changes."""
+
+    def update(total: Tensor, x: Tensor) -> Tensor:
+        y = (x * weight).t().sin().sum(0)
+        return total.add_(torch.autograd.grad(y.sum(), weight)[0] if backward else y) * 2
+
+    with torch.inference_mode(False), torch.enable_grad():
+        weight, (x, other) = torch.ones(2, requires_grad=backward), torch.arange(8.0).view(2, 2, 2)
+        result = Tape(partial(update, total := torch.ones(2)), (x,), {}).play([other.numpy()])
+        if not (result.allclose(update(torch.ones(2), other)) and result.allclose(2 * total)):
+            raise NotTapeable("its result differs from plain torch's")
+
+
+def _copier(tree: Any) -> Callable[[], Any]:
+    """Gives what the tree's buffers hold at the time. Named tuples come back as plain ones."""
+    if isinstance(tree, np.ndarray) and isinstance(tree.base, Tensor):
+        return tree.copy
+    if isinstance(tree, Tensor):
+        buffer = tree.detach().numpy()
+        return lambda: torch.from_numpy(buffer.copy())
+    if isinstance(tree, dict):
+        named = [(name, _copier(item)) for name, item in tree.items()]
+        return lambda: {name: copy() for name, copy in named}
+    if isinstance(tree, tuple):
+        copiers = [_copier(item) for item in tree]
+        return lambda: tuple([copy() for copy in copiers])
+    if tree is not None:
+        raise NotTapeable(f"the result holds a {type(tree).__name__}")
+    return lambda: None
