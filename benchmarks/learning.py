@@ -2,13 +2,14 @@
 
 python -m benchmarks.learning [CONFIG ...] [--set KEY=VALUE ...]
 
-Scores are kept in benchmarks/results/learning.json. A seed whose config is unchanged is not run again, and
-one that was cut short is resumed. The table of all scores is printed at the end.
+Every seed is trained anew, and its score replaces the one in benchmarks/results/learning.json. If the command is cut
+short, the same command on the same source goes on where it was. The table of its scores is printed at the end.
 """
 
 import argparse
 import hashlib
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,12 +18,13 @@ from typing import NamedTuple
 import torch
 
 from muster.core.code import strip_code
-from muster.core.config import ConfigSource, parse_change
+from muster.core.config import BUNDLED, ConfigSource, parse_change
 from muster.core.folder import read_json, write_json
 from muster.entry.evaluate import evaluate
 
 RESULTS = Path(__file__).parent / "results" / "learning.json"
 EPISODES = 100
+SOURCE = BUNDLED.parent
 
 
 class Target(NamedTuple):
@@ -58,18 +60,33 @@ TARGETS = {
 }
 
 
-def fingerprint(name: str, changes: list[str]) -> str:
-    config = ConfigSource.of(name).changed(dict(map(parse_change, changes))).load().config
-    return hashlib.sha256(json.dumps(strip_code(config), sort_keys=True).encode()).hexdigest()[:12]
+def work_folder(names: list[str], changes: list[str]) -> Path:
+    """Its name follows from the configs and from Muster's source, so no other measurement is taken for this one."""
+    configs = [ConfigSource.of(name).changed(dict(map(parse_change, changes))).load().config for name in names]
+    digest = hashlib.sha256(json.dumps(strip_code(configs), sort_keys=True).encode())
+    for path in sorted(path for package in SOURCE.glob("*/__init__.py") for path in package.parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return Path("runs", "learning", digest.hexdigest()[:12])
 
 
-def run_seed(name: str, changes: list[str], seed: int, config: str) -> dict[str, object]:
-    folder = Path("runs", "learning", f"{name}-{config}-{seed}")
+def run_seed(name: str, changes: list[str], seed: int, folder: Path) -> dict[str, float]:
+    """A run that has ended repeats its outcome."""
     options = [f"--seed={seed}", f"--dir={folder}", "--resume", *(f"--set={change}" for change in changes)]
     subprocess.run([sys.executable, "-m", "muster.entry", "run", name, *options], check=True, stdout=subprocess.DEVNULL)
-    summary = read_json(folder / "summary.json")
     scored = evaluate(folder, ConfigSource.of(name), EPISODES, seed=0)
-    return {"config": config, "score": round(scored["mean_return"], 1), "env_steps": summary["env_steps"]}
+    return {"score": round(scored["mean_return"], 1), "env_steps": read_json(folder / "summary.json")["env_steps"]}
+
+
+def measure(names: list[str], changes: list[str], results: Path) -> dict[str, dict[str, dict[str, float]]]:
+    work, measured = work_folder(names, changes), {}
+    for name in names:
+        runs = measured[label := " ".join([name, *changes])] = {}
+        for seed in TARGETS[name].seeds:
+            run = runs[str(seed)] = run_seed(name, changes, seed, work / f"{name}-{seed}")
+            print(f"{label}, seed {seed}: {run['score']} after {run['env_steps']:,} env steps", flush=True)
+        write_json(results, read_json(results) | {label: runs})
+    shutil.rmtree(work)
+    return measured
 
 
 def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
@@ -95,16 +112,9 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], dest="changes", metavar="KEY=VALUE")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    for name in arguments.configs:
-        label, config = " ".join([name, *arguments.changes]), fingerprint(name, arguments.changes)
-        for seed in TARGETS[name].seeds:
-            if read_json(RESULTS).get(label, {}).get(str(seed), {}).get("config") != config:
-                run = run_seed(name, arguments.changes, seed, config)
-                print(f"{label}, seed {seed}: {run['score']} after {run['env_steps']:,} env steps", flush=True)
-                results = read_json(RESULTS)
-                current = {key: old for key, old in results.get(label, {}).items() if old["config"] == config}
-                write_json(RESULTS, results | {label: current | {str(seed): run}})
-    print(table(read_json(RESULTS)))
+    if unknown := set(arguments.configs) - TARGETS.keys():
+        parser.error(f"there is no target for {', '.join(unknown)}")
+    print(table(measure(arguments.configs, arguments.changes, RESULTS)))
 
 
 if __name__ == "__main__":

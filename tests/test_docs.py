@@ -12,7 +12,7 @@ import pytest
 
 from benchmarks import learning, scale, speed
 from muster.core.config import ConfigSource
-from muster.core.folder import read_json
+from muster.core.folder import read_json, write_json
 from muster.entry import train
 from muster.policy.experiment import Experiment
 from tests.support.puzzles import Robot
@@ -103,3 +103,13 @@ def test_the_example_algorithm_conforms_from_outside_the_package(tmp_path):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!https?:)([^)#]+)", re.sub(r"(?s)```.*?```", "", page.read_text("utf-8"))):
         assert (page.parent / target).exists(), target
+
+
+def test_the_learning_benchmark_trains_though_a_result_is_on_record(tmp_path, monkeypatch):
+    monkeypatch.setitem(learning.TARGETS, "cartpole_ppo", learning.Target(475, 2048, 0, seeds=(0,)))
+    monkeypatch.setattr(learning, "EPISODES", 2)
+    label, results = "cartpole_ppo stop.env_steps=2048", tmp_path / "results.json"
+    write_json(results, {label: {"0": {"score": 500, "env_steps": 1}}})
+    learning.measure(["cartpole_ppo"], ["stop.env_steps=2048"], results)
+    assert read_json(results)[label]["0"]["env_steps"] == 2048
+    assert not list(Path("runs/learning").iterdir())
