@@ -153,7 +153,7 @@ def time_limit_of(env: Any) -> int | None:
         getattr(spec, "max_episode_steps", None),
         getattr(spec, "kwargs", {}).get("max_num_frames_per_episode"),
     )
-    return next((int(limit) for limit in limits if isinstance(limit, Real) and 0 < float(limit) < np.inf), None)
+    return next((int(float(limit)) for limit in limits if isinstance(limit, Real) and 0 < float(limit) < np.inf), None)
 
 
 def longest_episode(time_limit: int | None) -> int:

@@ -82,7 +82,7 @@ class InfoWarnings:
 
     def note_numbers(self, numbers: Array, *, has_ended: bool) -> None:
         """`numbers` is [steps, keys]."""
-        for column in np.flatnonzero(np.isinf(numbers).any(axis=0)) if np.isinf(numbers).any() else ():
+        for column in np.flatnonzero(np.isinf(numbers).any(axis=0)).tolist() if np.isinf(numbers).any() else ():
             key = self._keys[column]
             self._desk.warn(f"env.info_keys: {key!r} was infinite, and its means leave that out.", topic=f"inf/{key}")
         self._steps += len(numbers)

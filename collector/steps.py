@@ -10,6 +10,7 @@ from muster.collector.checks import Arrivals
 from muster.collector.envs import Envs
 from muster.collector.info import InfoMeans
 from muster.collector.recorder import Recorder
+from muster.core.archive import Array
 from muster.core.exchange import Exchange, file_name
 from muster.core.messages import Collected, Result, StepsTask
 from muster.core.service import Desk

@@ -41,7 +41,7 @@ class Origins:
         self.objects = dict(fixed)
         self.paths = {id(value): path for path, value in fixed.items()}
         self.fixed = set(self.paths)
-        self.classes = {kind.__qualname__: kind for kind in (*_CONTAINERS, *_RECORDS)}
+        self.classes: dict[str, type] = {kind.__qualname__: kind for kind in (*_CONTAINERS, *_RECORDS)}
         """All that a checkpoint may name: these, and the user's classes beside learn mode. None of their code runs."""
         self._package = package_of(type(fixed["self"]))
         self._searched: set[type] = set()
@@ -121,8 +121,9 @@ class Description:
         """A library's object counts if it holds arrays."""
         if isinstance(value, type | ModuleType | BaseModel | enum.Enum):
             return False
-        held = () if is_standard(type(value)) else attributes(value).values()
-        return self._origins.is_plain(type(value)) or any(isinstance(item, Tensor | np.ndarray) for item in held)
+        kind: type = type(value)
+        held = () if is_standard(kind) else attributes(value).values()
+        return self._origins.is_plain(kind) or any(isinstance(item, Tensor | np.ndarray) for item in held)
 
     def _in_place(self, value: Any, path: str) -> Node:
         """An object that a new learner cannot make goes into the one that it has taken the place of."""

@@ -14,7 +14,7 @@ def choose_device(name: str, desk: Desk) -> torch.device:
         return torch.device("cuda")
     if name == "auto":
         reason = f"torch {torch.__version__} is built without CUDA"
-        if torch.backends.cuda.is_built():  # type: ignore[no-untyped-call]
+        if torch.backends.cuda.is_built():
             reason = "torch finds no usable GPU. See nvidia-smi, the driver's version and CUDA_VISIBLE_DEVICES"
         desk.warn(f"system.learner_device is 'auto': learning on the CPU, since {reason}.", topic="learner device")
         return torch.device("cpu")

@@ -44,7 +44,7 @@ class PrivateState:
 
 def with_layout(tree: Tree) -> Tree:
     """Upgrades a checkpoint of format 1, which has only direct attributes, and `kinds` to say what each was."""
-    layout = {}
+    layout: Tree = {}
     for name, kind in tree.pop("kinds").items():
         node, value = {"origin": name, "path": name}, tree["private"][name]
         if kind == "stateful":

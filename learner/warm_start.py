@@ -79,7 +79,7 @@ def _other_model(stored: Json, ours: Json, recipe: Recipe) -> Changes:
         return {}
     found = differences(_by_name(stored.get("model")), _by_name(ours["model"]), "policy.model")
     for key in _BESIDE_THE_MODEL:
-        found |= differences(*(side.get("learn", {}).get(key) for side in (stored, ours)), f"policy.learn.{key}")
+        found |= differences(stored.get("learn", {}).get(key), ours.get("learn", {}).get(key), f"policy.learn.{key}")
     return {key: change for key, change in found.items() if key not in _ONLY_FOR_LEARNING}
 
 
@@ -96,10 +96,11 @@ def _other_preprocessing(stored: list[Json], recipe: Recipe, theirs: Spaces, spa
     steps = recipe.settings.preprocess
     ours = strip_code(as_dict(steps), ("policy", "preprocess"))
     kinds = [[_by_name(step["type"]) for step in side] for side in (stored, ours)]
-    if differences(*kinds):
+    if differences(kinds[0], kinds[1]):
         names = [json.dumps([kind["$code"] if isinstance(kind, dict) else kind for kind in side]) for side in kinds]
         return {"policy.preprocess": ", not ".join(names)}
-    found, applied = {}, Pipeline(steps, spaces).applied
+    found: Changes = {}
+    applied = Pipeline(steps, spaces).applied
     for index, step in enumerate(check_steps(steps)):
         defaults = _default_options(step.preprocessor) | {"type": None, "keys": None}
         old, new = (defaults | side[index] | {"type": None, "keys": None} for side in (stored, ours))
@@ -113,8 +114,8 @@ def _other_preprocessing(stored: list[Json], recipe: Recipe, theirs: Spaces, spa
         if order(parts) != order(applied[index]):
             return found | {f"{step.at}.keys": f"{stored[index]['keys'] or list(parts)}, not {list(applied[index])}"}
         if step.preprocessor is Rescale:
-            old, new = ({name: _bounds(part) for name, part in side.items()} for side in (parts, applied[index]))
-            found |= {f"range of {name} in {step.at}": change for name, change in differences(old, new).items()}
+            was, now = ({name: _bounds(part) for name, part in side.items()} for side in (parts, applied[index]))
+            found |= {f"range of {name} in {step.at}": change for name, change in differences(was, now).items()}
     return found
 
 

@@ -112,7 +112,7 @@ class _Search:
 
 
 def _contents(path: str, value: Any) -> list[tuple[str, Any]]:
-    kind = type(value)
+    kind: type = type(value)
     if isinstance(value, dict):
         return [(item_path(path, key, index), item) for index, (key, item) in enumerate(value.items())]
     if isinstance(value, list | tuple | deque):
@@ -155,7 +155,7 @@ def _arrays_used(path: str, function: FunctionType) -> list[tuple[str, Any]]:
 
 
 def _storage(tensor: Tensor) -> int:
-    return 0 if tensor.is_sparse or nn.parameter.is_lazy(tensor) else tensor.untyped_storage().data_ptr()  # type: ignore[no-untyped-call]
+    return 0 if tensor.is_sparse or nn.parameter.is_lazy(tensor) else tensor.untyped_storage().data_ptr()
 
 
 def _values(value: Any) -> Array:

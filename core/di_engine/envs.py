@@ -31,7 +31,7 @@ def translate_env(keys: Keys) -> tuple[Json, Json]:
     if manager == "env_pool":
         keys.remarks.append("It names EnvPool, and runs Gymnasium's envs in processes.")
     shape = keys.take("policy.model.obs_shape")
-    env = (_FIXED.get(kind) or {"id": _current_id(keys, kind)}) | {
+    env: Json = (_FIXED.get(kind) or {"id": _current_id(keys, kind)}) | {
         "manager": "inline" if manager == "base" else "process",
         "observation_shape": [shape] if isinstance(shape, int) else shape,
         "action_size": keys.take("policy.model.action_shape"),

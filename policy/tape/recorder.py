@@ -19,7 +19,7 @@ from muster.policy.tape.kernels import NotTapeable, Step, perform
 class Tape(TorchDispatchMode):
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         """Whether it succeeds or raises, recording leaves all tensors and torch's random state as they were."""
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._steps: list[Step] = []
         self._inputs: list[Array] = []
         self._originals: dict[int, tuple[Any, Any]] = {}

@@ -1,6 +1,8 @@
 """A tape gives what plain torch gives."""
 
 import pickle
+import subprocess
+import sys
 from unittest.mock import Mock
 
 import gymnasium
@@ -16,7 +18,7 @@ from muster.policy.actor import Actor
 from muster.policy.agent import Agent
 from muster.policy.recipe import Recipe
 from muster.policy.snapshot import Snapshot
-from muster.policy.tape import kernels
+from muster.policy.tape import kernels, recorder
 from tests.support.lessons import BOX, CHOICES, MASKED, VECTOR, assert_same_state, train_on_noise
 
 NESTED = spaces.Dict(gear=spaces.Discrete(3), speed=VECTOR)
@@ -55,8 +57,9 @@ CASES = {
 
 @pytest.fixture
 def plays(monkeypatch):
-    counted, play = [], tape._Tape.play
-    monkeypatch.setattr(tape._Tape, "play", lambda self, values: (counted.append(self), play(self, values)))
+    counted, play = [], recorder.Tape.play
+    monkeypatch.setattr(recorder, "self_test", lambda backward: None)
+    monkeypatch.setattr(recorder.Tape, "play", lambda self, values: (counted.append(self), play(self, values))[1])
     return counted
 
 
@@ -113,7 +116,7 @@ def test_acting_from_a_tape_matches_plain_torch_as_weights_and_commands_change(c
             results.append({"action": acted.action} | acted.record)
         torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
-    assert len(plays) == 10
+    assert len(plays) == 12
 
 
 def test_a_users_own_encoder_runs_as_it_is_written():
@@ -132,10 +135,37 @@ def test_a_users_own_encoder_runs_as_it_is_written():
     assert calls.count(7) == 3
 
 
-def test_a_branch_on_a_tensor_is_refused_and_not_baked_in():
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + 1 if x.sum() > 0 else x - 1,
+        lambda x: x * x.tolist()[0],
+        lambda x: x * float(x.numpy()[0]),
+        lambda x: x[x > 0].sum(),
+    ],
+)
+def test_what_a_tape_would_bake_in_runs_in_plain_torch_with_one_warning(function):
     mode, _ = Recipe.parse(dict(type="ppo")).build("eval", Spaces.of(VECTOR, CHOICES, {}))
-    with pytest.raises(RuntimeError, match="cannot be taped"):
-        tape.taped(mode, lambda rate: torch.ones(1) if rate > 0 else torch.zeros(1))(0.5)
+    taped, inputs = tape.taped(mode, function), [torch.tensor([2.0, 3.0]), torch.tensor([-4.0, 1.0])]
+    with pytest.warns(UserWarning, match="A tape cannot be used") as told:
+        torch.testing.assert_close(list(map(taped, inputs)), list(map(function, inputs)))
+    assert len(told) == 1
+
+
+def test_a_torch_without_the_private_api_trains_alike_and_says_so(monkeypatch):
+    observation, action, policy = CASES["dqn"]
+    expected, _ = train_on_noise(policy, observation, action)
+    monkeypatch.setitem(sys.modules, recorder.__name__, None)
+    for name in ("_fused_adam_", "_foreach_lerp_"):
+        monkeypatch.delattr(torch, name)
+    with pytest.warns(UserWarning, match="cannot be used") as told:
+        assert_same_state(train_on_noise(policy, observation, action)[0], expected)
+    assert len(told) == 3
+
+
+def test_importing_the_package_loads_no_private_api():
+    code = f"import sys, muster.policy; sys.exit({recorder.__name__!r} in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_a_loaded_agent_works_in_inference_mode_and_after_pickling():

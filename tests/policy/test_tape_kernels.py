@@ -71,7 +71,9 @@ class Draw:
         layout = random.choice(["plain", "plain", "transposed", "strided"]) if shape else "plain"
         if layout == "transposed":
             return fill(torch.empty(shape[::-1], dtype=dtype).permute(*reversed(range(len(shape)))))
-        return fill(torch.empty((*shape, 2), dtype=dtype)[..., 1] if layout == "strided" else torch.empty(shape, dtype=dtype))
+        return fill(
+            torch.empty((*shape, 2), dtype=dtype)[..., 1] if layout == "strided" else torch.empty(shape, dtype=dtype)
+        )
 
 
 FIXED = dict(layout=torch.strided, device="cpu", pin_memory=False, memory_format=None, half_to_float=False)

@@ -12,9 +12,12 @@ from muster.core.service import Desk
 from muster.core.settings import EnvSettings
 
 
+def factory_for(**env):
+    return EnvFactory.of(validate(EnvSettings, env, "env"), source=None)
+
+
 def open_envs(count=1, mode="collect", desk=None, **env):
-    factory = EnvFactory.of(validate(EnvSettings, env, "env"), source=None)
-    return closing(Envs(factory, range(count), mode, seed=0, workspace=Path.cwd(), desk=desk or Desk()))
+    return closing(Envs(factory_for(**env), range(count), mode, seed=0, workspace=Path.cwd(), desk=desk or Desk()))
 
 
 def answer(envs):
