@@ -135,6 +135,10 @@ class Commander:
         self.ledger.lives[rank] = life + 1
         return life
 
+    def count_restart(self) -> None:
+        """Of a worker that had left in good order. One that was lost is counted when it is removed."""
+        self.ledger.restarts += 1
+
     def count_env_restarts(self, count: int) -> None:
         self.ledger.env_restarts += count
 

@@ -1,5 +1,6 @@
 """What the commander is told about a run before it starts."""
 
+import math
 from dataclasses import dataclass
 
 from muster.core.pacing import CommandMode, Pacing
@@ -14,3 +15,8 @@ class Plan:
     eval_episodes: int
     eval_every_steps: int | None
     lease_seconds: float
+
+    @property
+    def is_serial(self) -> bool:
+        """Its workers take turns in one process, and so cannot be lost."""
+        return math.isinf(self.lease_seconds)

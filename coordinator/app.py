@@ -8,11 +8,14 @@ from flask import Flask, Response, abort, jsonify, request, send_file
 from pydantic import BaseModel, ValidationError
 
 from muster.coordinator.coordinator import Coordinator
+from muster.coordinator.dashboard.audience import Audience
 from muster.coordinator.dashboard.routes import add_dashboard
 from muster.coordinator.roster import Refused
 from muster.coordinator.store import BadTransfer
 from muster.core import messages
+from muster.core.folder import RunFolder
 from muster.core.server import guarded_app
+from muster.core.status import Status
 from muster.core.token import viewing_key
 
 _STATUS_CODES = {BadTransfer: 400, FileNotFoundError: 404, Refused: 409, messages.Forgotten: 410}
@@ -31,24 +34,14 @@ class _Chunk(BaseModel):
     size: messages.Natural | None = None
 
 
-def create_app(coordinator: Coordinator, token: str, on_join: Callable[[], None] = lambda: None) -> Flask:
+Posts = dict[str, tuple[type[BaseModel], Callable[[Any], BaseModel]]]
+"""By route: the type of the body, and what answers it."""
+
+
+def watching_app(folder: RunFolder, token: str, audience: Audience, look: Callable[[], Status], posts: Posts) -> Flask:
+    """The dashboard, the status, and these POST routes."""
     app = guarded_app(__name__, lambda: token)
-    add_dashboard(app, coordinator.folder, viewing_key(token), lambda: (coordinator.status(), True), coordinator.ended)
-
-    def join(message: messages.Join) -> messages.Welcome:
-        welcome = coordinator.join(message)
-        on_join()
-        return welcome
-
-    posts: dict[str, tuple[type[BaseModel], Callable[[Any], BaseModel]]] = {
-        "join": (messages.Join, join),
-        "ready": (messages.Ready, coordinator.ready),
-        "poll": (messages.Poll, coordinator.poll),
-        "heartbeat": (messages.Heartbeat, coordinator.heartbeat),
-        "recovery": (messages.FromWorker, coordinator.recovery),
-        "leave": (messages.Leave, coordinator.leave),
-        "stop": (messages.Stop, coordinator.stop),
-    }
+    add_dashboard(app, folder, viewing_key(token), look, audience)
 
     @app.post(f"/v1/<any({', '.join(posts)}):route>")
     def post(route: str) -> Response:
@@ -62,7 +55,29 @@ def create_app(coordinator: Coordinator, token: str, on_join: Callable[[], None]
 
     @app.get("/v1/status")
     def status() -> Response:
-        return _reply(coordinator.status())
+        return _reply(look())
+
+    return app
+
+
+def create_app(
+    coordinator: Coordinator, token: str, on_join: Callable[[], None] = lambda: None, audience: Audience | None = None
+) -> Flask:
+    def join(message: messages.Join) -> messages.Welcome:
+        welcome = coordinator.join(message)
+        on_join()
+        return welcome
+
+    posts: Posts = {
+        "join": (messages.Join, join),
+        "ready": (messages.Ready, coordinator.ready),
+        "poll": (messages.Poll, coordinator.poll),
+        "heartbeat": (messages.Heartbeat, coordinator.heartbeat),
+        "recovery": (messages.FromWorker, coordinator.recovery),
+        "leave": (messages.Leave, coordinator.leave),
+        "stop": (messages.Stop, coordinator.stop),
+    }
+    app = watching_app(coordinator.folder, token, audience or Audience(), coordinator.status, posts)
 
     @app.get("/v1/files/<path:name>")
     def download(name: str) -> Response:

@@ -24,6 +24,8 @@ def find_bottleneck(phase_seconds: dict[str, float], plan: Plan) -> str | None:
     shares = {role: shares_of(phase_seconds, role) for role in ("collector", "learner")}
     if not all(phases.keys() - {"waiting"} for phases in shares.values()):
         return None
+    if plan.is_serial:
+        return "The roles take turns in one process. Without --serial they would work at once."
     size = "population" if plan.pacing.episodes else "steps"
     role = min(shares, key=lambda role: shares[role].get("waiting", 0))
     if shares[role].pop("waiting", 0) >= _IDLE_SHARE and not plan.pacing.episodes:

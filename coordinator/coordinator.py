@@ -1,14 +1,10 @@
 """Answers workers: passes what they say to the commander, and journals it before replying."""
 
-import itertools
 import json
 import logging
 import math
-import os
-import socket
 import sqlite3
 import threading
-from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from secrets import token_hex
@@ -20,7 +16,9 @@ from muster.commander.plan import Plan
 from muster.coordinator import report
 from muster.coordinator.clock import Clock
 from muster.coordinator.metrics import Metrics
+from muster.coordinator.notices import Notices
 from muster.coordinator.opening import open_run
+from muster.coordinator.pace import Pace
 from muster.coordinator.polls import Parked, Polls
 from muster.coordinator.repair import repair_snapshots
 from muster.coordinator.roster import Member, Refused, Roster
@@ -30,7 +28,7 @@ from muster.core.errors import ConfigError, explain
 from muster.core.exchange import task_of
 from muster.core.folder import RunFolder
 from muster.core.messages import Dispatch, Failure, Forgotten
-from muster.core.status import Notice, Status
+from muster.core.status import Status
 from muster.policy.experiment import Experiment
 
 log = logging.getLogger(__name__)
@@ -66,8 +64,9 @@ class Coordinator:
         self.store = Store(folder)
         self._lock = threading.RLock()
         self._polls = Polls(self._commander)
-        self._notices: deque[Notice] = deque(maxlen=50)
-        self._notice_ids = itertools.count()
+        self._pace, self._notices = Pace(self._clock.now()), Notices(self.incarnation)
+        if self.ledger.restarts > accepted.restarts:
+            self._notices.carry_on(folder, self.ledger.env_steps)
         self._warned_of_thin_batch = False
         self.is_journalling = True
         """False once a commit has failed. The ledger is then ahead of the journal, and no file may go."""
@@ -79,10 +78,11 @@ class Coordinator:
         with self._event() as now:
             self._roster.check(message)
             if (namesake := self._roster.named(message.name)) is not None:
-                is_restart = namesake.join.pid != message.pid
-                self._drop(namesake, "was restarted" if is_restart else None)
+                self._drop(namesake, is_lost=namesake.join.pid != message.pid)
             member = self._roster.admit(message, now)
             log.info("%s joined.", member.label)
+            if not self.ledger.ended and (news := self._roster.greet(member)):
+                self.notice(news)
             self._commit()
             return messages.Welcome(
                 worker=member.id,
@@ -157,7 +157,9 @@ class Coordinator:
                     self._commander.fail(failure.model_copy(update={"cause": cause}))
                 else:
                     self.notice(cause)
-            self._drop(member, None)
+            elif member.transport and self._commander.phase == "running":
+                self.notice(f"{member.label} has left, so its tasks go to others.")
+            self._drop(member, is_lost=False)
             return Dispatch(phase=self._commander.phase)
 
     def download(self, name: str) -> bytes:
@@ -195,32 +197,25 @@ class Coordinator:
 
     def status(self) -> Status:
         with self._lock:
-            commander, roster, ledger = self._commander, self._roster, self.ledger
             return Status(
-                **dict(report.summarize(commander, self.folder)),
-                run=ledger.run,
+                **dict(report.summarize(self._commander, self.folder)),
+                **report.present(self._commander, self._roster, self._pace, self._clock.now()),
+                run=self.ledger.run,
                 incarnation=self.incarnation,
-                host=socket.gethostname(),
-                pid=os.getpid(),
-                phase=commander.phase,
-                waiting_for=report.waiting_for(commander, roster),
-                progress=report.progress(commander),
-                episode_return=ledger.episode_return,
-                eval_return=ledger.last_score.mean_return if ledger.last_score else None,
-                workers=[report.describe_worker(member, commander, roster) for member in roster.members.values()],
-                notices=list(self._notices),
+                notices=list(self._notices.latest),
             )
 
     def notice(self, text: str) -> None:
-        log.info("%s", text)
-        self._notices.append(Notice(id=f"{self.incarnation}.{next(self._notice_ids)}", text=text))
+        self._notices.add(text)
 
     def tick(self) -> None:
         """Let time pass: silent workers are dropped, and their tasks handed out again."""
         with self._event() as now:
             for member in list(self._roster.members.values()):
                 if (silence := now - member.last_seen) > self._plan.lease_seconds:
-                    self._drop(member, f"has been silent for {silence:.0f} s, so its tasks go to others")
+                    if not self.ledger.ended:
+                        self.notice(f"{member.label} has been silent for {silence:.0f} s, so its tasks go to others.")
+                    self._drop(member, is_lost=True)
             self._commander.expire()
             self._commit()
             self._metrics.flush()
@@ -308,8 +303,10 @@ class Coordinator:
     def _accept(self, member: Member, result: messages.Result) -> bool:
         lease = self._commander.leases.get(result.task)
         if (accepted := self._commander.accept(member.id, result)) is not None:
+            assert lease is not None
+            self._pace.record(self._clock.now(), lease.task.kind, result)
             self._commit(accepted)
-            if result.kind == "failed" and lease and isinstance(lease.task, messages.StepsTask | messages.EpisodesTask):
+            if result.kind == "failed" and isinstance(lease.task, messages.StepsTask | messages.EpisodesTask):
                 self.repair([lease.task.snapshot])
         return accepted is not None and self.is_journalling
 
@@ -322,13 +319,10 @@ class Coordinator:
         elif found := message.spaces.differences(self.ledger.spaces):
             raise Refused(f"the env's spaces on {member.join.host} are not the run's: {found}.")
 
-    def _drop(self, member: Member, loss: str | None) -> None:
-        del self._roster.members[member.id]
-        self._commander.remove(member.id, is_lost=loss is not None)
+    def _drop(self, member: Member, *, is_lost: bool) -> None:
+        self._roster.remove(member, is_lost=is_lost)
+        self._commander.remove(member.id, is_lost=is_lost)
         self._polls.wake(member.id)
-        if loss is not None and not self.ledger.ended:
-            self._roster.losses[member.join.name] += 1
-            self.notice(f"{member.label} {loss}.")
 
     def _commit(self, accepted: Accepted | None = None) -> None:
         accepted = accepted or Accepted()

@@ -1,5 +1,6 @@
 """Reads `metrics.jsonl` as it grows, into curves whose size does not depend on the length of the run."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import repeat
@@ -44,11 +45,9 @@ class History:
 
     def advance(self) -> bool:
         """Read a few milliseconds' worth of new rows. Returns whether there were any."""
-        size = self._path.stat().st_size if self._path.exists() else 0
-        if size < self._offset:  # the folder holds another run now
-            self._start_over()
-        lines = self._next_lines() if size > self._offset else []
+        size, lines = self._next_lines()
         self._offset += sum(map(len, lines))
+        self._last_line = lines[-1] if lines else self._last_line
         self.share_read = min(1.0, self._offset / size) if lines else 1.0
         self._add(lines)
         return bool(lines)
@@ -75,7 +74,7 @@ class History:
         return Series(steps[1:][moved], seconds[1:][moved], rate, rate, rate)
 
     def _start_over(self) -> None:
-        self._offset = 0
+        self._offset, self._last_line = 0, b""
         self.share_read = 0.0
         self._kinds = {kind: _Buckets(self._points, self._wanted) for kind in ("learn", "eval")}
 
@@ -85,11 +84,19 @@ class History:
             if own := [row for row in rows if row.get("kind") == kind]:
                 buckets.add(own)
 
-    def _next_lines(self) -> list[bytes]:
-        """Whole ones only: the last may be half written, and a resumed run cuts such a line off."""
-        with self._path.open("rb", buffering=_CHUNK_BYTES) as file:
-            file.seek(self._offset)
-            return [line for line in file.readlines(_CHUNK_BYTES) if line.endswith(b"\n")]
+    def _next_lines(self) -> tuple[int, list[bytes]]:
+        """The file's size, and whole lines only: the last may be half written, and a resumed run cuts that off."""
+        try:
+            with self._path.open("rb", buffering=_CHUNK_BYTES) as file:
+                file.seek(self._offset - len(self._last_line))
+                if file.read(len(self._last_line)) != self._last_line:  # it was cut back, or is another run's
+                    self._start_over()
+                    file.seek(0)
+                lines = [line for line in file.readlines(_CHUNK_BYTES) if line.endswith(b"\n")]
+                return file.seek(0, os.SEEK_END), lines
+        except FileNotFoundError:
+            self._start_over()
+            return 0, []
 
 
 class _Buckets:

@@ -15,7 +15,7 @@ from muster.core.exchange import LATE_FILE_SECONDS
 from muster.core.files import remove, sync_file, sync_folder
 from muster.core.folder import EXCHANGE, write_json
 from muster.core.server import url_of
-from muster.core.status import Status, Summary
+from muster.core.status import Notice, Status, Summary
 
 _STATUS_SECONDS = 5.0
 _FRAGMENT_SECONDS = 10.0
@@ -31,6 +31,7 @@ class Keeper:
         self._swept_at: object = None
         self._status_time, self._fragment_time = 0.0, time.monotonic()
         self._fragment_ages: dict[str, int] = {}
+        self._written_notices: list[Notice] = []
         for stale in (folder.summary, *folder.path.glob(folder.probe("*").name)):
             remove(stale)
         folder.probe(coordinator.incarnation).touch()
@@ -50,13 +51,17 @@ class Keeper:
             coordinator.tick()
             self._settle()
             self._sync_old_fragments()
-            if time.monotonic() - self._status_time >= _STATUS_SECONDS:
+            status = coordinator.status()
+            if is_due := time.monotonic() - self._status_time >= _STATUS_SECONDS:
                 self._status_time = time.monotonic()
                 coordinator.sync_metrics()
-                write_json(self._folder.status, coordinator.status().model_dump())
+            if is_due or status.notices != self._written_notices:  # after a crash, the next coordinator shows them
+                self._written_notices = status.notices
+                write_json(self._folder.status, status.model_dump())
         except (OSError, sqlite3.Error) as error:
             coordinator.fail(error)
-        return coordinator.status()
+            return coordinator.status()
+        return status
 
     def finish(self) -> Status:
         """Once the run has ended: write down its policies and its outcome."""

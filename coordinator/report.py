@@ -1,15 +1,19 @@
 """Describes the state of a run for people: its summary, its workers, and what it is waiting for."""
 
+import os
+import socket
 from collections.abc import Iterator
+from typing import Any
 
 from muster.commander import ending
 from muster.commander.commander import Commander
 from muster.commander.leases import COLLECTING, Lease
 from muster.coordinator.bottleneck import find_bottleneck
+from muster.coordinator.pace import Pace
 from muster.coordinator.roster import Member, Roster
 from muster.core.folder import RunFolder
-from muster.core.messages import ENV_RESTART
-from muster.core.status import Summary, WorkerStatus
+from muster.core.messages import ENV_RESTART, Role
+from muster.core.status import State, Summary, WorkerStatus
 
 _NAMED_WORKERS = 3
 
@@ -64,13 +68,50 @@ def _warnings(commander: Commander) -> Iterator[str]:
     yield from (text for topic, text in ledger.warnings.items() if text and topic != ENV_RESTART)
 
 
-def progress(commander: Commander) -> float | None:
+def present(commander: Commander, roster: Roster, pace: Pace, now: float) -> dict[str, Any]:
+    """The fields of a status that say how the run is doing at this moment."""
+    ledger = commander.ledger
+    stalled_seconds = None if ledger.ended else pace.stalled_seconds(now, _under_way(commander, roster, now))
+    state: State = commander.phase
+    if stalled_seconds is not None:
+        state = "stalled"
+    elif state == "running" and not pace.has_started:
+        state = "starting"
+    return {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "phase": commander.phase,
+        "state": state,
+        "waiting_for": _waiting_for(commander, roster, now),
+        "stalled_seconds": stalled_seconds,
+        "recent_steps_per_second": None if ledger.ended else 0 if stalled_seconds else pace.steps_per_second(now),
+        "progress": _progress(commander),
+        "episode_return": ledger.episode_return,
+        "eval_return": ledger.last_score.mean_return if ledger.last_score else None,
+        "workers": [_describe_worker(member, commander, roster, now) for member in roster.members.values()],
+    }
+
+
+def _under_way(commander: Commander, roster: Roster, now: float) -> set[str]:
+    """The kinds of task that training may be waiting for, and whose holders are alive."""
+    plan = commander.plan
+    waits_for_evaluator = plan.is_serial or plan.settings.system.deterministic or commander.phase == "stopping"
+    return {
+        lease.task.kind
+        for worker, hand in commander.hands.items()
+        if (member := roster.members[worker]) and (waits_for_evaluator or not member.join.eval_only)
+        for lease in hand.leases.values()
+        if not roster.is_silent(member, now)
+    }
+
+
+def _progress(commander: Commander) -> float | None:
     stop = commander.plan.settings.stop
     shares = [getattr(commander.ledger, key) / limit for key in ending.BUDGETS if (limit := getattr(stop, key))]
     return min(1.0, max(shares)) if shares else None
 
 
-def describe_worker(member: Member, commander: Commander, roster: Roster) -> WorkerStatus:
+def _describe_worker(member: Member, commander: Commander, roster: Roster, now: float) -> WorkerStatus:
     hand, join = commander.hands.get(member.id), member.join
     return WorkerStatus(
         name=join.name,
@@ -81,58 +122,67 @@ def describe_worker(member: Member, commander: Commander, roster: Roster) -> Wor
         envs=(member.seat.envs or member.seat.eval_envs) if member.seat else 0,
         eval_only=join.eval_only,
         tasks=[_describe_task(lease) for lease in hand.leases.values()] if hand else [],
-        activity=member.activity,
+        activity=roster.activity(member, now),
         steps_per_second=hand.steps_per_second if hand else None,
         lag=commander.ledger.version - hand.version if hand and hand.version is not None else None,
         restarts=roster.losses[join.name],
     )
 
 
-def waiting_for(commander: Commander, roster: Roster) -> str:
+def _waiting_for(commander: Commander, roster: Roster, now: float) -> str:
     """What has to happen before the next version, or before the run can end."""
     ledger, system = commander.ledger, commander.plan.settings.system
     if ledger.ended:
         return "nothing"
     if leases := commander.leases.of_kind("learn", "save"):
-        return _holders(leases, commander, roster)
+        return _holders(leases, commander, roster, now)
     if ledger.is_snapshot_lost or ending.may_learn(ledger, commander.plan):
-        return _absent_learners(commander, roster)
+        return _absent_learners(commander, roster, now)
     is_held_up = ledger.evaluations_due and (ledger.stop_reason in ending.BUDGETS or system.deterministic)
     if leases := commander.leases.of_kind(*(["evaluation"] if is_held_up else COLLECTING)):
-        return _holders(sorted(leases, key=lambda lease: lease.subject), commander, roster)
+        return _holders(leases, commander, roster, now)
     if system.deterministic and 0 < commander.crew.size < system.collectors:
-        return f"all {system.collectors} collectors of this deterministic run to join"
-    return _absent_collector(roster)
+        return f"all {system.collectors} collectors of this deterministic run to join{_gone('collector', roster, now)}"
+    return _absent_collector(roster, now)
 
 
-def _holders(leases: list[Lease], commander: Commander, roster: Roster) -> str:
-    activities = {id(hand): roster.members[worker].activity for worker, hand in commander.hands.items()}
+def _holders(leases: list[Lease], commander: Commander, roster: Roster, now: float) -> str:
+    """Those that are silent come first."""
+    members = {id(hand): roster.members[worker] for worker, hand in commander.hands.items()}
+    leases = sorted(leases, key=lambda lease: (not roster.is_silent(members[id(lease.hand)], now), lease.subject))
     named = [
-        f"{lease.hand.name} to {_describe_task(lease)} ({activities[id(lease.hand)]})"
+        f"{lease.hand.name} to {_describe_task(lease)} ({roster.activity(members[id(lease.hand)], now)})"
         for lease in leases[:_NAMED_WORKERS]
     ]
     more = len(leases) - len(named)
     return "; ".join(named) + (f"; and {more} more" if more else "")
 
 
-def _absent_learners(commander: Commander, roster: Roster) -> str:
+def _absent_learners(commander: Commander, roster: Roster, now: float) -> str:
     needed = commander.plan.settings.system.learners
     joined = [member for member in roster.members.values() if member.join.role == "learner"]
     if (missing := needed - len(joined)) > 0:
-        count = f"{missing} more" if joined else missing
-        return "a learner to join" if needed == 1 else f"{count} learner{'s' * (missing > 1)} to join"
+        count = "a" if needed == 1 else f"{missing} more" if joined else missing
+        return f"{count} learner{'s' * (missing > 1)} to join{_gone('learner', roster, now)}"
     if (group := commander.group) is not None:
         member = roster.members[next(iter(group.untold or group.members))]
     else:
         member = next(member for member in joined if member.id not in commander.learners)
-    return f"{member.label} ({member.activity})"
+    return f"{member.label} ({roster.activity(member, now)})"
 
 
-def _absent_collector(roster: Roster) -> str:
+def _absent_collector(roster: Roster, now: float) -> str:
     for member in roster.members.values():
         if member.join.role == "collector" and not member.join.eval_only:
-            return f"{member.label} ({member.activity})"
-    return "a collector to join"
+            return f"{member.label} ({roster.activity(member, now)})"
+    return f"a collector to join{_gone('collector', roster, now)}"
+
+
+def _gone(role: Role, roster: Roster, now: float) -> str:
+    if (absence := roster.latest_absence(role)) is None:
+        return ""
+    how = f"has been silent for {now - absence.member.last_seen:.0f} s" if absence.is_lost else "has left"
+    return f" ({absence.member.label} {how})"
 
 
 def _describe_task(lease: Lease) -> str:

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 
 from muster.commander.commander import Commander
 from muster.core.errors import ConfigError
-from muster.core.messages import Forgotten, Join, Seat
+from muster.core.messages import Forgotten, Join, Role, Seat
 from muster.core.settings import MAX_COLLECTORS
+
+_SILENT_SECONDS = 4.0
+"""A worker in good health is heard from at least every 3 seconds."""
 
 
 class Refused(ConfigError):
@@ -32,11 +35,20 @@ class Member:
         return f"{self.join.name} on {self.join.host}"
 
 
+@dataclass(frozen=True)
+class Absence:
+    member: Member
+    is_lost: bool
+    """If not, it said that it was leaving."""
+
+
 class Roster:
     def __init__(self, commander: Commander, eval_envs: int) -> None:
         self.members: dict[str, Member] = {}
         self.losses: Counter[str] = Counter()
         """By worker name."""
+        self.absent: dict[str, Absence] = {}
+        """By name, those that have gone and in whose place nobody has come. The latest is last."""
         self._commander, self._eval_envs = commander, eval_envs
         self._ledger, self._system = commander.ledger, commander.plan.settings.system
 
@@ -55,6 +67,38 @@ class Roster:
         member = Member(secrets.token_hex(8), join, self._seat(join) if join.role == "collector" else None, now)
         self.members[member.id] = member
         return member
+
+    def remove(self, member: Member, *, is_lost: bool) -> None:
+        del self.members[member.id]
+        self.losses[member.join.name] += is_lost and not self._ledger.ended
+        self.absent[member.join.name] = Absence(member, is_lost)
+
+    def greet(self, member: Member) -> str | None:
+        """What there is to say of a newcomer that takes the place of one that has gone."""
+        join = member.join
+        if (absence := self.absent.pop(join.name, None)) is not None:
+            if absence.member.join.pid == join.pid:
+                return f"{member.label} is back." if absence.is_lost else None
+            if not absence.is_lost:
+                self.losses[join.name] += 1
+                self._commander.count_restart()
+            return f"{member.label} was restarted, and is back."
+        if (absence := self.latest_absence(join.role, join.eval_only)) is not None:
+            del self.absent[absence.member.join.name]
+            return f"{member.label} has joined, in place of {absence.member.label}."
+        return None
+
+    def latest_absence(self, role: Role, eval_only: bool = False) -> Absence | None:
+        """Of a worker that had been ready for tasks."""
+        alike = (a for a in reversed(self.absent.values()) if a.member.transport and a.member.join.role == role)
+        return next((absence for absence in alike if absence.member.join.eval_only == eval_only), None)
+
+    def is_silent(self, member: Member, now: float) -> bool:
+        """The workers of a serial run send no heartbeats."""
+        return now - member.last_seen >= _SILENT_SECONDS and not self._commander.plan.is_serial
+
+    def activity(self, member: Member, now: float) -> str:
+        return f"silent for {now - member.last_seen:.0f} s" if self.is_silent(member, now) else member.activity
 
     def seen(self, worker: str, now: float) -> Member:
         if worker not in self.members:

@@ -9,6 +9,7 @@ from contextlib import closing, suppress
 
 from muster.coordinator.app import create_app
 from muster.coordinator.coordinator import Coordinator
+from muster.coordinator.dashboard.audience import Audience
 from muster.coordinator.keeper import Keeper
 from muster.coordinator.server import CrowdServer
 from muster.core.messages import Stop
@@ -54,8 +55,8 @@ def serve(
         server.ensure_threads(2 * coordinator.worker_count + _SPARE_THREADS)
 
     with closing(coordinator), on_stop_signals(signals.append):
-        keeper = Keeper(coordinator, listener)
-        app = create_app(coordinator, ensure_token(coordinator.folder.path), on_join=fit_threads)
+        keeper, audience = Keeper(coordinator, listener), Audience()
+        app = create_app(coordinator, ensure_token(coordinator.folder.path), fit_threads, audience)
         with closing(server := CrowdServer(app, listener, _SPARE_THREADS)):
             server.start()
             show(keeper.tidy())
@@ -65,6 +66,7 @@ def serve(
                 show(keeper.tidy())
             status = keeper.finish()
             deadline = time.monotonic() + _DISMISSAL_SECONDS
+            audience.dismiss()
             while (now := time.monotonic()) < started + linger_seconds or (coordinator.worker_count and now < deadline):
                 time.sleep(0.02)
     return status

@@ -9,6 +9,8 @@ from muster.core.versions import Versioned
 
 StopReason = Literal["eval_return", "env_steps", "episodes", "seconds", "interrupted", "failed"]
 
+State = Literal["starting", "running", "stalled", "stopping", "ended", "not answering"]
+
 _FORMAT = Versioned("status and summary", 1)
 
 
@@ -40,7 +42,7 @@ class Summary(BaseModel):
     dropped_steps: int
     """Accepted but never learned from, other than at the run's end."""
     restarts: int
-    """Workers that were lost, and coordinators that ended without a summary."""
+    """Workers that were lost or started again, and coordinators that ended without a summary."""
     env_restarts: int
     seconds: float
     steps_per_second: float
@@ -82,7 +84,10 @@ class WorkerStatus(BaseModel):
 
 class Notice(BaseModel):
     id: str
+    """Begins with the incarnation of the coordinator that gave it."""
     text: str
+    time: float | None = None
+    """In seconds since 1970."""
 
 
 class Status(Summary):
@@ -91,10 +96,21 @@ class Status(Summary):
     host: str
     pid: int
     phase: Phase
+    state: State
+    """The phase, told more finely. Only a status that was read from a run folder is ever "not answering"."""
     waiting_for: str
+    stalled_seconds: float | None = None
+    """How long a stalled run has made no progress."""
+    recent_steps_per_second: float | None = None
+    """Over the last few seconds or batches. None once the run has ended."""
     progress: float | None
     """The largest share of any budget that is used."""
     episode_return: float | None
     eval_return: float | None
     workers: list[WorkerStatus]
     notices: list[Notice]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _state_from_phase(cls, given: Any) -> Any:
+        return {"state": given.get("phase")} | given if isinstance(given, dict) else given

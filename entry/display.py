@@ -11,20 +11,13 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from muster.core.status import Status, Summary
+from muster.core.status import Notice, Status, Summary
 from muster.core.timing import shares_of
+from muster.core.verdict import cautions, command_line, ending, speed, verdict
 
 _LINE_SECONDS = 5.0
+_LISTED_NOTICES = 5
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-_ENDINGS = {
-    "eval_return": "Reached stop.eval_return",
-    "env_steps": "Used up stop.env_steps",
-    "episodes": "Used up stop.episodes",
-    "seconds": "Used up stop.seconds",
-    "interrupted": "Interrupted",
-    "failed": "Failed",
-}
 
 
 class Display:
@@ -56,8 +49,8 @@ class Display:
 
     def show(self, status: Status) -> None:
         for notice in status.notices:
-            if notice.id not in self._seen:
-                self.say(notice.text)
+            if notice.id not in self._seen and notice.id.startswith(status.incarnation):
+                self.say(_dated(notice))
         self._seen = [notice.id for notice in status.notices]
         if self._quiet or status.phase == "ended":
             return
@@ -65,8 +58,9 @@ class Display:
             self._live.start()
             self._live.update(_panel(status), refresh=True)
         elif status.eval_return != self._score or time.monotonic() - self._line_at >= _LINE_SECONDS:
-            is_stalled = status.version == self._version and status.eval_return == self._score
-            self.say(headline(status) + (f"  waiting for {status.waiting_for}" if is_stalled else ""))
+            is_waiting = status.version == self._version and status.eval_return == self._score
+            remark = _trouble(status) or (f"waiting for {status.waiting_for}" if is_waiting else "")
+            self.say(f"{headline(status)}  {remark}".rstrip())
             self._line_at, self._version, self._score = time.monotonic(), status.version, status.eval_return
 
     def conclude(self, status: Status) -> Summary:
@@ -84,7 +78,7 @@ def printable(text: str) -> str:
 
 def headline(status: Status) -> str:
     return (
-        f"{status.seconds:6.1f} s  {status.env_steps:,} steps  {status.steps_per_second:,.0f}/s  "
+        f"{status.seconds:6.1f} s  {status.env_steps:,} steps  {speed(status):,.0f}/s  "
         f"return {_score(status.episode_return)}  eval {_score(status.eval_return)}  "
         f"best {_score(status.best_eval_return)}"
     )
@@ -92,7 +86,7 @@ def headline(status: Status) -> str:
 
 def outcome(summary: Summary) -> str:
     lines = [
-        f"{_ENDINGS[summary.stop_reason or 'interrupted']} after {summary.env_steps:,} env steps in "
+        f"{ending(summary)} after {summary.env_steps:,} env steps in "
         f"{summary.seconds:.1f} s ({summary.steps_per_second:,.0f} steps/s)."
     ]
     if summary.bottleneck is not None:
@@ -100,9 +94,9 @@ def outcome(summary: Summary) -> str:
             shares = (f"{phase} {share:.0%}" for phase, share in shares_of(summary.phase_seconds, role).items())
             lines.append(f"  {role.capitalize()} time: {', '.join(shares)}.")
         lines.append(f"  {summary.bottleneck}")
-    if summary.skipped_evaluations:
-        lines.append(f"  Evaluations skipped, as the one before was still being played: {summary.skipped_evaluations}.")
-    lines += [f"Warning: {warning}" for warning in summary.warnings]
+    lines += cautions(summary)
+    if summary.version > 0:
+        lines.append(f"Curves: {command_line('muster', 'status', summary.dir, '--serve')}")
     if summary.best_eval_return is not None:
         lines.append(
             f"Best policy, which scored {_score(summary.best_eval_return)}: {Path(summary.dir, 'best.safetensors')}"
@@ -114,14 +108,14 @@ def outcome(summary: Summary) -> str:
     return "\n".join(lines)
 
 
-def print_status(status: Status, *, is_live: bool) -> None:
+def print_status(status: Status) -> None:
     console = Console(width=None if sys.stdout.isatty() else 160)
-    state = status.phase if is_live or status.phase == "ended" else "not answering; this is its last known state"
-    lines = [f"{status.name} in {status.dir}: {state}", headline(status).strip()]
+    label, _, detail = verdict(status)
+    lines = [f"{status.name} in {status.dir}: {label}", headline(status).strip()]
     if status.phase == "ended":
-        lines += filter(None, [outcome(status), status.error])
+        lines += filter(None, [outcome(status), detail])
     else:
-        lines.append(f"Waiting for {status.waiting_for}")
+        lines += [detail or f"Waiting for {status.waiting_for}", *cautions(status)]
     console.print(Text(printable("\n".join(lines))), soft_wrap=True)
     if status.workers and status.phase != "ended":
         table = Table("worker", "host", "pid", "transport", "envs", "steps/s", "lag", "restarts", "doing", box=None)
@@ -141,17 +135,32 @@ def print_status(status: Status, *, is_live: bool) -> None:
                 *(Text("-" if cell is None else printable(str(cell))) for cell in (*cells, worker.restarts, doing))
             )
         console.print(table)
+    if notices := status.notices[-_LISTED_NOTICES:]:
+        lines = ["Latest notices:", *("  " + _dated(notice).partition("\n")[0] for notice in notices)]
+        console.print(Text(printable("\n".join(lines))), soft_wrap=True)
 
 
 def _panel(status: Status) -> Group:
     total = None if status.progress is None else 1.0
+    trouble = _trouble(status)
     waiting = f"version {max(status.version, 0)}, {len(status.workers)} workers, waiting for {status.waiting_for}"
     return Group(
         ProgressBar(total, status.progress or 0, width=60),
         Text(),
         Text(headline(status).strip(), style="bold"),
-        Text(printable(waiting), style="dim", no_wrap=True, overflow="ellipsis"),
+        Text(printable(trouble), style="yellow")
+        if trouble
+        else Text(printable(waiting), style="dim", no_wrap=True, overflow="ellipsis"),
     )
+
+
+def _trouble(status: Status) -> str | None:
+    label, tone, detail = verdict(status)
+    return f"{label}. {detail}" if tone == "warning" else None
+
+
+def _dated(notice: Notice) -> str:
+    return notice.text if notice.time is None else f"{time.strftime('%X', time.localtime(notice.time))} {notice.text}"
 
 
 def _score(value: float | None) -> str:

@@ -2,6 +2,7 @@
 
 import socket
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from muster.core.folder import Address, RunFolder, read_record
 from muster.core.messages import Stop
 from muster.core.status import Status
 from muster.core.token import BadToken, read_token, token_file
+from muster.core.verdict import command_line
 
+_REMIND_SECONDS = 15.0
 _STALE_SECONDS = 60.0
 """A live coordinator writes its status more often than this."""
 
@@ -19,18 +22,24 @@ _STALE_SECONDS = 60.0
 def find_status(target: str) -> tuple[Status, Client | None]:
     """The status, and the client that gave it. Without a client, it is the last one written down."""
     path = Path(target).expanduser()
-    if not path.is_dir():
-        if ":" not in target:
-            raise ConfigError(f"{target} is neither a run folder nor a coordinator's URL.")
-        client = Client(target, folder=None)
-        return client.status(), client
+    if path.is_dir():
+        return folder_status(path)
+    if ":" not in target:
+        raise ConfigError(f"{target} is neither a run folder nor a coordinator's URL.")
+    client = Client(target, folder=None)
+    return client.status(), client
 
+
+def folder_status(path: Path) -> tuple[Status, Client | None]:
     folder = RunFolder(path)
     if not folder.status.exists():
         folder.refuse_seeds()
         raise ConfigError(f"{path} holds no run.")
-    live = _ask(folder) if folder.address.exists() and not folder.summary.exists() else None
-    return live or (read_record(folder.status, Status), None)
+    if folder.address.exists() and not folder.summary.exists() and (live := _ask(folder)):
+        return live
+    last = read_record(folder.status, Status)
+    state = "ended" if last.phase == "ended" else "not answering"
+    return last.model_copy(update={"state": state, "dir": str(path.resolve())}), None  # it may have been moved
 
 
 def _ask(folder: RunFolder) -> tuple[Status, Client] | None:
@@ -47,7 +56,7 @@ def _ask(folder: RunFolder) -> tuple[Status, Client] | None:
     return (status, client) if status.run == address.run else None
 
 
-def stop(target: str) -> str:
+def stop(target: str, say: Callable[[str], None] = print) -> str:
     """Ask the run to checkpoint and end, and wait until its coordinator has gone."""
     status, client = find_status(target)
     if status.phase == "ended":
@@ -58,7 +67,11 @@ def stop(target: str) -> str:
             raise BadToken(f"There is no token file {token_file(path)}. Set MUSTER_TOKEN to the run's token.")
         raise MusterError(f"No coordinator answers for {target}. If it is running, give its URL.")
     client.stop(Stop())
+    said_at = time.monotonic()
     with suppress(Unreachable):  # once it has gone, its summary is written and its folder is free
-        while client.status().incarnation == status.incarnation:  # the coordinator bounds how long that takes
+        while (latest := client.status()).incarnation == status.incarnation:
+            if time.monotonic() - said_at >= _REMIND_SECONDS and latest.phase != "ended":
+                said_at = time.monotonic()
+                say(f"Waiting for {latest.waiting_for}")
             time.sleep(0.1)
-    return f"Stopped {status.name}. Continue it with --resume --dir {status.dir}"
+    return f"Stopped {status.name}. Continue it with {command_line('--resume', '--dir', status.dir)}"

@@ -7,44 +7,70 @@ from typing import Any
 
 import torch
 
+from muster.coordinator.app import watching_app
 from muster.coordinator.coordinator import Coordinator
+from muster.coordinator.dashboard.audience import Audience
 from muster.coordinator.keeper import Keeper
 from muster.core.errors import ConfigError, explain
-from muster.core.messages import Failure, Stop
+from muster.core.messages import Dispatch, Failure, Stop
 from muster.core.processes import maths_threads, on_stop_signals
-from muster.core.status import Summary
+from muster.core.server import LOOPBACK, Server, listen
+from muster.core.status import Status, Summary
+from muster.core.token import ensure_token
 from muster.core.worker import Worker
 from muster.entry.display import Display
-from muster.entry.greeting import greeting
+from muster.entry.greeting import dashboard_advice, greeting
 from muster.entry.layout import local_workers
 from muster.entry.request import Request
 from muster.entry.roles import service_for
 
 _TIDY_SECONDS = 0.25
+_THREADS = 5
+"""For the dashboard, `muster status` and `muster stop`. The roles call each other directly."""
 
 
 def run_serial(request: Request, display: Display, services: Callable[..., Any] = service_for) -> Summary:
     if request.port or request.host != Request.host:
-        raise ConfigError("A --serial run listens nowhere, so it takes no --host or --port.")
+        raise ConfigError("Nothing can join a --serial run, so it takes no --host or --port.")
     experiment = request.experiment(display)
     if not experiment.settings.system.collectors:
         raise ConfigError("system.collectors is 0, and no collector can join a --serial run.")
     folder = request.folder(experiment)
     signals: list[int] = []
+    workers: list[Worker] = []
+    busy: Worker | None = None
+
+    def cut_turn_short() -> None:
+        for worker in workers:
+            worker.desk.stopping = True
 
     def on_signal(number: int) -> None:
         if signals:  # asked twice: an env is stuck
             raise KeyboardInterrupt
         signals.append(number)
-        for worker in workers:
-            worker.desk.stopping = True
+        cut_turn_short()
+
+    def stop(message: Stop) -> Dispatch:
+        dispatch = coordinator.stop(message)
+        cut_turn_short()
+        return dispatch
+
+    def look() -> Status:
+        status = coordinator.status()
+        if busy is not None and status.phase != "ended":  # whoever else holds a task waits for this one
+            status.waiting_for = f"{busy.options.name} to finish its turn ({busy.desk.describe()})"
+        return status
 
     with ExitStack() as stack:
         coordinator = stack.enter_context(
             closing(Coordinator(experiment, folder, resume=request.resume, is_serial=True))
         )
-        keeper = Keeper(coordinator, listener=None)
-        workers = [
+        listener = stack.enter_context(listen(LOOPBACK, 0))
+        keeper, audience = Keeper(coordinator, listener), Audience()
+        app = watching_app(folder, ensure_token(folder.path), audience, look, {"stop": (Stop, stop)})
+        (server := Server(app, listener, _THREADS)).start()
+        stack.callback(server.close)
+        workers += [
             stack.enter_context(closing(Worker(coordinator, options, services(options))))
             for options in local_workers(experiment.json, folder, request.source)
         ]
@@ -53,12 +79,14 @@ def run_serial(request: Request, display: Display, services: Callable[..., Any] 
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(maths_threads())
         display.announce(greeting(experiment.json, folder))
+        display.announce(dashboard_advice(server.url, folder))
 
         tidy_at = 0.0
         while not coordinator.ended.is_set():
-            for worker in workers:
+            for busy in workers:
+                busy.desk.stopwatch.lap("waiting")  # for the others' turns
                 try:
-                    worker.turn(wait_seconds=0)
+                    busy.turn(wait_seconds=0)
                 except (Exception, SystemExit) as error:  # mostly the worker has told the coordinator already
                     coordinator.stop(Stop(failure=Failure(cause=explain(error))))
                 if signals:
@@ -68,4 +96,6 @@ def run_serial(request: Request, display: Display, services: Callable[..., Any] 
             if time.monotonic() >= tidy_at:
                 display.show(keeper.tidy())
                 tidy_at = time.monotonic() + _TIDY_SECONDS
-        return display.conclude(keeper.finish())
+        status = keeper.finish()
+        audience.dismiss()
+        return display.conclude(status)

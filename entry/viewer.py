@@ -12,19 +12,15 @@ from muster.coordinator.dashboard.routes import add_dashboard
 from muster.core.folder import RunFolder, read_json
 from muster.core.processes import on_stop_signals
 from muster.core.server import LOOPBACK, Server, listen
-from muster.core.status import Status
-from muster.entry.remote import find_status
+from muster.entry.remote import folder_status
 
 _THREADS = 4
 
 
 def viewer_app(path: Path, key: str) -> Flask:
-    def look() -> tuple[Status, bool]:
-        status, client = find_status(str(path))
-        return status, client is not None
-
+    folder = RunFolder(path.absolute())
     app = Flask(__name__, static_folder=None)
-    add_dashboard(app, RunFolder(path), key, look)
+    add_dashboard(app, folder, key, lambda: folder_status(folder.path)[0])
     return app
 
 

@@ -1,31 +1,34 @@
 """The dashboard's routes. They are an app of their own, so that its key and its cookie can open no others."""
 
+import functools
 import hashlib
 import hmac
 import importlib.metadata
-import threading
-from collections.abc import Callable
+import re
+import secrets
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
-from flask import Flask, Response, abort, redirect, request, send_file
+from flask import Flask, Response, jsonify, make_response, redirect, render_template, request, send_file
 from pydantic_core import to_json
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.wrappers import Response as BaseResponse
 
 from muster.coordinator.dashboard import PATH
+from muster.coordinator.dashboard.audience import Audience
 from muster.coordinator.dashboard.curves import Curves
-from muster.core.dotted import dotted
-from muster.core.folder import RunFolder, read_json
+from muster.coordinator.dashboard.state import page_state
+from muster.core.client import is_loopback
+from muster.core.errors import MusterError
+from muster.core.folder import RunFolder
 from muster.core.status import Status
-from muster.core.timing import shares_of
-
-_STATIC = Path(__file__).with_name("static")
-_WAIT_SECONDS = 2.0
-_WAITING_PAGES = 3
-"""Each holds one of the server's threads, and the workers need those more."""
+from muster.core.token import token_file
+from muster.core.verdict import command_line
 
 _EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
-"""Plotly adds an empty style element, and fills it from its script. Its style for maps is blocked, and not needed."""
+"""Plotly adds an empty style element, and fills it from its script."""
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -36,61 +39,92 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "private, no-cache",
 }
+_TYPES = {".js": "text/javascript", ".css": "text/css"}
+"""Python asks the Windows registry for these, which is often wrong."""
 
-Look = Callable[[], tuple[Status, bool]]
-"""Gives the run's status, and whether it comes from a coordinator that is running."""
 
-
-def add_dashboard(parent: Flask, folder: RunFolder, key: str, look: Look, ended: threading.Event | None = None) -> None:
-    """A page waits on `ended` between updates, so that it learns the outcome before the coordinator has gone."""
-    app = Flask(__name__, static_folder=None)
+def add_dashboard(
+    parent: Flask, folder: RunFolder, key: str, look: Callable[[], Status], audience: Audience | None = None
+) -> None:
+    """A coordinator has an `audience`. A server that only reads the run folder has none, as it outlasts the run."""
+    app = Flask(__name__, static_url_path="", template_folder="static")
     curves = Curves(folder.metrics)
-    seats = threading.Semaphore(_WAITING_PAGES)
     cookie = f"muster-{hashlib.sha256(key.encode()).hexdigest()[:12]}"  # all ports of a host share their cookies
 
     @app.before_request
-    def check_key() -> None:
+    def check_key() -> tuple[str, int] | None:
         given = request.args.get("key", request.cookies.get(cookie, ""))
-        if not hmac.compare_digest(given.encode(), key.encode()):
-            abort(401, "The key is missing or wrong. Open the whole link that `muster run` or `muster status` printed.")
+        if hmac.compare_digest(given.encode(), key.encode()):
+            return None
+        return _locked_page(folder, is_coordinator=audience is not None), 401
 
     @app.after_request
     def add_headers(response: Response) -> Response:
         response.headers.update(_HEADERS)
+        if response.status_code == 200 and (known := _TYPES.get(Path(request.path).suffix)):
+            response.mimetype = known
         return response
 
     @app.get("/")
     def page() -> BaseResponse:
-        if "key" not in request.args:
-            return send_file(_STATIC / "index.html", "text/html")
-        response = redirect("./", 303)
-        # Without a path, the cookie is for this directory alone, also behind a proxy that adds a prefix.
-        response.set_cookie(cookie, key, path=None, httponly=True, samesite="Lax")
-        return response
-
-    @app.get("/<any('page.js', 'charts.js', 'page.css'):name>")
-    def asset(name: str) -> Response:
-        return send_file(_STATIC / name, "text/css" if name.endswith(".css") else "text/javascript")
+        if "key" in request.args:
+            response = redirect("./", 303)
+            # Without a path, the cookie is for this directory alone, also behind a proxy that adds a prefix.
+            response.set_cookie(cookie, key, path=None, httponly=True, samesite="Lax")
+            return response
+        page = secrets.token_hex(8)
+        if audience is not None:
+            audience.see(page)
+        command = command_line("muster", "status", folder.path, "--serve")
+        return make_response(render_template("index.html", page=page, command=command, unwanted=_plotly_styles()))
 
     @app.get("/plotly.js")
     def plotly() -> Response:
-        script = importlib.metadata.distribution("plotly").locate_file("plotly/package_data/plotly.min.js")
-        return send_file(str(script), "text/javascript")
+        return send_file(_plotly())
 
     @app.get("/state")
     def state() -> Response:
-        if ended is not None and "wait" in request.args and seats.acquire(blocking=False):
-            ended.wait(_WAIT_SECONDS)
-            seats.release()
-        status, is_live = look()  # before the curves, so that an ended run comes with its last rows
-        roles = [name.partition("/")[0] for name in status.phase_seconds]
-        body = {
-            "status": status,
-            "is_live": is_live,
-            "time_shares": {role: shares_of(status.phase_seconds, role) for role in roles},
-            "config": dotted(read_json(folder.config)),
-            **curves.latest(),
-        }
+        if audience is not None and "page" in request.args and not audience.is_over.is_set():
+            audience.see(request.args["page"])
+        if audience is not None and "wait" in request.args:
+            audience.wait_for_end()
+        is_last = audience is not None and audience.is_over.is_set()
+        try:  # the curves last, so that an ended run comes with all its rows
+            body = {"is_last": is_last, **page_state(look(), folder), **curves.latest()}
+        except (MusterError, OSError, ValueError) as error:  # as while the folder is being replaced
+            body = {"unreadable": f"The run cannot be read: {error}"}
         return Response(to_json(body, inf_nan_mode="null"), mimetype="application/json")
 
-    parent.wsgi_app = DispatcherMiddleware(parent.wsgi_app, {PATH: app})  # type: ignore[method-assign]
+    @app.get("/leave")
+    def leave() -> Response:
+        if audience is not None:
+            audience.forget(request.args.get("page", ""))
+        return jsonify(ok=True)
+
+    mounted = DispatcherMiddleware(parent.wsgi_app, {PATH: app})
+
+    def dispatch(environ: Any, start_response: Any) -> Iterable[bytes]:
+        if environ["PATH_INFO"] not in ("/", PATH):
+            return mounted(environ, start_response)
+        relative = f".{PATH}/?{environ.get('QUERY_STRING', '')}".rstrip("?")  # so that a proxy's prefix stays
+        return redirect(relative)(environ, start_response)
+
+    parent.wsgi_app = dispatch  # type: ignore[method-assign, assignment]
+
+
+def _locked_page(folder: RunFolder, *, is_coordinator: bool) -> str:
+    """It names the run folder only to a browser on this machine, or at the other end of an SSH tunnel."""
+    is_local = is_loopback(request.remote_addr or "") and is_loopback(urlsplit(request.host_url).hostname or "")
+    words = ["muster", "status", folder.path if is_local else "RUN_FOLDER", *([] if is_coordinator else ["--serve"])]
+    needs_token = is_coordinator and token_file(folder.path) != folder.path / "token"
+    return render_template("locked.html", command=command_line(*words), needs_token=needs_token)
+
+
+def _plotly() -> Path:
+    return Path(str(importlib.metadata.distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
+
+
+@functools.cache
+def _plotly_styles() -> list[str]:
+    """The ids of its styles for maps, which the content policy would refuse. It adds none whose id is taken."""
+    return re.findall(r'document\.getElementById\("([0-9a-f]{64})"\)', _plotly().read_text("utf-8"))

@@ -32,7 +32,7 @@ def status(
     if as_json:
         print(found.model_dump_json(indent=2))
         return
-    print_status(found, is_live=client is not None)
+    print_status(found)
     if serve and Path(target).expanduser().is_dir():
         from muster.entry.viewer import serve_dashboard
 
@@ -47,7 +47,7 @@ def stop(target: Target) -> None:
     from muster.entry.display import printable
     from muster.entry.remote import stop
 
-    print(printable(stop(target)))
+    print(printable(stop(target, lambda text: print(printable(text), flush=True))))
 
 
 @app.command()

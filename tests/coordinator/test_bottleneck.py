@@ -11,7 +11,7 @@ OVERLAPPED, IN_TURNS = Pacing(steps=64, max_lag=1), Pacing(steps=64)
 
 def plan(pacing, manager=None, policy=(("max_lag", 0),)):
     return SimpleNamespace(
-        pacing=pacing, settings=Settings(env=dict(id="Any-v0", manager=manager), policy=dict(policy))
+        pacing=pacing, is_serial=False, settings=Settings(env=dict(id="Any-v0", manager=manager), policy=dict(policy))
     )
 
 

@@ -68,7 +68,7 @@ def test_a_long_file_is_read_in_parts_and_only_once(path, history):
     append(path, *(row(number, loss=1.0, padding="x" * 1000) for number in range(2048)))
     assert history.advance() and 0 < history.share_read < 0.5
     read(history)
-    path.write_text(path.read_text().replace('"loss": 1.0', '"loss": 5.0'))
+    path.write_text(path.read_text().replace('"loss": 1.0', '"loss": 5.0', 2047))
     assert (set(read(history)["loss"].high), history.share_read) == ({1.0}, 1)
 
 
@@ -115,6 +115,14 @@ def test_a_file_may_be_missing_or_start_again(path, history):
     path.unlink()
     append(path, row(1, kl=3.0))
     assert set(read(history)) == {"kl"}
+
+
+def test_a_file_that_is_replaced_by_a_longer_one_is_read_anew(path, history):
+    append(path, row(1, loss=1.0))
+    read(history)
+    path.unlink()
+    append(path, row(1, loss=2.0), row(2, loss=3.0))
+    assert read(history)["loss"].mean.tolist() == [2, 3]
 
 
 def test_ever_new_names_do_not_fill_the_memory(path, history):

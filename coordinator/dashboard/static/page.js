@@ -1,91 +1,105 @@
-// Asks for the run's state again and again, and shows it. All text enters the page as text nodes.
+// Asks for the run's state again and again, and shows it. The server decides what to say about the run.
 
-import { drawChart } from "./charts.js";
+import { showCharts } from "./charts.js";
+import { byId, count, element, fill, pair, score, showText } from "./dom.js";
+import { noticeItem, showPanels } from "./panels.js";
 
 const UPDATE_MS = 2000;
 const HURRY_MS = 100;
-const TIMEOUT_MS = 20000;
-const RETURNS = [
-  { name: "episode_return", label: "training", color: "first" },
-  { name: "eval_return", label: "evaluation", color: "second" },
-];
-const ENDINGS = { interrupted: "Interrupted", failed: "Failed" };
+const TIMEOUT_MS = 15000;
+const PAGE = `page=${document.body.dataset.page}`;
+const SILENT = "This address has stopped answering. The page shows what it last heard, and keeps trying.";
+const CLOSED = "The run has ended, and this address is closed.";
+const REFUSED = "Another run answers at this address.";
 
-const byId = (id) => document.getElementById(id);
-const cards = new Map();
 let state = null;
 let trouble = null; // why the last request brought no state
+let plotly = null; // its script, once that has been asked for
 
 async function follow() {
   for (;;) {
     const asked = performance.now();
     const mayWait = state?.share_read === 1 && !trouble;
-    try {
-      const reply = await fetch(mayWait ? "state?wait" : "state", { signal: AbortSignal.timeout(TIMEOUT_MS) });
-      if (reply.ok) state = await reply.json();
-      trouble = reply.ok ? null : reply.status === 401 ? "refused" : "silent";
-    } catch {
-      trouble = "silent";
-    }
-    setTimeout(show); // after the next request is on its way: the run's end reaches only a page that is asking
+    trouble = await ask(mayWait ? `state?${PAGE}&wait` : `state?${PAGE}`);
+    if (!trouble) loadPlotly();
+    update();
     const hasJustArrived = !trouble && !mayWait;
     const left = (hasJustArrived ? HURRY_MS : UPDATE_MS) - (performance.now() - asked);
     if (left > 0) await new Promise((wake) => setTimeout(wake, left));
   }
 }
 
-function show() {
-  if (document.hidden) return;
-  showText("banner", bannerText());
-  if (!state) return;
+// Returns what went wrong, if anything did.
+async function ask(address) {
+  try {
+    const reply = await fetch(address, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    if (!reply.ok) return reply.status === 401 ? REFUSED : SILENT;
+    const body = await reply.json();
+    if (!body.unreadable) state = body;
+    return body.unreadable;
+  } catch {
+    return SILENT;
+  }
+}
+
+// It is large, so it comes after the first state.
+function loadPlotly() {
+  if (plotly) return;
+  plotly = Object.assign(element("script"), { src: "plotly.js", onload: update, onerror: () => (plotly = null) });
+  document.head.append(plotly);
+}
+
+// The coordinator of a run that has ended waits a few seconds for this.
+function leave() {
+  fetch(`leave?${PAGE}`, { keepalive: true }).catch(() => {});
+}
+
+function update() {
+  if (state?.is_last && window.Plotly && !trouble) leave();
+  const hasEnded = state?.status.phase === "ended";
+  const isClosed = hasEnded && (state.is_last || trouble === SILENT) && trouble !== REFUSED;
+  const isReading = state?.share_read < 1;
+  const reading = isReading && `Reading the metrics: ${Math.floor(100 * state.share_read)}%. The curves show a sample.`;
+  showText("banner-text", isClosed ? CLOSED : trouble || reading || null);
+  byId("banner").hidden = byId("banner-text").hidden;
+  byId("reopen").hidden = !isClosed && trouble !== SILENT && trouble !== REFUSED;
+  showVerdict(trouble && !hasEnded ? { label: "Not answering", tone: "bad" } : state.verdict);
+  if (state && !document.hidden) showRun(!hasEnded && !trouble && state.status.state !== "not answering");
+}
+
+// The title is all that a hidden tab shows.
+function showVerdict({ label, tone, detail }) {
+  document.title = [label, state?.status.name, "Muster"].filter(Boolean).join(" · ");
+  showText("phase", label);
+  showText("detail", detail);
+  byId("phase").dataset.tone = byId("detail").dataset.tone = tone;
+  byId("detail").classList.toggle("traceback", Boolean(state?.status.error));
+}
+
+function showRun(isCurrent) {
   const { status } = state;
-  const isCurrent = status.phase !== "ended" && state.is_live && !trouble;
-  showHeader(status, isCurrent);
-  showFigures(status);
-  showWorkers(status, isCurrent);
-  showText("bottleneck", status.bottleneck ?? "The bottleneck is not known yet.");
-  fill(byId("roles"), Object.entries(state.time_shares).map(timeBar));
-  const notices = status.notices.map((notice) => element("li", notice.text)).reverse();
-  fill(byId("notices"), notices.length ? notices : [element("li", "None.", "quiet")]);
-  fill(byId("config"), Object.entries(state.config).map(([key, value]) => pair(key, value)));
-  showCharts();
-}
-
-function bannerText() {
-  if (trouble === "refused") return "Another run answers at this address now. Open the link that it printed.";
-  if (!state) return trouble && "Nothing answers at this address. This page keeps trying.";
-  const again = "To open this page again, run: muster status DIR --serve";
-  if (trouble && state.status.phase === "ended") return `The run has ended, and this address is closed. ${again}`;
-  if (trouble) return `This address has stopped answering. The page shows what it last heard, and keeps trying. ${again}`;
-  if (state.share_read < 1) {
-    return `Reading the metrics: ${Math.floor(100 * state.share_read)}%. Meanwhile the curves show a sample of the rows.`;
-  }
-  if (!state.is_live && state.status.phase !== "ended") {
-    return "No coordinator answers for this run. This is the last state that it wrote down.";
-  }
-  return null;
-}
-
-function showHeader(status, isCurrent) {
-  const ending = ENDINGS[status.stop_reason] ?? `Finished: stop.${status.stop_reason}`;
-  const phase = status.phase === "stopping" ? "Stopping" : "Running";
-  document.title = `${status.name} · Muster`;
   showText("name", status.name);
   showText("dir", status.dir.split(/[\\/]/).slice(-2).join("/"));
   byId("dir").title = status.dir;
-  showText("phase", status.phase === "ended" ? ending : isCurrent ? phase : "Not answering");
-  byId("phase").dataset.tone = status.error ? "bad" : isCurrent ? "good" : "";
-  showText("failure", status.error);
+  fill(byId("cautions"), state.cautions.map((text) => element("li", text)));
+  const fresh = state.fresh_notices.map((notice) => ({ ...notice, text: notice.text.split("\n")[0] }));
+  fill(byId("fresh-notices"), fresh.map(noticeItem).reverse());
+  showFigures(status, isCurrent);
+  showPanels(state, isCurrent);
+  fill(byId("config"), Object.entries(state.config).map(([key, value]) => pair(key, value)));
+  showCharts(state);
 }
 
-function showFigures(status) {
+function showFigures(status, isCurrent) {
+  const hasEnded = status.phase === "ended";
+  const final = status.final_eval_return ?? null;
   fill(byId("figures"), [
-    pair("Evaluation return", score(status.eval_return)),
+    final === null ? pair("Evaluation return", score(status.eval_return)) : pair("Final evaluation", score(final)),
     pair("Best evaluation", score(status.best_eval_return)),
     pair("Training return", score(status.episode_return)),
     pair("Env steps", count(status.env_steps)),
-    pair("Steps per second", count(status.steps_per_second)),
-    pair("Time", duration(status.seconds)),
+    pair(hasEnded ? "Steps/s on average" : "Steps/s now", count(hasEnded || isCurrent ? state.speed : null)),
+    pair("Time", state.time),
     pair("Restarts", count(status.restarts)),
     pair("Env restarts", count(status.env_restarts)),
   ]);
@@ -93,106 +107,6 @@ function showFigures(status) {
   byId("progress").value = status.progress ?? 0;
 }
 
-function showWorkers(status, isCurrent) {
-  const workers = status.workers.toSorted((a, b) => a.name.localeCompare(b.name, "en", { numeric: true }));
-  const rows = workers.map((worker) =>
-    element("tr", [
-      element("td", worker.name),
-      element("td", status.phase === "ended" ? "done" : taskOf(worker), "task"),
-      ...[worker.steps_per_second, worker.lag, worker.restarts].map((value) => element("td", count(value), "number")),
-      element("td", worker.host, "quiet"),
-    ]),
-  );
-  fill(byId("workers").tBodies[0], rows);
-  byId("workers").hidden = !rows.length;
-  showText("waiting", isCurrent ? `Waiting for ${status.waiting_for}` : rows.length ? null : "None is connected.");
-}
-
-function taskOf({ tasks, activity }) {
-  return tasks.length ? [tasks.join("; "), element("span", ` · ${activity}`, "quiet")] : activity;
-}
-
-function timeBar([role, shares]) {
-  const [bar, legend] = [element("div", [], "bar"), element("p", [element("b", role)], "legend")];
-  for (const [phase, share] of Object.entries(shares)) {
-    const percent = Math.round(100 * share);
-    if (!percent) continue;
-    const [part, entry] = [element("span"), element("span", `${phase} ${percent}%`)];
-    part.dataset.color = entry.dataset.color = phase;
-    part.style.flexGrow = percent;
-    bar.append(part);
-    legend.append(entry);
-  }
-  return element("div", [legend, bar]);
-}
-
-function showCharts() {
-  const metrics = new Map(Object.entries(state.metrics));
-  const returns = RETURNS.map((line) => ({ ...line, series: metrics.get(line.name) }));
-  showChart("headline-charts", "Return", returns);
-  showChart("headline-charts", "Env steps per second", [{ series: state.throughput, color: "first" }], "tozero");
-  for (const [name, series] of metrics) {
-    const lines = [{ series, color: "first" }];
-    if (name.includes("loss")) showChart("loss-charts", name, lines);
-    else if (byId("more").open && !RETURNS.some((line) => line.name === name)) showChart("other-charts", name, lines);
-  }
-}
-
-function showChart(place, title, lines, rangemode = "normal") {
-  const key = `${place} ${title}`;
-  if (!cards.has(key)) {
-    const legend = element("p", [], "legend");
-    for (const { label, color } of lines.filter((line) => line.label)) {
-      legend.appendChild(element("span", label)).dataset.color = color;
-    }
-    const chart = element("div", [], "chart");
-    byId(place).append(element("section", [element("header", [element("h2", title), legend]), chart], "card"));
-    cards.set(key, chart);
-    new ResizeObserver(() => chart.data && chart.offsetWidth && Plotly.Plots.resize(chart)).observe(chart);
-  }
-  const filled = lines.filter((line) => line.series?.mean.length);
-  if (filled.length) drawChart(cards.get(key), filled, byId("axis").querySelector(":checked").value, rangemode);
-}
-
-function element(tag, content = [], className = "") {
-  const made = Object.assign(document.createElement(tag), className && { className });
-  made.append(...[content].flat());
-  return made;
-}
-
-function pair(term, value) {
-  return element("div", [element("dt", term), element("dd", value)]);
-}
-
-// What has not changed is left alone, so that a selection in it survives.
-function fill(parent, children) {
-  const old = parent.children;
-  if (old.length !== children.length || children.some((child, index) => !child.isEqualNode(old[index]))) {
-    parent.replaceChildren(...children);
-  }
-}
-
-function showText(id, text) {
-  byId(id).hidden = !text;
-  if (byId(id).textContent !== (text ?? "")) byId(id).textContent = text;
-}
-
-function count(value) {
-  return value === null ? "–" : Math.abs(value) < 10 ? score(value) : Math.round(value).toLocaleString("en");
-}
-
-function score(value) {
-  const digits = Math.abs(value) >= 10 ? { maximumFractionDigits: 1 } : { maximumSignificantDigits: 3 };
-  return value === null ? "–" : value.toLocaleString("en", digits);
-}
-
-function duration(total) {
-  const [hours, minutes, seconds] = [total / 3600, (total / 60) % 60, total % 60].map(Math.floor);
-  return hours ? `${hours} h ${minutes} min` : minutes ? `${minutes} min ${seconds} s` : `${seconds} s`;
-}
-
-byId("axis").addEventListener("change", show);
-byId("more").addEventListener("toggle", show);
-document.addEventListener("visibilitychange", show);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", show);
+document.addEventListener("visibilitychange", () => state && update());
+addEventListener("pagehide", leave);
 follow();

@@ -1,0 +1,68 @@
+"""Tells a run that gets on from one that has stalled, by how long its workers usually take to report."""
+
+from collections import deque
+from collections.abc import Collection
+
+from muster.core.messages import Result
+
+_SHORTEST_SECONDS = 5.0
+"""Of a stall that nobody works to end, and of the span over which the recent speed is taken."""
+_LEAST_PATIENCE_SECONDS = 10.0
+_FIRST_PATIENCE_SECONDS = {"steps": 20.0}
+"""For a kind of task that has never been reported on. Collectors report their steps every 10 seconds."""
+_OTHER_FIRST_PATIENCE_SECONDS = 60.0
+_TIMES_THE_USUAL = 3
+_KEPT_SHARE = 0.8
+"""Of the longest time that a kind of task has taken, at each quicker report."""
+
+
+class Pace:
+    def __init__(self, now: float) -> None:
+        self._moved_at = now
+        self._usual: dict[str, float] = {}
+        """By kind of task: the longest that a worker has lately worked for one report."""
+        self._steps: deque[tuple[float, int]] = deque()
+        """The time and the steps of each report since `_counted_from`, and below their sum."""
+        self._recent_steps = 0
+        self._counted_from: float | None = None
+
+    @property
+    def has_started(self) -> bool:
+        """Whether both a collector and a learner have reported to this coordinator."""
+        return "learn" in self._usual and self._counted_from is not None
+
+    def record(self, now: float, kind: str, result: Result) -> None:
+        """Take in an accepted result of a task of that kind."""
+        if result.kind == "failed" or (result.kind == "collected" and not result.steps):
+            return
+        busy = sum(seconds for phase, seconds in result.seconds.items() if phase not in ("waiting", "start-up"))
+        # A stall raises the patience by one factor only, and a task that is always slow does so again and again.
+        self._usual[kind] = max(min(busy, self._patience(kind)), _KEPT_SHARE * self._usual.get(kind, 0))
+        self._moved_at = now
+        if result.kind == "collected":
+            self._counted_from = now - busy if self._counted_from is None else self._counted_from
+            self._steps.append((now, result.steps))
+            self._recent_steps += result.steps
+
+    def stalled_seconds(self, now: float, under_way: Collection[str]) -> float | None:
+        """How long nothing has been reported, if that is too long for the kinds of task that are being worked on."""
+        if under_way:
+            patience = max(map(self._patience, under_way))
+        else:
+            patience = _SHORTEST_SECONDS if self.has_started else _OTHER_FIRST_PATIENCE_SECONDS
+        return now - self._moved_at if now - self._moved_at >= patience else None
+
+    def steps_per_second(self, now: float) -> float:
+        """Over the last few seconds, or the last few batches where those take longer."""
+        if self._counted_from is None:
+            return 0
+        cycle = sum(self._usual.get(kind, 0) for kind in ("steps", "episodes", "learn"))
+        self._counted_from = max(self._counted_from, now - max(_SHORTEST_SECONDS, _TIMES_THE_USUAL * cycle))
+        while self._steps and self._steps[0][0] < self._counted_from:
+            self._recent_steps -= self._steps.popleft()[1]
+        return self._recent_steps / (now - self._counted_from) if now > self._counted_from else 0
+
+    def _patience(self, kind: str) -> float:
+        if kind not in self._usual:
+            return _FIRST_PATIENCE_SECONDS.get(kind, _OTHER_FIRST_PATIENCE_SECONDS)
+        return max(_LEAST_PATIENCE_SECONDS, _TIMES_THE_USUAL * self._usual[kind])
