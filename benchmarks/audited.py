@@ -9,9 +9,9 @@ import gymnasium
 import numpy as np
 
 from benchmarks.power_cut import Disk
-from muster.core.client import Client
-from muster.core.fragment import Fragment
-from muster.policy.recipe import BUILT_IN
+from muster.core.http.client import Client
+from muster.core.data.fragment import Fragment
+from muster.policy.runtime.configured import BUILT_IN
 
 FOLDER = Path(os.environ["CHAOS_FOLDER"])
 ALGORITHM = os.environ["CHAOS_ALGORITHM"]

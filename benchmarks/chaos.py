@@ -25,10 +25,10 @@ import numpy as np
 import psutil
 
 from benchmarks.power_cut import Disk
-from muster.core.errors import MusterError
-from muster.core.folder import read_json
-from muster.core.status import Status
-from muster.entry.remote import find_status, stop
+from muster.core.system.errors import MusterError
+from muster.core.data.folder import read_json
+from muster.core.protocol.status import Status
+from muster.entry.launch.remote import find_status, stop
 from muster.learner.checkpoints import FORMAT
 
 MUSTER = [sys.executable, "-m", "muster.entry"]

@@ -17,13 +17,13 @@ import textwrap
 import zipfile
 from pathlib import Path
 
-from muster.core.config import ConfigSource
-from muster.core.di_engine.envs import ENVS
-from muster.core.di_engine.policies import POLICIES
-from muster.core.errors import ConfigError, MusterError
+from muster.core.config.source import ConfigSource
+from muster.core.config.di_engine.envs import ENVS
+from muster.core.config.di_engine.policies import POLICIES
+from muster.core.system.errors import ConfigError, MusterError
 from muster.entry import train
-from muster.entry.check import shortened
-from muster.policy.experiment import Experiment
+from muster.entry.tools.check import shortened
+from muster.policy.runtime.experiment import Experiment
 
 
 def stock_configs(folder: Path) -> list[Path]:

@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 import torch
 
-from muster.core.code import strip_code
-from muster.core.config import BUNDLED, ConfigSource, parse_change
-from muster.core.folder import read_json, write_json
-from muster.entry.evaluate import evaluate
+from muster.core.config.code import strip_code
+from muster.core.config.source import BUNDLED, ConfigSource, parse_change
+from muster.core.data.folder import read_json, write_json
+from muster.entry.tools.evaluate import evaluate
 
 RESULTS = Path(__file__).parent / "results" / "learning.json"
 EPISODES = 100

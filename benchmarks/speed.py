@@ -21,8 +21,8 @@ import numpy as np
 from benchmarks import scale
 from benchmarks.contenders.report import RESULT_FILE, Measured
 from benchmarks.workloads import SOLVED_CHECK_STEPS, SOLVED_EPISODES, SOLVED_RETURN, WORKLOADS
-from muster.core.code import Json
-from muster.core.folder import read_json, write_json
+from muster.core.config.code import Json
+from muster.core.data.folder import read_json, write_json
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results" / "speed.json"
@@ -80,7 +80,7 @@ def race(name: str, rllib: str | None) -> Json:
 
 
 def draw_race(runs: Json) -> None:
-    from muster.entry.plot import draw
+    from muster.entry.tools.plot import draw
 
     curves = {NAMES[contender]: [np.transpose(one["curve"]) for one in own] for contender, own in runs.items()}
     draw(curves, PICTURE, "seconds of training", "return of training episodes, ppo-cartpole")

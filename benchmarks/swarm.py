@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from muster.core.spaces import Space, Spaces
-from muster.core.worker import FRESH_POLL_SECONDS
+from muster.core.data.spaces import Space, Spaces
+from muster.worker.worker import FRESH_POLL_SECONDS
 
 TASK_SECONDS = 1.0
 TASK_STEPS = 32

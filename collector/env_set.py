@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from muster.collector.checks import Arrivals, check_declared_shapes, find_faults
-from muster.collector.factory import EnvFactory, longest_episode
-from muster.collector.hosted import Crash, Outcome, Started
-from muster.collector.info import InfoWarnings
-from muster.collector.inline import InlineManager
-from muster.collector.manager import Manager
-from muster.collector.pooled import PoolManager
-from muster.collector.processes import ProcessManager
-from muster.collector.slot import EnvMode, Slot, free_port
-from muster.core.archive import Array
-from muster.core.errors import ConfigError, Fatal
-from muster.core.seeding import derive_seed
-from muster.core.service import Desk, GaveUp
-from muster.core.spaces import Spaces
+from muster.collector.envs.checks import Arrivals, check_declared_shapes, find_faults
+from muster.collector.envs.factory import EnvFactory, longest_episode
+from muster.collector.envs.gym_adapter import Crash, Outcome, Started
+from muster.collector.envs.info import InfoWarnings
+from muster.collector.managers.inline import InlineManager
+from muster.collector.managers.manager import Manager
+from muster.collector.managers.pooled import PoolManager
+from muster.collector.managers.processes import ProcessManager
+from muster.collector.envs.slot import EnvMode, Slot, free_port
+from muster.core.data.archive import Array
+from muster.core.system.errors import ConfigError, Fatal
+from muster.core.system.seeding import derive_seed
+from muster.worker.service import Desk, GaveUp
+from muster.core.data.spaces import Spaces
 
 _RECEIVE_SECONDS = 0.1
 _HEALTHY_STEPS = 10_000

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from muster.collector import generators
-from muster.collector.envs import Envs
-from muster.collector.info import InfoMeans
-from muster.core.archive import Array
-from muster.core.service import Desk, GaveUp
-from muster.policy.actor import Actor
+from muster.collector.envs import generators
+from muster.collector.env_set import Envs
+from muster.collector.envs.info import InfoMeans
+from muster.core.data.archive import Array
+from muster.worker.service import Desk, GaveUp
+from muster.policy.runtime.actor import Actor
 
 Act = Callable[[Array, Array], list[object]]
 """From envs and the episodes that they are playing to their actions."""

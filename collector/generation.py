@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from muster.collector.envs import Envs
+from muster.collector.env_set import Envs
 from muster.collector.episodes import play
-from muster.core.archive import Array, Arrays
-from muster.core.exchange import Exchange, file_name
-from muster.core.fragment import concatenate
-from muster.core.messages import Collected, EpisodesTask
-from muster.core.outcomes import Outcomes, Statistics
-from muster.core.seeding import derive_seed
-from muster.core.service import Desk, GaveUp
-from muster.policy.actor import Actor
+from muster.core.data.archive import Array, Arrays
+from muster.worker.exchange import Exchange, file_name
+from muster.core.data.fragment import concatenate
+from muster.core.protocol.messages import Collected, EpisodesTask
+from muster.core.data.outcomes import Outcomes, Statistics
+from muster.core.system.seeding import derive_seed
+from muster.worker.service import Desk, GaveUp
+from muster.policy.runtime.actor import Actor
 
 _FOLD_EVERY = 1000
 """Observations are held for this many calls to the policy at most, and then folded into statistics."""

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from muster.core.archive import Array, Arrays
-from muster.core.fragment import End, Fragment, concatenate
+from muster.core.data.archive import Array, Arrays
+from muster.core.data.fragment import End, Fragment, concatenate
 
 
 class _Half(NamedTuple):

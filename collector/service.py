@@ -2,20 +2,20 @@
 
 from contextlib import ExitStack, closing
 
-from muster.collector.envs import Envs
+from muster.collector.env_set import Envs
 from muster.collector.episodes import play
-from muster.collector.factory import EnvFactory
+from muster.collector.envs.factory import EnvFactory
 from muster.collector.generation import play_share
-from muster.collector.generators import seed_generators
-from muster.collector.slot import EnvMode
+from muster.collector.envs.generators import seed_generators
+from muster.collector.envs.slot import EnvMode
 from muster.collector.steps import StepsRunner
-from muster.core.errors import ConfigError
-from muster.core.messages import EpisodesTask, Played, Result, StepsTask, Task
-from muster.core.pacing import Counters
-from muster.core.seeding import derive_seed
-from muster.core.service import Assignment
-from muster.policy.actor import Actor
-from muster.policy.experiment import Experiment
+from muster.core.system.errors import ConfigError
+from muster.core.protocol.messages import EpisodesTask, Played, Result, StepsTask, Task
+from muster.core.protocol.pacing import Counters
+from muster.core.system.seeding import derive_seed
+from muster.worker.service import Assignment
+from muster.policy.runtime.actor import Actor
+from muster.policy.runtime.experiment import Experiment
 
 
 class CollectorService:

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from muster.collector.checks import Arrivals
-from muster.collector.envs import Envs
-from muster.collector.info import InfoMeans
+from muster.collector.envs.checks import Arrivals
+from muster.collector.env_set import Envs
+from muster.collector.envs.info import InfoMeans
 from muster.collector.recorder import Recorder
-from muster.core.archive import Array
-from muster.core.exchange import Exchange, file_name
-from muster.core.messages import Collected, Result, StepsTask
-from muster.core.service import Desk
-from muster.policy.actor import Actor
-from muster.policy.experiment import Experiment
+from muster.core.data.archive import Array
+from muster.worker.exchange import Exchange, file_name
+from muster.core.protocol.messages import Collected, Result, StepsTask
+from muster.worker.service import Desk
+from muster.policy.runtime.actor import Actor
+from muster.policy.runtime.experiment import Experiment
 
 REPORT_SECONDS = 10.0
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from muster.commander.crew import Crew
+from muster.commander.speeds import Crew
 from muster.commander.leases import Hand, Leases
 from muster.commander.ledger import Ledger, OpenBatch, Receipt, add_up
 from muster.commander.plan import Plan
-from muster.core.messages import EpisodesTask
+from muster.core.protocol.messages import EpisodesTask
 
 THIN_STEPS_PER_ENV = 16
 

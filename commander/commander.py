@@ -8,17 +8,17 @@ from statistics import fmean
 from typing import Any
 
 from muster.commander import batches, ending, evaluations, orders, rows, snapshots
-from muster.commander.crew import Crew
+from muster.commander.speeds import Crew
 from muster.commander.group import Group
 from muster.commander.leases import COLLECTING, Hand, Lease, Leases
 from muster.commander.ledger import Ledger, OpenBatch, Receipt, Score, add_up
 from muster.commander.plan import Plan
-from muster.core import messages
-from muster.core.errors import ConfigError, explain
-from muster.core.messages import ENV_RESTART, EpisodesTask, Failure, LearnTask, Lesson, Phase, SaveTask, StepsTask, Task
-from muster.core.seeding import derive_seed, evaluation_seeds
-from muster.core.spaces import Spaces
-from muster.core.status import Change
+from muster.core.protocol import messages
+from muster.core.system.errors import ConfigError, explain
+from muster.core.protocol.messages import ENV_RESTART, EpisodesTask, Failure, LearnTask, Lesson, Phase, SaveTask, StepsTask, Task
+from muster.core.system.seeding import derive_seed, evaluation_seeds
+from muster.core.data.spaces import Spaces
+from muster.core.protocol.status import Change
 
 MAX_ERRORS = 3
 MAX_EVALUATORS_LOST = 5

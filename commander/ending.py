@@ -3,7 +3,7 @@
 from muster.commander.leases import Leases
 from muster.commander.ledger import Ledger
 from muster.commander.plan import Plan
-from muster.core.status import StopReason
+from muster.core.protocol.status import StopReason
 
 BUDGETS = ("env_steps", "episodes", "seconds")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from muster.core.messages import LearnTask, Notes, Place, SaveTask
+from muster.core.protocol.messages import LearnTask, Notes, Place, SaveTask
 
 
 @dataclass

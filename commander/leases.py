@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from muster.core.messages import Role, Seat, Task
+from muster.core.protocol.messages import Role, Seat, Task
 
 COLLECTING = ("steps", "episodes")
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, Field
 
-from muster.core.messages import Checkpoint, Collected, Command, Failure, Message
-from muster.core.spaces import Spaces
-from muster.core.status import Change, StopReason
+from muster.core.protocol.messages import Checkpoint, Collected, Command, Failure, Message
+from muster.core.data.spaces import Spaces
+from muster.core.protocol.status import Change, StopReason
 
 
 class Orders(Message):

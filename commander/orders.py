@@ -2,7 +2,7 @@
 
 from muster.commander.ledger import OpenBatch, Orders
 from muster.commander.plan import Plan
-from muster.core.pacing import Counters
+from muster.core.protocol.pacing import Counters
 
 
 def decide(batch: OpenBatch, plan: Plan) -> Orders:

@@ -4,7 +4,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from muster.commander.ledger import Ledger, OpenBatch
-from muster.core.messages import EpisodesTask, Learned, Lesson, Played, Tallies
+from muster.core.protocol.messages import EpisodesTask, Learned, Lesson, Played, Tallies
 
 Row = dict[str, Any]
 

@@ -11,12 +11,12 @@ from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.dashboard.audience import Audience
 from muster.coordinator.dashboard.routes import add_dashboard
 from muster.coordinator.roster import Refused
-from muster.coordinator.store import BadTransfer
-from muster.core import messages
-from muster.core.folder import RunFolder
-from muster.core.server import guarded_app
-from muster.core.status import Status
-from muster.core.token import viewing_key
+from muster.coordinator.records.store import BadTransfer
+from muster.core.protocol import messages
+from muster.core.data.folder import RunFolder
+from muster.core.http.server import guarded_app
+from muster.core.protocol.status import Status
+from muster.core.http.token import viewing_key
 
 _STATUS_CODES = {BadTransfer: 400, FileNotFoundError: 404, Refused: 409, messages.Forgotten: 410}
 

@@ -13,23 +13,23 @@ from muster.commander.batches import thin_batch_warning
 from muster.commander.commander import Accepted, Commander
 from muster.commander.leases import Hand
 from muster.commander.plan import Plan
-from muster.coordinator import report
+from muster.coordinator.status import report
 from muster.coordinator.clock import Clock
-from muster.coordinator.metrics import Metrics
-from muster.coordinator.notices import Notices
-from muster.coordinator.opening import open_run
-from muster.coordinator.pace import Pace
+from muster.coordinator.records.metrics import Metrics
+from muster.coordinator.status.notices import Notices
+from muster.coordinator.records.resume import open_run
+from muster.coordinator.status.pace import Pace
 from muster.coordinator.polls import Parked, Polls
-from muster.coordinator.repair import repair_snapshots
+from muster.coordinator.records.repair import repair_snapshots
 from muster.coordinator.roster import Member, Refused, Roster
-from muster.coordinator.store import BadTransfer, Needs, Store
-from muster.core import messages
-from muster.core.errors import ConfigError, explain
-from muster.core.exchange import task_of
-from muster.core.folder import RunFolder
-from muster.core.messages import Dispatch, Failure, Forgotten
-from muster.core.status import Status
-from muster.policy.experiment import Experiment
+from muster.coordinator.records.store import BadTransfer, Needs, Store
+from muster.core.protocol import messages
+from muster.core.system.errors import ConfigError, explain
+from muster.worker.exchange import task_of
+from muster.core.data.folder import RunFolder
+from muster.core.protocol.messages import Dispatch, Failure, Forgotten
+from muster.core.protocol.status import Status
+from muster.policy.runtime.experiment import Experiment
 
 log = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ import time
 from contextlib import suppress
 
 from muster.coordinator.coordinator import Coordinator
-from muster.core.errors import DamagedFile
-from muster.core.exchange import LATE_FILE_SECONDS
-from muster.core.files import remove, sync_file, sync_folder
-from muster.core.folder import EXCHANGE, write_json
-from muster.core.server import url_of
-from muster.core.status import Notice, Status, Summary
+from muster.core.system.errors import DamagedFile
+from muster.worker.exchange import LATE_FILE_SECONDS
+from muster.core.system.files import remove, sync_file, sync_folder
+from muster.core.data.folder import EXCHANGE, write_json
+from muster.core.http.server import url_of
+from muster.core.protocol.status import Notice, Status, Summary
 
 _STATUS_SECONDS = 5.0
 _FRAGMENT_SECONDS = 10.0

@@ -4,7 +4,7 @@ import threading
 from dataclasses import dataclass, field
 
 from muster.commander.commander import Commander
-from muster.core.messages import Notes, Task
+from muster.core.protocol.messages import Notes, Task
 
 
 @dataclass

@@ -12,7 +12,7 @@ from typing import Any, cast
 from waitress import wasyncore
 from waitress.channel import HTTPChannel
 
-from muster.core.server import Server
+from muster.core.http.server import Server
 
 _ASK_ALL_SECONDS = 1.0
 """waitress closes idle connections by marking them, and tells nobody."""

@@ -10,12 +10,12 @@ from contextlib import closing, suppress
 from muster.coordinator.app import create_app
 from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.dashboard.audience import Audience
-from muster.coordinator.keeper import Keeper
+from muster.coordinator.housekeeper import Keeper
 from muster.coordinator.server import CrowdServer
-from muster.core.messages import Stop
-from muster.core.processes import on_stop_signals
-from muster.core.status import Status
-from muster.core.token import ensure_token
+from muster.core.protocol.messages import Stop
+from muster.core.system.processes import on_stop_signals
+from muster.core.protocol.status import Status
+from muster.core.http.token import ensure_token
 
 _TICK_SECONDS = 0.25
 _MAX_TICK_SECONDS = 1.0

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
-from muster.core.schedule import Schedule
-from muster.core.section import Section
-from muster.core.settings import Settings
-from muster.core.stored import may_change
-from muster.policy.recipe import BUILT_IN
+from muster.core.config.schedule import Schedule
+from muster.core.config.section import Section
+from muster.core.config.settings import Settings
+from muster.core.config.stored import may_change
+from muster.policy.runtime.configured import BUILT_IN
 from muster.policy.settings import PolicySettings
 
 PAGE = Path(__file__).with_name("settings.md")

@@ -14,7 +14,7 @@ if (
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from muster.core.errors import ConfigError, MusterError
+    from muster.core.system.errors import ConfigError, MusterError
     from muster.entry.api import parallel_pipeline, train
 
 __all__ = ["ConfigError", "MusterError", "parallel_pipeline", "train"]
@@ -24,7 +24,7 @@ def __getattr__(name: str) -> Any:
     """Imported on first use: the command line has to set thread counts before NumPy is loaded."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from muster.core import errors
+    from muster.core.system import errors
     from muster.entry import api
 
     return getattr(api if hasattr(api, name) else errors, name)

@@ -8,11 +8,11 @@ from typing import Any
 
 from easydict import EasyDict
 
-from muster.core.config import ConfigLike, ConfigSource
-from muster.core.errors import error_for
-from muster.entry.display import Display
-from muster.entry.launch import launch
-from muster.entry.request import Request
+from muster.core.config.source import ConfigLike, ConfigSource
+from muster.core.system.errors import error_for
+from muster.entry.terminal.display import Display
+from muster.entry.launch.local import launch
+from muster.entry.launch.request import Request
 
 
 def train(

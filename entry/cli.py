@@ -6,8 +6,8 @@ import sys
 
 import typer
 
-from muster.core.errors import MusterError
-from muster.core.processes import thread_settings
+from muster.core.system.errors import MusterError
+from muster.core.system.processes import thread_settings
 from muster.entry.commands import configs, engines, policies, training, watching, workers
 from muster.entry.commands.options import fail
 

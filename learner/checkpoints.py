@@ -7,11 +7,11 @@ keeps its file from one checkpoint to the next, so a large replay is not written
 from collections.abc import Sequence
 from typing import Any
 
-from muster.core.archive import Format, Segment
-from muster.core.errors import DamagedFile, Fatal
-from muster.core.exchange import Exchange, file_name
-from muster.core.messages import Checkpoint
-from muster.core.service import Desk
+from muster.core.data.archive import Format, Segment
+from muster.core.system.errors import DamagedFile, Fatal
+from muster.worker.exchange import Exchange, file_name
+from muster.core.protocol.messages import Checkpoint
+from muster.worker.service import Desk
 from muster.learner.private_state import with_layout
 
 FORMAT = Format("checkpoint", 2, upgrades={1: with_layout})

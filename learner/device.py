@@ -2,8 +2,8 @@
 
 import torch
 
-from muster.core.errors import ConfigError
-from muster.core.service import Desk
+from muster.core.system.errors import ConfigError
+from muster.worker.service import Desk
 
 
 def choose_device(name: str, desk: Desk) -> torch.device:

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 import psutil
 
-from muster.core.client import is_loopback
+from muster.core.http.client import is_loopback
 
 _ANY_PORT = 9
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")

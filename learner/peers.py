@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import distributed
 
-from muster.core.errors import ConfigError, MusterError
-from muster.core.messages import LearnerTask, Notes
-from muster.core.service import Assignment, GaveUp
+from muster.core.system.errors import ConfigError, MusterError
+from muster.core.protocol.messages import LearnerTask, Notes
+from muster.worker.service import Assignment, GaveUp
 from muster.learner.network import address_of, interface_towards, machine_id
 
 log = logging.getLogger(__name__)

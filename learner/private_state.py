@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from muster.core.versions import Tree
+from muster.core.data.versions import Tree
 from muster.learner.describing import Description, Origins
 from muster.learner.restoring import Restoration
 from muster.policy.contract import LearnMode
-from muster.policy.optimizer import Optimizer
+from muster.policy.learning.optimizer import Optimizer
 from muster.policy.tensors import to_arrays
 
 

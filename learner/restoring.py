@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from muster.core.archive import Array
-from muster.core.errors import ConfigError
+from muster.core.data.archive import Array
+from muster.core.system.errors import ConfigError
 from muster.learner.describing import Node, Origins
 from muster.policy.tensors import to_tensors
 

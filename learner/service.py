@@ -6,17 +6,17 @@ Several learners all do the same here, except that only rank 0 publishes.
 import time
 from collections.abc import Generator, Iterator
 
-from muster.core.errors import DamagedFile
-from muster.core.exchange import file_name
-from muster.core.fragment import Fragment
-from muster.core.messages import Checkpoint, Followed, Learned, LearnTask, Lesson, Result, Saved, SaveTask, Task
-from muster.core.outcomes import Outcomes
-from muster.core.service import Assignment, GaveUp
+from muster.core.system.errors import DamagedFile
+from muster.worker.exchange import file_name
+from muster.core.data.fragment import Fragment
+from muster.core.protocol.messages import Checkpoint, Followed, Learned, LearnTask, Lesson, Result, Saved, SaveTask, Task
+from muster.core.data.outcomes import Outcomes
+from muster.worker.service import Assignment, GaveUp
 from muster.learner.checkpoints import Checkpoints
 from muster.learner.device import choose_device
 from muster.learner.peers import Peers
 from muster.learner.trainer import Trainer
-from muster.policy.experiment import Experiment
+from muster.policy.runtime.experiment import Experiment
 
 _CATCH_UP_SAVE_SECONDS = 2.0
 """Catching up is checkpointed this often, so that a learner that keeps being killed still gets there."""

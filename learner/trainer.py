@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from muster.core.errors import ConfigError, MusterError
-from muster.core.fragment import End, Fragment
-from muster.core.messages import Command, Lesson
-from muster.core.outcomes import Outcomes
-from muster.core.seeding import derive_seed
-from muster.core.spaces import Spaces
+from muster.core.system.errors import ConfigError, MusterError
+from muster.core.data.fragment import End, Fragment
+from muster.core.protocol.messages import Command, Lesson
+from muster.core.data.outcomes import Outcomes
+from muster.core.system.seeding import derive_seed
+from muster.core.data.spaces import Spaces
 from muster.learner.private_state import PrivateState
 from muster.learner.warm_start import warm_start
-from muster.policy.batch import Batch
+from muster.policy.learning.batch import Batch
 from muster.policy.contract import LearnMode
-from muster.policy.experiment import Experiment
-from muster.policy.optimizer import Optimizer
-from muster.policy.seeded import seeded
+from muster.policy.runtime.experiment import Experiment
+from muster.policy.learning.optimizer import Optimizer
+from muster.policy.inspection.seeded import seeded
 from muster.policy.settings import PolicySettings
-from muster.policy.snapshot import Snapshot
+from muster.policy.runtime.snapshot import Snapshot
 
 
 class Trainer:

@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from muster.core.archive import Array
-from muster.core.code import Json, differences, restore_code, strip_code
-from muster.core.errors import ConfigError, MusterError
-from muster.core.spaces import MASK, Space, Spaces
-from muster.core.stored import as_dict, with_defaults
-from muster.policy.experiment import Experiment
-from muster.policy.pipeline import NormalizeOptions, Pipeline, check_steps
-from muster.policy.preprocess import Rescale
-from muster.policy.recipe import BUILT_IN, Recipe
-from muster.policy.reflection import package_of
-from muster.policy.seeded import seeded
+from muster.core.data.archive import Array
+from muster.core.config.code import Json, differences, restore_code, strip_code
+from muster.core.system.errors import ConfigError, MusterError
+from muster.core.data.spaces import MASK, Space, Spaces
+from muster.core.config.stored import as_dict, with_defaults
+from muster.policy.runtime.experiment import Experiment
+from muster.policy.observations.pipeline import NormalizeOptions, Pipeline, check_steps
+from muster.policy.observations.preprocess import Rescale
+from muster.policy.runtime.configured import BUILT_IN, Recipe
+from muster.policy.inspection.reflection import package_of
+from muster.policy.inspection.seeded import seeded
 from muster.policy.settings import FeedForward, PolicySettings
-from muster.policy.snapshot import Snapshot
+from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs
 

@@ -4,17 +4,17 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any, Literal
 
-from muster.core.errors import ConfigError
-from muster.core.outcomes import Outcomes
-from muster.core.pacing import Counters, Pacing
-from muster.core.schedule import Schedule
-from muster.core.section import Section
-from muster.core.spaces import Space, Spaces
-from muster.policy.agent import Agent, load
-from muster.policy.batch import Batch
+from muster.core.system.errors import ConfigError
+from muster.core.data.outcomes import Outcomes
+from muster.core.protocol.pacing import Counters, Pacing
+from muster.core.config.schedule import Schedule
+from muster.core.config.section import Section
+from muster.core.data.spaces import Space, Spaces
+from muster.policy.runtime.agent import Agent, load
+from muster.policy.learning.batch import Batch
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
-from muster.policy.optimizer import Optimizer
-from muster.policy.preprocess import Preprocessor
+from muster.policy.learning.optimizer import Optimizer
+from muster.policy.observations.preprocess import Preprocessor
 from muster.policy.settings import PolicySettings
 from muster.policy.tensors import Inputs
 
@@ -52,4 +52,4 @@ def check_conformance(
     loaded here, scores as it did there. And its run can be resumed from the checkpoint.
     """
     # It launches runs, so it lives with the launchers, which nothing in this package may depend on to load.
-    import_module("muster.entry.conformance").check(policy, actions, env_steps)
+    import_module("muster.entry.tools.conformance").check(policy, actions, env_steps)

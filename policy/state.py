@@ -7,12 +7,12 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from muster.core.archive import Arrays
-from muster.core.errors import ConfigError, MusterError
-from muster.core.spaces import MASK
+from muster.core.data.archive import Arrays
+from muster.core.system.errors import ConfigError, MusterError
+from muster.core.data.spaces import MASK
 from muster.policy.tensors import Inputs, Tensors, to_arrays, to_tensors
-from muster.policy.training import prepare_for_learning
-from muster.policy.unsaved import check_unchanged, compare_sketches
+from muster.policy.inspection.training_mode import prepare_for_learning
+from muster.policy.inspection.unsaved import check_unchanged, compare_sketches
 
 ModeName = Literal["learn", "collect", "eval"]
 

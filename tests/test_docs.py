@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from benchmarks import learning, scale, speed
-from muster.core.config import ConfigSource
-from muster.core.folder import read_json, write_json
+from muster.core.config.source import ConfigSource
+from muster.core.data.folder import read_json, write_json
 from muster.entry import train
-from muster.policy.experiment import Experiment
+from muster.policy.runtime.experiment import Experiment
 from tests.support.puzzles import Robot
 from tests.support.runs import ROOT, metrics
 

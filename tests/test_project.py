@@ -55,5 +55,5 @@ def test_the_wheel_holds_every_source_file_and_nothing_generic(tmp_path):
 
 
 def test_the_quick_commands_do_not_import_torch():
-    code = "import sys, muster.entry.cli, muster.entry.remote, muster.entry.display; sys.exit('torch' in sys.modules)"
+    code = "import sys, muster.entry.cli, muster.entry.launch.remote, muster.entry.terminal.display; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

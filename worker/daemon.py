@@ -10,14 +10,14 @@ from dataclasses import dataclass
 
 from flask import Flask, Response, jsonify
 
-from muster.core import pulse
-from muster.core.client import Client
-from muster.core.errors import MusterError, explain
-from muster.core.messages import MAX_POLL_SECONDS
-from muster.core.processes import abandon, on_stop_signals
-from muster.core.server import LOOPBACK, Server, guarded_app, listen
-from muster.core.service import Assignment, Service
-from muster.core.worker import Worker, WorkerOptions
+from muster.core.system import pulse
+from muster.core.http.client import Client
+from muster.core.system.errors import MusterError, explain
+from muster.core.protocol.messages import MAX_POLL_SECONDS
+from muster.core.system.processes import abandon, on_stop_signals
+from muster.core.http.server import LOOPBACK, Server, guarded_app, listen
+from muster.worker.service import Assignment, Service
+from muster.worker.worker import Worker, WorkerOptions
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from muster.core.errors import DamagedFile
-from muster.core.files import write_whole
-from muster.core.messages import Link
+from muster.core.system.errors import DamagedFile
+from muster.core.system.files import write_whole
+from muster.core.protocol.messages import Link
 
 LATE_FILE_SECONDS = 70.0  # NFS may remember "no such file" for a minute
 

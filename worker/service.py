@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from muster.core.code import Json
-from muster.core.config import ConfigSource
-from muster.core.errors import MusterError
-from muster.core.exchange import Exchange
-from muster.core.messages import ENV_RESTART, Notes, Recovery, Result, Seat, Task
-from muster.core.spaces import Spaces
-from muster.core.timing import Stopwatch
+from muster.core.config.code import Json
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import MusterError
+from muster.worker.exchange import Exchange
+from muster.core.protocol.messages import ENV_RESTART, Notes, Recovery, Result, Seat, Task
+from muster.core.data.spaces import Spaces
+from muster.core.system.timing import Stopwatch
 
 log = logging.getLogger(__name__)
 

@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from muster.core import messages
-from muster.core.client import Client, Unreachable
-from muster.core.code import Json, other_code, restore_code, strip_code
-from muster.core.config import ConfigSource
-from muster.core.errors import ConfigError, DamagedFile, Fatal, MusterError, explain
-from muster.core.exchange import Exchange
-from muster.core.folder import RunFolder, read_json
-from muster.core.messages import Failed, Failure, Forgotten, Link, Phase, Result, Role, Welcome
-from muster.core.service import Assignment, Desk, GaveUp, Service
+from muster.core.protocol import messages
+from muster.core.http.client import Client, Unreachable
+from muster.core.config.code import Json, other_code, restore_code, strip_code
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import ConfigError, DamagedFile, Fatal, MusterError, explain
+from muster.worker.exchange import Exchange
+from muster.core.data.folder import RunFolder, read_json
+from muster.core.protocol.messages import Failed, Failure, Forgotten, Link, Phase, Result, Role, Welcome
+from muster.worker.service import Assignment, Desk, GaveUp, Service
 
 log = logging.getLogger(__name__)
 

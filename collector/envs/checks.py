@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from muster.collector.hosted import Crash
-from muster.core.archive import Array, Arrays
-from muster.core.errors import ConfigError
-from muster.core.settings import EnvSettings
-from muster.core.spaces import MASK, Spaces
+from muster.collector.envs.gym_adapter import Crash
+from muster.core.data.archive import Array, Arrays
+from muster.core.system.errors import ConfigError
+from muster.core.config.settings import EnvSettings
+from muster.core.data.spaces import MASK, Spaces
 
 
 class Arrivals(NamedTuple):

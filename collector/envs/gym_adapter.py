@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from muster.collector.factory import EnvFactory, attribute_of, time_limit_of
-from muster.collector.generators import seed_generators
-from muster.collector.info import InfoReader
-from muster.collector.slot import Slot
-from muster.core.archive import Array
-from muster.core.errors import BadValue, ConfigError, explain
-from muster.core.spaces import MASK, Flattener, Spaces, show
+from muster.collector.envs.factory import EnvFactory, attribute_of, time_limit_of
+from muster.collector.envs.generators import seed_generators
+from muster.collector.envs.info import InfoReader
+from muster.collector.envs.slot import Slot
+from muster.core.data.archive import Array
+from muster.core.system.errors import BadValue, ConfigError, explain
+from muster.core.data.spaces import MASK, Flattener, Spaces, show
 
 Outcome = tuple[list[Array], float, bool, bool, list[float], list[str]]
 """The observation's parts, the reward, terminated, truncated, and what an `InfoReader` gives."""

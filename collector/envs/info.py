@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from muster.core.archive import Array
-from muster.core.errors import ConfigError
-from muster.core.messages import Tallies
-from muster.core.service import Desk
-from muster.core.spaces import MASK
+from muster.core.data.archive import Array
+from muster.core.system.errors import ConfigError
+from muster.core.protocol.messages import Tallies
+from muster.worker.service import Desk
+from muster.core.data.spaces import MASK
 
 _MOST_NAMES = 50
 _PATIENCE_STEPS = 10_000

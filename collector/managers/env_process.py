@@ -7,12 +7,12 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from muster.collector import wire
-from muster.collector.generators import seed_generators
-from muster.collector.hosted import Crash, HostedEnv
-from muster.collector.manager import Reply
-from muster.core.logs import redirect_output
-from muster.core.processes import abandon, exit_with_parent, own_mark
+from muster.collector.managers import wire
+from muster.collector.envs.generators import seed_generators
+from muster.collector.envs.gym_adapter import Crash, HostedEnv
+from muster.collector.managers.manager import Reply
+from muster.core.system.logs import redirect_output
+from muster.core.system.processes import abandon, exit_with_parent, own_mark
 
 
 def main(log: Path, parent_pid: int) -> None:

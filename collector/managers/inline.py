@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from muster.collector.factory import EnvFactory
-from muster.collector.generators import States, get_states, seed_generators, set_states
-from muster.collector.hosted import Crash, HostedEnv, Outcome, Started
-from muster.collector.manager import Reply
-from muster.collector.slot import Slot
-from muster.core.errors import ConfigError
+from muster.collector.envs.factory import EnvFactory
+from muster.collector.envs.generators import States, get_states, seed_generators, set_states
+from muster.collector.envs.gym_adapter import Crash, HostedEnv, Outcome, Started
+from muster.collector.managers.manager import Reply
+from muster.collector.envs.slot import Slot
+from muster.core.system.errors import ConfigError
 
 
 class InlineManager:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from muster.collector.hosted import Crash, Outcome, Started
-from muster.collector.slot import Slot
+from muster.collector.envs.gym_adapter import Crash, Outcome, Started
+from muster.collector.envs.slot import Slot
 
 Reply = Outcome | Started | Crash
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from muster.collector.factory import EnvFactory
-from muster.collector.hosted import HostedEnv, Started
-from muster.collector.info import lookup, names_in
-from muster.collector.manager import Reply
-from muster.collector.slot import Slot
-from muster.core.errors import ConfigError
-from muster.core.extras import require_extra
-from muster.core.processes import maths_threads
-from muster.core.spaces import PLAIN, Spaces, as_declared
+from muster.collector.envs.factory import EnvFactory
+from muster.collector.envs.gym_adapter import HostedEnv, Started
+from muster.collector.envs.info import lookup, names_in
+from muster.collector.managers.manager import Reply
+from muster.collector.envs.slot import Slot
+from muster.core.system.errors import ConfigError
+from muster.core.system.extras import require_extra
+from muster.core.system.processes import maths_threads
+from muster.core.data.spaces import PLAIN, Spaces, as_declared
 
 _RESET = object()
 

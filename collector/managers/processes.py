@@ -15,15 +15,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from muster.collector import wire
-from muster.collector.factory import EnvFactory
-from muster.collector.hosted import Crash
-from muster.collector.manager import Reply
-from muster.collector.slot import Slot
-from muster.core.errors import ConfigError
-from muster.core.logs import last_words
-from muster.core.parcel import parcel
-from muster.core.processes import Spawned, describe_exit
+from muster.collector.managers import wire
+from muster.collector.envs.factory import EnvFactory
+from muster.collector.envs.gym_adapter import Crash
+from muster.collector.managers.manager import Reply
+from muster.collector.envs.slot import Slot
+from muster.core.system.errors import ConfigError
+from muster.core.system.logs import last_words
+from muster.core.system.pickle_for_child import parcel
+from muster.core.system.processes import Spawned, describe_exit
 
 _START_SECONDS = 60.0
 """Starting may take this much longer than a step may."""
@@ -54,7 +54,7 @@ class ProcessManager:
 
     def start(self, env: int, slot: Slot, build_seed: int) -> None:
         log = self._logs / f"env-{slot.index}.log"
-        child = self._children[env] = _Child(env, Spawned("muster.collector.env_process", log, os.getpid()), log)
+        child = self._children[env] = _Child(env, Spawned("muster.collector.managers.env_process", log, os.getpid()), log)
         threading.Thread(target=self._listen, args=(child,), name=f"env {slot.index}", daemon=True).start()
         self._call(child, "start", (sys.path, self._packed_factory, slot, build_seed))
         child.deadline += _START_SECONDS

@@ -8,9 +8,9 @@ from typing import IO
 
 import numpy as np
 
-from muster.collector.hosted import Crash, Outcome, Started
-from muster.collector.manager import Reply
-from muster.core.spaces import Spaces
+from muster.collector.envs.gym_adapter import Crash, Outcome, Started
+from muster.collector.managers.manager import Reply
+from muster.core.data.spaces import Spaces
 
 
 def send(pipe: IO[bytes], data: bytes) -> None:

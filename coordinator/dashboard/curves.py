@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from muster.coordinator.history import History, Series
+from muster.coordinator.records.history import History, Series
 
 _POINTS = 512
 _READ_SECONDS = 0.5

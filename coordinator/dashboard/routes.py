@@ -20,12 +20,12 @@ from muster.coordinator.dashboard import PATH
 from muster.coordinator.dashboard.audience import Audience
 from muster.coordinator.dashboard.curves import Curves
 from muster.coordinator.dashboard.state import page_state
-from muster.core.client import is_loopback
-from muster.core.errors import MusterError
-from muster.core.folder import RunFolder
-from muster.core.status import Status
-from muster.core.token import token_file
-from muster.core.verdict import command_line
+from muster.core.http.client import is_loopback
+from muster.core.system.errors import MusterError
+from muster.core.data.folder import RunFolder
+from muster.core.protocol.status import Status
+from muster.core.http.token import token_file
+from muster.core.protocol.verdict import command_line
 
 _EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
 """Plotly adds an empty style element, and fills it from its script."""

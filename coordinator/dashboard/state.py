@@ -3,11 +3,11 @@
 import time
 from typing import Any
 
-from muster.core.dotted import dotted
-from muster.core.folder import RunFolder, read_json
-from muster.core.status import Status
-from muster.core.timing import shares_of
-from muster.core.verdict import cautions, duration, speed, verdict
+from muster.core.config.dotted import dotted
+from muster.core.data.folder import RunFolder, read_json
+from muster.core.protocol.status import Status
+from muster.core.system.timing import shares_of
+from muster.core.protocol.verdict import cautions, duration, speed, verdict
 
 _FRESH_SECONDS = 60.0
 _FRESH_NOTICES = 3

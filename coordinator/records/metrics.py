@@ -10,9 +10,9 @@ from tensorboardX.proto.summary_pb2 import Summary
 
 from muster.commander.ledger import Ledger
 from muster.commander.rows import Row, is_recorded
-from muster.coordinator.history import parse_row
-from muster.core.folder import RunFolder
-from muster.core.logs import tail
+from muster.coordinator.records.history import parse_row
+from muster.core.data.folder import RunFolder
+from muster.core.system.logs import tail
 
 _REPAIRED_BYTES = 2**24
 

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from muster.commander.commander import Commander
 from muster.commander.ledger import Score
-from muster.coordinator.metrics import find_evaluation
-from muster.core.errors import DamagedFile
-from muster.core.exchange import file_name
-from muster.core.files import write_whole
-from muster.core.folder import RunFolder
-from muster.policy.snapshot import Snapshot
+from muster.coordinator.records.metrics import find_evaluation
+from muster.core.system.errors import DamagedFile
+from muster.worker.exchange import file_name
+from muster.core.system.files import write_whole
+from muster.core.data.folder import RunFolder
+from muster.policy.runtime.snapshot import Snapshot
 
 
 def repair_snapshots(commander: Commander, folder: RunFolder, versions: Iterable[int]) -> list[str]:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from muster.commander.ledger import Ledger
-from muster.coordinator.journal import Journal
-from muster.core.code import Json
-from muster.core.errors import ConfigError, DamagedFile, MusterError
-from muster.core.folder import EXCHANGE, RunFolder
-from muster.policy.experiment import Experiment
-from muster.policy.snapshot import Snapshot
+from muster.coordinator.records.journal import Journal
+from muster.core.config.code import Json
+from muster.core.system.errors import ConfigError, DamagedFile, MusterError
+from muster.core.data.folder import EXCHANGE, RunFolder
+from muster.policy.runtime.experiment import Experiment
+from muster.policy.runtime.snapshot import Snapshot
 
 
 class Opened(NamedTuple):

@@ -1,7 +1,7 @@
 """Reads from where the time went which role holds a run back, and which setting would help."""
 
 from muster.commander.plan import Plan
-from muster.core.timing import shares_of
+from muster.core.system.timing import shares_of
 
 _IDLE_SHARE = 0.3
 """A role that waits for this much of its time is not what holds the run back."""

@@ -6,9 +6,9 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from muster.core.errors import DamagedFile
-from muster.core.folder import RunFolder, read_record
-from muster.core.status import Notice, Status
+from muster.core.system.errors import DamagedFile
+from muster.core.data.folder import RunFolder, read_record
+from muster.core.protocol.status import Notice, Status
 
 log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Collection
 
-from muster.core.messages import Result
+from muster.core.protocol.messages import Result
 
 _SHORTEST_SECONDS = 5.0
 """Of a stall that nobody works to end, and of the span over which the recent speed is taken."""

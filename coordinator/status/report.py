@@ -8,12 +8,12 @@ from typing import Any
 from muster.commander import ending
 from muster.commander.commander import Commander
 from muster.commander.leases import COLLECTING, Lease
-from muster.coordinator.bottleneck import find_bottleneck
-from muster.coordinator.pace import Pace
+from muster.coordinator.status.bottleneck import find_bottleneck
+from muster.coordinator.status.pace import Pace
 from muster.coordinator.roster import Member, Roster
-from muster.core.folder import RunFolder
-from muster.core.messages import ENV_RESTART, Role
-from muster.core.status import State, Summary, WorkerStatus
+from muster.core.data.folder import RunFolder
+from muster.core.protocol.messages import ENV_RESTART, Role
+from muster.core.protocol.status import State, Summary, WorkerStatus
 
 _NAMED_WORKERS = 3
 

@@ -2,7 +2,7 @@
 
 import json
 
-from muster.core.code import Json
+from muster.core.config.code import Json
 
 
 def dotted(section: Json, at: str = "") -> dict[str, str]:

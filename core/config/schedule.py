@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, model_validator
 
-from muster.core.section import Count, NonNegative, Section
+from muster.core.config.section import Count, NonNegative, Section
 
 
 class Schedule(Section):

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from muster.core.section import MAY_CHANGE, Count, Positive, Section
+from muster.core.config.section import MAY_CHANGE, Count, Positive, Section
 
 MAX_ENVS = 65_536
 MAX_COLLECTORS = 4096

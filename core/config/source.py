@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from easydict import EasyDict
 
-from muster.core import di_engine
-from muster.core.code import Json
-from muster.core.errors import ConfigError, refuse_exit
-from muster.core.parcel import CONFIG_MODULE, define
+from muster.core.config import di_engine
+from muster.core.config.code import Json
+from muster.core.system.errors import ConfigError, refuse_exit
+from muster.core.system.pickle_for_child import CONFIG_MODULE, define
 
 ConfigLike = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | os.PathLike[str]
 

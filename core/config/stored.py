@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from muster.core.code import Json, strip_code
-from muster.core.schedule import Schedule
-from muster.core.section import MAY_CHANGE, Section, section_of
+from muster.core.config.code import Json, strip_code
+from muster.core.config.schedule import Schedule
+from muster.core.config.section import MAY_CHANGE, Section, section_of
 
 
 def as_dict(value: Any) -> Any:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from muster.core.errors import ConfigError, DamagedFile
-from muster.core.files import read_whole, write_whole
+from muster.core.system.errors import ConfigError, DamagedFile
+from muster.core.system.files import read_whole, write_whole
 
 EXCHANGE = ("fragments", "snapshots", "checkpoints")
 

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from muster.core.archive import Array, Arrays, Format
+from muster.core.data.archive import Array, Arrays, Format
 
 _FORMAT = Format("fragment", 1)
 

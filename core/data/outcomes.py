@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from muster.core.archive import Array, Format
+from muster.core.data.archive import Array, Format
 
 _FORMAT = Format("outcomes", 1)
 

@@ -11,9 +11,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from muster.core.archive import Array
-from muster.core.code import differences
-from muster.core.errors import BadValue, ConfigError
+from muster.core.data.archive import Array
+from muster.core.config.code import differences
+from muster.core.system.errors import BadValue, ConfigError
 
 MASK = "action_mask"
 PLAIN = "observation"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from muster.core.errors import DamagedFile, MusterError
+from muster.core.system.errors import DamagedFile, MusterError
 
 Tree = dict[str, Any]
 

@@ -14,11 +14,11 @@ from urllib.parse import urlsplit
 import requests
 from pydantic import BaseModel, ValidationError
 
-from muster.core import messages
-from muster.core.errors import ConfigError, MusterError
-from muster.core.messages import Dispatch, Forgotten, Message
-from muster.core.status import Status
-from muster.core.token import BadToken, read_token, token_file
+from muster.core.protocol import messages
+from muster.core.system.errors import ConfigError, MusterError
+from muster.core.protocol.messages import Dispatch, Forgotten, Message
+from muster.core.protocol.status import Status
+from muster.core.http.token import BadToken, read_token, token_file
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from flask import Flask, Response, abort, jsonify, request
 from waitress import wasyncore
 from werkzeug.exceptions import HTTPException
 
-from muster.core.client import CHUNK_BYTES
-from muster.core.errors import ConfigError
-from muster.core.messages import MAX_BODY_BYTES
+from muster.core.http.client import CHUNK_BYTES
+from muster.core.system.errors import ConfigError
+from muster.core.protocol.messages import MAX_BODY_BYTES
 
 LOOPBACK = "127.0.0.1"
 

@@ -7,8 +7,8 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from muster.core.errors import ConfigError
-from muster.core.files import partial_path, replace
+from muster.core.system.errors import ConfigError
+from muster.core.system.files import partial_path, replace
 
 
 class BadToken(ConfigError):

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from muster.core.errors import ConfigError
-from muster.core.messages import Command
+from muster.core.system.errors import ConfigError
+from muster.core.protocol.messages import Command
 
 
 @dataclass(frozen=True)

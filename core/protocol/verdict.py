@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from muster.core.status import Status, Summary
+from muster.core.protocol.status import Status, Summary
 
 _ENDINGS = {
     "eval_return": "Reached stop.eval_return",

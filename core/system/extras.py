@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from muster.core.errors import ConfigError
+from muster.core.system.errors import ConfigError
 
 
 def extra_advice(extra: str) -> str:

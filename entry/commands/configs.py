@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 from muster.entry.commands.options import Changes, Config, source_of
-from muster.entry.new import create
-from muster.entry.templates import STARTS
+from muster.entry.tools.new import create
+from muster.entry.tools.templates import STARTS
 
 app = Typer()
 
@@ -25,6 +25,6 @@ def new(
 @app.command()
 def check(config: Config, changes: Changes = None) -> None:
     """Try a config out, and print it with every default filled in."""
-    from muster.entry.check import check
+    from muster.entry.tools.check import check
 
     sys.exit(check(source_of(config, changes)))

@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from muster.core.errors import ConfigError
-from muster.core.extras import require_extra
+from muster.core.system.errors import ConfigError
+from muster.core.system.extras import require_extra
 from muster.entry.commands.options import Changes, Config, Dir, Resume, Seed, exit_with, source_of
 
 app = Typer(help="Train on a cluster that has a scheduler.", no_args_is_help=True)
@@ -29,9 +29,9 @@ def slurm(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the batch script, and queue nothing.")] = False,
 ) -> None:
     """Queue a run as one Slurm job."""
-    from muster.entry.display import Display, printable
+    from muster.entry.terminal.display import Display, printable
     from muster.entry.engines.slurm import Resources, submit
-    from muster.entry.request import Request
+    from muster.entry.launch.request import Request
 
     resources = Resources(nodes, cpus_per_node, gpus_per_node, partition, time, sbatch or ())
     request = Request(source_of(config, changes, seed), dir, resume)
@@ -58,9 +58,9 @@ def ray(
             "run this there, or through `ray job submit --working-dir . -- muster submit ray CONFIG`."
         )
     require_extra("ray", "ray")
-    from muster.entry.display import Display
+    from muster.entry.terminal.display import Display
     from muster.entry.engines.ray_driver import submit
-    from muster.entry.request import Request
+    from muster.entry.launch.request import Request
 
     with Display() as display:
         summary = submit(Request(source_of(config, changes, seed), dir, resume), address, display)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from muster.core.config import ConfigSource
-    from muster.core.status import Summary
+    from muster.core.config.source import ConfigSource
+    from muster.core.protocol.status import Summary
 
 Config = Annotated[str, Argument(metavar="CONFIG", help="A config file, or a bundled config's name.")]
 Seed = Annotated[int | None, Option(help="Replaces the config's seed.")]
@@ -22,7 +22,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def source_of(config: str, changes: list[str] | None = None, seed: int | None = None) -> "ConfigSource":
-    from muster.core.config import ConfigSource, parse_change
+    from muster.core.config.source import ConfigSource, parse_change
 
     seeded = {} if seed is None else {"seed": seed}
     return ConfigSource.of(config).changed(dict(map(parse_change, changes or [])) | seeded)
@@ -39,7 +39,7 @@ def exit_with(summary: "Summary") -> NoReturn:
 
 
 def fail(cause: str, exit_status: int) -> NoReturn:
-    from muster.entry.display import printable
+    from muster.entry.terminal.display import printable
 
     print(f"Error: {printable(cause)}", file=sys.stderr)
     sys.exit(exit_status)

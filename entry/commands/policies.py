@@ -9,9 +9,9 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from muster.core.extras import require_extra
+from muster.core.system.extras import require_extra
 from muster.entry.commands.options import AsJson, Code, code_of
-from muster.entry.output import new_file
+from muster.entry.terminal.output import new_file
 
 app = Typer()
 
@@ -34,9 +34,9 @@ def evaluate(
     if video is not None:
         require_extra("video", "av")
     with nullcontext() if video is None else new_file(video.expanduser(), (".gif", ".mp4")) as draft:
-        from muster.core.config import parse_change
-        from muster.entry.display import printable
-        from muster.entry.evaluate import evaluate
+        from muster.core.config.source import parse_change
+        from muster.entry.terminal.display import printable
+        from muster.entry.tools.evaluate import evaluate
 
         logging.basicConfig(format="%(message)s")
         logging.getLogger("muster").setLevel(logging.INFO)
@@ -60,8 +60,8 @@ def export(
     """Write a policy as one ONNX file."""
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
     with new_file(output.expanduser(), (".onnx",)) as draft:
-        from muster.policy.agent import read_policy
-        from muster.policy.export import describe, to_onnx
+        from muster.policy.runtime.agent import read_policy
+        from muster.policy.export.onnx_model import describe, to_onnx
 
         model = to_onnx(*read_policy(policy.expanduser(), code_of(config)))
         draft.write_bytes(model)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from muster.core.errors import ConfigError
+from muster.core.system.errors import ConfigError
 from muster.entry.commands.options import Changes, Config, Dir, Host, Port, Resume, Seed, exit_with, source_of
 
 app = Typer()
@@ -23,10 +23,10 @@ def run(
     seeds: Annotated[str | None, Option(metavar="0,1,2", help="Train each in turn, in DIR/seed-N.")] = None,
 ) -> None:
     """Train with a whole cluster on this machine."""
-    from muster.entry.display import Display
-    from muster.entry.launch import launch
-    from muster.entry.request import Request
-    from muster.entry.seeds import parse_seeds, run_seeds
+    from muster.entry.terminal.display import Display
+    from muster.entry.launch.local import launch
+    from muster.entry.launch.request import Request
+    from muster.entry.launch.seeds import parse_seeds, run_seeds
 
     request = Request(source_of(config, changes, seed), dir, resume, host, port)
     if seeds is not None:
@@ -49,9 +49,9 @@ def coordinator(
     port: Port = 7470,
 ) -> None:
     """Run the coordinator alone. Workers join it."""
-    from muster.entry.display import Display
-    from muster.entry.request import Request
-    from muster.entry.roles import run_coordinator
+    from muster.entry.terminal.display import Display
+    from muster.entry.launch.request import Request
+    from muster.entry.launch.roles import run_coordinator
 
     with Display() as display:
         summary = run_coordinator(Request(source_of(config, changes, seed), dir, resume, host, port), display)

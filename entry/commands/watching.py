@@ -5,10 +5,10 @@ from typing import Annotated
 
 from typer import Argument, Option, Typer
 
-from muster.core.errors import ConfigError
-from muster.core.extras import require_extra
+from muster.core.system.errors import ConfigError
+from muster.core.system.extras import require_extra
 from muster.entry.commands.options import AsJson
-from muster.entry.output import new_file
+from muster.entry.terminal.output import new_file
 
 app = Typer()
 
@@ -22,9 +22,9 @@ def status(
     serve: Annotated[bool, Option("--serve", help="Serve the dashboard from the run folder, until Ctrl-C.")] = False,
 ) -> None:
     """Show what a run is doing."""
-    from muster.entry.display import print_status
-    from muster.entry.greeting import watch_advice
-    from muster.entry.remote import find_status
+    from muster.entry.terminal.display import print_status
+    from muster.entry.terminal.banner import watch_advice
+    from muster.entry.launch.remote import find_status
 
     if serve and as_json:
         raise ConfigError("--serve and --json do not go together. Give one of them.")
@@ -34,7 +34,7 @@ def status(
         return
     print_status(found)
     if serve and Path(target).expanduser().is_dir():
-        from muster.entry.viewer import serve_dashboard
+        from muster.entry.tools.viewer import serve_dashboard
 
         serve_dashboard(Path(target).expanduser())
     elif client is not None and client.token is not None:  # a coordinator serves its own
@@ -44,8 +44,8 @@ def status(
 @app.command()
 def stop(target: Target) -> None:
     """Checkpoint a run and end it."""
-    from muster.entry.display import printable
-    from muster.entry.remote import stop
+    from muster.entry.terminal.display import printable
+    from muster.entry.launch.remote import stop
 
     print(printable(stop(target, lambda text: print(printable(text), flush=True))))
 
@@ -61,9 +61,9 @@ def plot(
 ) -> None:
     """Draw a metric of several runs. Those that differ only by seed become one curve with a band."""
     require_extra("plot", "matplotlib")
-    from muster.entry.comparison import compare
-    from muster.entry.display import printable
-    from muster.entry.plot import SUFFIXES, draw
+    from muster.entry.tools.comparison import compare
+    from muster.entry.terminal.display import printable
+    from muster.entry.tools.plot import SUFFIXES, draw
 
     with new_file(output.expanduser(), SUFFIXES) as draft:
         comparison = compare(dirs, metric, against)

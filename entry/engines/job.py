@@ -4,19 +4,19 @@ from dataclasses import dataclass
 
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
-from muster.coordinator.opening import open_run
-from muster.core.code import Json
-from muster.core.config import ConfigSource
-from muster.core.cores import fit_to_cores
-from muster.core.folder import RunFolder
-from muster.core.server import listen
-from muster.core.settings import SystemSettings
-from muster.core.worker import WorkerOptions
-from muster.entry.children import Farewell
-from muster.entry.layout import local_workers
-from muster.entry.request import Request
-from muster.entry.roles import log_to_folder
-from muster.policy.experiment import Experiment
+from muster.coordinator.records.resume import open_run
+from muster.core.config.code import Json
+from muster.core.config.source import ConfigSource
+from muster.policy.runtime.cores import fit_to_cores
+from muster.core.data.folder import RunFolder
+from muster.core.http.server import listen
+from muster.core.config.settings import SystemSettings
+from muster.worker.worker import WorkerOptions
+from muster.entry.launch.children import Farewell
+from muster.entry.launch.layout import local_workers
+from muster.entry.launch.request import Request
+from muster.entry.launch.roles import log_to_folder
+from muster.policy.runtime.experiment import Experiment
 
 COORDINATOR = "coordinator"
 

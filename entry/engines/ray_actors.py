@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from muster.core.config import ConfigSource
-from muster.core.daemon import Contact
-from muster.core.processes import abandon
-from muster.core.token import ensure_token
-from muster.core.worker import WorkerOptions
-from muster.entry.children import MAX_CRASHES, Farewell
+from muster.core.config.source import ConfigSource
+from muster.worker.daemon import Contact
+from muster.core.system.processes import abandon
+from muster.core.http.token import ensure_token
+from muster.worker.worker import WorkerOptions
+from muster.entry.launch.children import MAX_CRASHES, Farewell
 from muster.entry.engines.bundle import Bundle
 from muster.entry.engines.job import COORDINATOR, Job
-from muster.entry.roles import run_worker
+from muster.entry.launch.roles import run_worker
 
 _DISMISSAL_SECONDS = 3.0
 _EPITAPH = (

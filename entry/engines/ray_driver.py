@@ -6,17 +6,17 @@ from contextlib import closing, contextmanager
 
 import ray
 
-from muster.core.client import Client
-from muster.core.errors import ConfigError
-from muster.core.processes import on_stop_signals
-from muster.core.server import listen, url_of
-from muster.core.status import Summary
-from muster.entry.display import Display
+from muster.core.http.client import Client
+from muster.core.system.errors import ConfigError
+from muster.core.system.processes import on_stop_signals
+from muster.core.http.server import listen, url_of
+from muster.core.protocol.status import Summary
+from muster.entry.terminal.display import Display
 from muster.entry.engines.bundle import MAX_FILE_BYTES, Bundle
 from muster.entry.engines.job import Job
 from muster.entry.engines.ray_actors import Actors
-from muster.entry.engines.watch import watch
-from muster.entry.request import Request
+from muster.entry.launch.run import watch
+from muster.entry.launch.request import Request
 
 
 def submit(request: Request, address: str, display: Display) -> Summary:

@@ -11,11 +11,11 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from muster.core.errors import ConfigError
-from muster.core.processes import thread_settings
-from muster.entry.display import Display
+from muster.core.system.errors import ConfigError
+from muster.core.system.processes import thread_settings
+from muster.entry.terminal.display import Display
 from muster.entry.engines.job import Job
-from muster.entry.request import Request
+from muster.entry.launch.request import Request
 
 _WARNING_SECONDS = 60
 """Enough for the collectors' reports and a checkpoint."""

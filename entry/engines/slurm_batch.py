@@ -11,19 +11,19 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from muster.core.client import Client
-from muster.core.config import ConfigSource
-from muster.core.errors import MusterError
-from muster.core.folder import RunFolder
-from muster.core.processes import abandon
-from muster.core.server import listen, url_of
-from muster.core.token import ensure_token
-from muster.entry.children import Farewell
+from muster.core.http.client import Client
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import MusterError
+from muster.core.data.folder import RunFolder
+from muster.core.system.processes import abandon
+from muster.core.http.server import listen, url_of
+from muster.core.http.token import ensure_token
+from muster.entry.launch.children import Farewell
 from muster.entry.commands.options import exit_with, fail
-from muster.entry.display import Display
+from muster.entry.terminal.display import Display
 from muster.entry.engines.job import COORDINATOR, Job
-from muster.entry.engines.node import Node
-from muster.entry.engines.watch import watch
+from muster.entry.launch.node import Node
+from muster.entry.launch.run import watch
 
 _EVERYWHERE = "0.0.0.0"
 

@@ -6,18 +6,18 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from muster.core.config import ConfigSource
-from muster.core.daemon import Contact
-from muster.core.errors import MusterError
-from muster.core.folder import Address, RunFolder, read_json, read_record
-from muster.core.processes import on_stop_signals
-from muster.core.worker import WorkerOptions
-from muster.entry.children import Farewell
+from muster.core.config.source import ConfigSource
+from muster.worker.daemon import Contact
+from muster.core.system.errors import MusterError
+from muster.core.data.folder import Address, RunFolder, read_json, read_record
+from muster.core.system.processes import on_stop_signals
+from muster.worker.worker import WorkerOptions
+from muster.entry.launch.children import Farewell
 from muster.entry.commands.options import fail
 from muster.entry.engines.job import Job
-from muster.entry.engines.node import Node
-from muster.entry.failures import report_failure
-from muster.entry.roles import log_to_folder, run_worker
+from muster.entry.launch.node import Node
+from muster.entry.launch.failures import report_failure
+from muster.entry.launch.roles import log_to_folder, run_worker
 
 _WATCH_SECONDS = 0.5
 

@@ -16,12 +16,12 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from muster.core.errors import MusterError, explain
-from muster.core.folder import RunFolder
-from muster.core.logs import last_words
-from muster.core.processes import abandon, describe_exit, exit_with_parent, kill_tree
-from muster.core.pulse import Pulse, start_beating
-from muster.core.settings import SystemSettings
+from muster.core.system.errors import MusterError, explain
+from muster.core.data.folder import RunFolder
+from muster.core.system.logs import last_words
+from muster.core.system.processes import abandon, describe_exit, exit_with_parent, kill_tree
+from muster.core.system.pulse import Pulse, start_beating
+from muster.core.config.settings import SystemSettings
 
 log = logging.getLogger(__name__)
 

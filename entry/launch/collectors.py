@@ -4,12 +4,12 @@ import dataclasses
 import logging
 import time
 
-from muster.core.daemon import Contact
-from muster.core.errors import MusterError, error_for
-from muster.core.processes import on_stop_signals
-from muster.core.worker import WorkerOptions
-from muster.entry.children import MAX_CRASHES, Child, Farewell, end_all, wait_for_any
-from muster.entry.roles import log_as, run_worker
+from muster.worker.daemon import Contact
+from muster.core.system.errors import MusterError, error_for
+from muster.core.system.processes import on_stop_signals
+from muster.worker.worker import WorkerOptions
+from muster.entry.launch.children import MAX_CRASHES, Child, Farewell, end_all, wait_for_any
+from muster.entry.launch.roles import log_as, run_worker
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from muster.core.client import Client
-from muster.core.errors import MusterError, error_for
-from muster.core.folder import RunFolder
-from muster.core.messages import Failure, Stop
-from muster.entry.children import Farewell
+from muster.core.http.client import Client
+from muster.core.system.errors import MusterError, error_for
+from muster.core.data.folder import RunFolder
+from muster.core.protocol.messages import Failure, Stop
+from muster.entry.launch.children import Farewell
 
 
 def stop_for(farewells: Mapping[str, Farewell]) -> Stop | None:

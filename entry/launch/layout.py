@@ -1,10 +1,10 @@
 """The workers that a launcher starts for a config."""
 
-from muster.core.code import Json
-from muster.core.config import ConfigSource
-from muster.core.folder import RunFolder
-from muster.core.messages import Role
-from muster.core.worker import WorkerOptions
+from muster.core.config.code import Json
+from muster.core.config.source import ConfigSource
+from muster.core.data.folder import RunFolder
+from muster.core.protocol.messages import Role
+from muster.worker.worker import WorkerOptions
 
 
 def local_workers(config: Json, folder: RunFolder, source: ConfigSource | None) -> list[WorkerOptions]:

@@ -13,20 +13,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from muster.core.client import Client
-from muster.core.code import Json, strip_code
-from muster.core.config import ConfigSource
-from muster.core.errors import ConfigError, MusterError, error_for
-from muster.core.folder import RunFolder
-from muster.core.messages import Stop
-from muster.core.parcel import parcel
-from muster.core.processes import Spawned, describe_exit, on_stop_signals
-from muster.core.section import validate
-from muster.core.settings import Settings
-from muster.core.status import Status, Summary
-from muster.entry.display import Display
-from muster.entry.greeting import dashboard_advice, greeting, join_advice
-from muster.entry.request import Request
+from muster.core.http.client import Client
+from muster.core.config.code import Json, strip_code
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import ConfigError, MusterError, error_for
+from muster.core.data.folder import RunFolder
+from muster.core.protocol.messages import Stop
+from muster.core.system.pickle_for_child import parcel
+from muster.core.system.processes import Spawned, describe_exit, on_stop_signals
+from muster.core.config.section import validate
+from muster.core.config.settings import Settings
+from muster.core.protocol.status import Status, Summary
+from muster.entry.terminal.display import Display
+from muster.entry.terminal.banner import dashboard_advice, greeting, join_advice
+from muster.entry.launch.request import Request
 
 _REFRESH_SECONDS = 0.5
 _SILENCE_SECONDS = 15.0
@@ -49,7 +49,7 @@ class Order:
 
 def launch(request: Request, display: Display, *, serial: bool = False) -> Summary:
     if serial:
-        from muster.entry.serial import run_serial
+        from muster.entry.launch.serial import run_serial
 
         return run_serial(request, display)
     with _supervisor() as supervisor:  # it alone imports torch, so the policy's settings are checked there
@@ -72,7 +72,7 @@ def launch(request: Request, display: Display, *, serial: bool = False) -> Summa
 
 @contextmanager
 def _supervisor() -> Iterator[Spawned]:
-    process = Spawned("muster.entry.supervisor")
+    process = Spawned("muster.entry.launch.supervisor")
     try:
         yield process
     finally:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from muster.entry.children import Child, Farewell, end_all, wait_for_any
+from muster.entry.launch.children import Child, Farewell, end_all, wait_for_any
 from muster.entry.engines.job import Job
 
 _DISMISSAL_SECONDS = 3.0

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from muster.core.code import Json
-from muster.core.config import ConfigSource
-from muster.core.errors import ConfigError, DamagedFile, MusterError
-from muster.core.folder import RunFolder, read_json
-from muster.core.server import LOOPBACK
-from muster.entry.display import Display, printable
+from muster.core.config.code import Json
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import ConfigError, DamagedFile, MusterError
+from muster.core.data.folder import RunFolder, read_json
+from muster.core.http.server import LOOPBACK
+from muster.entry.terminal.display import Display, printable
 
 if TYPE_CHECKING:
-    from muster.policy.experiment import Experiment
+    from muster.policy.runtime.experiment import Experiment
 
 RUNS = Path("runs")
 
@@ -39,7 +39,7 @@ class Request:
 
     def experiment(self, display: Display) -> "Experiment":
         config = self.load(display)
-        from muster.policy.experiment import Experiment  # this imports torch, which takes seconds
+        from muster.policy.runtime.experiment import Experiment  # this imports torch, which takes seconds
 
         return Experiment.parse(config)
 
@@ -69,7 +69,7 @@ def _stored_config(folder: RunFolder) -> Json:
     with suppress(DamagedFile):
         if "name" in (config := read_json(folder.config)):
             return config
-    from muster.coordinator.journal import Journal
+    from muster.coordinator.records.journal import Journal
 
     if not folder.journal.stat().st_size:  # SQLite would take it for a new one, and remove its log
         raise DamagedFile(f"{folder.journal} is empty.")

@@ -11,18 +11,18 @@ import torch
 from muster.collector.service import CollectorService
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
-from muster.core.cores import available_cores
-from muster.core.daemon import Contact, Daemon
-from muster.core.folder import RunFolder
-from muster.core.logs import redirect_output
-from muster.core.processes import maths_threads
-from muster.core.server import listen, url_of
-from muster.core.service import Assignment, Service
-from muster.core.status import Summary
-from muster.core.worker import WorkerOptions
-from muster.entry.display import Display
-from muster.entry.greeting import dashboard_advice, greeting, join_advice
-from muster.entry.request import Request
+from muster.policy.runtime.cores import available_cores
+from muster.worker.daemon import Contact, Daemon
+from muster.core.data.folder import RunFolder
+from muster.core.system.logs import redirect_output
+from muster.core.system.processes import maths_threads
+from muster.core.http.server import listen, url_of
+from muster.worker.service import Assignment, Service
+from muster.core.protocol.status import Summary
+from muster.worker.worker import WorkerOptions
+from muster.entry.terminal.display import Display
+from muster.entry.terminal.banner import dashboard_advice, greeting, join_advice
+from muster.entry.launch.request import Request
 from muster.learner.service import LearnerService
 from muster.policy import tape
 

@@ -4,15 +4,15 @@ import signal
 import time
 from typing import Protocol
 
-from muster.core.client import Client
-from muster.core.errors import MusterError, error_for
-from muster.core.messages import Stop
-from muster.core.status import Status, Summary
-from muster.entry.children import Farewell
-from muster.entry.display import Display
+from muster.core.http.client import Client
+from muster.core.system.errors import MusterError, error_for
+from muster.core.protocol.messages import Stop
+from muster.core.protocol.status import Status, Summary
+from muster.entry.launch.children import Farewell
+from muster.entry.terminal.display import Display
 from muster.entry.engines.job import COORDINATOR, Job
-from muster.entry.failures import stop_for
-from muster.entry.greeting import dashboard_advice, greeting
+from muster.entry.launch.failures import stop_for
+from muster.entry.terminal.banner import dashboard_advice, greeting
 
 _REFRESH_SECONDS = 0.5
 _REMIND_SECONDS = 15.0

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from muster.core.errors import ConfigError
-from muster.core.folder import RunFolder
-from muster.core.status import Summary
-from muster.entry.display import Display
-from muster.entry.launch import launch
-from muster.entry.request import Request, has_finished, new_folder, runs_of
+from muster.core.system.errors import ConfigError
+from muster.core.data.folder import RunFolder
+from muster.core.protocol.status import Summary
+from muster.entry.terminal.display import Display
+from muster.entry.launch.local import launch
+from muster.entry.launch.request import Request, has_finished, new_folder, runs_of
 
 MAX_SEEDS = 1000
 

@@ -10,19 +10,19 @@ import torch
 from muster.coordinator.app import watching_app
 from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.dashboard.audience import Audience
-from muster.coordinator.keeper import Keeper
-from muster.core.errors import ConfigError, explain
-from muster.core.messages import Dispatch, Failure, Stop
-from muster.core.processes import maths_threads, on_stop_signals
-from muster.core.server import LOOPBACK, Server, listen
-from muster.core.status import Status, Summary
-from muster.core.token import ensure_token
-from muster.core.worker import Worker
-from muster.entry.display import Display
-from muster.entry.greeting import dashboard_advice, greeting
-from muster.entry.layout import local_workers
-from muster.entry.request import Request
-from muster.entry.roles import service_for
+from muster.coordinator.housekeeper import Keeper
+from muster.core.system.errors import ConfigError, explain
+from muster.core.protocol.messages import Dispatch, Failure, Stop
+from muster.core.system.processes import maths_threads, on_stop_signals
+from muster.core.http.server import LOOPBACK, Server, listen
+from muster.core.protocol.status import Status, Summary
+from muster.core.http.token import ensure_token
+from muster.worker.worker import Worker
+from muster.entry.terminal.display import Display
+from muster.entry.terminal.banner import dashboard_advice, greeting
+from muster.entry.launch.layout import local_workers
+from muster.entry.launch.request import Request
+from muster.entry.launch.roles import service_for
 
 _TIDY_SECONDS = 0.25
 _THREADS = 5

@@ -17,22 +17,22 @@ from typing import IO, Any
 
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
-from muster.core.code import restore_code
-from muster.core.config import ConfigSource
-from muster.core.daemon import Contact
-from muster.core.errors import MusterError
-from muster.core.folder import RunFolder
-from muster.core.processes import abandon, is_alive, own_mark
-from muster.core.server import listen, url_of
-from muster.core.settings import SystemSettings
-from muster.core.status import Status
-from muster.core.worker import WorkerOptions
-from muster.entry.children import Child, Farewell, end_all, wait_for_any
-from muster.entry.failures import report_failure
-from muster.entry.launch import Order
-from muster.entry.layout import local_workers
-from muster.entry.roles import log_to_folder, run_worker
-from muster.policy.experiment import Experiment
+from muster.core.config.code import restore_code
+from muster.core.config.source import ConfigSource
+from muster.worker.daemon import Contact
+from muster.core.system.errors import MusterError
+from muster.core.data.folder import RunFolder
+from muster.core.system.processes import abandon, is_alive, own_mark
+from muster.core.http.server import listen, url_of
+from muster.core.config.settings import SystemSettings
+from muster.core.protocol.status import Status
+from muster.worker.worker import WorkerOptions
+from muster.entry.launch.children import Child, Farewell, end_all, wait_for_any
+from muster.entry.launch.failures import report_failure
+from muster.entry.launch.local import Order
+from muster.entry.launch.layout import local_workers
+from muster.entry.launch.roles import log_to_folder, run_worker
+from muster.policy.runtime.experiment import Experiment
 
 _WATCH_SECONDS = 0.2
 

@@ -4,13 +4,13 @@ import shlex
 from urllib.parse import urlsplit
 
 from muster.coordinator import dashboard
-from muster.core.client import is_loopback
-from muster.core.code import Json, restore_code
-from muster.core.config import BUNDLED
-from muster.core.errors import ConfigError
-from muster.core.folder import RunFolder
-from muster.core.token import ensure_token, token_file, viewing_key
-from muster.entry.request import Request
+from muster.core.http.client import is_loopback
+from muster.core.config.code import Json, restore_code
+from muster.core.config.source import BUNDLED
+from muster.core.system.errors import ConfigError
+from muster.core.data.folder import RunFolder
+from muster.core.http.token import ensure_token, token_file, viewing_key
+from muster.entry.launch.request import Request
 
 
 def greeting(config: Json, folder: RunFolder) -> str:

@@ -11,9 +11,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from muster.core.status import Notice, Status, Summary
-from muster.core.timing import shares_of
-from muster.core.verdict import cautions, command_line, ending, speed, verdict
+from muster.core.protocol.status import Notice, Status, Summary
+from muster.core.system.timing import shares_of
+from muster.core.protocol.verdict import cautions, command_line, ending, speed, verdict
 
 _LINE_SECONDS = 5.0
 _LISTED_NOTICES = 5

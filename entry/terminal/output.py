@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from muster.core.errors import ConfigError
+from muster.core.system.errors import ConfigError
 
 
 @contextmanager

@@ -4,15 +4,15 @@ import json
 import tempfile
 from pathlib import Path
 
-from muster.collector.factory import EnvFactory
-from muster.core.code import Json
-from muster.core.config import ConfigSource
-from muster.core.errors import error_for
-from muster.entry.display import Display
-from muster.entry.launch import launch
-from muster.entry.probe import probe
-from muster.entry.request import Request
-from muster.policy.experiment import Experiment
+from muster.collector.envs.factory import EnvFactory
+from muster.core.config.code import Json
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import error_for
+from muster.entry.terminal.display import Display
+from muster.entry.launch.local import launch
+from muster.entry.tools.probe import probe
+from muster.entry.launch.request import Request
+from muster.policy.runtime.experiment import Experiment
 
 _BATCH_STEPS = 32
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from muster.coordinator.history import AXES, History, Series
-from muster.core.dotted import dotted
-from muster.core.errors import ConfigError, DamagedFile
-from muster.core.folder import RunFolder, read_json
-from muster.entry.display import printable
-from muster.entry.plot import Curve
+from muster.coordinator.records.history import AXES, History, Series
+from muster.core.config.dotted import dotted
+from muster.core.system.errors import ConfigError, DamagedFile
+from muster.core.data.folder import RunFolder, read_json
+from muster.entry.terminal.display import printable
+from muster.entry.tools.plot import Curve
 
 _POINTS = 2048
 _SETTINGS_IN_A_LABEL = 4
@@ -85,7 +85,7 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
 def _fill_in_defaults(runs: list[_Run]) -> None:
     """An older run lacks the keys that were added since. Only then is it worth importing torch."""
     if len({frozenset(run.settings) for run in runs}) > 1:
-        from muster.policy.experiment import complete
+        from muster.policy.runtime.experiment import complete
 
         for run in runs:
             run.settings.update(dotted(complete(read_json(RunFolder(run.path).config))))

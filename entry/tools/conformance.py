@@ -10,25 +10,25 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from muster.core.archive import Segment
-from muster.core.config import ConfigSource
-from muster.core.errors import ConfigError, MusterError, error_for
-from muster.core.folder import RunFolder
-from muster.core.fragment import Fragment
-from muster.core.messages import Lesson
-from muster.core.outcomes import Outcomes
-from muster.core.seeding import evaluation_seeds
-from muster.core.status import Summary
-from muster.core.worker import WorkerOptions
-from muster.entry.display import Display
-from muster.entry.launch import launch
-from muster.entry.request import Request
-from muster.entry.roles import service_for
-from muster.entry.serial import run_serial
+from muster.core.data.archive import Segment
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import ConfigError, MusterError, error_for
+from muster.core.data.folder import RunFolder
+from muster.core.data.fragment import Fragment
+from muster.core.protocol.messages import Lesson
+from muster.core.data.outcomes import Outcomes
+from muster.core.system.seeding import evaluation_seeds
+from muster.core.protocol.status import Summary
+from muster.worker.worker import WorkerOptions
+from muster.entry.terminal.display import Display
+from muster.entry.launch.local import launch
+from muster.entry.launch.request import Request
+from muster.entry.launch.roles import service_for
+from muster.entry.launch.serial import run_serial
 from muster.learner.checkpoints import FORMAT
 from muster.learner.service import LearnerService
 from muster.learner.trainer import Trainer
-from muster.policy.agent import load
+from muster.policy.runtime.agent import load
 
 _STEPS, _EPISODES = 8, 8
 _COMPARED_VERSIONS = 8
@@ -60,7 +60,7 @@ class Signs(gymnasium.Env[Any, Any]):
 def check(policy: Mapping[str, Any], actions: str, env_steps: int) -> None:
     own = {"preprocess": [{"type": "normalize"}], "eval": {"episodes": _EPISODES, "every_steps": 256}}
     config = {
-        "env": {"factory": "muster.entry.conformance:Signs", "kwargs": {"actions": actions}},
+        "env": {"factory": "muster.entry.tools.conformance:Signs", "kwargs": {"actions": actions}},
         "policy": dict(policy) | own,
         "stop": {"eval_return": _GOAL, "env_steps": env_steps},
         "system": {"collectors": 1, "deterministic": True},

@@ -12,20 +12,20 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-from muster.collector.envs import Envs
+from muster.collector.env_set import Envs
 from muster.collector.episodes import Episodes, play
-from muster.collector.factory import EnvFactory
-from muster.core.code import Json, differences, other_code, restore_code, strip_code
-from muster.core.config import ConfigSource, parse_change
-from muster.core.errors import ConfigError
-from muster.core.messages import ENV_RESTART
-from muster.core.service import Desk
-from muster.core.settings import EnvSettings
-from muster.core.stored import may_change, with_defaults
-from muster.entry.video import Camera
-from muster.policy.actor import Actor
-from muster.policy.experiment import Experiment
-from muster.policy.snapshot import Snapshot
+from muster.collector.envs.factory import EnvFactory
+from muster.core.config.code import Json, differences, other_code, restore_code, strip_code
+from muster.core.config.source import ConfigSource, parse_change
+from muster.core.system.errors import ConfigError
+from muster.core.protocol.messages import ENV_RESTART
+from muster.worker.service import Desk
+from muster.core.config.settings import EnvSettings
+from muster.core.config.stored import may_change, with_defaults
+from muster.entry.tools.video import Camera
+from muster.policy.runtime.actor import Actor
+from muster.policy.runtime.experiment import Experiment
+from muster.policy.runtime.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from muster.collector.checks import Arrivals
-from muster.collector.envs import Envs
-from muster.collector.factory import EnvFactory
-from muster.core.service import Desk
-from muster.core.spaces import MASK, Spaces
+from muster.collector.envs.checks import Arrivals
+from muster.collector.env_set import Envs
+from muster.collector.envs.factory import EnvFactory
+from muster.worker.service import Desk
+from muster.core.data.spaces import MASK, Spaces
 
 _SECONDS = 2.0
 """For each episode."""

@@ -4,13 +4,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from muster.core.messages import Command
-from muster.core.pacing import Pacing
-from muster.core.section import Count, Fraction, Positive, Section
-from muster.core.spaces import Spaces
+from muster.core.protocol.messages import Command
+from muster.core.protocol.pacing import Pacing
+from muster.core.config.section import Count, Fraction, Positive, Section
+from muster.core.data.spaces import Spaces
 from muster.policy.contract import ActMode, Decision, Shared
-from muster.policy.networks import ActorCritic
-from muster.policy.normalizers import ReturnNormalizer
+from muster.policy.networks.layers import ActorCritic
+from muster.policy.observations.normalizers import ReturnNormalizer
 from muster.policy.settings import ActorCriticModel, TapedSettings
 from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs

@@ -7,14 +7,14 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from muster.core.errors import ConfigError
-from muster.core.messages import Command
-from muster.core.schedule import Schedule
-from muster.core.section import Count, Positive
-from muster.core.spaces import Spaces
-from muster.policy.encoders import build_encoder
-from muster.policy.networks import Dense
-from muster.policy.rounds import ReplayLearn
+from muster.core.system.errors import ConfigError
+from muster.core.protocol.messages import Command
+from muster.core.config.schedule import Schedule
+from muster.core.config.section import Count, Positive
+from muster.core.data.spaces import Spaces
+from muster.policy.networks.encoders import build_encoder
+from muster.policy.networks.layers import Dense
+from muster.policy.replay.rounds import ReplayLearn
 from muster.policy.settings import Activation, FeedForward, Width
 from muster.policy.tensors import Inputs
 

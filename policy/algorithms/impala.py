@@ -6,19 +6,19 @@ import torch
 from pydantic import Field
 from torch.nn import functional
 
-from muster.core.messages import Command
-from muster.core.schedule import Schedule
-from muster.core.section import Count, Fraction, NonNegative, Positive
-from muster.core.spaces import Spaces
-from muster.policy import ranks
-from muster.policy.actor_critic import ActorCriticSettings, Collect, CollectSettings, Eval, lag_pacing, shared_state
-from muster.policy.batch import Batch
-from muster.policy.commands import check_command
+from muster.core.protocol.messages import Command
+from muster.core.config.schedule import Schedule
+from muster.core.config.section import Count, Fraction, NonNegative, Positive
+from muster.core.data.spaces import Spaces
+from muster.policy.learning import data_parallel
+from muster.policy.algorithms.actor_critic import ActorCriticSettings, Collect, CollectSettings, Eval, lag_pacing, shared_state
+from muster.policy.learning.batch import Batch
+from muster.policy.algorithms.commands import check_command
 from muster.policy.contract import LearnMode, Policy
-from muster.policy.gradients import GradientSettings
-from muster.policy.maths import explained_variance, v_trace
-from muster.policy.networks import ActorCritic
-from muster.policy.normalizers import ReturnNormalizer
+from muster.policy.learning.gradients import GradientSettings
+from muster.policy.learning.maths import explained_variance, v_trace
+from muster.policy.networks.layers import ActorCritic
+from muster.policy.observations.normalizers import ReturnNormalizer
 from muster.policy.state import SharedState
 from muster.policy.tensors import Tensors
 
@@ -85,7 +85,7 @@ class Learn(LearnMode[Settings]):
                 settings.trace_clip,
             )
             if has_scale:
-                self.value_normalizer.update(ranks.joined(target))
+                self.value_normalizer.update(data_parallel.joined(target))
 
         policy_loss = -(log_prob * advantage).mean() / self.value_normalizer.scale.float()
         value_loss = functional.mse_loss(normalized_value[rows], self.value_normalizer(target))

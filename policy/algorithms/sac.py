@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from muster.core.errors import ConfigError
-from muster.core.messages import Command
-from muster.core.schedule import Schedule
-from muster.core.section import Count, Positive
-from muster.core.spaces import Spaces
-from muster.policy.batch import Batch
-from muster.policy.commands import check_command
-from muster.policy.continuous import (
+from muster.core.system.errors import ConfigError
+from muster.core.protocol.messages import Command
+from muster.core.config.schedule import Schedule
+from muster.core.config.section import Count, Positive
+from muster.core.data.spaces import Spaces
+from muster.policy.learning.batch import Batch
+from muster.policy.algorithms.commands import check_command
+from muster.policy.algorithms.continuous import (
     ActorNetwork,
     ContinuousLearn,
     Critics,
@@ -22,14 +22,14 @@ from muster.policy.continuous import (
     random_in_warmup,
 )
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
-from muster.policy.distributions import Gaussian
-from muster.policy.maths import mean_metrics
-from muster.policy.optimizer import Optimizer
-from muster.policy.replay import Replay, Sample
-from muster.policy.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
+from muster.policy.networks.distributions import Gaussian
+from muster.policy.learning.maths import mean_metrics
+from muster.policy.learning.optimizer import Optimizer
+from muster.policy.replay.buffer import Replay, Sample
+from muster.policy.replay.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
 from muster.policy.state import SharedState
 from muster.policy.tape import taped
-from muster.policy.target import Target
+from muster.policy.networks.target import Target
 from muster.policy.tensors import Inputs, Tensors
 
 LOG_STD_RANGE = (-20.0, 2.0)

@@ -5,14 +5,14 @@ With `critics=1`, `actor_every_updates=1` and `target_noise=0` it is DDPG (Lilli
 
 import torch
 
-from muster.core.messages import Command
-from muster.core.schedule import Schedule
-from muster.core.section import Count, NonNegative
-from muster.core.spaces import Spaces
-from muster.policy import ranks
-from muster.policy.batch import Batch
-from muster.policy.commands import check_command
-from muster.policy.continuous import (
+from muster.core.protocol.messages import Command
+from muster.core.config.schedule import Schedule
+from muster.core.config.section import Count, NonNegative
+from muster.core.data.spaces import Spaces
+from muster.policy.learning import data_parallel
+from muster.policy.learning.batch import Batch
+from muster.policy.algorithms.commands import check_command
+from muster.policy.algorithms.continuous import (
     ActorNetwork,
     ContinuousLearn,
     Critics,
@@ -21,12 +21,12 @@ from muster.policy.continuous import (
     random_in_warmup,
 )
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
-from muster.policy.maths import mean_metrics
-from muster.policy.replay import Replay, Sample
-from muster.policy.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
+from muster.policy.learning.maths import mean_metrics
+from muster.policy.replay.buffer import Replay, Sample
+from muster.policy.replay.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
 from muster.policy.state import SharedState
 from muster.policy.tape import taped
-from muster.policy.target import Target
+from muster.policy.networks.target import Target
 from muster.policy.tensors import Inputs, Tensors
 
 
@@ -97,7 +97,7 @@ class Learn(LearnMode[Settings]):
         settings, rate = self.settings.learn, command["learning_rate"]
         with torch.no_grad():
             next_action = self.target_actor.network.forward(sample.next_inputs).tanh()
-            noise = command.get("target_noise", settings.target_noise) * ranks.noise_like(next_action)
+            noise = command.get("target_noise", settings.target_noise) * data_parallel.noise_like(next_action)
             clip = command.get("target_noise_clip", settings.target_noise_clip)
             next_action += noise.clamp(-clip, clip)
             next_q = self.target_critics.network.forward(sample.next_inputs, next_action.clamp(-1, 1)).amin(1)

@@ -18,13 +18,13 @@ import onnxruntime
 import onnxscript.ir.passes.common as passes
 import torch
 
-from muster.core.archive import Array, Arrays
-from muster.core.errors import ConfigError, MusterError
-from muster.core.spaces import MASK, Space, Spaces
-from muster.policy.actor import Actor
-from muster.policy.graph import Graph
-from muster.policy.recipe import Recipe
-from muster.policy.snapshot import Snapshot
+from muster.core.data.archive import Array, Arrays
+from muster.core.system.errors import ConfigError, MusterError
+from muster.core.data.spaces import MASK, Space, Spaces
+from muster.policy.runtime.actor import Actor
+from muster.policy.export.traceable import Graph
+from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.snapshot import Snapshot
 
 _FORMAT_VERSION = 1
 _OPSET = 18

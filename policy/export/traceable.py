@@ -6,10 +6,10 @@ It does for a batch what `Actor` does for eval mode, with all that is remembered
 import torch
 from torch import Tensor, nn
 
-from muster.core.spaces import MASK, PLAIN, Space
-from muster.policy.encoders import example_of
-from muster.policy.recipe import Recipe
-from muster.policy.snapshot import Snapshot
+from muster.core.data.spaces import MASK, PLAIN, Space
+from muster.policy.networks.encoders import example_of
+from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.tensors import Tensors
 
 _STARTED, _MEMORY = "state.started", "state.memory"

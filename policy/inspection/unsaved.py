@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from muster.core.archive import Array, Arrays
-from muster.core.errors import ConfigError
-from muster.policy.encoders import Encoder
-from muster.policy.reflection import attributes, is_standard, item_path, package_of
-from muster.policy.seeded import seeded
+from muster.core.data.archive import Array, Arrays
+from muster.core.system.errors import ConfigError
+from muster.policy.networks.encoders import Encoder
+from muster.policy.inspection.reflection import attributes, is_standard, item_path, package_of
+from muster.policy.inspection.seeded import seeded
 
 Roots = dict[str, Any]
 """Modules, preprocessors or an act mode, each under the name that a user knows it by."""

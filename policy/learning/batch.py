@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from muster.core.archive import Array
-from muster.core.fragment import Fragment, ranges
-from muster.policy import ranks
+from muster.core.data.archive import Array
+from muster.core.data.fragment import Fragment, ranges
+from muster.policy.learning import data_parallel
 from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs, Tensors, on_device
 
@@ -57,7 +57,7 @@ class Batch:
     def own_part(self) -> "Batch":
         """This learner's pieces, for an algorithm that takes one gradient step on the whole batch."""
         pieces = np.arange(len(self.fragment.length))
-        own = pieces[ranks.own_part(self.fragment.length)]
+        own = pieces[data_parallel.own_part(self.fragment.length)]
         return self if len(own) == len(pieces) else Batch(self.fragment.select(own), self._state)
 
     def _shuffled_steps(self, count: int, columns: Tensors) -> Iterator[tuple[Inputs, Tensors]]:
@@ -66,8 +66,8 @@ class Batch:
         shuffled = {name: column.index_select(0, order).tensor_split(count) for name, column in columns.items()}
         for index, chosen in enumerate(rows.tensor_split(count)):
             minibatch = {name: parts[index] for name, parts in shuffled.items()}
-            if ranks.count() > 1:
-                own = ranks.own_part(np.ones(len(chosen), np.int64))
+            if data_parallel.count() > 1:
+                own = data_parallel.own_part(np.ones(len(chosen), np.int64))
                 chosen, minibatch = chosen[own], {name: column[own] for name, column in minibatch.items()}
             observation = {name: part.index_select(0, chosen) for name, part in flat.observation.items()}
             yield Inputs(observation, flat.memory, None if flat.mask is None else flat.mask[chosen]), minibatch
@@ -77,7 +77,7 @@ class Batch:
         order = np.random.permutation(len(length))
         minibatch = (np.cumsum(length[order]) - 1) * count // self.steps
         for pieces in np.split(order, np.flatnonzero(np.diff(minibatch)) + 1):
-            own = pieces[ranks.own_part(length[pieces])]
+            own = pieces[data_parallel.own_part(length[pieces])]
             steps = self._tensor(ranges(starts[own], length[own]))
             yield self._sequences(own, extra_rows=0), {name: column[steps] for name, column in columns.items()}
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 
-from muster.core.archive import Array
+from muster.core.data.archive import Array
 
 
 class _Part(NamedTuple):

@@ -6,8 +6,8 @@ from typing import Annotated
 from pydantic import Field
 from torch import nn
 
-from muster.core.section import NonNegative, Positive, Section
-from muster.policy.optimizer import Optimizer
+from muster.core.config.section import NonNegative, Positive, Section
+from muster.policy.learning.optimizer import Optimizer
 
 
 class GradientSettings(Section):

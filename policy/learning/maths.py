@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from muster.core.archive import Array
+from muster.core.data.archive import Array
 
 _SQUASH_EPSILON = 1e-3
 

@@ -7,8 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from muster.core.errors import ConfigError, MusterError
-from muster.policy import ranks
+from muster.core.system.errors import ConfigError, MusterError
+from muster.policy.learning import data_parallel
 from muster.policy.tape import untaped
 from muster.policy.tape.fused import choose_adam
 
@@ -70,8 +70,8 @@ class Optimizer:
             raise ValueError(f"Expected 1 or {len(self._groups)} learning rates, got {len(learning_rates)}.")
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         torch.cat([gradient.reshape(-1) for gradient in gradients], out=self._gradient)
-        if ranks.count() > 1:
-            untaped(ranks.average)(self._gradient)
+        if data_parallel.count() > 1:
+            untaped(data_parallel.average)(self._gradient)
         norm = self._gradient.dot(self._gradient).sqrt()
         if self._max_grad_norm is not None:
             self._gradient /= (norm / self._max_grad_norm).clamp(min=1)

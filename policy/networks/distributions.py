@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from muster.core.errors import ConfigError
-from muster.core.spaces import Space
-from muster.policy import ranks
+from muster.core.system.errors import ConfigError
+from muster.core.data.spaces import Space
+from muster.policy.learning import data_parallel
 
 ILLEGAL = -1e30
 """The logit of an illegal action. It is finite, so that its zero probability times it is zero."""
@@ -86,7 +86,7 @@ class Gaussian:
         self._log_scale = log_std.sum(-1) + 0.5 * math.log(2 * math.pi) * mean.shape[1]
 
     def sample(self) -> Tensor:
-        return torch.addcmul(self._mean, self._std, ranks.noise_like(self._mean))
+        return torch.addcmul(self._mean, self._std, data_parallel.noise_like(self._mean))
 
     def mode(self) -> Tensor:
         return self._mean

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from muster.core.code import resolve
-from muster.core.errors import ConfigError
-from muster.core.spaces import PLAIN, Space
+from muster.core.config.code import resolve
+from muster.core.system.errors import ConfigError
+from muster.core.data.spaces import PLAIN, Space
 from muster.policy.tensors import Tensors
-from muster.policy.training import modes_kept
+from muster.policy.inspection.training_mode import modes_kept
 
 
 def build_encoder(parts: dict[str, Space], custom: Any) -> tuple[nn.Module, int]:

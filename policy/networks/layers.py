@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from muster.core.errors import ConfigError
-from muster.core.spaces import Spaces
-from muster.policy.distributions import Distribution, DistributionHead
-from muster.policy.encoders import build_encoder
+from muster.core.system.errors import ConfigError
+from muster.core.data.spaces import Spaces
+from muster.policy.networks.distributions import Distribution, DistributionHead
+from muster.policy.networks.encoders import build_encoder
 from muster.policy.settings import ActorCriticModel, Model, Recurrent
 from muster.policy.tensors import Inputs
 

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from muster.core.archive import Arrays
-from muster.core.outcomes import Statistics
-from muster.core.spaces import Space
+from muster.core.data.archive import Arrays
+from muster.core.data.outcomes import Statistics
+from muster.core.data.spaces import Space
 from muster.policy.tensors import Tensors
 
 

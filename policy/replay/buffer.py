@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from muster.core.archive import Array
-from muster.core.errors import ConfigError
-from muster.core.messages import Command
-from muster.core.spaces import MASK, Spaces
-from muster.policy import ranks
-from muster.policy.batch import Batch
-from muster.policy.maths import n_step_sums
-from muster.policy.ring import Ring
-from muster.policy.rounds import ReplaySettings
+from muster.core.data.archive import Array
+from muster.core.system.errors import ConfigError
+from muster.core.protocol.messages import Command
+from muster.core.data.spaces import MASK, Spaces
+from muster.policy.learning import data_parallel
+from muster.policy.learning.batch import Batch
+from muster.policy.learning.maths import n_step_sums
+from muster.policy.replay.ring import Ring
+from muster.policy.replay.rounds import ReplaySettings
 from muster.policy.state import SharedState
-from muster.policy.sum_tree import SumTree
+from muster.policy.replay.sum_tree import SumTree
 from muster.policy.tape import untaped
 from muster.policy.tensors import Inputs, on_device, to_arrays
 
@@ -81,7 +81,7 @@ class Replay:
     def samples(self, command: Command) -> Iterator[Sample]:
         """One for each update of the round. Uniform transitions are drawn for many updates at once."""
         left, size = int(command["round_updates"]), self._settings.learn.batch_size
-        is_plain = self._is_even and ranks.count() == 1
+        is_plain = self._is_even and data_parallel.count() == 1
         at_once = max(1, _DRAW_BYTES // (size * self._observation_bytes)) if is_plain else 1
         while left:
             count = min(left, at_once)
@@ -104,7 +104,7 @@ class Replay:
         if self._burn_in:  # the memory at an episode's start cannot be stale
             is_trained[: self._burn_in] &= ring.is_first_step(starts)
         self._owners = np.nonzero(is_trained.T)[0]
-        own = ranks.own_part(is_trained.sum(0))
+        own = data_parallel.own_part(is_trained.sum(0))
         chain, reward, count, weight = chain[:, own], reward[:, own], count[:, own], weight[own] / weight.max()
         sequence, time = np.nonzero(is_trained[:, own].T)
 
@@ -125,7 +125,7 @@ class Replay:
         """Take the errors [steps] of the last sample."""
         if not self._buffer.prioritized:
             return
-        sizes = np.nan_to_num(to_arrays(ranks.joined(errors).abs()), posinf=0)  # the optimizer reports a NaN loss
+        sizes = np.nan_to_num(to_arrays(data_parallel.joined(errors).abs()), posinf=0)  # the optimizer reports a NaN loss
         largest = np.zeros(len(self._drawn))
         np.maximum.at(largest, self._owners, sizes)
         counts = np.bincount(self._owners, minlength=len(largest)).clip(min=1)

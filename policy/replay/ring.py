@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from muster.core.archive import Array, Arrays, Segment
-from muster.core.fragment import End, Fragment
-from muster.core.spaces import Space
+from muster.core.data.archive import Array, Arrays, Segment
+from muster.core.data.fragment import End, Fragment
+from muster.core.data.spaces import Space
 
 NONE = -1
 _SEGMENT_BYTES = 2**21

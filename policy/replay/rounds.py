@@ -5,11 +5,11 @@ from typing import Annotated
 
 from pydantic import Field, model_validator
 
-from muster.core.messages import Command
-from muster.core.pacing import Counters, Pacing
-from muster.core.schedule import FractionSchedule, Schedule
-from muster.core.section import Count, Fraction, Positive, Section
-from muster.policy.gradients import GradientSettings
+from muster.core.protocol.messages import Command
+from muster.core.protocol.pacing import Counters, Pacing
+from muster.core.config.schedule import FractionSchedule, Schedule
+from muster.core.config.section import Count, Fraction, Positive, Section
+from muster.policy.learning.gradients import GradientSettings
 from muster.policy.settings import TapedSettings, scheduled_rates
 
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from muster.core.archive import Array
+from muster.core.data.archive import Array
 
 _FAN_OUT = 32
 

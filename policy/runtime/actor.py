@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from muster.core.archive import Array, Arrays
-from muster.core.errors import BadValue, ConfigError
-from muster.core.messages import Command
-from muster.core.spaces import Space, Spaces, as_declared
+from muster.core.data.archive import Array, Arrays
+from muster.core.system.errors import BadValue, ConfigError
+from muster.core.protocol.messages import Command
+from muster.core.data.spaces import Space, Spaces, as_declared
 from muster.policy.contract import ActMode
-from muster.policy.encoders import example_of
-from muster.policy.recipe import Recipe
+from muster.policy.networks.encoders import example_of
+from muster.policy.runtime.configured import Recipe
 from muster.policy.settings import PolicySettings
-from muster.policy.snapshot import Snapshot
+from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.state import ModeName
 from muster.policy.tape import taped
 from muster.policy.tensors import to_arrays, to_tensors

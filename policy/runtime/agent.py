@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from muster.core.code import restore_code
-from muster.core.config import ConfigLike, ConfigSource
-from muster.core.errors import MusterError
-from muster.core.pacing import Counters
-from muster.core.spaces import MASK, Flattener
-from muster.policy.actor import Actor
-from muster.policy.recipe import Recipe
-from muster.policy.snapshot import Snapshot
+from muster.core.config.code import restore_code
+from muster.core.config.source import ConfigLike, ConfigSource
+from muster.core.system.errors import MusterError
+from muster.core.protocol.pacing import Counters
+from muster.core.data.spaces import MASK, Flattener
+from muster.policy.runtime.actor import Actor
+from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.snapshot import Snapshot
 
 _ONE_ENV = np.zeros(1, np.int64)
 

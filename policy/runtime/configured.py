@@ -5,26 +5,26 @@ from typing import Any
 
 import torch
 
-from muster.core.archive import Arrays
-from muster.core.code import Json, resolve
-from muster.core.errors import ConfigError
-from muster.core.messages import Command
-from muster.core.pacing import Counters, Pacing
-from muster.core.section import validate
-from muster.core.spaces import Spaces
+from muster.core.data.archive import Arrays
+from muster.core.config.code import Json, resolve
+from muster.core.system.errors import ConfigError
+from muster.core.protocol.messages import Command
+from muster.core.protocol.pacing import Counters, Pacing
+from muster.core.config.section import validate
+from muster.core.data.spaces import Spaces
 from muster.policy.contract import Policy, Shared
-from muster.policy.dqn import DQN
-from muster.policy.es import ES
-from muster.policy.footprint import COPIES_TO_ACT, COPIES_TO_LEARN, build_if_it_fits, check_learner
-from muster.policy.impala import IMPALA
-from muster.policy.pipeline import Pipeline, check_steps
-from muster.policy.ppo import PPO
-from muster.policy.reflection import package_of
-from muster.policy.sac import SAC
+from muster.policy.algorithms.dqn import DQN
+from muster.policy.algorithms.es import ES
+from muster.policy.runtime.footprint import COPIES_TO_ACT, COPIES_TO_LEARN, build_if_it_fits, check_learner
+from muster.policy.algorithms.impala import IMPALA
+from muster.policy.observations.pipeline import Pipeline, check_steps
+from muster.policy.algorithms.ppo import PPO
+from muster.policy.inspection.reflection import package_of
+from muster.policy.algorithms.sac import SAC
 from muster.policy.settings import PolicySettings
 from muster.policy.state import OBSERVATION_NORMALIZER, ModeName, SharedState
-from muster.policy.td3 import TD3
-from muster.policy.unsaved import Roots, check_builds
+from muster.policy.algorithms.td3 import TD3
+from muster.policy.inspection.unsaved import Roots, check_builds
 
 BUILT_IN: dict[str, Policy[Any]] = {"ppo": PPO, "dqn": DQN, "impala": IMPALA, "sac": SAC, "td3": TD3, "es": ES}
 

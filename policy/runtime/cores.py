@@ -2,8 +2,8 @@
 
 import loky
 
-from muster.core.pacing import Pacing
-from muster.core.settings import SystemSettings
+from muster.core.protocol.pacing import Pacing
+from muster.core.config.settings import SystemSettings
 
 _STEPS_PER_ENV = 64
 """With fewer of each env's steps in a batch, advantages are cut short and a task is mostly overhead."""

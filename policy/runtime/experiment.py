@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from muster.core.code import Json, differences, restore_code, strip_code
-from muster.core.cores import available_cores, fit_to_cores
-from muster.core.errors import ConfigError
-from muster.core.section import validate
-from muster.core.settings import Settings
-from muster.core.stored import as_dict, may_change, with_defaults
-from muster.policy.recipe import BUILT_IN, Recipe
+from muster.core.config.code import Json, differences, restore_code, strip_code
+from muster.policy.runtime.cores import available_cores, fit_to_cores
+from muster.core.system.errors import ConfigError
+from muster.core.config.section import validate
+from muster.core.config.settings import Settings
+from muster.core.config.stored import as_dict, may_change, with_defaults
+from muster.policy.runtime.configured import BUILT_IN, Recipe
 from muster.policy.settings import PolicySettings
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from muster.core.archive import Array
+from muster.core.data.archive import Array
 
 Step = Callable[[], object]
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from muster.core.archive import Array
+from muster.core.data.archive import Array
 from muster.policy.tape import _recording
 from muster.policy.tape.kernels import NotTapeable, Step, perform
 

@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from muster.collector import factory
-from muster.core.config import ConfigSource
-from muster.core.errors import ConfigError
+from muster.collector.envs import factory
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import ConfigError
 from muster.entry import train
-from muster.entry.evaluate import evaluate
-from muster.entry.probe import probe
+from muster.entry.tools.evaluate import evaluate
+from muster.entry.tools.probe import probe
 from tests.support.envs import Counter
 from tests.support.hosting import answer, factory_for, open_envs, small_config
 from tests.support.runs import metrics
@@ -112,7 +112,7 @@ def test_the_seed_of_an_es_episode_is_not_that_of_its_noise(tmp_path):
             seeds.append(seed)
             return super().reset(seed=seed)
 
-    from muster.policy import es
+    from muster.policy.algorithms import es
 
     seeds = []
     es.noise.cache_clear()

@@ -8,7 +8,7 @@ import sys
 import psutil
 from jupyter_client.manager import run_kernel
 
-from muster.core.processes import is_alive
+from muster.core.system.processes import is_alive
 from tests.support.runs import metrics, summary, wait_for_status, wait_until
 from tests.support.unreliable import lives
 

@@ -5,7 +5,7 @@ import pytest
 from muster.commander.batches import thin_batch_warning
 from muster.commander.commander import Commander
 from muster.commander.ledger import Ledger
-from muster.core.messages import Collected, Failed
+from muster.core.protocol.messages import Collected, Failed
 from tests.support.commands import SPACES, answers, hand, plan_for
 
 FIRST, SECOND = "collector 0", "collector 1"

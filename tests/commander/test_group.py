@@ -7,7 +7,7 @@ import pytest
 from muster.commander.commander import Commander
 from muster.commander.leases import Hand
 from muster.commander.ledger import Ledger
-from muster.core.messages import Failed, Followed, Notes
+from muster.core.protocol.messages import Failed, Followed, Notes
 from tests.support.commands import SPACES, answers, hand, plan_for
 
 

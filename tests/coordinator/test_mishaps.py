@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from muster.core.worker import WorkerOptions
+from muster.worker.worker import WorkerOptions
 from muster.learner.trainer import Trainer
 from tests.support.envs import Counter
 from tests.support.policies import VERSION, ActVersion, CountVersions

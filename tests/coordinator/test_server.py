@@ -5,7 +5,7 @@ from flask import Flask, request
 from waitress.channel import HTTPChannel
 
 from muster.coordinator import server as crowd
-from muster.core.server import LOOPBACK, listen
+from muster.core.http.server import LOOPBACK, listen
 from tests.machines.cluster import http
 from tests.support.runs import wait_until
 

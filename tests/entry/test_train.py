@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from muster.core.errors import ConfigError
-from muster.core.folder import EXCHANGE
+from muster.core.system.errors import ConfigError
+from muster.core.data.folder import EXCHANGE
 from muster.entry import train
-from muster.policy.snapshot import Snapshot
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.envs import Counter
 from tests.support.policies import VERSION
 from tests.support.runs import metrics, summary

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from muster.core.fragment import Fragment
-from muster.core.outcomes import Outcomes
-from muster.core.status import Summary
+from muster.core.data.fragment import Fragment
+from muster.core.data.outcomes import Outcomes
+from muster.core.protocol.status import Summary
 from muster.entry import train
 from muster.policy import load
 

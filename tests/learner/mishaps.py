@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 from torch import distributed
 
-from muster.policy import ppo
+from muster.policy.algorithms import ppo
 
 
 def fail():

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from muster.core.errors import ConfigError
+from muster.core.system.errors import ConfigError
 from muster.entry import train
 from muster.learner.device import choose_device
 from tests.support.lessons import BOX, CHOICES, MASKED, VECTOR, noise_lessons

@@ -5,9 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from muster.core.errors import ConfigError
+from muster.core.system.errors import ConfigError
 from muster.entry import train
-from muster.policy.snapshot import Snapshot
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.runs import metrics, summary
 
 

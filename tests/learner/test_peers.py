@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from muster.core.errors import ConfigError, MusterError
-from muster.core.messages import LearnerTask, Place
-from muster.core.service import Desk, GaveUp
+from muster.core.system.errors import ConfigError, MusterError
+from muster.core.protocol.messages import LearnerTask, Place
+from muster.worker.service import Desk, GaveUp
 from muster.learner.peers import Peers
 
 TASK = LearnerTask(id="1.1", place=Place(group="1.2", rank=0, members=["first", "second"]))

@@ -13,10 +13,11 @@ import pytest
 import torch
 from torch import nn
 
-from muster.core.archive import Format
-from muster.core.errors import ConfigError
+from muster.core.data.archive import Format
+from muster.core.system.errors import ConfigError
 from muster.learner.checkpoints import FORMAT
-from muster.policy import LearnMode, Optimizer, ppo
+from muster.policy import LearnMode, Optimizer
+from muster.policy.algorithms import ppo
 from tests.support.lessons import CHOICES, VECTOR, noise_lessons
 
 Step = namedtuple("Step", ["reward", "action"])

@@ -9,13 +9,13 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from muster.core import exchange
-from muster.core.errors import Fatal, MusterError
-from muster.core.files import partial_path
+from muster.worker import exchange
+from muster.core.system.errors import Fatal, MusterError
+from muster.core.system.files import partial_path
 from muster.entry import train
 from muster.learner import service
-from muster.policy import ppo
-from muster.policy.snapshot import Snapshot
+from muster.policy.algorithms import ppo
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.runs import metrics, summary
 from tests.support.turns import Turns
 

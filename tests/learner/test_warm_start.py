@@ -8,8 +8,9 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
-from muster.core.errors import ConfigError
-from muster.policy import Decision, ppo
+from muster.core.system.errors import ConfigError
+from muster.policy import Decision
+from muster.policy.algorithms import ppo
 from tests.support.lessons import BOX, CHOICES, VECTOR, noise_lessons
 
 NORMALIZE = dict(type="normalize")

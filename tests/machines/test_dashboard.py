@@ -13,12 +13,12 @@ from typer.testing import CliRunner
 
 from muster.coordinator import service
 from muster.coordinator.dashboard import curves, routes
-from muster.coordinator.history import History
-from muster.core.folder import RunFolder
-from muster.core.messages import Failure, Join, Leave, Stop
-from muster.core.token import viewing_key
+from muster.coordinator.records.history import History
+from muster.core.data.folder import RunFolder
+from muster.core.protocol.messages import Failure, Join, Leave, Stop
+from muster.core.http.token import viewing_key
 from muster.entry.cli import app
-from muster.entry.greeting import dashboard_advice
+from muster.entry.terminal.banner import dashboard_advice
 from tests.machines.cluster import TOKEN, http, in_thread, plain_config
 from tests.support.runs import metrics, wait_until
 

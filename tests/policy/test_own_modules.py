@@ -9,11 +9,12 @@ import pytest
 import torch
 from torch import nn
 
-from muster.core.errors import ConfigError
-from muster.core.spaces import Spaces
+from muster.core.system.errors import ConfigError
+from muster.core.data.spaces import Spaces
 from muster.entry import train
-from muster.policy import Preprocessor, ppo
-from muster.policy.recipe import Recipe
+from muster.policy import Preprocessor
+from muster.policy.algorithms import ppo
+from muster.policy.runtime.configured import Recipe
 from tests.support.lessons import BOX, CHOICES, VECTOR, train_on_noise
 from tests.support.runs import metrics, summary
 

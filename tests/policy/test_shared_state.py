@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import TransformObservation, TransformReward
 
-from muster.core.errors import ConfigError, MusterError
+from muster.core.system.errors import ConfigError, MusterError
 from muster.entry import train
-from muster.policy import Shared, load, ppo
-from muster.policy.snapshot import Snapshot
+from muster.policy import Shared, load
+from muster.policy.algorithms import ppo
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.envs import Counter, Offset
 from tests.support.policies import VERSION, ActVersion, CountVersions, Tally
 from tests.support.runs import metrics, summary

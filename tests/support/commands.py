@@ -2,10 +2,10 @@
 
 from muster.commander.leases import Hand
 from muster.commander.plan import Plan
-from muster.core.messages import Checkpoint, Collected, Learned, Played, Saved, Seat
-from muster.core.pacing import Pacing
-from muster.core.settings import Settings
-from muster.core.spaces import Space, Spaces
+from muster.core.protocol.messages import Checkpoint, Collected, Learned, Played, Saved, Seat
+from muster.core.protocol.pacing import Pacing
+from muster.core.config.settings import Settings
+from muster.core.data.spaces import Space, Spaces
 
 SPACES = Spaces(observation={}, routes={}, action=Space.box((1,)))
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from muster.collector.envs import Envs
-from muster.collector.factory import EnvFactory
-from muster.core.section import validate
-from muster.core.service import Desk
-from muster.core.settings import EnvSettings
+from muster.collector.env_set import Envs
+from muster.collector.envs.factory import EnvFactory
+from muster.core.config.section import validate
+from muster.worker.service import Desk
+from muster.core.config.settings import EnvSettings
 
 
 def factory_for(**env):

@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from muster.core.fragment import Fragment
-from muster.core.messages import Lesson
-from muster.core.pacing import Counters
-from muster.core.spaces import Spaces
+from muster.core.data.fragment import Fragment
+from muster.core.protocol.messages import Lesson
+from muster.core.protocol.pacing import Counters
+from muster.core.data.spaces import Spaces
 from muster.learner.trainer import Trainer
-from muster.policy.actor import Actor
-from muster.policy.experiment import Experiment
+from muster.policy.runtime.actor import Actor
+from muster.policy.runtime.experiment import Experiment
 
 VECTOR = spaces.Box(-5, 5, (3,))
 MASKED = spaces.Dict(observation=VECTOR, action_mask=spaces.MultiBinary(3))

@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from muster.policy import ActMode, Decision, LearnMode, Pacing, Policy, PolicySettings, Shared, ppo
+from muster.policy import ActMode, Decision, LearnMode, Pacing, Policy, PolicySettings, Shared
+from muster.policy.algorithms import ppo
 
 
 class Tally(nn.Module):

@@ -4,7 +4,8 @@ import dataclasses
 
 import torch
 
-from muster.policy import ActMode, Decision, LearnMode, Pacing, Policy, PolicySettings, Shared, ppo
+from muster.policy import ActMode, Decision, LearnMode, Pacing, Policy, PolicySettings, Shared
+from muster.policy.algorithms import ppo
 
 
 class Recompute(ppo.Learn):

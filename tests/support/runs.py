@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psutil
 
-from muster.core.errors import MusterError
-from muster.entry.remote import find_status
+from muster.core.system.errors import MusterError
+from muster.entry.launch.remote import find_status
 
 ROOT = Path(__file__).parents[2]
 

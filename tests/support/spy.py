@@ -3,9 +3,9 @@
 import dataclasses
 from pathlib import Path
 
-from muster.core.files import write_whole
-from muster.core.fragment import Fragment
-from muster.policy import ppo
+from muster.core.system.files import write_whole
+from muster.core.data.fragment import Fragment
+from muster.policy.algorithms import ppo
 
 
 class Settings(ppo.Settings):

@@ -3,13 +3,13 @@
 from contextlib import ExitStack, closing
 
 from muster.coordinator.coordinator import Coordinator
-from muster.coordinator.keeper import Keeper
-from muster.core.config import ConfigSource
-from muster.core.folder import RunFolder
-from muster.core.worker import Worker
-from muster.entry.layout import local_workers
-from muster.entry.roles import service_for
-from muster.policy.experiment import Experiment
+from muster.coordinator.housekeeper import Keeper
+from muster.core.config.source import ConfigSource
+from muster.core.data.folder import RunFolder
+from muster.worker.worker import Worker
+from muster.entry.launch.layout import local_workers
+from muster.entry.launch.roles import service_for
+from muster.policy.runtime.experiment import Experiment
 
 
 class Turns(ExitStack):

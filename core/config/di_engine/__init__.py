@@ -2,11 +2,11 @@
 
 import math
 
-from muster.core.code import Json
-from muster.core.di_engine.envs import translate_env
-from muster.core.di_engine.keys import Keys
-from muster.core.di_engine.policies import POLICIES
-from muster.core.errors import ConfigError
+from muster.core.config.code import Json
+from muster.core.config.di_engine.envs import translate_env
+from muster.core.config.di_engine.keys import Keys
+from muster.core.config.di_engine.policies import POLICIES
+from muster.core.system.errors import ConfigError
 
 _NO_EFFECT = {
     "pacing replaces tasks and timers": [

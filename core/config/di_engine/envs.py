@@ -2,9 +2,9 @@
 
 import re
 
-from muster.core.code import Json
-from muster.core.di_engine.keys import Keys
-from muster.core.errors import ConfigError
+from muster.core.config.code import Json
+from muster.core.config.di_engine.keys import Keys
+from muster.core.system.errors import ConfigError
 
 _FIXED: dict[str, Json] = {
     "cartpole": {"id": "CartPole-v1", "max_episode_steps": 200},  # DI-engine's stop values assume this cap

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from muster.core.code import Json
-from muster.core.errors import ConfigError
+from muster.core.config.code import Json
+from muster.core.system.errors import ConfigError
 
 
 class Keys:

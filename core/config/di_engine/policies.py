@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from muster.core.code import Json
-from muster.core.di_engine.keys import Keys
-from muster.core.errors import ConfigError
+from muster.core.config.code import Json
+from muster.core.config.di_engine.keys import Keys
+from muster.core.system.errors import ConfigError
 
 _SHORTEST_ROUND = 64
 """A round costs a request and a file, so tiny ones are merged. The replay ratio stays as it was."""

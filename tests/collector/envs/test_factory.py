@@ -6,7 +6,7 @@ import threading
 import gymnasium
 import pytest
 
-from muster.core.errors import ConfigError
+from muster.core.system.errors import ConfigError
 from muster.entry import train
 from tests.support.envs import Counter
 from tests.support.hosting import first_episode, open_envs, small_config

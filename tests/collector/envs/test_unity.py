@@ -6,9 +6,9 @@ import sys
 
 import psutil
 
-from muster.core.config import ConfigSource
-from muster.core.fragment import End, Fragment
-from muster.core.processes import is_alive
+from muster.core.config.source import ConfigSource
+from muster.core.data.fragment import End, Fragment
+from muster.core.system.processes import is_alive
 from tests.support.runs import ROOT
 from tests.support.spy import seen_batches, spy_policy
 from tests.support.turns import Turns

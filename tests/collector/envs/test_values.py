@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from muster.core.errors import ConfigError, Fatal, MusterError
+from muster.core.system.errors import ConfigError, Fatal, MusterError
 from muster.entry import train
 from tests.support.hosting import answer, first_episode, open_envs, small_config
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from muster.core.fragment import End
-from muster.core.processes import thread_settings
+from muster.core.data.fragment import End
+from muster.core.system.processes import thread_settings
 from muster.entry import train
 from tests.support.hosting import answer, open_envs, small_config
 from tests.support.runs import metrics, wait_until

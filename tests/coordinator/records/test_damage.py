@@ -11,10 +11,10 @@ import pytest
 
 from benchmarks.power_cut import Disk
 from muster.coordinator import clock
-from muster.core.errors import ConfigError, DamagedFile, MusterError
-from muster.core.exchange import Exchange
-from muster.core.files import write_whole
-from muster.policy.snapshot import Snapshot
+from muster.core.system.errors import ConfigError, DamagedFile, MusterError
+from muster.worker.exchange import Exchange
+from muster.core.system.files import write_whole
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.runs import metrics
 from tests.support.turns import Turns
 
@@ -144,7 +144,7 @@ def test_a_task_waits_once_for_late_files_and_not_at_all_for_those_of_an_earlier
             raise FileNotFoundError(name)
 
     now, reasons = [1.0], []
-    monkeypatch.setattr("muster.core.exchange.time.monotonic", lambda: now[0])
+    monkeypatch.setattr("muster.worker.exchange.time.monotonic", lambda: now[0])
     exchange = Exchange(Empty(), tmp_path, wait=lambda reason: (reasons.append(reason), now.append(now.pop() + 10)))
     exchange.begin("2.9")
     for name, waits in (("1.5-0", 0), ("2.5-0", 7), ("2.6-0", 7)):

@@ -9,9 +9,9 @@ import pytest
 
 from muster.commander.ledger import Ledger
 from muster.coordinator.dashboard import curves
-from muster.coordinator.history import MAX_METRICS, History
-from muster.coordinator.metrics import Metrics
-from muster.core.folder import RunFolder
+from muster.coordinator.records.history import MAX_METRICS, History
+from muster.coordinator.records.metrics import Metrics
+from muster.core.data.folder import RunFolder
 
 
 def row(number, kind="learn", **metrics):

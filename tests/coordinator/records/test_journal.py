@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from muster.coordinator.journal import Journal
+from muster.coordinator.records.journal import Journal
 from tests.support.runs import ROOT
 from tests.support.turns import Turns
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from muster.entry import train
-from muster.policy.snapshot import Snapshot
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.envs import Bandit, Counter
 from tests.support.policies import VERSION
 from tests.support.runs import metrics

@@ -2,9 +2,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from muster.coordinator.bottleneck import find_bottleneck
-from muster.core.pacing import Pacing
-from muster.core.settings import Settings
+from muster.coordinator.status.bottleneck import find_bottleneck
+from muster.core.protocol.pacing import Pacing
+from muster.core.config.settings import Settings
 
 OVERLAPPED, IN_TURNS = Pacing(steps=64, max_lag=1), Pacing(steps=64)
 

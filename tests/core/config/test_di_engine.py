@@ -5,10 +5,10 @@ import pytest
 from torch import nn
 
 from benchmarks import di_engine
-from muster.core.config import ConfigSource
-from muster.core.errors import ConfigError
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import ConfigError
 from muster.entry import train
-from muster.policy.experiment import Experiment
+from muster.policy.runtime.experiment import Experiment
 
 
 def parallel_config(**learn):

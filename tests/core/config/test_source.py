@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from easydict import EasyDict
 
-from muster.core.code import restore_code
-from muster.core.config import BUNDLED, ConfigSource, parse_change
-from muster.core.errors import ConfigError
-from muster.core.pacing import Counters
-from muster.core.schedule import Schedule
-from muster.core.section import Section
-from muster.policy.experiment import Experiment
+from muster.core.config.code import restore_code
+from muster.core.config.source import BUNDLED, ConfigSource, parse_change
+from muster.core.system.errors import ConfigError
+from muster.core.protocol.pacing import Counters
+from muster.core.config.schedule import Schedule
+from muster.core.config.section import Section
+from muster.policy.runtime.experiment import Experiment
 from muster.policy.settings import scheduled_rates
 
 TEXT = """# Größe

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from muster.core.archive import Format
-from muster.core.errors import DamagedFile, MusterError
+from muster.core.data.archive import Format
+from muster.core.system.errors import DamagedFile, MusterError
 
 FORMAT = Format("sample", 1)
 

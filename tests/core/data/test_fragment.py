@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muster.collector.recorder import Recorder
-from muster.core.fragment import Fragment
+from muster.core.data.fragment import Fragment
 
 # A step is its stream, how it ends, and the fragment that carries it. Fragment 3 never arrives.
 steps = st.lists(st.tuples(st.integers(0, 2), st.sampled_from("...TL"), st.integers(0, 3)), max_size=40)

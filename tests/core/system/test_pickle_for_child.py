@@ -3,7 +3,7 @@ import traceback
 
 import pytest
 
-from muster.core.parcel import parcel
+from muster.core.system.pickle_for_child import parcel
 
 
 def test_a_traceback_from_pickled_code_names_its_file():

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from muster.core import files
-from muster.core.processes import describe_exit
+from muster.core.system import files
+from muster.core.system.processes import describe_exit
 
 
 def refuse(monkeypatch, method, times):

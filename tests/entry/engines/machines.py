@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from muster.coordinator.journal import Journal
-from muster.core.folder import read_json
+from muster.coordinator.records.journal import Journal
+from muster.core.data.folder import read_json
 from tests.support.runs import ROOT, Command, is_running, wait_until
 
 ADDRESSES = {"hub": "10.0.0.1", "far": "10.0.0.2"}

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from muster.core.errors import ConfigError
+from muster.core.system.errors import ConfigError
 from muster.entry.cli import run_command
 from muster.entry.engines import bundle
 from muster.entry.engines.bundle import Bundle

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import torch
 
-from muster.core.code import strip_code
-from muster.core.config import ConfigSource
-from muster.core.errors import ConfigError, MusterError
-from muster.core.worker import WorkerOptions
+from muster.core.config.code import strip_code
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import ConfigError, MusterError
+from muster.worker.worker import WorkerOptions
 from muster.entry import train
-from muster.entry.display import outcome
-from muster.policy.experiment import Experiment
+from muster.entry.terminal.display import outcome
+from muster.policy.runtime.experiment import Experiment
 from tests.support.envs import Counter
 from tests.support.runs import metrics
 from tests.support.turns import Turns

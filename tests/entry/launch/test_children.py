@@ -10,8 +10,8 @@ import time
 
 import pytest
 
-from muster.core import pulse
-from muster.entry.children import Child, Farewell, end_all, wait_for_any
+from muster.core.system import pulse
+from muster.entry.launch.children import Child, Farewell, end_all, wait_for_any
 
 LEASE_SECONDS = 1.0
 

@@ -11,9 +11,9 @@ import gymnasium
 import psutil
 import pytest
 
-from muster.core.logs import MAX_LOG_BYTES
+from muster.core.system.logs import MAX_LOG_BYTES
 from muster.entry import train
-from muster.policy.snapshot import Snapshot
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.envs import Bandit
 from tests.support.policies import VERSION
 from tests.support.runs import ROOT, is_running, metrics, summary, wait_for_status, wait_until

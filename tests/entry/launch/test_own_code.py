@@ -7,11 +7,11 @@ import sys
 import gymnasium
 import pytest
 
-from muster.core.config import ConfigSource
-from muster.core.errors import ConfigError, MusterError
-from muster.core.parcel import parcel
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import ConfigError, MusterError
+from muster.core.system.pickle_for_child import parcel
 from muster.entry import train
-from muster.policy.experiment import Experiment
+from muster.policy.runtime.experiment import Experiment
 from tests.support.runs import summary
 
 ENV = """

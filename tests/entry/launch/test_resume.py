@@ -3,10 +3,10 @@ import shutil
 import numpy as np
 import pytest
 
-from muster.core.errors import ConfigError
+from muster.core.system.errors import ConfigError
 from muster.entry import train
 from muster.learner.checkpoints import FORMAT
-from muster.policy.snapshot import Snapshot
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.runs import metrics
 from tests.support.turns import Turns
 

@@ -10,9 +10,9 @@ import sys
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from muster.core.config import BUNDLED, ConfigSource
-from muster.core.errors import MusterError
-from muster.entry.check import check
+from muster.core.config.source import BUNDLED, ConfigSource
+from muster.core.system.errors import MusterError
+from muster.entry.tools.check import check
 from muster.policy import Pacing
 from tests.support.policies import VERSION
 from tests.support.runs import is_running, metrics, summary, wait_for_status, wait_until

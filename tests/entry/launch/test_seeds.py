@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from muster.core.errors import ConfigError
+from muster.core.system.errors import ConfigError
 from muster.entry.cli import app
 from tests.support.runs import ROOT, summary
 

@@ -3,10 +3,11 @@ import itertools
 
 import pytest
 
-from muster.core.errors import ConfigError, MusterError
+from muster.core.system.errors import ConfigError, MusterError
 from muster.entry import train
-from muster.policy import check_conformance, ppo
-from muster.policy.recipe import BUILT_IN
+from muster.policy import check_conformance
+from muster.policy.algorithms import ppo
+from muster.policy.runtime.configured import BUILT_IN
 
 SMALL = dict(model=dict(hidden=[16]))
 REPLAY = SMALL | dict(gamma=0.5, collect=dict(steps=64, warmup_steps=128))

@@ -10,13 +10,13 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 from typer.testing import CliRunner
 
-from muster.core.config import ConfigSource
-from muster.core.errors import ConfigError
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import ConfigError
 from muster.entry import train
-from muster.entry.check import shortened
+from muster.entry.tools.check import shortened
 from muster.entry.cli import app
-from muster.policy.experiment import Experiment
-from muster.policy.recipe import BUILT_IN
+from muster.policy.runtime.experiment import Experiment
+from muster.policy.runtime.configured import BUILT_IN
 
 
 @pytest.fixture(autouse=True)

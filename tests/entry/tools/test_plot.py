@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from muster.core.errors import ConfigError
+from muster.core.system.errors import ConfigError
 from muster.entry.cli import app
-from muster.entry.comparison import compare
-from muster.entry.plot import band, draw
+from muster.entry.tools.comparison import compare
+from muster.entry.tools.plot import band, draw
 from tests.support.runs import ROOT
 
 STORED = ROOT / "tests/formats/1/run"

@@ -12,14 +12,14 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from muster.collector.factory import EnvFactory
-from muster.collector.hosted import HostedEnv
-from muster.collector.slot import Slot
-from muster.core.errors import ConfigError
-from muster.core.settings import EnvSettings
+from muster.collector.envs.factory import EnvFactory
+from muster.collector.envs.gym_adapter import HostedEnv
+from muster.collector.envs.slot import Slot
+from muster.core.system.errors import ConfigError
+from muster.core.config.settings import EnvSettings
 from muster.entry.cli import app
-from muster.entry.video import Camera
-from muster.policy.snapshot import Snapshot
+from muster.entry.tools.video import Camera
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.runs import ROOT
 
 STORED_RUN = ROOT / "tests" / "formats" / "1" / "run"

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from muster.core.outcomes import Outcomes
-from muster.policy.es import estimate_gradient
-from muster.policy.maths import centred_ranks
-from muster.policy.snapshot import Snapshot
+from muster.core.data.outcomes import Outcomes
+from muster.policy.algorithms.es import estimate_gradient
+from muster.policy.learning.maths import centred_ranks
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.envs import Counter
 from tests.support.runs import metrics
 from tests.support.turns import Turns

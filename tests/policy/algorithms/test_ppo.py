@@ -5,8 +5,8 @@ from gymnasium import spaces
 
 from muster.entry import train
 from muster.policy import load
-from muster.policy.recipe import Recipe
-from muster.policy.snapshot import Snapshot
+from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.envs import Bandit, Counter
 from tests.support.runs import metrics
 

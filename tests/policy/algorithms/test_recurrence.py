@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from muster.collector.slot import Slot
-from muster.core.fragment import Fragment
+from muster.collector.envs.slot import Slot
+from muster.core.data.fragment import Fragment
 from muster.entry import train
 from muster.policy import load
 from tests.support.hosting import small_config

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from muster.policy.maths import standardize
+from muster.policy.learning.maths import standardize
 from tests.support.lessons import CHOICES, VECTOR, noise_lessons
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from muster.core.errors import ConfigError
-from muster.core.spaces import Spaces
-from muster.policy import ppo
-from muster.policy.recipe import BUILT_IN, Recipe
+from muster.core.system.errors import ConfigError
+from muster.core.data.spaces import Spaces
+from muster.policy.algorithms import ppo
+from muster.policy.runtime.configured import BUILT_IN, Recipe
 from muster.policy.tensors import Inputs
 from tests.support.lessons import BOX, CHOICES, VECTOR, assert_same_state, noise_lessons
 

@@ -17,16 +17,17 @@ from gymnasium import spaces
 from torch import nn
 from typer.testing import CliRunner
 
-from muster.core.config import ConfigSource
-from muster.core.errors import ConfigError
-from muster.core.spaces import Spaces
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import ConfigError
+from muster.core.data.spaces import Spaces
 from muster.entry.cli import app
-from muster.policy import ActMode, Decision, Preprocessor, Shared, load, ppo
-from muster.policy.agent import read_policy
-from muster.policy.experiment import Experiment
-from muster.policy.export import to_onnx
-from muster.policy.normalizers import Normalizer
-from muster.policy.snapshot import Snapshot
+from muster.policy import ActMode, Decision, Preprocessor, Shared, load
+from muster.policy.algorithms import ppo
+from muster.policy.runtime.agent import read_policy
+from muster.policy.runtime.experiment import Experiment
+from muster.policy.export.onnx_model import to_onnx
+from muster.policy.observations.normalizers import Normalizer
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.runs import ROOT
 
 STORED_RUN = ROOT / "tests" / "formats" / "1" / "run"

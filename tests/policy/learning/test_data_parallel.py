@@ -33,13 +33,13 @@ CASES = {
 
 def be_rank(rank, store):
     """Sends its parent each case's state, and the sizes of the minibatches that it took a part of."""
-    from muster.policy import ranks
+    from muster.policy.learning import data_parallel
 
     torch.distributed.init_process_group("gloo", store=torch.distributed.FileStore(store, 2), rank=rank, world_size=2)
-    own_part, results = ranks.own_part, {}
+    own_part, results = data_parallel.own_part, {}
     for name, case in CASES.items():
         parts = []
-        ranks.own_part = lambda sizes, parts=parts: parts.append(own_part(sizes)) or parts[-1]
+        data_parallel.own_part = lambda sizes, parts=parts: parts.append(own_part(sizes)) or parts[-1]
         results[name] = train_on_noise(*case)[0], parts
     sys.stdout.buffer.write(pickle.dumps(results))
 

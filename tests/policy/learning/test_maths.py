@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from muster.policy.maths import (
+from muster.policy.learning.maths import (
     double_q_value,
     expand_value,
     explained_variance,
@@ -12,7 +12,7 @@ from muster.policy.maths import (
     squash_value,
     v_trace,
 )
-from muster.policy.normalizers import Normalizer
+from muster.policy.observations.normalizers import Normalizer
 
 number = st.floats(-10, 10)
 unit = st.floats(0, 1)

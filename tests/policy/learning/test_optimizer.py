@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from muster.core.errors import MusterError
+from muster.core.system.errors import MusterError
 from muster.policy import tape
-from muster.policy.optimizer import Optimizer
+from muster.policy.learning.optimizer import Optimizer
 
 
 @pytest.mark.parametrize("rates", [(1e-2, 1e-2), (1e-2, 1e-3)])

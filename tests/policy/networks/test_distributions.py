@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import distributions as reference
 
-from muster.policy.distributions import Bernoulli, Categorical, Gaussian, MultiCategorical
+from muster.policy.networks.distributions import Bernoulli, Categorical, Gaussian, MultiCategorical
 
 OUTPUTS = torch.tensor([[0.3, -1.2, 2.0, 0.5]]).expand(20_000, 4)
 LOG_STD = torch.tensor([0.0, -1.0, 0.5, 0.2])

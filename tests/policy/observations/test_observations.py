@@ -7,13 +7,13 @@ from easydict import EasyDict
 from gymnasium import spaces
 from torch import nn
 
-from muster.core.errors import ConfigError, MusterError
-from muster.core.fragment import Fragment
-from muster.core.spaces import Space, Spaces
+from muster.core.system.errors import ConfigError, MusterError
+from muster.core.data.fragment import Fragment
+from muster.core.data.spaces import Space, Spaces
 from muster.entry import train
 from muster.policy import load
-from muster.policy.encoders import build_encoder
-from muster.policy.snapshot import Snapshot
+from muster.policy.networks.encoders import build_encoder
+from muster.policy.runtime.snapshot import Snapshot
 from tests.support.envs import Counter
 from tests.support.hosting import open_envs, small_config
 from tests.support.probes import RECOMPUTING_PPO

@@ -5,13 +5,13 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from muster.collector.slot import Slot
-from muster.core.errors import ConfigError
-from muster.core.spaces import Spaces
+from muster.collector.envs.slot import Slot
+from muster.core.system.errors import ConfigError
+from muster.core.data.spaces import Spaces
 from muster.entry import train
 from muster.policy import Preprocessor, Space, load
-from muster.policy.actor import Actor
-from muster.policy.recipe import Recipe
+from muster.policy.runtime.actor import Actor
+from muster.policy.runtime.configured import Recipe
 from tests.support.envs import Bandit
 from tests.support.hosting import small_config
 from tests.support.probes import ECHO

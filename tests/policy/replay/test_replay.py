@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from muster.collector.recorder import Recorder
-from muster.core.spaces import Space, Spaces
-from muster.policy.batch import Batch
-from muster.policy.recipe import Recipe
-from muster.policy.sum_tree import SumTree
+from muster.core.data.spaces import Space, Spaces
+from muster.policy.learning.batch import Batch
+from muster.policy.runtime.configured import Recipe
+from muster.policy.replay.sum_tree import SumTree
 
 GAMMA = 0.5
 COMMAND = {"importance_exponent": 1.0}

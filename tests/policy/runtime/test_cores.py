@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from muster.core.cores import fit_to_cores
-from muster.core.pacing import Pacing
-from muster.core.settings import SystemSettings
+from muster.policy.runtime.cores import fit_to_cores
+from muster.core.protocol.pacing import Pacing
+from muster.core.config.settings import SystemSettings
 
 BATCHES, ROUNDS, GENERATIONS = Pacing(steps=2048, max_lag=1), Pacing(steps=128, max_lag=1), Pacing(episodes=32)
 
@@ -36,6 +36,6 @@ def test_what_is_left_open_is_fitted_to_the_cores(given, pacing, cores, expected
 def test_cores_that_the_process_may_not_use_are_not_counted():
     code = (
         "import os; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]);"
-        "from muster.core.cores import available_cores; print(available_cores())"
+        "from muster.policy.runtime.cores import available_cores; print(available_cores())"
     )
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"1"

@@ -4,11 +4,11 @@ import pytest
 from gymnasium import spaces
 from torch import nn
 
-from muster.core.errors import ConfigError
-from muster.core.memory import memory_limit
-from muster.core.spaces import Spaces
-from muster.policy import footprint
-from muster.policy.recipe import Recipe
+from muster.core.system.errors import ConfigError
+from muster.core.system.memory import memory_limit
+from muster.core.data.spaces import Spaces
+from muster.policy.runtime import footprint
+from muster.policy.runtime.configured import Recipe
 from tests.support.lessons import BOX, CHOICES, VECTOR
 
 FRAME = spaces.Box(0, 255, (84, 84), "uint8")

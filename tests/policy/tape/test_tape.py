@@ -11,13 +11,13 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from muster.core.pacing import Counters
-from muster.core.spaces import Spaces
+from muster.core.protocol.pacing import Counters
+from muster.core.data.spaces import Spaces
 from muster.policy import tape
-from muster.policy.actor import Actor
-from muster.policy.agent import Agent
-from muster.policy.recipe import Recipe
-from muster.policy.snapshot import Snapshot
+from muster.policy.runtime.actor import Actor
+from muster.policy.runtime.agent import Agent
+from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.tape import kernels, recorder
 from tests.support.lessons import BOX, CHOICES, MASKED, VECTOR, assert_same_state, train_on_noise
 
