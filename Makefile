@@ -5,7 +5,7 @@ OLDEST_PYTHON ?= python3.10
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PACKAGES := collector commander configs coordinator core entry learner policy
+PACKAGES := collector commander configs coordinator core entry learner policy worker
 
 .PHONY: run up test test-oldest test-docker test-slurm test-ray lint bench
 
@@ -22,8 +22,8 @@ test: $(VENV)/installed-dev
 
 # Python 3.10, with each requirement at its lowest version. Export needs a later torch, so it has a turn of its own.
 test-oldest: .venv-oldest-video/installed .venv-oldest-onnx/installed
-	.venv-oldest-video/bin/pytest -n 2 --ignore tests/policy/test_export.py
-	.venv-oldest-onnx/bin/pytest tests/policy/test_export.py
+	.venv-oldest-video/bin/pytest -n 2 --ignore tests/policy/export
+	.venv-oldest-onnx/bin/pytest tests/policy/export
 
 test-docker: $(VENV)/installed-dev
 	$(BIN)/pytest -m docker
@@ -34,11 +34,12 @@ test-slurm: $(VENV)/installed-dev
 test-ray: $(VENV)/installed-dev $(VENV)/installed-ray
 	$(BIN)/pytest -m ray
 
-# Each folder X installs as muster.X. The link shows mypy and editors the same.
+# Each folder X installs as muster.X. The link shows the checkers and editors the same.
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p build/typing && ln -sfn ../.. build/typing/muster
+	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy $(addprefix -p muster.,$(PACKAGES))
 
 bench: $(VENV)/installed-bench

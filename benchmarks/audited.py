@@ -9,8 +9,8 @@ import gymnasium
 import numpy as np
 
 from benchmarks.power_cut import Disk
-from muster.core.http.client import Client
 from muster.core.data.fragment import Fragment
+from muster.core.http.client import Client
 from muster.policy.runtime.configured import BUILT_IN
 
 FOLDER = Path(os.environ["CHAOS_FOLDER"])

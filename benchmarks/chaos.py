@@ -25,9 +25,9 @@ import numpy as np
 import psutil
 
 from benchmarks.power_cut import Disk
-from muster.core.system.errors import MusterError
 from muster.core.data.folder import read_json
 from muster.core.protocol.status import Status
+from muster.core.system.errors import MusterError
 from muster.entry.launch.remote import find_status, stop
 from muster.learner.checkpoints import FORMAT
 

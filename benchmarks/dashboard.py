@@ -18,10 +18,10 @@ import psutil
 import requests
 
 from muster.coordinator import dashboard
-from muster.core.http.client import Client
 from muster.core.data.folder import RunFolder
-from muster.core.protocol.messages import Heartbeat, Join, Leave
+from muster.core.http.client import Client
 from muster.core.http.token import viewing_key
+from muster.core.protocol.messages import Heartbeat, Join, Leave
 
 PPO_METRICS = """episode_return episode_length policy_loss value_loss entropy kl clip_fraction lag_kl explained_variance
 gradient_norm learning_rate clip_ratio entropy_weight seconds/collector/waiting seconds/collector/transfer

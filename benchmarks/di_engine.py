@@ -17,9 +17,9 @@ import textwrap
 import zipfile
 from pathlib import Path
 
-from muster.core.config.source import ConfigSource
 from muster.core.config.di_engine.envs import ENVS
 from muster.core.config.di_engine.policies import POLICIES
+from muster.core.config.source import ConfigSource
 from muster.core.system.errors import ConfigError, MusterError
 from muster.entry import train
 from muster.entry.tools.check import shortened
@@ -41,7 +41,7 @@ def outcome(path: Path, how: str, scratch: Path) -> tuple[str, str]:
     """Whether the file passed, was refused when it was loaded, or failed after that; and the message."""
     source = ConfigSource.of(path)
     try:
-        config = Experiment.parse(source.load().config).json
+        experiment = Experiment.parse(source.load().config)
     except ConfigError as error:
         return "refused", str(error)
     if how == "check":
@@ -51,7 +51,7 @@ def outcome(path: Path, how: str, scratch: Path) -> tuple[str, str]:
     if how == "serial":
         try:
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-                train(shortened(source, config).load().config, dir=Path(tempfile.mkdtemp(dir=scratch)), serial=True)
+                train(shortened(source, experiment).load().config, dir=Path(tempfile.mkdtemp(dir=scratch)), serial=True)
         except MusterError as error:
             return "failed", str(error)
     return "passed", ""

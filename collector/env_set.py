@@ -12,17 +12,17 @@ import numpy as np
 from muster.collector.envs.checks import Arrivals, check_declared_shapes, find_faults
 from muster.collector.envs.factory import EnvFactory, longest_episode
 from muster.collector.envs.gym_adapter import Crash, Outcome, Started
-from muster.collector.envs.info import InfoWarnings
+from muster.collector.envs.slot import EnvMode, Slot, free_port
+from muster.collector.info_metrics import InfoWarnings
 from muster.collector.managers.inline import InlineManager
 from muster.collector.managers.manager import Manager
 from muster.collector.managers.pooled import PoolManager
 from muster.collector.managers.processes import ProcessManager
-from muster.collector.envs.slot import EnvMode, Slot, free_port
 from muster.core.data.archive import Array
+from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError, Fatal
 from muster.core.system.seeding import derive_seed
-from muster.worker.service import Desk, GaveUp
-from muster.core.data.spaces import Spaces
+from muster.worker.service import GaveUp, WorkerSignals
 
 _RECEIVE_SECONDS = 0.1
 _HEALTHY_STEPS = 10_000
@@ -43,7 +43,7 @@ def _manager_for(factory: EnvFactory, mode: EnvMode, workspace: Path) -> Manager
     return PoolManager(factory) if is_pooled else InlineManager(factory)
 
 
-class Envs:
+class EnvSet:
     """Envs are counted from 0 here. Each starts with a reset; after that the caller resets and steps them."""
 
     spaces: Spaces
@@ -58,18 +58,18 @@ class Envs:
         *,
         seed: int,
         workspace: Path,
-        desk: Desk,
+        signals: WorkerSignals,
         lock_step: bool = False,
     ) -> None:
         """`indices` are the slots' run-wide ones. With `lock_step`, `receive` waits for every env."""
         self._settings, self._manager = factory.settings, _manager_for(factory, mode, workspace)
         self._indices, self._mode, self._seed = indices, mode, seed
-        self._workspace, self._desk, self._lock_step = workspace, desk, lock_step
+        self._workspace, self._signals, self._lock_step = workspace, signals, lock_step
         self._slots: dict[int, Slot] = {}
         self._lives = [0] * len(indices)
         self._failures: list[list[Crash]] = [[] for _ in indices]
         self.info_keys = factory.settings.info_keys
-        self._info_warnings = InfoWarnings(self.info_keys, desk)
+        self._info_warnings = InfoWarnings(self.info_keys, signals)
         self._last_cause = ""
         """When it recurs, its traceback is left out."""
         self._is_resetting = [True] * len(indices)
@@ -80,7 +80,7 @@ class Envs:
         self.step_count = np.zeros(len(indices), np.int64)
         """Steps in that life."""
         if shared := [] if factory.settings.in_processes or len(indices) == 1 else factory.uncopyable(mode):
-            desk.warn(
+            signals.warn(
                 f"{', '.join(shared)} cannot be copied, so inline envs share it, though env processes would not. "
                 "If an env changes it, create it inside env.factory.",
                 topic="shared kwargs",
@@ -117,7 +117,7 @@ class Envs:
     def receive(self) -> News:
         """Whatever is ready within a moment."""
         outcomes, lost = self._gather()
-        while self._lock_step and len(outcomes) + len(self.idle) < len(self) and not self._desk.wrap_up:
+        while self._lock_step and len(outcomes) + len(self.idle) < len(self) and not self._signals.wrap_up:
             self._hold(outcomes)
             more_outcomes, more_lost = self._gather()
             outcomes, lost = outcomes + more_outcomes, lost + more_lost
@@ -148,10 +148,10 @@ class Envs:
     def _start_all(self) -> None:
         for env in range(len(self)):
             self._start(env)
-        self._desk.activity = self.describe_wait
+        self._signals.activity = self.describe_wait
         started: list[tuple[int, Outcome]] = []
         while len(started) < len(self):
-            if self._desk.wrap_up:
+            if self._signals.wrap_up:
                 raise GaveUp("stopped starting envs")
             started += self._gather()[0]
             self._hold(started)
@@ -240,7 +240,7 @@ class Envs:
             )
         told = told.partition("\n")[0] if crash.cause == self._last_cause else told
         self._last_cause = crash.cause
-        self._desk.warn(f"{told}\nIt is being restarted.", env_restart=True)
+        self._signals.warn(f"{told}\nIt is being restarted.", env_restart=True)
         self._manager.stop(env)
         self._start(env, failed_to_start=not steps and self._is_resetting[env])
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from muster.collector.env_set import EnvSet
 from muster.collector.envs import generators
-from muster.collector.env_set import Envs
-from muster.collector.envs.info import InfoMeans
+from muster.collector.info_metrics import InfoMeans
 from muster.core.data.archive import Array
-from muster.worker.service import Desk, GaveUp
 from muster.policy.runtime.actor import Actor
+from muster.worker.service import GaveUp, WorkerSignals
 
 Act = Callable[[Array, Array], list[object]]
 """From envs and the episodes that they are playing to their actions."""
@@ -30,7 +30,12 @@ class Episodes(NamedTuple):
 
 
 def play(
-    actor: Actor, envs: Envs, seeds: Sequence[int], desk: Desk, max_steps: float | None, act: Act | None = None
+    actor: Actor,
+    envs: EnvSet,
+    seeds: Sequence[int],
+    signals: WorkerSignals,
+    max_steps: float | None,
+    act: Act | None = None,
 ) -> Episodes:
     """The same episode for each seed, whatever the number of envs and their speed.
 
@@ -39,12 +44,12 @@ def play(
     while True:
         torch.default_generator.manual_seed(seeds[0])
         limit = envs.longest_episode if max_steps is None else max_steps
-        if (episodes := _play(actor, envs, seeds, desk, limit, act)) is not None:
+        if (episodes := _play(actor, envs, seeds, signals, limit, act)) is not None:
             return episodes
 
 
 def _play(
-    actor: Actor, envs: Envs, seeds: Sequence[int], desk: Desk, max_steps: float, act: Act | None
+    actor: Actor, envs: EnvSet, seeds: Sequence[int], signals: WorkerSignals, max_steps: float, act: Act | None
 ) -> Episodes | None:
     """None if the envs turn out to share a global generator. They then have one each, and must start again."""
     returns, lengths, cut = np.zeros(len(seeds)), np.zeros(len(seeds), np.int64), 0
@@ -52,7 +57,7 @@ def _play(
     waiting = deque(range(len(seeds)))
     episode = np.full(len(envs), -1)  # the one that each env is playing
     before = generators.get_states(generators.imported())
-    desk.activity = lambda: f"episodes to go: {len(waiting) + (episode >= 0).sum()}, {envs.describe_wait()}"
+    signals.activity = lambda: f"episodes to go: {len(waiting) + (episode >= 0).sum()}, {envs.describe_wait()}"
 
     for turn in count(1):
         is_done = not waiting and episode.max() < 0
@@ -61,16 +66,16 @@ def _play(
             return None
         if is_done:
             break
-        if desk.wrap_up:
+        if signals.wrap_up:
             raise GaveUp("stopped playing episodes")
         for env in envs.idle[: len(waiting)] if waiting else ():
             episode[env] = number = waiting.popleft()
             returns[number] = lengths[number] = 0
             info.clear(number)
             envs.reset(env, seeds[number])
-        desk.stopwatch.lap("acting")
+        signals.stopwatch.lap("acting")
         news = envs.receive()
-        desk.stopwatch.lap("env")
+        signals.stopwatch.lap("env")
 
         for env in news.lost:
             if episode[env] >= 0:

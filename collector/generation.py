@@ -2,22 +2,25 @@
 
 import numpy as np
 
-from muster.collector.env_set import Envs
+from muster.collector.env_set import EnvSet
 from muster.collector.episodes import play
 from muster.core.data.archive import Array, Arrays
-from muster.worker.exchange import Exchange, file_name
+from muster.core.data.file_names import file_name
 from muster.core.data.fragment import concatenate
-from muster.core.protocol.messages import Collected, EpisodesTask
 from muster.core.data.outcomes import Outcomes, Statistics
+from muster.core.protocol.messages import Collected, EpisodesTask
 from muster.core.system.seeding import derive_seed
-from muster.worker.service import Desk, GaveUp
 from muster.policy.runtime.actor import Actor
+from muster.worker.exchange import Exchange
+from muster.worker.service import GaveUp, WorkerSignals
 
 _FOLD_EVERY = 1000
 """Observations are held for this many calls to the policy at most, and then folded into statistics."""
 
 
-def play_share(task: EpisodesTask, actor: Actor, envs: Envs, exchange: Exchange, desk: Desk) -> Collected:
+def play_generation(
+    task: EpisodesTask, actor: Actor, envs: EnvSet, exchange: Exchange, signals: WorkerSignals
+) -> Collected:
     normalizer = actor.mode.state.observation_normalizer
     labels = np.stack([task.numbers, task.seeds], axis=1)
     seen: list[Arrays] = []
@@ -29,7 +32,7 @@ def play_share(task: EpisodesTask, actor: Actor, envs: Envs, exchange: Exchange,
         seen.clear()
 
     def act(acting: Array, episodes: Array) -> list[object]:
-        if desk.stopping:
+        if signals.stopping:
             raise GaveUp("stopped collecting episodes")
         assert actor.episode is not None
         actor.episode[acting] = labels[episodes]
@@ -42,9 +45,9 @@ def play_share(task: EpisodesTask, actor: Actor, envs: Envs, exchange: Exchange,
 
     env_seeds = [derive_seed(seed, "env") for seed in task.seeds]  # the policy draws its noise from the task's
     limit = task.command.get("max_episode_steps")
-    returns, lengths, cut, info = play(actor, envs, env_seeds, desk, limit, act)
+    returns, lengths, cut, info = play(actor, envs, env_seeds, signals, limit, act)
     if cut and limit is None:
-        desk.warn(
+        signals.warn(
             f"Training episodes that have not ended after {envs.longest_episode:,} steps are cut, and episode_cut in "
             "the metrics is their share. env.max_episode_steps sets a limit, as does policy.collect.max_episode_steps.",
             topic="cut episodes",
@@ -53,12 +56,12 @@ def play_share(task: EpisodesTask, actor: Actor, envs: Envs, exchange: Exchange,
     fold()
     outcomes = Outcomes(labels[:, 0], labels[:, 1], np.array(returns), statistics)
     name = exchange.write(file_name("fragments", task.id, 0), outcomes.to_bytes())
-    desk.stopwatch.lap("transfer")
+    signals.stopwatch.lap("transfer")
     return Collected(
         task=task.id,
         fragment=name,
         steps=sum(lengths),
         episodes=len(returns),
         tallies={name: (total, len(returns)) for name, total in totals.items()} | info.tallies(""),
-        seconds=desk.stopwatch.drain(),
+        seconds=signals.stopwatch.drain(),
     )

@@ -2,20 +2,20 @@
 
 from contextlib import ExitStack, closing
 
-from muster.collector.env_set import Envs
-from muster.collector.episodes import play
+from muster.collector.env_set import EnvSet
 from muster.collector.envs.factory import EnvFactory
-from muster.collector.generation import play_share
 from muster.collector.envs.generators import seed_generators
 from muster.collector.envs.slot import EnvMode
+from muster.collector.episodes import play
+from muster.collector.generation import play_generation
 from muster.collector.steps import StepsRunner
-from muster.core.system.errors import ConfigError
 from muster.core.protocol.messages import EpisodesTask, Played, Result, StepsTask, Task
 from muster.core.protocol.pacing import Counters
+from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
-from muster.worker.service import Assignment
 from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.experiment import Experiment
+from muster.worker.service import Assignment
 
 
 class CollectorService:
@@ -25,7 +25,7 @@ class CollectorService:
         self._experiment = experiment = Experiment.parse(assignment.config)
         self._seed = derive_seed(experiment.settings.seed, "envs", str(self._seat.rank), self._seat.life)
         self._episodes: EpisodesTask | None = None
-        self._eval_envs: Envs | None = None
+        self._eval_envs: EnvSet | None = None
         self._steps: StepsRunner | None = None
         self._open = ExitStack()
         seed_generators(self._seed)
@@ -37,21 +37,21 @@ class CollectorService:
 
     def _set_up(self) -> None:
         """Both modes act once before the collector calls itself ready, so a bad policy stops no run halfway."""
-        seat, recipe, assignment = self._seat, self._experiment.recipe, self._assignment
+        seat, policy, assignment = self._seat, self._experiment.policy, self._assignment
         if seat.envs:
             envs = self._build_envs("collect", seat.slots[: seat.envs])
-            actor = Actor(recipe, "collect", envs.spaces, seat.envs)
-            actor.rehearse(recipe.command(Counters(env_steps=0, version=0)))
+            actor = Actor(policy, "collect", envs.spaces, seat.envs)
+            actor.try_once(policy.command(Counters(env_steps=0, version=0)))
             self._envs, self._actor = envs, actor
-            if recipe.pacing.steps:
-                self._steps = StepsRunner(self._experiment, envs, actor, assignment.exchange, assignment.desk)
+            if policy.pacing.unit.has_steps:
+                self._steps = StepsRunner(self._experiment, envs, actor, assignment.exchange, assignment.signals)
         elif seat.eval_envs:
             envs = self._eval_envs = self._build_envs("eval", seat.slots)
         else:
             raise ConfigError("This collector is --eval-only, but policy.eval.every_steps is None.")
         self.spaces = envs.spaces
-        self._eval_actor = Actor(recipe, "eval", self.spaces, max(1, seat.eval_envs))
-        self._eval_actor.rehearse({})
+        self._eval_actor = Actor(policy, "eval", self.spaces, max(1, seat.eval_envs))
+        self._eval_actor.try_once({})
 
     @property
     def wants_task(self) -> bool:
@@ -81,35 +81,35 @@ class CollectorService:
         self._open.close()
 
     def _evaluate(self, task: EpisodesTask) -> Played:
-        desk = self._assignment.desk
+        signals = self._assignment.signals
         if self._eval_envs is None:
             self._eval_envs = self._build_envs("eval", self._seat.slots[self._seat.envs :])
             if found := self._eval_envs.spaces.differences(self.spaces):
                 raise ConfigError(f"env.eval_kwargs: the evaluation envs have other spaces: {found}.")
         self._load(self._eval_actor, task)
-        limit = self._experiment.recipe.settings.eval.max_episode_steps
-        returns, lengths, cut, info = play(self._eval_actor, self._eval_envs, task.seeds, desk, limit)
-        tallies, seconds = info.tallies("eval_"), desk.stopwatch.drain()
+        limit = self._experiment.policy.settings.eval.max_episode_steps
+        returns, lengths, cut, info = play(self._eval_actor, self._eval_envs, task.seeds, signals, limit)
+        tallies, seconds = info.tallies("eval_"), signals.stopwatch.drain()
         return Played(task=task.id, returns=returns, lengths=lengths, cut=cut, tallies=tallies, seconds=seconds)
 
     def _play_share(self, task: EpisodesTask) -> Result:
         assignment = self._assignment
         self._load(self._actor, task)
-        return play_share(task, self._actor, self._envs, assignment.exchange, assignment.desk)
+        return play_generation(task, self._actor, self._envs, assignment.exchange, assignment.signals)
 
     def _load(self, actor: Actor, task: EpisodesTask) -> None:
         actor.load(self._assignment.exchange.read(task.snapshot), task.snapshot)
-        self._assignment.desk.stopwatch.lap("transfer")
+        self._assignment.signals.stopwatch.lap("transfer")
 
-    def _build_envs(self, mode: EnvMode, indices: range) -> Envs:
+    def _build_envs(self, mode: EnvMode, indices: range) -> EnvSet:
         assignment, settings = self._assignment, self._experiment.settings
-        envs = Envs(
+        envs = EnvSet(
             EnvFactory.of(settings.env, assignment.source),
             indices,
             mode,
             seed=derive_seed(self._seed, mode),
             workspace=assignment.workspace,
-            desk=assignment.desk,
+            signals=assignment.signals,
             lock_step=settings.system.deterministic,
         )
         return self._open.enter_context(closing(envs))

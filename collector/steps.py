@@ -6,16 +6,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from muster.collector.env_set import EnvSet
 from muster.collector.envs.checks import Arrivals
-from muster.collector.env_set import Envs
-from muster.collector.envs.info import InfoMeans
+from muster.collector.info_metrics import InfoMeans
 from muster.collector.recorder import Recorder
 from muster.core.data.archive import Array
-from muster.worker.exchange import Exchange, file_name
+from muster.core.data.file_names import file_name
 from muster.core.protocol.messages import Collected, Result, StepsTask
-from muster.worker.service import Desk
 from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.experiment import Experiment
+from muster.worker.exchange import Exchange
+from muster.worker.service import WorkerSignals
 
 REPORT_SECONDS = 10.0
 
@@ -34,13 +35,15 @@ class StepsRunner:
     """A step belongs to the task that sent its action, so an old task may wait for a slow env while the
     other envs have gone on to a new one."""
 
-    def __init__(self, experiment: Experiment, envs: Envs, actor: Actor, exchange: Exchange, desk: Desk) -> None:
-        self._max_length = experiment.recipe.settings.sequence_length
+    def __init__(
+        self, experiment: Experiment, envs: EnvSet, actor: Actor, exchange: Exchange, signals: WorkerSignals
+    ) -> None:
+        self._max_length = experiment.policy.settings.sequence_length
         self._is_deterministic = experiment.settings.system.deterministic
         self._info = InfoMeans(envs.info_keys, len(envs))
         stop = experiment.settings.stop
         self._waits_for_episodes = stop.episodes is not None and stop.env_steps is None and stop.seconds is None
-        self._envs, self._actor, self._exchange, self._desk = envs, actor, exchange, desk
+        self._envs, self._actor, self._exchange, self._signals = envs, actor, exchange, signals
         self._snapshot: str | None = None
         self._jobs: list[_Job] = []
         self._serial = 0
@@ -72,18 +75,18 @@ class StepsRunner:
             self._envs.reset(env)
 
     def work(self) -> list[Result]:
-        desk, newest = self._desk, self._jobs[-1]
+        signals, newest = self._signals, self._jobs[-1]
         if newest.unsent == newest.task.steps:
             self._begin(newest.task)
-        desk.activity = self._envs.describe_wait
+        signals.activity = self._envs.describe_wait
         while True:
-            if desk.wrap_up or desk.stopping:
+            if signals.wrap_up or signals.stopping:
                 return [self._report(job, done=True) for job in list(self._jobs)]
             if newest.unsent and len(self._idle):
                 self._send(newest)
-            desk.stopwatch.lap("acting")
+            signals.stopwatch.lap("acting")
             news = self._envs.receive()
-            desk.stopwatch.lap("env")
+            signals.stopwatch.lap("env")
             for env in news.lost:  # the commander hands such a step out again
                 self._sender[env] = 0
             if news.steps is not None:
@@ -103,7 +106,7 @@ class StepsRunner:
             self._actor.load(self._exchange.read(task.snapshot), task.snapshot)
             self._snapshot = task.snapshot
         torch.default_generator.manual_seed(task.seed)
-        self._desk.stopwatch.lap("transfer")
+        self._signals.stopwatch.lap("transfer")
 
     def _send(self, job: _Job) -> None:
         envs, self._idle = self._idle[: job.unsent], self._idle[job.unsent :]
@@ -146,7 +149,7 @@ class StepsRunner:
     def _cut_endless(self, envs: Array, is_over: Array) -> Array:
         is_cut: Array = (self._lengths[envs] >= self._envs.longest_episode) & ~is_over
         if is_cut.any():
-            self._desk.warn(
+            self._signals.warn(
                 f"Training episodes that have not ended after {self._envs.longest_episode:,} steps are cut, since "
                 "stop.episodes waits for them. episode_cut in the metrics is their share. env.max_episode_steps sets "
                 "a limit, and with stop.env_steps or stop.seconds none is needed.",
@@ -184,7 +187,7 @@ class StepsRunner:
         job.part, job.report_at = part + 1, self._next_report()
         if done:
             self._jobs.remove(job)
-        self._desk.stopwatch.lap("transfer")
+        self._signals.stopwatch.lap("transfer")
         return Collected(
             task=job.task.id,
             part=part,
@@ -193,7 +196,7 @@ class StepsRunner:
             steps=0 if fragment is None else fragment.steps,
             episodes=tallies.get("episode_return", (0, 0))[1],
             tallies=tallies,
-            seconds=self._desk.stopwatch.drain(),
+            seconds=self._signals.stopwatch.drain(),
         )
 
     def _next_report(self) -> float:

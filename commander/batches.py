@@ -1,12 +1,14 @@
 """Opens batches as the pacing allows, and shares them out among the collectors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from muster.commander.speeds import Crew
-from muster.commander.leases import Hand, Leases
+from muster.commander.leases import Leases, WorkerState
 from muster.commander.ledger import Ledger, OpenBatch, Receipt, add_up
 from muster.commander.plan import Plan
-from muster.core.protocol.messages import EpisodesTask
+from muster.commander.speeds import CollectorSpeeds
+from muster.core.protocol.messages import EpisodesTask, StepsTask, Task
+from muster.core.system.seeding import derive_seed
 
 THIN_STEPS_PER_ENV = 16
 
@@ -17,8 +19,8 @@ def open_batches(ledger: Ledger, plan: Plan) -> None:
     while ledger.version >= 0 and len(ledger.batches) <= pacing.max_lag:
         number = ledger.version + len(ledger.batches) + 1
         planned = ledger.learned_steps + sum(batch.size for batch in ledger.batches)
-        size = pacing.steps or pacing.episodes
-        if pacing.steps and budget is not None and budget - planned < 1.5 * size:
+        size = pacing.size
+        if pacing.unit.has_steps and budget is not None and budget - planned < 1.5 * size:
             size = budget - planned  # the budget is met exactly, and without a sliver of a last batch
         if size <= 0:
             return
@@ -30,31 +32,42 @@ def unassigned(batch: OpenBatch, leases: Leases) -> int:
     return batch.missing - leases.owed(batch.number)
 
 
-def steps_for(hand: Hand, batch: OpenBatch, leases: Leases, crew: Crew, plan: Plan) -> int:
-    """How many steps of the batch to give this collector now."""
-    assert hand.rank is not None
-    left, system = unassigned(batch, leases), plan.settings.system
-    if not system.deterministic:
-        return _share_by_speed(hand, batch, left, crew, plan)
-    return 0 if hand.leases else min(left, _equal_share(batch, hand.rank, system.collectors))
+def share_for(
+    state: WorkerState, batch: OpenBatch, leases: Leases, speeds: CollectorSpeeds, plan: Plan
+) -> Sequence[int]:
+    """What to give this collector of the batch now: the numbers of episodes, or as many numbers as steps."""
+    assert state.rank is not None
+    system = plan.settings.system
+    if plan.pacing.unit.has_steps:
+        free: Sequence[int] = range(unassigned(batch, leases))
+        if system.deterministic:
+            return free[: 0 if state.leases else max(0, _equal_share(batch, state.rank, system.collectors))]
+    else:
+        taken = set(batch.played)
+        for lease in leases.of_kind("episodes"):
+            if lease.subject == batch.number and isinstance(lease.task, EpisodesTask):
+                taken.update(lease.task.numbers)
+        free = [number for number in range(batch.size) if number not in taken]
+        if system.deterministic:
+            return [number for number in free if number % system.collectors == state.rank]
+    return free[: _share_by_speed(state, batch, len(free), speeds, plan)]
 
 
-def episodes_for(hand: Hand, batch: OpenBatch, leases: Leases, crew: Crew, plan: Plan) -> list[int]:
-    """The numbers of the episodes of the batch to give this collector now."""
-    assert hand.rank is not None
-    taken, system = set(batch.played), plan.settings.system
-    for lease in leases.of_kind("episodes"):
-        if lease.subject == batch.number and isinstance(lease.task, EpisodesTask):
-            taken.update(lease.task.numbers)
-    mine = range(hand.rank, batch.size, system.collectors) if system.deterministic else range(batch.size)
-    free = [number for number in mine if number not in taken]
-    return free if system.deterministic else free[: _share_by_speed(hand, batch, len(free), crew, plan)]
+def task_for(share: Sequence[int], state: WorkerState, batch: OpenBatch, ledger: Ledger, plan: Plan, task: str) -> Task:
+    assert batch.orders is not None
+    terms: dict[str, Any] = {"id": task, "version": batch.version, "snapshot": ledger.snapshots[batch.version]}
+    seed, terms = plan.settings.seed, terms | dict(batch.orders)
+    if plan.pacing.unit.has_steps:
+        turn = (batch.number, str(state.rank), batch.done_by_rank.get(state.rank or 0, 0), len(state.leases))
+        return StepsTask(steps=len(share), seed=derive_seed(seed, "collect", *turn), **terms)
+    seeds = [derive_seed(seed, "episode", batch.number, number // plan.pacing.episodes_per_seed) for number in share]
+    return EpisodesTask(kind="episodes", numbers=list(share), seeds=seeds, **terms)
 
 
-def _share_by_speed(hand: Hand, batch: OpenBatch, left: int, crew: Crew, plan: Plan) -> int:
+def _share_by_speed(state: WorkerState, batch: OpenBatch, left: int, speeds: CollectorSpeeds, plan: Plan) -> int:
     """A share that the collector should finish when the others finish theirs."""
-    share = batch.size * crew.share_of(hand, expected=plan.settings.system.collectors)
-    share = max(1, round(share / hand.envs)) * hand.envs
+    share = batch.size * speeds.share_of(state, expected=plan.settings.system.collectors)
+    share = max(1, round(share / state.envs)) * state.envs
     return left if left < 1.25 * share else share
 
 
@@ -88,7 +101,7 @@ def with_receipts(ledger: Ledger, receipts: Iterable[Receipt]) -> Ledger:
 
 
 def thin_batch_warning(plan: Plan, envs: int) -> str | None:
-    if plan.pacing.is_replayed or plan.pacing.episodes or plan.pacing.steps >= THIN_STEPS_PER_ENV * envs:
+    if plan.pacing.is_replayed or not plan.pacing.unit.has_steps or plan.pacing.size >= THIN_STEPS_PER_ENV * envs:
         return None
     return (
         f"A batch of {plan.pacing.steps} steps is spread over {envs} envs, so each gives under "

@@ -4,21 +4,29 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
-from muster.commander import batches, ending, evaluations, orders, rows, snapshots
-from muster.commander.speeds import Crew
+from muster.commander import batches, ending, evaluations, learning, orders, rows, snapshots
 from muster.commander.group import Group
-from muster.commander.leases import COLLECTING, Hand, Lease, Leases
+from muster.commander.leases import COLLECTING, Lease, Leases, WorkerState
 from muster.commander.ledger import Ledger, OpenBatch, Receipt, Score, add_up
 from muster.commander.plan import Plan
-from muster.core.protocol import messages
-from muster.core.system.errors import ConfigError, explain
-from muster.core.protocol.messages import ENV_RESTART, EpisodesTask, Failure, LearnTask, Lesson, Phase, SaveTask, StepsTask, Task
-from muster.core.system.seeding import derive_seed, evaluation_seeds
+from muster.commander.speeds import CollectorSpeeds
 from muster.core.data.spaces import Spaces
+from muster.core.protocol import messages
+from muster.core.protocol.messages import (
+    ENV_RESTART,
+    EpisodesTask,
+    Failure,
+    LearnTask,
+    Lesson,
+    Phase,
+    SaveTask,
+    StepsTask,
+    Task,
+)
 from muster.core.protocol.status import Change
+from muster.core.system.errors import ConfigError, explain
 
 MAX_ERRORS = 3
 MAX_EVALUATORS_LOST = 5
@@ -40,8 +48,8 @@ class Commander:
     def __init__(self, plan: Plan, ledger: Ledger, now: float, changes: Mapping[str, str] = {}) -> None:
         """`changes` are the settings that differ from those that the run had so far."""
         self.plan, self.ledger = plan, ledger
-        self.hands: dict[str, Hand] = {}
-        self.leases, self.crew = Leases(), Crew()
+        self.workers: dict[str, WorkerState] = {}
+        self.leases, self.speeds = Leases(), CollectorSpeeds()
         self.learners: dict[str, str] = {}
         """Each one's name, in the order that they came. The first make up the group, and the rest stand by."""
         self.group: Group | None = None
@@ -92,38 +100,38 @@ class Commander:
                 self.leases.end(lease)
         self._settle()
 
-    def add(self, worker: str, hand: Hand) -> None:
-        if self.hands.setdefault(worker, hand) is hand and hand.rank is not None:
-            self.crew.add(hand)
-        if hand.role == "learner":
-            self.learners[worker] = hand.name
+    def add(self, worker: str, state: WorkerState) -> None:
+        if self.workers.setdefault(worker, state) is state and state.rank is not None:
+            self.speeds.add(state)
+        if state.role == "learner":
+            self.learners[worker] = state.name
             self._regroup()
 
     def remove(self, worker: str, *, is_lost: bool = False) -> None:
         """Training goes on without evaluations, so one that kills whoever plays it would go unnoticed."""
         self.ledger.restarts += is_lost and not self.ledger.ended
-        if (hand := self.hands.pop(worker, None)) is not None:
-            if is_lost and any(lease.task.kind == "evaluation" for lease in hand.leases.values()):
+        if (state := self.workers.pop(worker, None)) is not None:
+            if is_lost and any(lease.task.kind == "evaluation" for lease in state.leases.values()):
                 self._evaluators_lost += 1
                 if self._evaluators_lost >= MAX_EVALUATORS_LOST:
-                    cause = f"{hand.name} died in an evaluation, as did the {MAX_EVALUATORS_LOST - 1} before it."
+                    cause = f"{state.name} died in an evaluation, as did the {MAX_EVALUATORS_LOST - 1} before it."
                     self.fail(Failure(cause=f"{cause} Its log has the cause."))
             if self.group is not None and worker in self.group.members and len(self.group.members) > 1:
                 self._forgive_learners()
-            if hand.rank is not None:
-                self.crew.remove(hand)
+            if state.rank is not None:
+                self.speeds.remove(state)
             self.learners.pop(worker, None)
-            self.leases.end_others(hand, kept=())
+            self.leases.end_others(state, kept=())
             self._settle()
 
     def renew(self, worker: str, holding: Collection[str], *, is_complete: bool = False) -> None:
         """Renew the named leases. If the list `is_complete`, any other was in a reply that got lost."""
-        if (hand := self.hands.get(worker)) is not None:
+        if (state := self.workers.get(worker)) is not None:
             if is_complete:
-                self.leases.end_others(hand, kept=holding)
+                self.leases.end_others(state, kept=holding)
                 self._regroup()
-            for task in hand.leases.keys() & set(holding):
-                hand.leases[task].deadline = self._now + self.plan.lease_seconds
+            for task in state.leases.keys() & set(holding):
+                state.leases[task].deadline = self._now + self.plan.lease_seconds
 
     def take_spaces(self, spaces: Spaces) -> None:
         """Those of the first collector that is ready."""
@@ -186,7 +194,7 @@ class Commander:
     def accept(self, worker: str, result: messages.Result) -> Accepted | None:
         """None for a result that is late, repeated, or not an answer to its task."""
         lease = self.leases.get(result.task)
-        if lease is None or lease.hand is not self.hands.get(worker) or self.ledger.ended:
+        if lease is None or lease.holder is not self.workers.get(worker) or self.ledger.ended:
             return None
         match lease.task, result:
             case _, messages.Failed():
@@ -200,14 +208,15 @@ class Commander:
             case LearnTask(publishes=False) | SaveTask(publishes=False), messages.Followed():
                 accepted = Accepted()
             case LearnTask(publishes=True) as task, messages.Learned() if result.done:
-                accepted = self._learned(task.lesson, result)
+                accepted = Accepted(None, *learning.record(self.ledger, self.plan, task.lesson, result))
             case LearnTask() | SaveTask(), messages.Saved() if result.checkpoint.version <= self.ledger.version:
-                accepted = self._restored(result)
+                learning.record_saved(self.ledger, self.plan, result)
+                accepted = Accepted()
             case EpisodesTask(kind="evaluation") as task, messages.Played() if result.done:
                 accepted = self._evaluated(task, result)
             case _:
                 return None
-        role = "evaluator" if lease.task.kind == "evaluation" else lease.hand.role
+        role = "evaluator" if lease.task.kind == "evaluation" else lease.holder.role
         add_up(self.ledger.phase_seconds, result.seconds, prefix=f"{role}/")
         lease.next_part = result.part + 1
         if result.done or (lease.task.kind in COLLECTING and not lease.left):
@@ -218,68 +227,27 @@ class Commander:
         return accepted
 
     def _collected(self, lease: Lease, result: messages.Collected) -> Accepted:
-        assert lease.hand.rank is not None
+        assert lease.holder.rank is not None
         numbers = lease.task.numbers if isinstance(lease.task, EpisodesTask) else []
-        receipt = Receipt(batch=lease.subject, rank=lease.hand.rank, numbers=numbers, result=result)
+        receipt = Receipt(batch=lease.subject, rank=lease.holder.rank, numbers=numbers, result=result)
         batches.credit(self.ledger, receipt)
         self.leases.pay(lease, receipt.amount)
         if result.steps and (busy := result.seconds.get("env", 0) + result.seconds.get("acting", 0)) > 0:
-            self.crew.measure(lease.hand, result.steps, busy)
+            self.speeds.measure(lease.holder, result.steps, busy)
         return Accepted(receipt=receipt)
 
-    def _learned(self, lesson: Lesson, result: messages.Learned) -> Accepted:
-        ledger = self.ledger
-        ledger.version, ledger.snapshots[lesson.version] = lesson.version, result.snapshot
-        ledger.updates += result.updates
-        ledger.last_updates, ledger.learned_seconds = result.updates, ledger.seconds
-        if result.checkpoint is not None:
-            self._saved(result.checkpoint)
-        if lesson.version == 0:
-            return Accepted()
-        batch = ledger.batches.pop(0)
-        ledger.learned_steps += batch.steps
-        ledger.dropped_steps += sum(batch.fragments.get(name, 0) for name in result.dropped)
-        row = rows.learn_row(ledger, batch, lesson, result)
-        ledger.episode_return = row.get("episode_return", ledger.episode_return)
-        evaluations.consider(ledger, self.plan)
-        used = {name: batch.fragments[name] for name in lesson.fragments if name not in result.dropped}
-        return Accepted(lesson=lesson.model_copy(update={"fragments": list(used), "fragment_steps": used}), row=row)
-
     def _evaluated(self, task: EpisodesTask, result: messages.Played) -> Accepted:
-        evaluations.record(self.ledger, Score(version=task.version, mean_return=fmean(result.returns)))
         self._evaluators_lost = 0
         if result.cut and not self.ledger.cut_eval_episodes:
             self.notices.append(
                 f"{result.cut} of {len(result.returns)} evaluation episodes had not ended after "
                 f"{max(result.lengths):,} steps, and were cut. policy.eval.max_episode_steps sets that limit."
             )
-        self.ledger.cut_eval_episodes += result.cut
-        return Accepted(row=rows.eval_row(self.ledger, task, result))
-
-    def _restored(self, result: messages.Saved) -> Accepted:
-        """A learner that redid lessons may have found fragments missing, as may one that redoes them again."""
-        ledger = self.ledger
-        for version, steps in result.dropped_steps.items():
-            counted = ledger.dropped_in_redo.get(version, 0)
-            ledger.dropped_steps += max(0, steps - counted)
-            ledger.dropped_in_redo[version] = max(steps, counted)
-        if result.snapshot is not None and result.checkpoint.version == ledger.version:
-            ledger.snapshots[ledger.version], ledger.is_snapshot_lost = result.snapshot, False
-        self._saved(result.checkpoint)
-        return Accepted()
-
-    def _saved(self, checkpoint: messages.Checkpoint) -> None:
-        """A learner that saves an earlier version than we list has fallen back past those, as damaged."""
-        ledger = self.ledger
-        older = [known for known in ledger.checkpoints if known.version < checkpoint.version]
-        ledger.checkpoints = [checkpoint, *older][: self.plan.settings.checkpoint.keep]
-        ledger.checkpoint_seconds, ledger.checkpoint_updates = ledger.seconds, ledger.updates
-        oldest = ledger.checkpoints[-1].version
-        ledger.dropped_in_redo = {version: n for version, n in ledger.dropped_in_redo.items() if version > oldest}
+        return Accepted(row=evaluations.record(self.ledger, task, result))
 
     def _failed(self, lease: Lease, result: messages.Failed) -> Accepted:
         errors = self._errors[lease.task.kind, lease.subject]
-        errors.append(f"{lease.hand.name}: {result.error}")
+        errors.append(f"{lease.holder.name}: {result.error}")
         if len(errors) >= MAX_ERRORS:
             self.fail(Failure(cause=f"{errors[0]}\nThe same {lease.task.kind} task failed {MAX_ERRORS} times."))
         else:
@@ -337,109 +305,49 @@ class Commander:
     # Tasks
 
     def next_task(self, worker: str) -> Task | None:
-        hand = self.hands.get(worker)
-        if hand is None or self.ledger.ended:
+        state = self.workers.get(worker)
+        if state is None or self.ledger.ended:
             return None
-        if hand.role == "learner":
+        if state.role == "learner":
             return self._learner_task(worker)
-        if self._should_evaluate(hand):
-            return None if hand.leases else self._evaluation_task(hand)
-        return self._collecting_task(hand)
+        if self._should_evaluate(state):
+            if state.leases:
+                return None
+            task = evaluations.next_task(self.ledger, self.plan, next(self._ids))
+            return self._grant(task, state, task.version)
+        return self._collecting_task(state)
 
     def _learner_task(self, worker: str) -> Task | None:
         if (group := self.group) is None or worker not in group.members:
             return None
-        if group.is_idle and (task := self._task_for_group()) is not None:
+        if group.is_idle and (task := learning.next_task(self.ledger, self.plan, self._ids)) is not None:
             group.begin(task, self._ids)
         if (task := group.take(worker)) is None:
             return None
-        return self._grant(task, self.hands[worker], task.lesson.version if task.kind == "learn" else task.version)
-
-    def _task_for_group(self) -> LearnTask | SaveTask | None:
-        ledger = self.ledger
-        newest = ledger.checkpoints[0].files[0] if ledger.checkpoints else None
-        if ending.may_learn(ledger, self.plan):
-            lesson, is_due = self._next_lesson(), self._is_checkpoint_due()
-            return LearnTask(id=next(self._ids), lesson=lesson, checkpoint=is_due, newest_checkpoint=newest)
-        if (is_lost := ledger.is_snapshot_lost) or (ledger.stop_reason is not None and ending.is_unsaved(ledger)):
-            return SaveTask(id=next(self._ids), version=ledger.version, snapshot=is_lost, newest_checkpoint=newest)
-        return None
-
-    def _next_lesson(self) -> Lesson:
-        """It depends on the ledger alone, so a task that is handed out again is the same task."""
-        version = self.ledger.version + 1
-        seed = derive_seed(self.plan.settings.seed, "learn", version)
-        if version == 0:
-            return Lesson(version=0, env_steps=0, fragments=[], command={}, seed=seed)
-        batch = self.ledger.batches[0]
-        return Lesson(
-            version=version,
-            env_steps=batch.env_steps + batch.steps,
-            fragments=list(batch.fragments),
-            command=batch.command,
-            seed=seed,
-        )
-
-    def _is_checkpoint_due(self) -> bool:
-        ledger, every = self.ledger, self.plan.settings.checkpoint
-        seconds = ledger.seconds - ledger.checkpoint_seconds
-        updates = ledger.updates + ledger.last_updates - ledger.checkpoint_updates
-        return (
-            not ledger.checkpoints
-            or (every.every_seconds is not None and seconds >= every.every_seconds)
-            or (every.every_updates is not None and updates >= every.every_updates)
-        )
+        return self._grant(task, self.workers[worker], task.lesson.version if task.kind == "learn" else task.version)
 
     @property
     def _is_evaluation_open(self) -> bool:
         is_due = bool(self.ledger.evaluations_due) and self.ledger.stop_reason in (None, *ending.BUDGETS)
         return is_due and not (self.leases.of_kind("evaluation") or self.ledger.is_snapshot_lost)
 
-    def _should_evaluate(self, hand: Hand) -> bool:
+    def _should_evaluate(self, state: WorkerState) -> bool:
         """A training collector evaluates only where there is no evaluation-only one."""
-        has_evaluator = len(self.hands) > self.crew.size + len(self.learners)
-        return self._is_evaluation_open and (hand.rank is None or not has_evaluator)
-
-    def _evaluation_task(self, hand: Hand) -> Task:
-        ledger = self.ledger
-        version = ledger.evaluations_due[0]
-        task = EpisodesTask(
-            id=next(self._ids),
-            snapshot=ledger.snapshots[version],
-            version=version,
-            seeds=evaluation_seeds(self.plan.settings.seed, self.plan.eval_episodes),
-        )
-        return self._grant(task, hand, version)
+        has_evaluator = len(self.workers) > self.speeds.size + len(self.learners)
+        return self._is_evaluation_open and (state.rank is None or not has_evaluator)
 
     def _batches_with_room(self) -> list[OpenBatch]:
         wanted = self.ledger.batches if self.ledger.stop_reason is None and not self.ledger.is_snapshot_lost else []
         return [batch for batch in wanted if batches.unassigned(batch, self.leases)]
 
-    def _collecting_task(self, hand: Hand) -> Task | None:
-        part_of = self._episodes_of if self.plan.pacing.episodes else self._steps_of
-        for batch in self._batches_with_room() if hand.rank is not None else []:
-            if (task := part_of(batch, hand)) is not None:
-                self._is_timing, hand.version = True, batch.version
-                return self._grant(task, hand, batch.number, task.steps if task.kind == "steps" else len(task.numbers))
+    def _collecting_task(self, state: WorkerState) -> Task | None:
+        for batch in self._batches_with_room() if state.rank is not None else []:
+            if share := batches.share_for(state, batch, self.leases, self.speeds, self.plan):
+                self._is_timing, state.version = True, batch.version
+                task = batches.task_for(share, state, batch, self.ledger, self.plan, next(self._ids))
+                return self._grant(task, state, batch.number, len(share))
         return None
 
-    def _steps_of(self, batch: OpenBatch, hand: Hand) -> StepsTask | None:
-        if (steps := batches.steps_for(hand, batch, self.leases, self.crew, self.plan)) <= 0:
-            return None
-        turn = (batch.number, str(hand.rank), batch.done_by_rank.get(hand.rank or 0, 0), len(hand.leases))
-        return StepsTask(steps=steps, seed=derive_seed(self.plan.settings.seed, "collect", *turn), **self._terms(batch))
-
-    def _episodes_of(self, batch: OpenBatch, hand: Hand) -> EpisodesTask | None:
-        if not (numbers := batches.episodes_for(hand, batch, self.leases, self.crew, self.plan)):
-            return None
-        seed, per_seed = self.plan.settings.seed, self.plan.pacing.episodes_per_seed
-        seeds = [derive_seed(seed, "episode", batch.number, number // per_seed) for number in numbers]
-        return EpisodesTask(kind="episodes", numbers=numbers, seeds=seeds, **self._terms(batch))
-
-    def _terms(self, batch: OpenBatch) -> dict[str, Any]:
-        snapshot = self.ledger.snapshots[batch.version]
-        return {"id": next(self._ids), "version": batch.version, "snapshot": snapshot, "command": batch.command}
-
-    def _grant(self, task: Task, hand: Hand, subject: int, share: int = 0) -> Task:
-        self.leases.grant(Lease(task, hand, subject, self._now + self.plan.lease_seconds, share))
+    def _grant(self, task: Task, state: WorkerState, subject: int, share: int = 0) -> Task:
+        self.leases.grant(Lease(task, state, subject, self._now + self.plan.lease_seconds, share))
         return task

@@ -1,7 +1,10 @@
 """Which versions are evaluated, and which of them is best."""
 
+from muster.commander import rows
 from muster.commander.ledger import Ledger, Score
 from muster.commander.plan import Plan
+from muster.core.protocol.messages import EpisodesTask, Played
+from muster.core.system.seeding import evaluation_seeds
 
 
 def consider(ledger: Ledger, plan: Plan, *, is_last: bool = False) -> None:
@@ -18,9 +21,17 @@ def consider(ledger: Ledger, plan: Plan, *, is_last: bool = False) -> None:
         ledger.evaluated_steps = ledger.learned_steps
 
 
-def record(ledger: Ledger, score: Score) -> None:
+def next_task(ledger: Ledger, plan: Plan, task: str) -> EpisodesTask:
+    version, seeds = ledger.evaluations_due[0], evaluation_seeds(plan.settings.seed, plan.eval_episodes)
+    return EpisodesTask(id=task, snapshot=ledger.snapshots[version], version=version, seeds=seeds)
+
+
+def record(ledger: Ledger, task: EpisodesTask, result: Played) -> rows.Row:
     """A tie goes to the later version, which has had more training."""
-    ledger.evaluations_due.remove(score.version)
-    ledger.last_score = score
+    ledger.evaluations_due.remove(task.version)
+    ledger.cut_eval_episodes += result.cut
+    row = rows.eval_row(ledger, task, result)
+    score = ledger.last_score = Score(version=task.version, mean_return=row["eval_return"])
     if ledger.best_score is None or score.mean_return >= ledger.best_score.mean_return:
         ledger.best_score = score
+    return row

@@ -10,7 +10,7 @@ COLLECTING = ("steps", "episodes")
 
 
 @dataclass
-class Hand:
+class WorkerState:
     """A worker that is ready for tasks."""
 
     name: str
@@ -36,7 +36,7 @@ class Hand:
 @dataclass
 class Lease:
     task: Task
-    hand: Hand
+    holder: WorkerState
     subject: int
     """The batch that a collecting task belongs to, or the version that any other task is about."""
     deadline: float
@@ -70,14 +70,14 @@ class Leases:
 
     def grant(self, lease: Lease) -> None:
         task = lease.task
-        self._by_task[task.id] = self._by_kind[task.kind][task.id] = lease.hand.leases[task.id] = lease
+        self._by_task[task.id] = self._by_kind[task.kind][task.id] = lease.holder.leases[task.id] = lease
         self._owed += Counter({lease.subject: lease.left})
 
     def end(self, lease: Lease) -> None:
         task = lease.task
         self.pay(lease, lease.left)
-        del self._by_task[task.id], self._by_kind[task.kind][task.id], lease.hand.leases[task.id]
+        del self._by_task[task.id], self._by_kind[task.kind][task.id], lease.holder.leases[task.id]
 
-    def end_others(self, hand: Hand, kept: Collection[str]) -> None:
-        for task in hand.leases.keys() - set(kept):
-            self.end(hand.leases[task])
+    def end_others(self, state: WorkerState, kept: Collection[str]) -> None:
+        for task in state.leases.keys() - set(kept):
+            self.end(state.leases[task])

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from pydantic import BaseModel, Field
 
-from muster.core.protocol.messages import Checkpoint, Collected, Command, Failure, Message
 from muster.core.data.spaces import Spaces
+from muster.core.protocol.messages import Checkpoint, Collected, Command, Failure, Message
 from muster.core.protocol.status import Change, StopReason
 
 

@@ -6,7 +6,7 @@ from muster.core.protocol.pacing import Counters
 
 
 def decide(batch: OpenBatch, plan: Plan) -> Orders:
-    steps = batch.size if plan.pacing.steps else 0
+    steps = batch.size if plan.pacing.unit.has_steps else 0
     return Orders(command=plan.command(Counters(env_steps=batch.env_steps, version=batch.number - 1, steps=steps)))
 
 

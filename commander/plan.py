@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from muster.core.protocol.pacing import CommandMode, Pacing
 from muster.core.config.settings import Settings
+from muster.core.protocol.pacing import CommandMode, Pacing
 
 
 @dataclass(frozen=True)

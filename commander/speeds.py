@@ -1,12 +1,12 @@
 """The collectors that collect for training, and how fast they are together."""
 
-from muster.commander.leases import Hand
+from muster.commander.leases import WorkerState
 
 _KEPT_SHARE = 0.7
 """Of the earlier measurements, at each new one."""
 
 
-class Crew:
+class CollectorSpeeds:
     """It keeps running totals, so that sharing out a batch costs the same however many collectors there are."""
 
     def __init__(self) -> None:
@@ -14,33 +14,33 @@ class Crew:
         self._measured_envs = 0
         self._measured_speed = 0.0
 
-    def add(self, hand: Hand) -> None:
-        self._count(hand, +1)
+    def add(self, state: WorkerState) -> None:
+        self._count(state, +1)
 
-    def remove(self, hand: Hand) -> None:
-        self._count(hand, -1)
+    def remove(self, state: WorkerState) -> None:
+        self._count(state, -1)
 
-    def measure(self, hand: Hand, steps: int, seconds: float) -> None:
+    def measure(self, state: WorkerState, steps: int, seconds: float) -> None:
         """Steps and seconds are summed apart. Where tasks overlap, one report may have the time of the next."""
-        self.remove(hand)
-        earlier = _KEPT_SHARE * hand.measured_seconds
-        hand.measured_seconds = earlier + seconds
-        hand.steps_per_second = (earlier * (hand.steps_per_second or 0) + steps) / hand.measured_seconds
-        self.add(hand)
+        self.remove(state)
+        earlier = _KEPT_SHARE * state.measured_seconds
+        state.measured_seconds = earlier + seconds
+        state.steps_per_second = (earlier * (state.steps_per_second or 0) + steps) / state.measured_seconds
+        self.add(state)
 
-    def share_of(self, hand: Hand, expected: int) -> float:
+    def share_of(self, state: WorkerState, expected: int) -> float:
         """Its share of the speed of all. An env that has not been measured counts as an average one.
 
         So do those of the `expected` collectors that are not here yet, or the first would take whole batches.
         """
         envs = self.envs * max(1, expected / self.size)
-        if not hand.steps_per_second:
-            return hand.envs / envs
-        return hand.steps_per_second / max(self._measured_speed, hand.steps_per_second) * self._measured_envs / envs
+        if not state.steps_per_second:
+            return state.envs / envs
+        return state.steps_per_second / max(self._measured_speed, state.steps_per_second) * self._measured_envs / envs
 
-    def _count(self, hand: Hand, sign: int) -> None:
+    def _count(self, state: WorkerState, sign: int) -> None:
         self.size += sign
-        self.envs += sign * hand.envs
-        if hand.steps_per_second:
-            self._measured_envs += sign * hand.envs
-            self._measured_speed += sign * hand.steps_per_second
+        self.envs += sign * state.envs
+        if state.steps_per_second:
+            self._measured_envs += sign * state.envs
+            self._measured_speed += sign * state.steps_per_second

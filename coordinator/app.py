@@ -8,15 +8,15 @@ from flask import Flask, Response, abort, jsonify, request, send_file
 from pydantic import BaseModel, ValidationError
 
 from muster.coordinator.coordinator import Coordinator
-from muster.coordinator.dashboard.audience import Audience
+from muster.coordinator.dashboard.open_pages import OpenPages
 from muster.coordinator.dashboard.routes import add_dashboard
-from muster.coordinator.roster import Refused
 from muster.coordinator.records.store import BadTransfer
-from muster.core.protocol import messages
+from muster.coordinator.roster import Refused
 from muster.core.data.folder import RunFolder
 from muster.core.http.server import guarded_app
-from muster.core.protocol.status import Status
 from muster.core.http.token import viewing_key
+from muster.core.protocol import messages
+from muster.core.protocol.status import Status
 
 _STATUS_CODES = {BadTransfer: 400, FileNotFoundError: 404, Refused: 409, messages.Forgotten: 410}
 
@@ -38,10 +38,10 @@ Posts = dict[str, tuple[type[BaseModel], Callable[[Any], BaseModel]]]
 """By route: the type of the body, and what answers it."""
 
 
-def watching_app(folder: RunFolder, token: str, audience: Audience, look: Callable[[], Status], posts: Posts) -> Flask:
+def watching_app(folder: RunFolder, token: str, pages: OpenPages, look: Callable[[], Status], posts: Posts) -> Flask:
     """The dashboard, the status, and these POST routes."""
     app = guarded_app(__name__, lambda: token)
-    add_dashboard(app, folder, viewing_key(token), look, audience)
+    add_dashboard(app, folder, viewing_key(token), look, pages)
 
     @app.post(f"/v1/<any({', '.join(posts)}):route>")
     def post(route: str) -> Response:
@@ -61,7 +61,7 @@ def watching_app(folder: RunFolder, token: str, audience: Audience, look: Callab
 
 
 def create_app(
-    coordinator: Coordinator, token: str, on_join: Callable[[], None] = lambda: None, audience: Audience | None = None
+    coordinator: Coordinator, token: str, on_join: Callable[[], None] = lambda: None, pages: OpenPages | None = None
 ) -> Flask:
     def join(message: messages.Join) -> messages.Welcome:
         welcome = coordinator.join(message)
@@ -77,7 +77,7 @@ def create_app(
         "leave": (messages.Leave, coordinator.leave),
         "stop": (messages.Stop, coordinator.stop),
     }
-    app = watching_app(coordinator.folder, token, audience or Audience(), coordinator.status, posts)
+    app = watching_app(coordinator.folder, token, pages or OpenPages(), coordinator.status, posts)
 
     @app.get("/v1/files/<path:name>")
     def download(name: str) -> Response:

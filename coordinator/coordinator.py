@@ -11,24 +11,24 @@ from secrets import token_hex
 
 from muster.commander.batches import thin_batch_warning
 from muster.commander.commander import Accepted, Commander
-from muster.commander.leases import Hand
+from muster.commander.leases import WorkerState
 from muster.commander.plan import Plan
-from muster.coordinator.status import report
 from muster.coordinator.clock import Clock
-from muster.coordinator.records.metrics import Metrics
-from muster.coordinator.status.notices import Notices
-from muster.coordinator.records.resume import open_run
-from muster.coordinator.status.pace import Pace
 from muster.coordinator.polls import Parked, Polls
+from muster.coordinator.records.metrics import Metrics
 from muster.coordinator.records.repair import repair_snapshots
-from muster.coordinator.roster import Member, Refused, Roster
+from muster.coordinator.records.resume import open_run
 from muster.coordinator.records.store import BadTransfer, Needs, Store
-from muster.core.protocol import messages
-from muster.core.system.errors import ConfigError, explain
-from muster.worker.exchange import task_of
+from muster.coordinator.roster import Member, Refused, Roster
+from muster.coordinator.status import report
+from muster.coordinator.status.notices import Notices
+from muster.coordinator.status.progress import ProgressClock
+from muster.core.data.file_names import task_of
 from muster.core.data.folder import RunFolder
+from muster.core.protocol import messages
 from muster.core.protocol.messages import Dispatch, Failure, Forgotten
 from muster.core.protocol.status import Status
+from muster.core.system.errors import ConfigError, explain
 from muster.policy.runtime.experiment import Experiment
 
 log = logging.getLogger(__name__)
@@ -39,18 +39,18 @@ class Coordinator:
 
     def __init__(self, experiment: Experiment, folder: RunFolder, *, resume: bool, is_serial: bool = False) -> None:
         """Workers of a serial run cannot be lost, and may sit in a debugger for as long as they like."""
-        settings, recipe = experiment.settings, experiment.recipe
+        settings, policy = experiment.settings, experiment.policy
         if is_serial and settings.system.learners > 1:
             raise ConfigError("Several learners need a process each. Leave out --serial, or set system.learners to 1.")
-        evaluation = recipe.settings.eval
+        evaluation = policy.settings.eval
         self.experiment, self.folder = experiment, folder
         self.incarnation = token_hex(6)
         self.ended = threading.Event()
         self._journal, self.ledger, changes = open_run(folder, experiment, resume=resume)
         self._plan = Plan(
             settings,
-            recipe.pacing,
-            recipe.command,
+            policy.pacing,
+            policy.command,
             evaluation.episodes,
             evaluation.every_steps,
             lease_seconds=math.inf if is_serial else settings.system.heartbeat_timeout_seconds,
@@ -64,7 +64,7 @@ class Coordinator:
         self.store = Store(folder)
         self._lock = threading.RLock()
         self._polls = Polls(self._commander)
-        self._pace, self._notices = Pace(self._clock.now()), Notices(self.incarnation)
+        self._pace, self._notices = ProgressClock(self._clock.now()), Notices(self.incarnation)
         if self.ledger.restarts > accepted.restarts:
             self._notices.carry_on(folder, self.ledger.env_steps)
         self._warned_of_thin_batch = False
@@ -100,9 +100,9 @@ class Coordinator:
             if member.join.role == "collector":
                 self._check_spaces(member, message)
             member.transport = message.transport
-            self._commander.add(member.id, Hand(member.label, member.join.role, member.seat))
+            self._commander.add(member.id, WorkerState(member.label, member.join.role, member.seat))
             if not self._warned_of_thin_batch and (
-                warning := thin_batch_warning(self._plan, self._commander.crew.envs)
+                warning := thin_batch_warning(self._plan, self._commander.speeds.envs)
             ):
                 self._warned_of_thin_batch = True
                 self.notice(warning)

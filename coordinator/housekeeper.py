@@ -10,19 +10,19 @@ import time
 from contextlib import suppress
 
 from muster.coordinator.coordinator import Coordinator
-from muster.core.system.errors import DamagedFile
-from muster.worker.exchange import LATE_FILE_SECONDS
-from muster.core.system.files import remove, sync_file, sync_folder
+from muster.core.data.file_names import LATE_FILE_SECONDS
 from muster.core.data.folder import EXCHANGE, write_json
 from muster.core.http.server import url_of
 from muster.core.protocol.status import Notice, Status, Summary
+from muster.core.system.errors import DamagedFile
+from muster.core.system.files import remove, sync_file, sync_folder
 
 _STATUS_SECONDS = 5.0
 _FRAGMENT_SECONDS = 10.0
 """A fragment that no checkpoint has taken in after once or twice this time is synced itself."""
 
 
-class Keeper:
+class Housekeeper:
     """Its work touches the disk, so it is done outside the coordinator's lock, on one thread."""
 
     def __init__(self, coordinator: Coordinator, listener: socket.socket | None) -> None:
@@ -44,7 +44,7 @@ class Keeper:
         for path in (folder.path, folder.path.parent):
             sync_folder(path)
 
-    def tidy(self) -> Status:
+    def update(self) -> Status:
         """Call a few times a second."""
         coordinator = self._coordinator
         try:

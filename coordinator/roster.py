@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import dataclass
 
 from muster.commander.commander import Commander
-from muster.core.system.errors import ConfigError
-from muster.core.protocol.messages import Forgotten, Join, Role, Seat
 from muster.core.config.settings import MAX_COLLECTORS
+from muster.core.protocol.messages import Forgotten, Join, Role, Seat
+from muster.core.system.errors import ConfigError
 
 _SILENT_SECONDS = 4.0
 """A worker in good health is heard from at least every 3 seconds."""

@@ -18,7 +18,7 @@ _ASK_ALL_SECONDS = 1.0
 """waitress closes idle connections by marking them, and tells nobody."""
 
 
-class CrowdServer(Server):
+class ScalableServer(Server):
     def _serve(self) -> None:
         server, channels, ask_all_at = self._server, self._channels, 0.0
         changed: deque[Any] = deque()

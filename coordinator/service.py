@@ -9,13 +9,13 @@ from contextlib import closing, suppress
 
 from muster.coordinator.app import create_app
 from muster.coordinator.coordinator import Coordinator
-from muster.coordinator.dashboard.audience import Audience
-from muster.coordinator.housekeeper import Keeper
-from muster.coordinator.server import CrowdServer
-from muster.core.protocol.messages import Stop
-from muster.core.system.processes import on_stop_signals
-from muster.core.protocol.status import Status
+from muster.coordinator.dashboard.open_pages import OpenPages
+from muster.coordinator.housekeeper import Housekeeper
+from muster.coordinator.server import ScalableServer
 from muster.core.http.token import ensure_token
+from muster.core.protocol.messages import Stop
+from muster.core.protocol.status import Status
+from muster.core.system.processes import on_stop_signals
 
 _TICK_SECONDS = 0.25
 _MAX_TICK_SECONDS = 1.0
@@ -55,18 +55,18 @@ def serve(
         server.ensure_threads(2 * coordinator.worker_count + _SPARE_THREADS)
 
     with closing(coordinator), on_stop_signals(signals.append):
-        keeper, audience = Keeper(coordinator, listener), Audience()
-        app = create_app(coordinator, ensure_token(coordinator.folder.path), fit_threads, audience)
-        with closing(server := CrowdServer(app, listener, _SPARE_THREADS)):
+        housekeeper, pages = Housekeeper(coordinator, listener), OpenPages()
+        app = create_app(coordinator, ensure_token(coordinator.folder.path), fit_threads, pages)
+        with closing(server := ScalableServer(app, listener, _SPARE_THREADS)):
             server.start()
-            show(keeper.tidy())
+            show(housekeeper.update())
             while not coordinator.ended.wait(_tick_seconds(coordinator.worker_count)):
                 if signals:
                     coordinator.stop(Stop(signal=signals[0]))
-                show(keeper.tidy())
-            status = keeper.finish()
+                show(housekeeper.update())
+            status = housekeeper.finish()
             deadline = time.monotonic() + _DISMISSAL_SECONDS
-            audience.dismiss()
+            pages.dismiss()
             while (now := time.monotonic()) < started + linger_seconds or (coordinator.worker_count and now < deadline):
                 time.sleep(0.02)
     return status

@@ -1,1 +1,1 @@
-"""What the roles share: settings, messages, HTTP, the file exchange and spaces. Nothing here imports torch."""
+"""What all roles share. Nothing here imports torch."""

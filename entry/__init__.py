@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from muster.core.system.errors import ConfigError, MusterError
-    from muster.entry.api import parallel_pipeline, train
+    from muster.entry.api import check_conformance, parallel_pipeline, train
 
-__all__ = ["ConfigError", "MusterError", "parallel_pipeline", "train"]
+__all__ = ["ConfigError", "MusterError", "check_conformance", "parallel_pipeline", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,18 +1,14 @@
 """Training from Python."""
 
 import os
-import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
-
-from easydict import EasyDict
+from typing import Any, Literal
 
 from muster.core.config.source import ConfigLike, ConfigSource
-from muster.core.system.errors import error_for
-from muster.entry.terminal.display import Display
-from muster.entry.launch.local import launch
+from muster.entry.launch.local import start_run
 from muster.entry.launch.request import Request
+from muster.entry.terminal.display import Display
 
 
 def train(
@@ -29,19 +25,23 @@ def train(
     run is checkpointed. The calling script is never run again, so it needs no `__main__` guard.
     """
     source = ConfigSource.of(config).changed({} if seed is None else {"seed": seed})
-    request = Request(source, None if dir is None else Path(dir), resume)
-    with Display() as display:
-        summary = launch(request, display, serial=serial)
-    if summary.error is not None:
-        raise error_for(summary.exit_status, summary.error)
-    if summary.exit_status == 128 + signal.SIGINT:
-        raise KeyboardInterrupt
-    if summary.exit_status:
-        raise SystemExit(summary.exit_status)
-    result: dict[str, Any] = EasyDict(summary.model_dump())
-    return result
+    with start_run(Request(source, None if dir is None else Path(dir), resume), Display(), serial=serial) as run:
+        return run.result()
 
 
 def parallel_pipeline(configs: Sequence[Mapping[str, Any]], seed: int | None = None) -> dict[str, Any]:
     """Train a DI-engine config: `[main_config, create_config, system_config]`, or the first two."""
     return train(configs, seed)
+
+
+def check_conformance(
+    policy: Mapping[str, Any], actions: Literal["discrete", "box"] = "discrete", env_steps: int = 30_000
+) -> None:
+    """Raises `MusterError` unless the policy, given as a config's `policy` dict, passes three checks.
+
+    With each mode alone in a fresh process, it learns a toy task within `env_steps`. Its best snapshot,
+    loaded here, scores as it did there. And a learner resumed from a checkpoint learns as one that never stopped.
+    """
+    from muster.entry.tools.conformance import check
+
+    check(policy, actions, env_steps)

@@ -9,7 +9,7 @@ import typer
 from muster.core.system.errors import MusterError
 from muster.core.system.processes import thread_settings
 from muster.entry.commands import configs, engines, policies, training, watching, workers
-from muster.entry.commands.options import fail
+from muster.entry.terminal.exits import fail
 
 app = typer.Typer(
     help="Reinforcement learning across processes and machines, from one config dict.",

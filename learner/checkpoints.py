@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from muster.core.data.archive import Format, Segment
-from muster.core.system.errors import DamagedFile, Fatal
-from muster.worker.exchange import Exchange, file_name
+from muster.core.data.file_names import file_name
 from muster.core.protocol.messages import Checkpoint
-from muster.worker.service import Desk
+from muster.core.system.errors import DamagedFile, Fatal
 from muster.learner.private_state import with_layout
+from muster.worker.exchange import Exchange
+from muster.worker.service import WorkerSignals
 
 FORMAT = Format("checkpoint", 2, upgrades={1: with_layout})
 _SEGMENT_FORMAT = Format("checkpoint segment", 1)
@@ -23,8 +24,8 @@ _Known = dict[tuple[str, int], str]
 
 
 class Checkpoints:
-    def __init__(self, exchange: Exchange, desk: Desk) -> None:
-        self._exchange, self._desk = exchange, desk
+    def __init__(self, exchange: Exchange, signals: WorkerSignals) -> None:
+        self._exchange, self._signals = exchange, signals
         self._known: _Known = {}
         self._main: str | None = None
 
@@ -64,7 +65,9 @@ class Checkpoints:
                 problems.append(str(error))
                 continue
             if problems:
-                self._desk.warn(f"{' '.join(problems)} Going on from the checkpoint of version {checkpoint.version}.")
+                self._signals.warn(
+                    f"{' '.join(problems)} Going on from the checkpoint of version {checkpoint.version}."
+                )
             return state
         if problems:
             raise Fatal(f"No checkpoint can be read. {' '.join(problems)} Start a new run with policy.init_from.")

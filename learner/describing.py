@@ -21,10 +21,10 @@ from pydantic import BaseModel
 from torch import Tensor, nn
 
 from muster.core.data.archive import Arrays
-from muster.core.system.errors import ConfigError
 from muster.core.data.fragment import Fragment
-from muster.policy.learning.batch import Batch
+from muster.core.system.errors import ConfigError
 from muster.policy.inspection.reflection import attributes, is_installed, is_standard, item_path, package_of
+from muster.policy.learning.batch import Batch
 from muster.policy.tensors import Inputs, to_arrays
 
 Node = dict[str, Any]

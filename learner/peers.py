@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch import distributed
 
-from muster.core.system.errors import ConfigError, MusterError
 from muster.core.protocol.messages import LearnerTask, Notes
-from muster.worker.service import Assignment, GaveUp
+from muster.core.system.errors import ConfigError, MusterError
 from muster.learner.network import address_of, interface_towards, machine_id
+from muster.worker.service import Assignment, GaveUp
 
 log = logging.getLogger(__name__)
 
@@ -116,15 +116,15 @@ class Peers:
 
     def _swap(self, given: _Texts, wanted: _Texts) -> list[str]:
         """`wanted` has the keys of the notes to wait for, each with who owes it."""
-        desk = self._assignment.desk
-        notes, activity = Notes(task=self._task.id, given=given, wanted=list(wanted)), desk.activity
+        signals = self._assignment.signals
+        notes, activity = Notes(task=self._task.id, given=given, wanted=list(wanted)), signals.activity
         while (found := self._assignment.swap_notes(notes, _WAIT_SECONDS)) is not None:
             if not (late := [owner for key, owner in wanted.items() if key not in found]):
-                desk.activity = activity
+                signals.activity = activity
                 return [found[key] for key in wanted]
-            if desk.wrap_up:
+            if signals.wrap_up:
                 break
-            desk.activity = f"waiting for {', '.join(late)}"
+            signals.activity = f"waiting for {', '.join(late)}"
         raise GaveUp("the group has broken up")
 
     def _list(self, notes: list[str]) -> str:

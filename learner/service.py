@@ -6,17 +6,25 @@ Several learners all do the same here, except that only rank 0 publishes.
 import time
 from collections.abc import Generator, Iterator
 
+from muster.core.data.file_names import file_name
+from muster.core.protocol.messages import (
+    Checkpoint,
+    Followed,
+    Learned,
+    LearnTask,
+    Lesson,
+    Result,
+    Saved,
+    SaveTask,
+    Task,
+)
 from muster.core.system.errors import DamagedFile
-from muster.worker.exchange import file_name
-from muster.core.data.fragment import Fragment
-from muster.core.protocol.messages import Checkpoint, Followed, Learned, LearnTask, Lesson, Result, Saved, SaveTask, Task
-from muster.core.data.outcomes import Outcomes
-from muster.worker.service import Assignment, GaveUp
 from muster.learner.checkpoints import Checkpoints
 from muster.learner.device import choose_device
 from muster.learner.peers import Peers
 from muster.learner.trainer import Trainer
 from muster.policy.runtime.experiment import Experiment
+from muster.worker.service import Assignment, GaveUp
 
 _CATCH_UP_SAVE_SECONDS = 2.0
 """Catching up is checkpointed this often, so that a learner that keeps being killed still gets there."""
@@ -31,12 +39,12 @@ class LearnerService:
         system = self._experiment.settings.system
         self._peers = Peers(
             assignment,
-            choose_device(device or system.learner_device, assignment.desk),
+            choose_device(device or system.learner_device, assignment.signals),
             system.heartbeat_timeout_seconds,
         )
         self._assignment = assignment
-        self._exchange, self._desk = assignment.exchange, assignment.desk
-        self._checkpoints = Checkpoints(self._exchange, self._desk)
+        self._exchange, self._signals = assignment.exchange, assignment.signals
+        self._checkpoints = Checkpoints(self._exchange, self._signals)
         self._trainer: Trainer | None = None
         self._latest: tuple[Lesson, int, dict[str, float], list[str]] | None = None
         self._job: Iterator[Result] | None = None
@@ -75,11 +83,11 @@ class LearnerService:
         yield from self._learn(task) if isinstance(task, LearnTask) else self._save(task)
 
     def _learn(self, task: LearnTask) -> Iterator[Result]:
-        lesson, stopwatch, part = task.lesson, self._desk.stopwatch, 0
+        lesson, stopwatch, part = task.lesson, self._signals.stopwatch, 0
         if self._latest is None or self._latest[0] != lesson:  # or else it is done, and the result was lost
             part = yield from self._catch_up(task, lesson.version - 1)
-            self._desk.activity = "learning"
-            self._warn_of(self._study(lesson))
+            self._signals.activity = "learning"
+            self._warn_of(self._learn_from(lesson))
         if not task.publishes:
             stopwatch.drain()  # the run's figures are those of one learner
             yield Followed(task=task.id)
@@ -111,7 +119,7 @@ class LearnerService:
         """Reach this version, publishing nothing but checkpoints. Returns how many of those it reported."""
         if self._trainer is not None and self._trainer.version == version:
             return 0
-        self._desk.activity = "loading a checkpoint"
+        self._signals.activity = "loading a checkpoint"
         recovery = self._assignment.recovery()
         self._trainer = trainer = self._trainer_type(self._experiment, recovery.spaces, self._peers.device)
         self._latest = None
@@ -123,10 +131,10 @@ class LearnerService:
         """The coordinator hears of these with the checkpoint that makes their loss final."""
         for lesson in recovery.lessons:
             if trainer.version < lesson.version <= version:
-                if self._desk.wrap_up:
+                if self._signals.wrap_up:
                     raise GaveUp("stopped catching up")
-                self._desk.activity = f"catching up: redoing version {lesson.version} of {version}"
-                if lost := self._study(lesson):
+                self._signals.activity = f"catching up: redoing version {lesson.version} of {version}"
+                if lost := self._learn_from(lesson):
                     share = (lesson.env_steps - env_steps) / len(lesson.fragments)  # for a journal of format 2
                     dropped_steps[lesson.version] = round(sum(lesson.fragment_steps.get(name, share) for name in lost))
                     problems |= lost
@@ -143,10 +151,10 @@ class LearnerService:
             raise GaveUp("the run has moved past this task")
         return saves
 
-    def _study(self, lesson: Lesson) -> dict[str, str]:
+    def _learn_from(self, lesson: Lesson) -> dict[str, str]:
         """Returns what is wrong with each fragment that had to be dropped."""
         assert self._trainer is not None
-        kind = Outcomes if self._experiment.recipe.pacing.episodes else Fragment
+        kind = self._experiment.policy.pacing.unit.data
         fragments, dropped = [], {}
         for name in lesson.fragments:
             try:
@@ -154,27 +162,27 @@ class LearnerService:
             except DamagedFile as error:
                 dropped[name] = str(error)
         self._peers.agree(f"version {lesson.version}, dropping {', '.join(dropped) or 'no fragment'}")
-        self._desk.stopwatch.lap("transfer")
+        self._signals.stopwatch.lap("transfer")
         self._latest = (lesson, *self._trainer.learn(lesson, fragments), list(dropped))
-        self._desk.stopwatch.lap("learning")
+        self._signals.stopwatch.lap("learning")
         return dropped
 
     def _warn_of(self, problems: dict[str, str]) -> None:
         if problems:
             first, *others = problems.values()
             more = f", as are those of {len(others)} more fragments" if others else ""
-            self._desk.warn(f"{first} Its steps are dropped{more}.")
+            self._signals.warn(f"{first} Its steps are dropped{more}.")
 
     def _publish(self, task: str) -> str:
         assert self._trainer is not None
         name = file_name("snapshots", task, f"v{self._trainer.version}")
         self._exchange.write(name, self._trainer.snapshot().to_bytes())
-        self._desk.stopwatch.lap("transfer")
+        self._signals.stopwatch.lap("transfer")
         return name
 
     def _checkpoint(self, task: str) -> Checkpoint:
         assert self._trainer is not None
-        self._desk.activity = "writing a checkpoint"
+        self._signals.activity = "writing a checkpoint"
         checkpoint = self._checkpoints.save(task, self._trainer.dump())
-        self._desk.stopwatch.lap("checkpoint")
+        self._signals.stopwatch.lap("checkpoint")
         return checkpoint

@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from muster.core.system.errors import ConfigError, MusterError
 from muster.core.data.fragment import End, Fragment
-from muster.core.protocol.messages import Command, Lesson
 from muster.core.data.outcomes import Outcomes
-from muster.core.system.seeding import derive_seed
 from muster.core.data.spaces import Spaces
+from muster.core.protocol.messages import Command, Lesson
+from muster.core.system.errors import ConfigError, MusterError
+from muster.core.system.seeding import derive_seed
 from muster.learner.private_state import PrivateState
 from muster.learner.warm_start import warm_start
-from muster.policy.learning.batch import Batch
 from muster.policy.contract import LearnMode
-from muster.policy.runtime.experiment import Experiment
-from muster.policy.learning.optimizer import Optimizer
 from muster.policy.inspection.seeded import seeded
-from muster.policy.settings import PolicySettings
+from muster.policy.learning.batch import Batch
+from muster.policy.learning.optimizer import Optimizer
+from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
+from muster.policy.settings import PolicySettings
 
 
 class Trainer:
@@ -36,10 +36,10 @@ class Trainer:
         self.version = -1
         self._env_steps = 0
         self._experiment, self._spaces = experiment, spaces
-        self._settings = experiment.recipe.settings
+        self._settings = experiment.policy.settings
         self._mode: LearnMode[PolicySettings]
         with seeded(derive_seed(experiment.settings.seed, "weights"), device):
-            self._mode, _ = experiment.recipe.build("learn", spaces, device)
+            self._mode, _ = experiment.policy.build("learn", spaces, device)
         self._private = PrivateState(self._mode)
         has_own_optimizer = any(not isinstance(each, Optimizer) for each in self._private.optimizers().values())
         if has_own_optimizer and experiment.settings.system.learners > 1:
@@ -79,8 +79,9 @@ class Trainer:
 
     def _learn(self, fragments: list[Any], command: Command) -> Mapping[str, torch.Tensor | float]:
         """Learn with the observation statistics that the task began with, and then merge the new samples."""
-        state, pacing = self._mode.state, self._experiment.recipe.pacing
-        batch = Outcomes.join(fragments) if pacing.episodes else Batch(self._shape(Fragment.join(fragments)), state)
+        state, pacing = self._mode.state, self._experiment.policy.pacing
+        joined = pacing.unit.data.join(fragments)
+        batch = Batch(self._shape(joined), state) if isinstance(joined, Fragment) else joined
         if (normalizer := state.observation_normalizer) is None:
             return self._mode.learn(batch, command)
         is_first = not normalizer.is_fitted

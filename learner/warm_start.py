@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from muster.core.data.archive import Array
 from muster.core.config.code import Json, differences, restore_code, strip_code
-from muster.core.system.errors import ConfigError, MusterError
-from muster.core.data.spaces import MASK, Space, Spaces
 from muster.core.config.stored import as_dict, with_defaults
-from muster.policy.runtime.experiment import Experiment
-from muster.policy.observations.pipeline import NormalizeOptions, Pipeline, check_steps
-from muster.policy.observations.preprocess import Rescale
-from muster.policy.runtime.configured import BUILT_IN, Recipe
+from muster.core.data.archive import Array
+from muster.core.data.spaces import MASK, Space, Spaces
+from muster.core.system.errors import ConfigError, MusterError
 from muster.policy.inspection.reflection import package_of
 from muster.policy.inspection.seeded import seeded
-from muster.policy.settings import FeedForward, PolicySettings
+from muster.policy.observations.pipeline import NormalizeOptions, Pipeline, check_steps
+from muster.policy.observations.preprocess import Rescale
+from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
+from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
+from muster.policy.settings import FeedForward, PolicySettings
 from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs
 
@@ -35,15 +35,15 @@ Changes = dict[str, str]
 
 def warm_start(state: SharedState, path: Path, experiment: Experiment, spaces: Spaces) -> None:
     try:
-        snapshot, recipe = Snapshot.read(path), experiment.recipe
+        snapshot, policy = Snapshot.read(path), experiment.policy
         if found := differences(_describe(snapshot.spaces), _describe(spaces)):
             raise MusterError(f"{path} was trained on other spaces: its {_list(found)}.")
-        stored, ours = with_defaults(type(recipe.settings), snapshot.config["policy"]), experiment.json["policy"]
-        found = _other_type(stored, recipe) or _other_model(stored, ours, recipe)
-        found |= _other_preprocessing(stored["preprocess"], recipe, snapshot.spaces, spaces)
+        stored, ours = with_defaults(type(policy.settings), snapshot.config["policy"]), experiment.json["policy"]
+        found = _other_type(stored, policy) or _other_model(stored, ours, policy)
+        found |= _other_preprocessing(stored["preprocess"], policy, snapshot.spaces, spaces)
         if not found:
             state.load(snapshot.state)
-            found = _other_own_settings(stored, ours, recipe, snapshot)
+            found = _other_own_settings(stored, ours, policy, snapshot)
         if found:
             raise MusterError(
                 f"{path} does not fit this config, under which its weights would compute something else: its "
@@ -65,16 +65,16 @@ def _bounds(space: Space) -> str:
     return " to ".join(str([float(f"{value:.6g}") for value in side]) for side in (space.low, space.high))
 
 
-def _other_type(stored: Json, recipe: Recipe) -> Changes:
+def _other_type(stored: Json, policy: ConfiguredPolicy) -> Changes:
     """Algorithms with the same networks, as PPO and IMPALA are, may start from each other."""
-    theirs, name = BUILT_IN.get(str(stored["type"])), recipe.settings.type
-    if theirs is None or theirs.state is recipe.policy.state or package_of(recipe.policy.state) != "muster":
+    theirs, name = BUILT_IN.get(str(stored["type"])), policy.settings.type
+    if theirs is None or theirs.state is policy.declaration.state or package_of(policy.declaration.state) != "muster":
         return {}
     return differences(stored["type"], strip_code(name), "policy.type")
 
 
-def _other_model(stored: Json, ours: Json, recipe: Recipe) -> Changes:
-    model = getattr(recipe.settings, "model", None)
+def _other_model(stored: Json, ours: Json, policy: ConfiguredPolicy) -> Changes:
+    model = getattr(policy.settings, "model", None)
     if not isinstance(model, FeedForward) and package_of(type(model)) != "muster":
         return {}
     found = differences(_by_name(stored.get("model")), _by_name(ours["model"]), "policy.model")
@@ -92,8 +92,8 @@ def _by_name(value: Any) -> Any:
     return value | {"$code": value["$code"].rpartition(":")[2]}
 
 
-def _other_preprocessing(stored: list[Json], recipe: Recipe, theirs: Spaces, spaces: Spaces) -> Changes:
-    steps = recipe.settings.preprocess
+def _other_preprocessing(stored: list[Json], policy: ConfiguredPolicy, theirs: Spaces, spaces: Spaces) -> Changes:
+    steps = policy.settings.preprocess
     ours = strip_code(as_dict(steps), ("policy", "preprocess"))
     kinds = [[_by_name(step["type"]) for step in side] for side in (stored, ours)]
     if differences(kinds[0], kinds[1]):
@@ -127,17 +127,17 @@ def _default_options(preprocessor: Any) -> Json:
     return {each.name: strip_code(each.default) for each in parameters if each.default is not each.empty}
 
 
-def _other_own_settings(stored: Json, ours: Json, recipe: Recipe, snapshot: Snapshot) -> Changes:
+def _other_own_settings(stored: Json, ours: Json, policy: ConfiguredPolicy, snapshot: Snapshot) -> Changes:
     """Nothing says what the keys of a user's policy do, so each stored value is tried: does eval mode act alike?"""
-    if all(package_of(part) == "muster" for part in (recipe.policy.state, recipe.policy.eval)):
+    if all(package_of(part) == "muster" for part in (policy.declaration.state, policy.declaration.eval)):
         return {}
     found, actions = {}, None
     for key, change in differences(stored, ours).items():
         route = key.split(".")
-        if route[0] in PolicySettings.model_fields or (settings := _with(recipe.settings, route, stored)) is None:
+        if route[0] in PolicySettings.model_fields or (settings := _with(policy.settings, route, stored)) is None:
             continue
-        actions = _actions(recipe, snapshot) if actions is None else actions
-        if not torch.equal(_actions(Recipe(recipe.policy, settings), snapshot), actions):
+        actions = _actions(policy, snapshot) if actions is None else actions
+        if not torch.equal(_actions(ConfiguredPolicy(policy.declaration, settings), snapshot), actions):
             found[f"policy.{key}"] = change
     return found
 
@@ -157,10 +157,10 @@ def _with(section: Any, route: list[str], stored: Json) -> Any:
 
 
 @torch.no_grad()
-def _actions(recipe: Recipe, snapshot: Snapshot) -> torch.Tensor:
+def _actions(policy: ConfiguredPolicy, snapshot: Snapshot) -> torch.Tensor:
     """For made-up observations, of the size that normalized ones have."""
     with seeded(0):
-        mode, _ = recipe.build("eval", snapshot.spaces)
+        mode, _ = policy.build("eval", snapshot.spaces)
         mode.state.load(snapshot.state)
         parts = {name: torch.from_numpy(_sample(space)) for name, space in mode.spaces.stored.items()}
         mask = torch.ones_like(parts.pop(MASK)) if MASK in parts else None

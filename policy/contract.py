@@ -11,9 +11,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Counters, Pacing
-from muster.core.data.spaces import Spaces
 from muster.policy.settings import PolicySettings, scheduled_rates
 from muster.policy.state import Shared, SharedState
 from muster.policy.tensors import Inputs

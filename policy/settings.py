@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from muster.core.system.errors import ConfigError
-from muster.core.protocol.messages import Command
-from muster.core.protocol.pacing import Counters
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import MAY_CHANGE, Count, Positive, Section
+from muster.core.protocol.messages import Command
+from muster.core.protocol.pacing import Counters
+from muster.core.system.errors import ConfigError
 
 Width = Annotated[int, Field(ge=1, le=65_536)]
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from muster.core.data.archive import Arrays
-from muster.core.system.errors import ConfigError, MusterError
 from muster.core.data.spaces import MASK
-from muster.policy.tensors import Inputs, Tensors, to_arrays, to_tensors
+from muster.core.system.errors import ConfigError, MusterError
 from muster.policy.inspection.training_mode import prepare_for_learning
 from muster.policy.inspection.unsaved import check_unchanged, compare_sketches
+from muster.policy.tensors import Inputs, Tensors, to_arrays, to_tensors
 
 ModeName = Literal["learn", "collect", "eval"]
 

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 from flask import Flask, Response, jsonify
 
-from muster.core.system import pulse
 from muster.core.http.client import Client
-from muster.core.system.errors import MusterError, explain
-from muster.core.protocol.messages import MAX_POLL_SECONDS
-from muster.core.system.processes import abandon, on_stop_signals
 from muster.core.http.server import LOOPBACK, Server, guarded_app, listen
+from muster.core.protocol.messages import MAX_POLL_SECONDS
+from muster.core.system import pulse
+from muster.core.system.errors import MusterError, explain
+from muster.core.system.processes import abandon, on_stop_signals
 from muster.worker.service import Assignment, Service
 from muster.worker.worker import Worker, WorkerOptions
 
@@ -58,12 +58,12 @@ class Daemon:
         server.start()
         log.info("This worker's own status is at %s/status.", server.url)
         self._start_caller(self._beat)
-        threading.Thread(target=self._see_out, name="exit watch", daemon=True).start()
+        threading.Thread(target=self._enforce_exit, name="exit watch", daemon=True).start()
         try:
             with closing(server), on_stop_signals(self._on_signal), suppress(_Signalled):
                 self._serve_run()
                 while self._contact.stay and self._signal is None:
-                    self._sit_out()
+                    self._await_next_run()
                     self._serve_run()
         finally:
             self._finished.set()
@@ -84,7 +84,7 @@ class Daemon:
             try:
                 while worker.phase != "ended" and (self._signal is None or worker.holding):
                     worker.turn(MAX_POLL_SECONDS)
-                    pulse.hold_to(_lease_seconds(worker))
+                    pulse.hold_to(worker.lease_seconds)
             except Exception as error:
                 if not self._contact.stay:
                     raise
@@ -95,12 +95,12 @@ class Daemon:
             if worker.phase == "ended" and worker.welcome:
                 log.info("Run %s has ended. If it is resumed, it needs its workers again.", worker.welcome.run)
 
-    def _sit_out(self) -> None:
+    def _await_next_run(self) -> None:
         """Wait until a coordinator is up other than the one that this worker served, or was refused by."""
         welcome = self._worker.welcome
         incarnation = (welcome or self._client.status()).incarnation
         self._worker = self._new_worker()
-        self._worker.desk.activity = "waiting for the next run"
+        self._worker.signals.activity = "waiting for the next run"
         log.info("Waiting for the next run.")
         while self._client.status().incarnation == incarnation:
             self._pause(1.0)
@@ -111,12 +111,12 @@ class Daemon:
             worker = self._worker
             if worker.phase == "ended" and not self._contact.stay:
                 self._exiting.set()
-            elif worker.phase != "ended" and time.monotonic() - last >= min(1.5, _lease_seconds(worker) / 4):
+            elif worker.phase != "ended" and time.monotonic() - last >= min(1.5, worker.lease_seconds / 4):
                 last = time.monotonic()
                 with suppress(MusterError):  # the main thread meets the same error, and reports it
                     worker.heartbeat()
 
-    def _see_out(self) -> None:
+    def _enforce_exit(self) -> None:
         """Once it is time to go, go: the main thread may be inside an env step that takes ten minutes."""
         self._exiting.wait()
         if self._worker.holding and self._finished.wait(_GRACE_SECONDS):
@@ -148,11 +148,7 @@ class Daemon:
                 role=worker.options.role,
                 run=worker.welcome and worker.welcome.run,
                 tasks=worker.holding,
-                activity=worker.desk.describe(),
+                activity=worker.signals.describe(),
             )
 
         return app
-
-
-def _lease_seconds(worker: Worker) -> float:
-    return float(worker.welcome.config["system"]["heartbeat_timeout_seconds"]) if worker.welcome else 0.0

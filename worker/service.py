@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from muster.core.config.code import Json
+from muster.core.config.settings import SystemSettings
 from muster.core.config.source import ConfigSource
-from muster.core.system.errors import MusterError
-from muster.worker.exchange import Exchange
-from muster.core.protocol.messages import ENV_RESTART, Notes, Recovery, Result, Seat, Task
 from muster.core.data.spaces import Spaces
+from muster.core.protocol.messages import ENV_RESTART, Notes, Recovery, Result, Seat, Task
+from muster.core.system.errors import MusterError
 from muster.core.system.timing import Stopwatch
+from muster.worker.exchange import Exchange
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class GaveUp(MusterError):
     """A wait was cut short because the worker is wrapping up, or its task is no longer wanted."""
 
 
-class Desk:
+class WorkerSignals:
     """What a service and its worker's heartbeat thread tell each other while the service works."""
 
     def __init__(self) -> None:
@@ -87,12 +88,13 @@ class Assignment:
 
     config: Json
     """The coordinator's values, with the local config's code."""
+    system: SystemSettings
     source: ConfigSource | None
     seat: Seat | None
     workspace: Path
     """For logs and scratch files: the run folder if it is visible here, else a temporary one."""
     exchange: Exchange
-    desk: Desk
+    signals: WorkerSignals
     recovery: Callable[[], Recovery]
     swap_notes: Callable[[Notes, float], dict[str, str] | None]
     """Gives notes to the other learners, and waits at most so many seconds for theirs."""

@@ -13,15 +13,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from muster.core.protocol import messages
-from muster.core.http.client import Client, Unreachable
 from muster.core.config.code import Json, other_code, restore_code, strip_code
+from muster.core.config.settings import Outline, SystemSettings
 from muster.core.config.source import ConfigSource
+from muster.core.data.folder import RunFolder, read_json
+from muster.core.http.client import Client, Unreachable
+from muster.core.protocol import messages
+from muster.core.protocol.messages import Failed, Failure, Forgotten, Link, Phase, Result, Role, Welcome
 from muster.core.system.errors import ConfigError, DamagedFile, Fatal, MusterError, explain
 from muster.worker.exchange import Exchange
-from muster.core.data.folder import RunFolder, read_json
-from muster.core.protocol.messages import Failed, Failure, Forgotten, Link, Phase, Result, Role, Welcome
-from muster.worker.service import Assignment, Desk, GaveUp, Service
+from muster.worker.service import Assignment, GaveUp, Service, WorkerSignals
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +49,12 @@ class Worker:
 
     def __init__(self, link: Link, options: WorkerOptions, build: Callable[[Assignment], Service]) -> None:
         self.options = options
-        self.desk = Desk()
+        self.signals = WorkerSignals()
         self.phase: Phase = "running"
         self.holding: tuple[str, ...] = ()
         self.welcome: Welcome | None = None
+        self.lease_seconds = 0.0
+        """Of the run that it has joined."""
         self._link = link
         self._build = build
         self._service: Service | None = None
@@ -77,21 +80,20 @@ class Worker:
 
     def heartbeat(self) -> None:
         """A poll says all that a heartbeat does, so a worker with short tasks sends none."""
-        if (worker := self._id) is None or self.welcome is None:
+        if (worker := self._id) is None:
             return
-        timeout = self.welcome.config["system"]["heartbeat_timeout_seconds"]
-        if time.monotonic() - self._polled_at < min(FRESH_POLL_SECONDS, timeout / 8):
+        if time.monotonic() - self._polled_at < min(FRESH_POLL_SECONDS, self.lease_seconds / 8):
             return
         try:
             self._follow(self._link.heartbeat(messages.Heartbeat(worker=worker, **self._news())).phase)
         except Forgotten:
-            self.desk.wrap_up |= worker == self._id  # its next poll finds out the same, and it joins again
+            self.signals.wrap_up |= worker == self._id  # its next poll finds out the same, and it joins again
         except Unreachable:
             pass  # so does its next poll, which says so and keeps trying
 
     def wrap_up(self) -> None:
         """Report what is done, and take no further task."""
-        self._leaving = self.desk.wrap_up = True
+        self._leaving = self.signals.wrap_up = True
 
     def leave(self, failure: Failure | None = None) -> None:
         if self._id is not None:
@@ -110,7 +112,7 @@ class Worker:
         finished = {result.task for result in results if result.done}
         unfinished = tuple(task for task in self.holding if task not in finished)
         if not unfinished:
-            self.desk.activity = "waiting for a task"
+            self.signals.activity = "waiting for a task"
         self._serial += 1
         poll = messages.Poll(
             worker=worker,
@@ -122,7 +124,7 @@ class Worker:
         )
         self._polled_at = time.monotonic()
         dispatch = self._link.poll(poll)
-        self.desk.stopwatch.lap("waiting")
+        self.signals.stopwatch.lap("waiting")
         self.holding = unfinished
         self._follow(dispatch.phase)
         if dispatch.task is not None:
@@ -177,7 +179,9 @@ class Worker:
                 seat=previous.seat if previous else None,
             )
         )
-        self.welcome, self._id, self.desk.wrap_up = welcome, welcome.worker, self._leaving
+        system = Outline.of(welcome.config).system
+        self.lease_seconds = system.heartbeat_timeout_seconds
+        self.welcome, self._id, self.signals.wrap_up = welcome, welcome.worker, self._leaving
         self._follow(welcome.phase)
         if self.phase == "ended":
             return
@@ -189,7 +193,7 @@ class Worker:
         try:
             if self._service is None or previous is None or _terms(previous) != _terms(welcome):
                 self.close()
-                self._service = self._set_up(welcome)
+                self._service = self._set_up(welcome, system)
             transport: Any = "http" if self._folder is None else "files"
             ready = messages.Ready(worker=welcome.worker, transport=transport, spaces=self._service.spaces)
             self._follow(self._link.ready(ready).phase)
@@ -197,15 +201,15 @@ class Worker:
             self.leave()
             self._id = None
         except _OwnFault as error:
-            self.desk.warn(f"could not start: {error}")
+            self.signals.warn(f"could not start: {error}")
             self.leave(_failure(error, fatal=True) if options.essential else None)
             raise
         except Exception as error:
             self.leave(_failure(error, fatal=options.essential))
             raise
-        self.desk.stopwatch.lap("start-up")
+        self.signals.stopwatch.lap("start-up")
 
-    def _set_up(self, welcome: Welcome) -> Service:
+    def _set_up(self, welcome: Welcome, system: SystemSettings) -> Service:
         source = self.options.source
         try:
             config = restore_code(welcome.config, source.load().config if source else None)
@@ -215,26 +219,26 @@ class Worker:
         folder = self.options.folder or Path(welcome.folder)
         probe = RunFolder(folder).probe(welcome.incarnation)
         is_visible = os.access(probe, os.R_OK) and os.access(folder, os.W_OK)
-        transport = config["system"]["transport"]
-        if transport == "files" and not is_visible:
+        if system.transport == "files" and not is_visible:
             raise _OwnFault(
                 f"system.transport is 'files', but this machine cannot write to the run folder at {folder}. "
                 "Say where it is mounted with --dir, or use transport='auto'."
             )
-        self._folder = folder if is_visible and transport != "http" else None
+        self._folder = folder if is_visible and system.transport != "http" else None
         log.info("Files go through %s.", self._folder or "the coordinator, over HTTP")
         if not is_visible:
             scratch = tempfile.TemporaryDirectory(prefix=f"muster-{welcome.run}-", ignore_cleanup_errors=True)
             folder = Path(self._scratch.enter_context(scratch))
-        self._exchange = Exchange(self._link, self._folder, self.desk.wait if self._is_remote else None)
+        self._exchange = Exchange(self._link, self._folder, self.signals.wait if self._is_remote else None)
         return self._build(
             Assignment(
                 config=config,
+                system=system,
                 source=source,
                 seat=welcome.seat,
                 workspace=folder,
                 exchange=self._exchange,
-                desk=self.desk,
+                signals=self.signals,
                 recovery=lambda: self._link.recovery(messages.FromWorker(worker=self._id or "")),
                 swap_notes=self._swap_notes,
                 coordinator_url=self._link.url if isinstance(self._link, Client) else None,
@@ -263,8 +267,8 @@ class Worker:
     def _follow(self, phase: Phase) -> None:
         if self.phase != "ended":
             self.phase = phase
-        self.desk.wrap_up |= phase == "ended"
-        self.desk.stopping = phase != "running"
+        self.signals.wrap_up |= phase == "ended"
+        self.signals.stopping = phase != "running"
 
     def _drop_tasks(self) -> None:
         self.holding = ()
@@ -272,7 +276,7 @@ class Worker:
             self._service.drop_tasks()
 
     def _news(self) -> dict[str, Any]:
-        return {"holding": self.holding, "activity": self.desk.describe(), **self.desk.drain()}
+        return {"holding": self.holding, "activity": self.signals.describe(), **self.signals.drain()}
 
 
 class _OwnFault(ConfigError):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from muster.collector.envs.gym_adapter import Crash
-from muster.core.data.archive import Array, Arrays
-from muster.core.system.errors import ConfigError
 from muster.core.config.settings import EnvSettings
+from muster.core.data.archive import Array, Arrays
 from muster.core.data.spaces import MASK, Spaces
+from muster.core.system.errors import ConfigError
 
 
 class Arrivals(NamedTuple):

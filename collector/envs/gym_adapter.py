@@ -12,8 +12,8 @@ from muster.collector.envs.generators import seed_generators
 from muster.collector.envs.info import InfoReader
 from muster.collector.envs.slot import Slot
 from muster.core.data.archive import Array
-from muster.core.system.errors import BadValue, ConfigError, explain
 from muster.core.data.spaces import MASK, Flattener, Spaces, show
+from muster.core.system.errors import BadValue, ConfigError, explain
 
 Outcome = tuple[list[Array], float, bool, bool, list[float], list[str]]
 """The observation's parts, the reward, terminated, truncated, and what an `InfoReader` gives."""
@@ -37,7 +37,7 @@ class Crash(NamedTuple):
         return cls(explain(error), isinstance(error, ConfigError), isinstance(error, BadValue))
 
 
-class HostedEnv:
+class GymAdapter:
     def __init__(self, factory: EnvFactory, slot: Slot, build_seed: int = 0) -> None:
         """The global generators are seeded after the env's import and again after its constructor, since either
         may seed them with a number of its own."""

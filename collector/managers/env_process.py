@@ -7,9 +7,9 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from muster.collector.managers import wire
 from muster.collector.envs.generators import seed_generators
-from muster.collector.envs.gym_adapter import Crash, HostedEnv
+from muster.collector.envs.gym_adapter import Crash, GymAdapter
+from muster.collector.managers import wire
 from muster.collector.managers.manager import Reply
 from muster.core.system.logs import redirect_output
 from muster.core.system.processes import abandon, exit_with_parent, own_mark
@@ -31,7 +31,7 @@ def main(log: Path, parent_pid: int) -> None:
             if name == "start":
                 sys.path[:], packed_factory, slot, build_seed = argument
                 seed_generators(build_seed)
-                env = HostedEnv(pickle.loads(packed_factory)(), slot, build_seed)
+                env = GymAdapter(pickle.loads(packed_factory)(), slot, build_seed)
                 reply = env.start()
             else:
                 if name == "reset" and argument is not None:

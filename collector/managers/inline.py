@@ -8,9 +8,9 @@ from typing import Any
 
 from muster.collector.envs.factory import EnvFactory
 from muster.collector.envs.generators import States, get_states, seed_generators, set_states
-from muster.collector.envs.gym_adapter import Crash, HostedEnv, Outcome, Started
-from muster.collector.managers.manager import Reply
+from muster.collector.envs.gym_adapter import Crash, GymAdapter, Outcome, Started
 from muster.collector.envs.slot import Slot
+from muster.collector.managers.manager import Reply
 from muster.core.system.errors import ConfigError
 
 
@@ -24,28 +24,28 @@ class InlineManager:
     def __init__(self, factory: EnvFactory) -> None:
         self.current = 0
         self._factory = factory
-        self._envs: dict[int, HostedEnv] = {}
+        self._envs: dict[int, GymAdapter] = {}
         self._calls: deque[tuple[int, Callable[[Any], Reply], Any]] = deque()
         self._separate: set[str] = set()
         self._states: dict[int, States] = {}
 
     def start(self, env: int, slot: Slot, build_seed: int) -> None:
         def build(slot: Slot) -> Started:
-            hosted = HostedEnv(self._factory, slot, build_seed)
-            if any(hosted.env is other.env for other in self._envs.values()):
+            adapter = GymAdapter(self._factory, slot, build_seed)
+            if any(adapter.env is other.env for other in self._envs.values()):
                 raise ConfigError("env.factory gave the same object twice. It must build a new env on each call.")
-            self._envs[env] = hosted
-            return hosted.start()
+            self._envs[env] = adapter
+            return adapter.start()
 
         self._calls.append((env, build, slot))
 
     def reset(self, env: int, seed: int | None) -> None:
         def reset_with_generators(seed: int) -> Outcome:
             seed_generators(seed, self._separate)
-            return hosted.reset(seed)
+            return adapter.reset(seed)
 
-        hosted = self._envs[env]
-        self._calls.append((env, hosted.reset if seed is None else reset_with_generators, seed))
+        adapter = self._envs[env]
+        self._calls.append((env, adapter.reset if seed is None else reset_with_generators, seed))
 
     def step(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
         self._calls.extend([(env, self._envs[env].step, action) for env, action in zip(envs, actions, strict=True)])
@@ -75,9 +75,9 @@ class InlineManager:
         return were_shared
 
     def stop(self, env: int) -> None:
-        if (hosted := self._envs.pop(env, None)) is not None:
+        if (adapter := self._envs.pop(env, None)) is not None:
             with suppress(Exception):  # it has failed already, or the run is over
-                hosted.close()
+                adapter.close()
 
     def close(self) -> None:
         for env in list(self._envs):

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from muster.collector.envs.factory import EnvFactory
-from muster.collector.envs.gym_adapter import HostedEnv, Started
+from muster.collector.envs.gym_adapter import GymAdapter, Started
 from muster.collector.envs.info import lookup, names_in
-from muster.collector.managers.manager import Reply
 from muster.collector.envs.slot import Slot
+from muster.collector.managers.manager import Reply
+from muster.core.data.spaces import PLAIN, Spaces, as_declared
 from muster.core.system.errors import ConfigError
 from muster.core.system.extras import require_extra
 from muster.core.system.processes import maths_threads
-from muster.core.data.spaces import PLAIN, Spaces, as_declared
 
 _RESET = object()
 
@@ -41,7 +41,7 @@ class PoolManager:
 
     def start(self, env: int, slot: Slot, build_seed: int) -> None:
         if self._spaces is None:  # Gymnasium's env has the last word, as evaluation and deployment use it
-            with closing(HostedEnv(self._factory, slot, build_seed)) as original:
+            with closing(GymAdapter(self._factory, slot, build_seed)) as original:
                 self._spaces, self._time_limit, _ = original.start()
         self._starting.add(env)
         self.reset(env, slot.seed)

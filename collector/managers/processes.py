@@ -15,14 +15,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from muster.collector.managers import wire
 from muster.collector.envs.factory import EnvFactory
 from muster.collector.envs.gym_adapter import Crash
-from muster.collector.managers.manager import Reply
 from muster.collector.envs.slot import Slot
+from muster.collector.managers import wire
+from muster.collector.managers.manager import Reply
 from muster.core.system.errors import ConfigError
-from muster.core.system.logs import last_words
-from muster.core.system.pickle_for_child import parcel
+from muster.core.system.logs import log_ending
+from muster.core.system.pickle_for_child import pickle_for_child
 from muster.core.system.processes import Spawned, describe_exit
 
 _START_SECONDS = 60.0
@@ -54,7 +54,9 @@ class ProcessManager:
 
     def start(self, env: int, slot: Slot, build_seed: int) -> None:
         log = self._logs / f"env-{slot.index}.log"
-        child = self._children[env] = _Child(env, Spawned("muster.collector.managers.env_process", log, os.getpid()), log)
+        child = self._children[env] = _Child(
+            env, Spawned("muster.collector.managers.env_process", log, os.getpid()), log
+        )
         threading.Thread(target=self._listen, args=(child,), name=f"env {slot.index}", daemon=True).start()
         self._call(child, "start", (sys.path, self._packed_factory, slot, build_seed))
         child.deadline += _START_SECONDS
@@ -115,7 +117,7 @@ class ProcessManager:
 
     def _diagnose(self, child: _Child, now: float) -> str | None:
         if (code := child.process.poll()) is not None:
-            return f"its process {describe_exit(code)}.{last_words(child.log)}"
+            return f"its process {describe_exit(code)}.{log_ending(child.log)}"
         if now > child.deadline:
             limit = f"{self._timeout:g} s" + (f", and {_START_SECONDS:g} s more" if child.call == "start" else "")
             return f"it hung: no answer to {child.call} within env.step_timeout_seconds ({limit})."
@@ -132,7 +134,7 @@ def _pack(factory: EnvFactory) -> bytes:
     """A pickled function that gives the factory. If that won't pickle, the child runs its config file."""
     alone = replace(factory, source=None)  # the rest of the config may hold a network, which would import torch
     try:
-        return parcel(lambda: alone)
+        return pickle_for_child(lambda: alone)
     except Exception as error:
         if factory.source is None or factory.source.path is None:
             raise ConfigError(

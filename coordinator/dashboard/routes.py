@@ -17,15 +17,15 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.wrappers import Response as BaseResponse
 
 from muster.coordinator.dashboard import PATH
-from muster.coordinator.dashboard.audience import Audience
 from muster.coordinator.dashboard.curves import Curves
+from muster.coordinator.dashboard.open_pages import OpenPages
 from muster.coordinator.dashboard.state import page_state
-from muster.core.http.client import is_loopback
-from muster.core.system.errors import MusterError
 from muster.core.data.folder import RunFolder
-from muster.core.protocol.status import Status
+from muster.core.http.client import is_loopback
 from muster.core.http.token import token_file
+from muster.core.protocol.status import Status
 from muster.core.protocol.verdict import command_line
+from muster.core.system.errors import MusterError
 
 _EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
 """Plotly adds an empty style element, and fills it from its script."""
@@ -44,7 +44,7 @@ _TYPES = {".js": "text/javascript", ".css": "text/css"}
 
 
 def add_dashboard(
-    parent: Flask, folder: RunFolder, key: str, look: Callable[[], Status], audience: Audience | None = None
+    parent: Flask, folder: RunFolder, key: str, look: Callable[[], Status], pages: OpenPages | None = None
 ) -> None:
     """A coordinator has an `audience`. A server that only reads the run folder has none, as it outlasts the run."""
     app = Flask(__name__, static_url_path="", template_folder="static")
@@ -56,7 +56,7 @@ def add_dashboard(
         given = request.args.get("key", request.cookies.get(cookie, ""))
         if hmac.compare_digest(given.encode(), key.encode()):
             return None
-        return _locked_page(folder, is_coordinator=audience is not None), 401
+        return _locked_page(folder, is_coordinator=pages is not None), 401
 
     @app.after_request
     def add_headers(response: Response) -> Response:
@@ -73,8 +73,8 @@ def add_dashboard(
             response.set_cookie(cookie, key, path=None, httponly=True, samesite="Lax")
             return response
         page = secrets.token_hex(8)
-        if audience is not None:
-            audience.see(page)
+        if pages is not None:
+            pages.see(page)
         command = command_line("muster", "status", folder.path, "--serve")
         return make_response(render_template("index.html", page=page, command=command, unwanted=_plotly_styles()))
 
@@ -84,11 +84,11 @@ def add_dashboard(
 
     @app.get("/state")
     def state() -> Response:
-        if audience is not None and "page" in request.args and not audience.is_over.is_set():
-            audience.see(request.args["page"])
-        if audience is not None and "wait" in request.args:
-            audience.wait_for_end()
-        is_last = audience is not None and audience.is_over.is_set()
+        if pages is not None and "page" in request.args and not pages.is_over.is_set():
+            pages.see(request.args["page"])
+        if pages is not None and "wait" in request.args:
+            pages.wait_for_end()
+        is_last = pages is not None and pages.is_over.is_set()
         try:  # the curves last, so that an ended run comes with all its rows
             body = {"is_last": is_last, **page_state(look(), folder), **curves.latest()}
         except (MusterError, OSError, ValueError) as error:  # as while the folder is being replaced
@@ -97,8 +97,8 @@ def add_dashboard(
 
     @app.get("/leave")
     def leave() -> Response:
-        if audience is not None:
-            audience.forget(request.args.get("page", ""))
+        if pages is not None:
+            pages.forget(request.args.get("page", ""))
         return jsonify(ok=True)
 
     mounted = DispatcherMiddleware(parent.wsgi_app, {PATH: app})
@@ -109,7 +109,7 @@ def add_dashboard(
         relative = f".{PATH}/?{environ.get('QUERY_STRING', '')}".rstrip("?")  # so that a proxy's prefix stays
         return redirect(relative)(environ, start_response)
 
-    parent.wsgi_app = dispatch  # type: ignore[method-assign, assignment]
+    parent.wsgi_app = dispatch  # type: ignore[method-assign]
 
 
 def _locked_page(folder: RunFolder, *, is_coordinator: bool) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 from muster.core.config.dotted import dotted
 from muster.core.data.folder import RunFolder, read_json
 from muster.core.protocol.status import Status
-from muster.core.system.timing import shares_of
 from muster.core.protocol.verdict import cautions, duration, speed, verdict
+from muster.core.system.timing import shares_of
 
 _FRESH_SECONDS = 60.0
 _FRESH_NOTICES = 3

@@ -41,6 +41,7 @@ class History:
     def __init__(self, path: Path, points: int, wanted: Callable[[str], bool]) -> None:
         """A series has at most `points` points, which must be even. Only the `wanted` metrics are kept."""
         self._path, self._points, self._wanted = path, points, wanted
+        self._last_line = b""
         self._start_over()
 
     def advance(self) -> bool:

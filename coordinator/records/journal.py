@@ -13,10 +13,10 @@ from pathlib import Path
 from muster.commander.batches import with_receipts
 from muster.commander.ledger import Ledger, Receipt
 from muster.core.config.code import Json
+from muster.core.data.versions import Tree, Versioned
+from muster.core.protocol.messages import Lesson
 from muster.core.system.errors import ConfigError, DamagedFile
 from muster.core.system.files import sync_file
-from muster.core.protocol.messages import Lesson
-from muster.core.data.versions import Tree, Versioned
 
 
 def _with_due_steps(tables: Tree) -> Tree:

@@ -7,10 +7,10 @@ from pathlib import Path
 from muster.commander.commander import Commander
 from muster.commander.ledger import Score
 from muster.coordinator.records.metrics import find_evaluation
-from muster.core.system.errors import DamagedFile
-from muster.worker.exchange import file_name
-from muster.core.system.files import write_whole
+from muster.core.data.file_names import file_name
 from muster.core.data.folder import RunFolder
+from muster.core.system.errors import DamagedFile
+from muster.core.system.files import write_whole
 from muster.policy.runtime.snapshot import Snapshot
 
 

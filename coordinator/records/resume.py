@@ -8,8 +8,8 @@ from typing import NamedTuple
 from muster.commander.ledger import Ledger
 from muster.coordinator.records.journal import Journal
 from muster.core.config.code import Json
-from muster.core.system.errors import ConfigError, DamagedFile, MusterError
 from muster.core.data.folder import EXCHANGE, RunFolder
+from muster.core.system.errors import ConfigError, DamagedFile, MusterError
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
 

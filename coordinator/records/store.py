@@ -8,11 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from muster.core.system.errors import MusterError
-from muster.worker.exchange import is_durable, task_of
-from muster.core.system.files import partial_path, remove, replace, sync_folder, write_whole
+from muster.core.data.file_names import is_durable, task_of
 from muster.core.data.folder import RunFolder
 from muster.core.protocol.messages import FILE_NAME
+from muster.core.system.errors import MusterError
+from muster.core.system.files import partial_path, remove, replace, sync_folder, write_whole
 from muster.policy.runtime.snapshot import Snapshot
 
 MAX_FILE_BYTES = 16 * 2**30

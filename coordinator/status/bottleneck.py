@@ -6,7 +6,7 @@ from muster.core.system.timing import shares_of
 _IDLE_SHARE = 0.3
 """A role that waits for this much of its time is not what holds the run back."""
 
-_LARGER_BATCHES = "Larger batches would help: raise policy.collect.{size}."
+_LARGER_BATCHES = "Larger batches would help: raise {size}."
 _ADVICE = {
     "collector/env": "Add collectors if cores are free, or use env.manager='process' if the env mostly waits.",
     "collector/env in processes": "Raise system.envs_per_collector if cores are free or the env mostly waits.",
@@ -26,9 +26,9 @@ def find_bottleneck(phase_seconds: dict[str, float], plan: Plan) -> str | None:
         return None
     if plan.is_serial:
         return "The roles take turns in one process. Without --serial they would work at once."
-    size = "population" if plan.pacing.episodes else "steps"
+    size = plan.pacing.unit.size_key
     role = min(shares, key=lambda role: shares[role].get("waiting", 0))
-    if shares[role].pop("waiting", 0) >= _IDLE_SHARE and not plan.pacing.episodes:
+    if shares[role].pop("waiting", 0) >= _IDLE_SHARE and plan.pacing.unit.has_steps:
         if not plan.pacing.max_lag:
             setting = "policy.max_lag=1" if "max_lag" in plan.settings.policy else "Pacing(max_lag=1)"
             return f"Collectors and the learner take turns. With {setting} they would work at once, on older data."

@@ -6,9 +6,9 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from muster.core.system.errors import DamagedFile
 from muster.core.data.folder import RunFolder, read_record
 from muster.core.protocol.status import Notice, Status
+from muster.core.system.errors import DamagedFile
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import Any
 from muster.commander import ending
 from muster.commander.commander import Commander
 from muster.commander.leases import COLLECTING, Lease
-from muster.coordinator.status.bottleneck import find_bottleneck
-from muster.coordinator.status.pace import Pace
 from muster.coordinator.roster import Member, Roster
+from muster.coordinator.status.bottleneck import find_bottleneck
+from muster.coordinator.status.progress import ProgressClock
 from muster.core.data.folder import RunFolder
 from muster.core.protocol.messages import ENV_RESTART, Role
 from muster.core.protocol.status import State, Summary, WorkerStatus
@@ -68,7 +68,7 @@ def _warnings(commander: Commander) -> Iterator[str]:
     yield from (text for topic, text in ledger.warnings.items() if text and topic != ENV_RESTART)
 
 
-def present(commander: Commander, roster: Roster, pace: Pace, now: float) -> dict[str, Any]:
+def present(commander: Commander, roster: Roster, pace: ProgressClock, now: float) -> dict[str, Any]:
     """The fields of a status that say how the run is doing at this moment."""
     ledger = commander.ledger
     stalled_seconds = None if ledger.ended else pace.stalled_seconds(now, _under_way(commander, roster, now))
@@ -98,9 +98,9 @@ def _under_way(commander: Commander, roster: Roster, now: float) -> set[str]:
     waits_for_evaluator = plan.is_serial or plan.settings.system.deterministic or commander.phase == "stopping"
     return {
         lease.task.kind
-        for worker, hand in commander.hands.items()
+        for worker, state in commander.workers.items()
         if (member := roster.members[worker]) and (waits_for_evaluator or not member.join.eval_only)
-        for lease in hand.leases.values()
+        for lease in state.leases.values()
         if not roster.is_silent(member, now)
     }
 
@@ -112,7 +112,7 @@ def _progress(commander: Commander) -> float | None:
 
 
 def _describe_worker(member: Member, commander: Commander, roster: Roster, now: float) -> WorkerStatus:
-    hand, join = commander.hands.get(member.id), member.join
+    state, join = commander.workers.get(member.id), member.join
     return WorkerStatus(
         name=join.name,
         role=join.role,
@@ -121,10 +121,10 @@ def _describe_worker(member: Member, commander: Commander, roster: Roster, now: 
         transport=member.transport,
         envs=(member.seat.envs or member.seat.eval_envs) if member.seat else 0,
         eval_only=join.eval_only,
-        tasks=[_describe_task(lease) for lease in hand.leases.values()] if hand else [],
+        tasks=[_describe_task(lease) for lease in state.leases.values()] if state else [],
         activity=roster.activity(member, now),
-        steps_per_second=hand.steps_per_second if hand else None,
-        lag=commander.ledger.version - hand.version if hand and hand.version is not None else None,
+        steps_per_second=state.steps_per_second if state else None,
+        lag=commander.ledger.version - state.version if state and state.version is not None else None,
         restarts=roster.losses[join.name],
     )
 
@@ -141,17 +141,17 @@ def _waiting_for(commander: Commander, roster: Roster, now: float) -> str:
     is_held_up = ledger.evaluations_due and (ledger.stop_reason in ending.BUDGETS or system.deterministic)
     if leases := commander.leases.of_kind(*(["evaluation"] if is_held_up else COLLECTING)):
         return _holders(leases, commander, roster, now)
-    if system.deterministic and 0 < commander.crew.size < system.collectors:
+    if system.deterministic and 0 < commander.speeds.size < system.collectors:
         return f"all {system.collectors} collectors of this deterministic run to join{_gone('collector', roster, now)}"
     return _absent_collector(roster, now)
 
 
 def _holders(leases: list[Lease], commander: Commander, roster: Roster, now: float) -> str:
     """Those that are silent come first."""
-    members = {id(hand): roster.members[worker] for worker, hand in commander.hands.items()}
-    leases = sorted(leases, key=lambda lease: (not roster.is_silent(members[id(lease.hand)], now), lease.subject))
+    members = {id(state): roster.members[worker] for worker, state in commander.workers.items()}
+    leases = sorted(leases, key=lambda lease: (not roster.is_silent(members[id(lease.holder)], now), lease.subject))
     named = [
-        f"{lease.hand.name} to {_describe_task(lease)} ({roster.activity(members[id(lease.hand)], now)})"
+        f"{lease.holder.name} to {_describe_task(lease)} ({roster.activity(members[id(lease.holder)], now)})"
         for lease in leases[:_NAMED_WORKERS]
     ]
     more = len(leases) - len(named)

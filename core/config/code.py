@@ -14,10 +14,10 @@ from typing import Any, get_args
 
 import numpy as np
 
-from muster.core.system.errors import ConfigError, refuse_exit
 from muster.core.config.fingerprint import fingerprint, name_of
 from muster.core.config.section import Section, section_of
 from muster.core.config.settings import Settings
+from muster.core.system.errors import ConfigError, refuse_exit
 
 Json = dict[str, Any]
 Place = tuple[str | int, ...]

@@ -1,10 +1,10 @@
 """The settings of a run, apart from the policy's own."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
 
-from muster.core.config.section import MAY_CHANGE, Count, Positive, Section
+from muster.core.config.section import MAY_CHANGE, Count, Positive, Section, validate
 
 MAX_ENVS = 65_536
 MAX_COLLECTORS = 4096
@@ -140,3 +140,22 @@ class Settings(Section):
     stop: Annotated[StopSettings, MAY_CHANGE] = StopSettings()
     checkpoint: Annotated[CheckpointSettings, MAY_CHANGE] = CheckpointSettings()
     system: Annotated[SystemSettings, MAY_CHANGE] = SystemSettings()
+
+
+class Outline(NamedTuple):
+    """What launchers and workers need of a config. It can be read from a stored one, without its code or torch."""
+
+    name: str
+    stop: StopSettings
+    system: SystemSettings
+    evaluates: bool
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Outline":
+        evaluation = config["policy"].get("eval")
+        return cls(
+            config.get("name", ""),
+            validate(StopSettings, config.get("stop", {}), "stop"),
+            validate(SystemSettings, config.get("system", {}), "system"),
+            evaluates=not isinstance(evaluation, dict) or evaluation.get("every_steps", 1) is not None,
+        )

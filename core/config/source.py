@@ -23,7 +23,7 @@ from muster.core.system.pickle_for_child import CONFIG_MODULE, define
 
 ConfigLike = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | os.PathLike[str]
 
-BUNDLED = Path(__file__).parent.parent / "configs"
+BUNDLED = Path(__file__).parents[2] / "configs"
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 _ALWAYS_TEXT = ("name", "env.id", "policy.init_from")

@@ -14,8 +14,8 @@ import safetensors.numpy
 from numpy.typing import NDArray
 from safetensors import SafetensorError
 
-from muster.core.system.errors import DamagedFile
 from muster.core.data.versions import Versioned
+from muster.core.system.errors import DamagedFile
 
 Array = NDArray[Any]
 Arrays = dict[str, Array]

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
-from muster.core.data.archive import Array
 from muster.core.config.code import differences
+from muster.core.data.archive import Array
 from muster.core.system.errors import BadValue, ConfigError
 
 MASK = "action_mask"

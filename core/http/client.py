@@ -14,11 +14,11 @@ from urllib.parse import urlsplit
 import requests
 from pydantic import BaseModel, ValidationError
 
+from muster.core.http.token import BadToken, read_token, token_file
 from muster.core.protocol import messages
-from muster.core.system.errors import ConfigError, MusterError
 from muster.core.protocol.messages import Dispatch, Forgotten, Message
 from muster.core.protocol.status import Status
-from muster.core.http.token import BadToken, read_token, token_file
+from muster.core.system.errors import ConfigError, MusterError
 
 log = logging.getLogger(__name__)
 

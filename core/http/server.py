@@ -14,8 +14,8 @@ from waitress import wasyncore
 from werkzeug.exceptions import HTTPException
 
 from muster.core.http.client import CHUNK_BYTES
-from muster.core.system.errors import ConfigError
 from muster.core.protocol.messages import MAX_BODY_BYTES
+from muster.core.system.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
 

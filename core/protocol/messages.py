@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from muster.core.system.errors import MusterError
 from muster.core.config.settings import MAX_ENVS
 from muster.core.data.spaces import Spaces
+from muster.core.system.errors import MusterError
 
 PROTOCOL = 1
 MAX_BODY_BYTES = 8 * 2**20

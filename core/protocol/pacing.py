@@ -2,9 +2,30 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
-from muster.core.system.errors import ConfigError
+from muster.core.data.fragment import Fragment
+from muster.core.data.outcomes import Outcomes
 from muster.core.protocol.messages import Command
+from muster.core.system.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Unit:
+    """What a batch is counted in, and all that follows from that."""
+
+    name: Literal["steps", "episodes"]
+    """Also the kind of task that collects it."""
+    size_key: str
+    """The setting that sizes the batches of a built-in algorithm."""
+    data: type[Fragment] | type[Outcomes]
+    """What collectors send."""
+    has_steps: bool
+    """Whether learn mode sees each step. If not it sees only returns, and is idle while they are played."""
+
+
+STEPS = Unit("steps", "policy.collect.steps", Fragment, has_steps=True)
+EPISODES = Unit("episodes", "policy.collect.population", Outcomes, has_steps=False)
 
 
 @dataclass(frozen=True)
@@ -29,6 +50,14 @@ class Pacing:
     def __post_init__(self) -> None:
         if (self.steps > 0) == (self.episodes > 0) or (self.episodes and self.max_lag):
             raise ConfigError("policy: its Pacing needs either steps, or episodes without lag.")
+
+    @property
+    def unit(self) -> Unit:
+        return STEPS if self.steps else EPISODES
+
+    @property
+    def size(self) -> int:
+        return self.steps or self.episodes
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from muster.core.protocol.messages import Phase, Role
 from muster.core.data.versions import Versioned
+from muster.core.protocol.messages import Phase, Role
 
 StopReason = Literal["eval_return", "env_steps", "episodes", "seconds", "interrupted", "failed"]
 

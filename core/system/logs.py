@@ -37,7 +37,7 @@ def tail(path: Path, size: int) -> bytes:
         return file.read(size)
 
 
-def last_words(log: Path) -> str:
+def log_ending(log: Path) -> str:
     """The end of a dead process's log, to follow a message about its death."""
     with suppress(OSError):
         lines = tail(log, 4000).decode(errors="replace").splitlines()

@@ -36,7 +36,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-class _Parcel:
+class _Payload:
     def __init__(self, value: object) -> None:
         self.value = value
         self.registrations: dict[str, Any] = {}
@@ -64,9 +64,9 @@ class _Parcel:
         return len(self.registrations) + sum(1 + len(names) for names in self.modules.values())
 
 
-def parcel(value: object) -> bytes:
+def pickle_for_child(value: object) -> bytes:
     """`pickle.loads` gives the value back."""
-    whole = _Parcel(value)
+    whole = _Payload(value)
     while True:
         (pickler := _Pickler(buffer := io.BytesIO())).dump(whole)
         if not whole.add_named(pickler.strings):

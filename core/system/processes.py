@@ -118,13 +118,11 @@ def describe_exit(code: int) -> str:
 
 
 @contextmanager
-def on_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
+def on_stop_signals(handler: Callable[[int], None] | None) -> Iterator[None]:
     """Call `handler` on Ctrl-C and SIGTERM. Only the main thread can, so in any other this does nothing."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {
-        number: signal.signal(number, lambda received, _: handler(received))
-        for number in (_STOP_SIGNALS if in_main_thread else [])
-    }
+    previous = {}
+    if handler is not None and threading.current_thread() is threading.main_thread():
+        previous = {number: signal.signal(number, lambda received, _: handler(received)) for number in _STOP_SIGNALS}
     try:
         yield
     finally:

@@ -8,7 +8,8 @@ from typer import Option, Typer
 
 from muster.core.system.errors import ConfigError
 from muster.core.system.extras import require_extra
-from muster.entry.commands.options import Changes, Config, Dir, Resume, Seed, exit_with, source_of
+from muster.entry.commands.options import Changes, Config, Dir, Resume, Seed, source_of
+from muster.entry.terminal.exits import exit_with
 
 app = Typer(help="Train on a cluster that has a scheduler.", no_args_is_help=True)
 
@@ -29,9 +30,9 @@ def slurm(
     dry_run: Annotated[bool, Option("--dry-run", help="Print the batch script, and queue nothing.")] = False,
 ) -> None:
     """Queue a run as one Slurm job."""
-    from muster.entry.terminal.display import Display, printable
     from muster.entry.engines.slurm import Resources, submit
     from muster.entry.launch.request import Request
+    from muster.entry.terminal.display import Display, printable
 
     resources = Resources(nodes, cpus_per_node, gpus_per_node, partition, time, sbatch or ())
     request = Request(source_of(config, changes, seed), dir, resume)
@@ -58,10 +59,8 @@ def ray(
             "run this there, or through `ray job submit --working-dir . -- muster submit ray CONFIG`."
         )
     require_extra("ray", "ray")
-    from muster.entry.terminal.display import Display
     from muster.entry.engines.ray_driver import submit
     from muster.entry.launch.request import Request
+    from muster.entry.terminal.display import Display
 
-    with Display() as display:
-        summary = submit(Request(source_of(config, changes, seed), dir, resume), address, display)
-    exit_with(summary)
+    exit_with(submit(Request(source_of(config, changes, seed), dir, resume), address, Display()))

@@ -1,14 +1,12 @@
-"""The options that several commands take, and how a command ends."""
+"""The options that several commands take."""
 
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 if TYPE_CHECKING:
     from muster.core.config.source import ConfigSource
-    from muster.core.protocol.status import Summary
 
 Config = Annotated[str, Argument(metavar="CONFIG", help="A config file, or a bundled config's name.")]
 Seed = Annotated[int | None, Option(help="Replaces the config's seed.")]
@@ -30,16 +28,3 @@ def source_of(config: str, changes: list[str] | None = None, seed: int | None = 
 
 def code_of(config: str | None) -> "ConfigSource | None":
     return None if config is None else source_of(config)
-
-
-def exit_with(summary: "Summary") -> NoReturn:
-    if summary.error is not None:
-        fail(summary.error, summary.exit_status)
-    sys.exit(summary.exit_status)
-
-
-def fail(cause: str, exit_status: int) -> NoReturn:
-    from muster.entry.terminal.display import printable
-
-    print(f"Error: {printable(cause)}", file=sys.stderr)
-    sys.exit(exit_status)

@@ -60,8 +60,8 @@ def export(
     """Write a policy as one ONNX file."""
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
     with new_file(output.expanduser(), (".onnx",)) as draft:
-        from muster.policy.runtime.agent import read_policy
         from muster.policy.export.onnx_model import describe, to_onnx
+        from muster.policy.runtime.agent import read_policy
 
         model = to_onnx(*read_policy(policy.expanduser(), code_of(config)))
         draft.write_bytes(model)

@@ -1,11 +1,13 @@
 """Commands that start a run."""
 
+from contextlib import closing
 from typing import Annotated
 
 from typer import Option, Typer
 
 from muster.core.system.errors import ConfigError
-from muster.entry.commands.options import Changes, Config, Dir, Host, Port, Resume, Seed, exit_with, source_of
+from muster.entry.commands.options import Changes, Config, Dir, Host, Port, Resume, Seed, source_of
+from muster.entry.terminal.exits import exit_with
 
 app = Typer()
 
@@ -23,19 +25,17 @@ def run(
     seeds: Annotated[str | None, Option(metavar="0,1,2", help="Train each in turn, in DIR/seed-N.")] = None,
 ) -> None:
     """Train with a whole cluster on this machine."""
-    from muster.entry.terminal.display import Display
-    from muster.entry.launch.local import launch
+    from muster.entry.launch.local import start_run
     from muster.entry.launch.request import Request
     from muster.entry.launch.seeds import parse_seeds, run_seeds
+    from muster.entry.terminal.display import Display
 
     request = Request(source_of(config, changes, seed), dir, resume, host, port)
     if seeds is not None:
         if "seed" in request.source.changes:
             raise ConfigError("Give either one seed or --seeds, not both.")
         exit_with(run_seeds(request, parse_seeds(seeds), serial=serial))
-    with Display() as display:
-        summary = launch(request, display, serial=serial)
-    exit_with(summary)
+    exit_with(start_run(request, Display(), serial=serial).wait())
 
 
 @app.command()
@@ -49,10 +49,10 @@ def coordinator(
     port: Port = 7470,
 ) -> None:
     """Run the coordinator alone. Workers join it."""
-    from muster.entry.terminal.display import Display
     from muster.entry.launch.request import Request
     from muster.entry.launch.roles import run_coordinator
+    from muster.entry.terminal.display import Display
 
-    with Display() as display:
+    with closing(Display()) as display:
         summary = run_coordinator(Request(source_of(config, changes, seed), dir, resume, host, port), display)
     exit_with(summary)

@@ -22,9 +22,9 @@ def status(
     serve: Annotated[bool, Option("--serve", help="Serve the dashboard from the run folder, until Ctrl-C.")] = False,
 ) -> None:
     """Show what a run is doing."""
-    from muster.entry.terminal.display import print_status
-    from muster.entry.terminal.banner import watch_advice
     from muster.entry.launch.remote import find_status
+    from muster.entry.terminal.banner import watch_advice
+    from muster.entry.terminal.display import print_status
 
     if serve and as_json:
         raise ConfigError("--serve and --json do not go together. Give one of them.")
@@ -44,8 +44,8 @@ def status(
 @app.command()
 def stop(target: Target) -> None:
     """Checkpoint a run and end it."""
-    from muster.entry.terminal.display import printable
     from muster.entry.launch.remote import stop
+    from muster.entry.terminal.display import printable
 
     print(printable(stop(target, lambda text: print(printable(text), flush=True))))
 
@@ -61,8 +61,8 @@ def plot(
 ) -> None:
     """Draw a metric of several runs. Those that differ only by seed become one curve with a band."""
     require_extra("plot", "matplotlib")
-    from muster.entry.tools.comparison import compare
     from muster.entry.terminal.display import printable
+    from muster.entry.tools.comparison import compare
     from muster.entry.tools.plot import SUFFIXES, draw
 
     with new_file(output.expanduser(), SUFFIXES) as draft:

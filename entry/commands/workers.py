@@ -31,9 +31,9 @@ def learner(
     essential: Essential = False,
 ) -> None:
     """Run a learner."""
+    from muster.entry.launch.roles import run_worker
     from muster.worker.daemon import Contact
     from muster.worker.worker import WorkerOptions
-    from muster.entry.launch.roles import run_worker
 
     options = WorkerOptions("learner", _name("learner"), dir and dir.resolve(), code_of(config), essential=essential)
     sys.exit(run_worker(Contact(url, wait_seconds, stay, status_port), options, device))
@@ -53,10 +53,10 @@ def collector(
     essential: Essential = False,
 ) -> None:
     """Run collectors."""
-    from muster.worker.daemon import Contact
-    from muster.worker.worker import WorkerOptions
     from muster.entry.launch.collectors import run_collectors
     from muster.entry.launch.roles import run_worker
+    from muster.worker.daemon import Contact
+    from muster.worker.worker import WorkerOptions
 
     name = _name("evaluator" if eval_only else "collector")
     options = WorkerOptions("collector", name, dir and dir.resolve(), code_of(config), envs, eval_only, essential)

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from muster.core.system.errors import ConfigError
 from muster.core.data.folder import RunFolder
+from muster.core.system.errors import ConfigError
 
 MAX_FILES = 10_000
 MAX_FILE_BYTES = 10 * 2**20

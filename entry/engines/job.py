@@ -6,19 +6,17 @@ from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.records.resume import open_run
 from muster.core.config.code import Json
+from muster.core.config.settings import Outline, SystemSettings
 from muster.core.config.source import ConfigSource
-from muster.policy.runtime.cores import fit_to_cores
 from muster.core.data.folder import RunFolder
 from muster.core.http.server import listen
-from muster.core.config.settings import SystemSettings
-from muster.worker.worker import WorkerOptions
-from muster.entry.launch.children import Farewell
+from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.layout import local_workers
 from muster.entry.launch.request import Request
 from muster.entry.launch.roles import log_to_folder
+from muster.policy.runtime.cores import fit_to_cores
 from muster.policy.runtime.experiment import Experiment
-
-COORDINATOR = "coordinator"
+from muster.worker.worker import WorkerOptions
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,7 @@ class Job:
     def of(cls, request: Request, experiment: Experiment, cores: int) -> "Job":
         """Collectors are fitted to the engine's cores. Threads are not: the free cores may be on other nodes."""
         given = SystemSettings.model_validate(request.source.load().config.get("system", {}))
-        collectors = fit_to_cores(given, experiment.recipe.pacing, cores).collectors
+        collectors = fit_to_cores(given, experiment.policy.pacing, cores).collectors
         config = experiment.json | {"system": given.model_dump() | {"collectors": collectors}}
         return cls(config, request.source, request.folder(experiment))
 
@@ -44,13 +42,17 @@ class Job:
         open_run(self.folder, self.experiment(), resume=resume).journal.close()
 
     @property
-    def workers(self) -> list[WorkerOptions]:
-        return local_workers(self.config, self.folder, self.source)
+    def outline(self) -> Outline:
+        return Outline.of(self.config)
 
-    def coordinate(self, host: str, port: int) -> Farewell:
-        """Be the coordinator. Its farewell is its last status."""
+    @property
+    def workers(self) -> list[WorkerOptions]:
+        return local_workers(self.outline, self.folder, self.source)
+
+    def coordinate(self, host: str, port: int) -> ExitReport:
+        """Be the coordinator. It reports its last status."""
         log_to_folder(self.folder, COORDINATOR)
         experiment = self.experiment()
         with listen(host, port) as listener:
             coordinator = Coordinator(experiment, self.folder, resume=True)
-            return Farewell(0, service.serve(coordinator, listener, lambda _: None).model_dump_json())
+            return ExitReport(0, service.serve(coordinator, listener, lambda _: None).model_dump_json())

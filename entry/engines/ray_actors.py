@@ -1,4 +1,4 @@
-"""A job's roles as Ray actors. Ray places them, and restarts one that dies."""
+"""A job's roles as Ray actors. Ray places them, also one that takes the place of another that has died."""
 
 import dataclasses
 import os
@@ -11,26 +11,27 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from muster.core.config.source import ConfigSource
-from muster.worker.daemon import Contact
-from muster.core.system.processes import abandon
+from muster.core.http.client import Client
 from muster.core.http.token import ensure_token
-from muster.worker.worker import WorkerOptions
-from muster.entry.launch.children import MAX_CRASHES, Farewell
+from muster.core.system.processes import abandon
 from muster.entry.engines.bundle import Bundle
-from muster.entry.engines.job import COORDINATOR, Job
+from muster.entry.engines.job import Job
+from muster.entry.launch.children import COORDINATOR, ExitReport
+from muster.entry.launch.node import DISMISSAL_SECONDS, RestartPolicy
 from muster.entry.launch.roles import run_worker
+from muster.entry.launch.run import Roles
+from muster.entry.terminal.banner import banner
+from muster.entry.terminal.display import Display
+from muster.worker.daemon import Contact
+from muster.worker.worker import WorkerOptions
 
-_DISMISSAL_SECONDS = 3.0
-_EPITAPH = (
-    "Its actor cannot start, or keeps dying without the run getting on. "
-    "Check that every node has this Muster, and see Ray's logs. Ray says: {}"
-)
+_ADVICE = "Check that every node has this Muster, and see Ray's logs. Ray says: {}"
 
 
 class Role:
-    """The actor. After a restart Ray repeats its one call."""
+    """The actor, which gets one call."""
 
-    def run(self, job: Job, bundle: Bundle, token: str, main: Callable[..., Farewell], *arguments: Any) -> Farewell:
+    def run(self, job: Job, bundle: Bundle, token: str, main: Callable[..., ExitReport], *arguments: Any) -> ExitReport:
         assert job.source.path is not None
         os.environ["MUSTER_TOKEN"] = token  # in a runtime_env, it would show on Ray's command lines
         with tempfile.TemporaryDirectory(prefix="muster-code-", ignore_cleanup_errors=True) as code:
@@ -38,16 +39,16 @@ class Role:
                 bundle.unpack(Path(code))
                 os.chdir(code)
                 source = ConfigSource(Path(code, job.source.path.name), changes=job.source.changes)
-                farewell = main(dataclasses.replace(job, source=source), *arguments)
+                exit_report = main(dataclasses.replace(job, source=source), *arguments)
             except Exception as error:
-                farewell = Farewell.of(error)
-        if farewell.exit_status > 128:  # it was signalled, as when its node is shut down
-            abandon(farewell.exit_status)
-        return farewell
+                exit_report = ExitReport.of(error)
+        if exit_report.exit_status > 128:  # it was signalled, as when its node is shut down
+            abandon(exit_report.exit_status)
+        return exit_report
 
 
-def _work(job: Job, url: str, options: WorkerOptions) -> Farewell:
-    return Farewell(run_worker(Contact(url), dataclasses.replace(options, folder=None, source=job.source)))
+def _work(job: Job, url: str, options: WorkerOptions) -> ExitReport:
+    return ExitReport(run_worker(Contact(url), dataclasses.replace(options, folder=None, source=job.source)))
 
 
 class _Order(NamedTuple):
@@ -56,48 +57,52 @@ class _Order(NamedTuple):
     call: tuple[Any, ...]
 
 
-class Actors:
-    def __init__(self, job: Job, bundle: Bundle, host: str, port: int, url: str) -> None:
+class Actors(Roles):
+    def __init__(self, job: Job, bundle: Bundle, host: str, port: int, url: str, display: Display) -> None:
         """Starts the coordinator on this node, where the run folder is."""
-        self._job, self._url = job, url
-        self._luggage = job, ray.put(bundle), ensure_token(job.folder.path)
-        self._running: dict[Any, tuple[_Order, object, int]] = {}
-        """By its call's result: what an actor is, the handle that keeps it alive, and the progress at its start."""
+        self._job, self._url, self._display = job, url, display
+        self._arguments = job, ray.put(bundle), ensure_token(job.folder.path)
+        self.folder, self.coordinator = job.folder, Client(url, job.folder.path)
+        self._restarts = RestartPolicy(job.folder)
+        self._running: dict[Any, tuple[_Order, object]] = {}
+        """By its call's result: what an actor is, and the handle that keeps it alive."""
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._start(_Order(COORDINATOR, {"num_cpus": 0, "scheduling_strategy": here}, (Job.coordinate, host, port)))
 
-    def start_workers(self) -> None:
+    def on_first_answer(self) -> None:
+        self._display.announce(banner(self._job.outline, self.folder, self._url))
         for options in self._job.workers:
             placement = {"scheduling_strategy": "SPREAD", **self._needs(options)}
             self._start(_Order(options.name, placement, (_work, self._url, options)))
 
-    def farewells(self, seconds: float) -> dict[str, Farewell]:
+    def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
         gone = {}
         for result in ray.wait(list(self._running), timeout=seconds)[0]:
-            order, _, progress = self._running.pop(result)
+            order, _ = self._running.pop(result)
             try:
                 gone[order.name] = ray.get(result)
             except ray.exceptions.RayError as error:
-                if self._job.folder.progress() != progress:  # Ray's count of restarts never starts again, but ours does
-                    self._start(order)
+                self._restarts.count_crash(order.name)
+                if refusal := self._restarts.refusal(order.name, "lost its actor"):
+                    gone[order.name] = ExitReport(1, f"{refusal.text}\n{_ADVICE.format(error)}")
                 else:
-                    gone[order.name] = Farewell(1, _EPITAPH.format(error))
+                    self._start(order)
         return gone
 
     def close(self) -> None:
         """Give dismissed workers a moment to close their envs. The actors end with the connection to Ray."""
         if self._running:
-            ray.wait(list(self._running), num_returns=len(self._running), timeout=_DISMISSAL_SECONDS)
+            ray.wait(list(self._running), num_returns=len(self._running), timeout=DISMISSAL_SECONDS)
 
     def _needs(self, options: WorkerOptions) -> dict[str, int]:
         """Only collectors hold a CPU, so a full cluster still has room for the roles that a run cannot do without."""
         if options.role == "collector":
             return {} if options.eval_only else {"num_cpus": 1}
-        device = self._job.config["system"]["learner_device"]
+        device = self._job.outline.system.learner_device
         wants_gpu = device.startswith("cuda") or (device == "auto" and "GPU" in ray.cluster_resources())
         return {"num_cpus": 0, "num_gpus": 1} if wants_gpu else {}
 
     def _start(self, order: _Order) -> None:
         kind: Any = ray.remote(Role)
-        actor = kind.options(max_restarts=MAX_CRASHES - 1, max_task_retries=-1, **order.placement).remote()
-        self._running[actor.run.remote(*self._luggage, *order.call)] = order, actor, self._job.folder.progress()
+        actor = kind.options(**order.placement).remote()
+        self._running[actor.run.remote(*self._arguments, *order.call)] = order, actor

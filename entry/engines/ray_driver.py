@@ -2,21 +2,19 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import ray
 
-from muster.core.http.client import Client
-from muster.core.system.errors import ConfigError
-from muster.core.system.processes import on_stop_signals
 from muster.core.http.server import listen, url_of
 from muster.core.protocol.status import Summary
-from muster.entry.terminal.display import Display
+from muster.core.system.errors import ConfigError
 from muster.entry.engines.bundle import MAX_FILE_BYTES, Bundle
 from muster.entry.engines.job import Job
 from muster.entry.engines.ray_actors import Actors
-from muster.entry.launch.run import watch
 from muster.entry.launch.request import Request
+from muster.entry.launch.run import Run
+from muster.entry.terminal.display import Display
 
 
 def submit(request: Request, address: str, display: Display) -> Summary:
@@ -29,14 +27,12 @@ def submit(request: Request, address: str, display: Display) -> Summary:
         cpus = int(ray.cluster_resources().get("CPU", 0))
         job = Job.of(request, experiment, cpus)
         job.check_folder(resume=request.resume)
-        if (collectors := job.config["system"]["collectors"]) > cpus:
+        if (collectors := job.outline.system.collectors) > cpus:
             display.say(f"Ray has {cpus} CPUs for {collectors} collectors. The rest start when it has more.")
         host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
         with listen(host, 0) as free:
             port, url = free.getsockname()[1], url_of(free)
-        signals: list[int] = []
-        with on_stop_signals(signals.append), closing(Actors(job, bundle, host, port, url)) as actors:
-            return watch(job, actors, Client(url, job.folder.path), url, signals, display)
+        return Run(Actors(job, bundle, host, port, url, display), display).wait()
 
 
 @contextmanager

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 
 from muster.core.system.errors import ConfigError
 from muster.core.system.processes import thread_settings
-from muster.entry.terminal.display import Display
 from muster.entry.engines.job import Job
 from muster.entry.launch.request import Request
+from muster.entry.terminal.display import Display
 
 _WARNING_SECONDS = 60
 """Enough for the collectors' reports and a checkpoint."""
@@ -60,9 +60,9 @@ def submit(request: Request, resources: Resources, display: Display, *, dry_run:
     finally:
         if number is None and request.dir is None and not job.folder.config.exists():
             shutil.rmtree(job.folder.path)  # it was made a moment ago, to reserve its name
-    system, folder = job.config["system"], shlex.quote(str(job.folder.path))
+    system, folder = job.outline.system, shlex.quote(str(job.folder.path))
     return (
-        f"Submitted job {number}: learners {system['learners']}, collectors {system['collectors']}, "
+        f"Submitted job {number}: learners {system.learners}, collectors {system.collectors}, "
         f"nodes {resources.nodes}, CPUs per node {_cpus_per_node(job, resources)}.\n"
         f"  In the queue:  squeue --job {number}\n"
         f"  Once it runs:  muster status {folder}\n"
@@ -72,7 +72,7 @@ def submit(request: Request, resources: Resources, display: Display, *, dry_run:
 
 
 def _options(job: Job, resources: Resources) -> list[str]:
-    name = re.sub(r"[^\w-]+", "_", job.config["name"])
+    name = re.sub(r"[^\w-]+", "_", job.outline.name)
     return [
         f"--job-name={name}",
         f"--nodes={resources.nodes}",
@@ -106,9 +106,9 @@ def script(job: Job, resources: Resources) -> str:
 
 def _cpus_per_node(job: Job, resources: Resources) -> int:
     """By default one for each collector and learner thread, and one for the coordinator and the evaluator."""
-    system = job.config["system"]
-    wanted: int = system["collectors"] + system["learners"] * system["learner_threads"] + 1
-    return resources.cpus_per_node or max(math.ceil(wanted / resources.nodes), int(system["learner_threads"]))
+    system = job.outline.system
+    wanted = system.collectors + system.learners * system.learner_threads + 1
+    return resources.cpus_per_node or max(math.ceil(wanted / resources.nodes), system.learner_threads)
 
 
 def _queue(job: Job, resources: Resources) -> str:

@@ -8,32 +8,47 @@ import os
 import signal
 import subprocess
 import sys
-from contextlib import closing
 from pathlib import Path
 
-from muster.core.http.client import Client
 from muster.core.config.source import ConfigSource
-from muster.core.system.errors import MusterError
 from muster.core.data.folder import RunFolder
-from muster.core.system.processes import abandon
+from muster.core.http.client import Client
 from muster.core.http.server import listen, url_of
 from muster.core.http.token import ensure_token
-from muster.entry.launch.children import Farewell
-from muster.entry.commands.options import exit_with, fail
-from muster.entry.terminal.display import Display
-from muster.entry.engines.job import COORDINATOR, Job
+from muster.core.system.errors import MusterError
+from muster.core.system.processes import abandon
+from muster.entry.engines.job import Job
+from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.node import Node
-from muster.entry.launch.run import watch
+from muster.entry.launch.run import Roles, Run
+from muster.entry.terminal.banner import banner
+from muster.entry.terminal.display import Display
+from muster.entry.terminal.exits import exit_with, fail
 
 _EVERYWHERE = "0.0.0.0"
 
 
-class _Roles(Node):
-    def start_workers(self) -> None:
-        self.start("srun", _run_step, self.job)
+class _JobRoles(Roles):
+    def __init__(self, job: Job, display: Display) -> None:
+        with listen(_EVERYWHERE, 0) as free:
+            self.port, near_url, self._url = free.getsockname()[1], url_of(free), url_of(free, from_outside=True)
+        ensure_token(job.folder.path)
+        self.folder, self.coordinator = job.folder, Client(near_url, job.folder.path)
+        self.node = Node(job.folder, job.outline.system.heartbeat_timeout_seconds)
+        self._job, self._display = job, display
+
+    def on_first_answer(self) -> None:
+        self._display.announce(banner(self._job.outline, self.folder, self._url))
+        self.node.start("srun", _run_step, self._job)
+
+    def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
+        return self.node.exit_reports(seconds)
+
+    def close(self) -> None:
+        self.node.close()
 
 
-def _run_step(job: Job) -> Farewell:
+def _run_step(job: Job) -> ExitReport:
     """One task on each node. If one dies the step ends, and a new one replaces all the workers."""
     signal.signal(signal.SIGTERM, lambda *_: None)  # some clusters send scancel's signal to every process
     options = ["--kill-on-bad-exit", f"--cpus-per-task={os.environ['SLURM_CPUS_PER_TASK']}", "--input=none"]
@@ -41,27 +56,23 @@ def _run_step(job: Job) -> Farewell:
     task = [sys.executable, "-m", "muster.entry.engines.slurm_task", str(job.source.path), str(job.folder.path)]
     if exit_status := subprocess.call(["srun", *options, *task]):
         abandon(exit_status)
-    return Farewell(0)
+    return ExitReport(0)
 
 
 def run(job: Job, display: Display) -> None:
-    with listen(_EVERYWHERE, 0) as free:
-        port, near_url, url = free.getsockname()[1], url_of(free), url_of(free, from_outside=True)
-    ensure_token(job.folder.path)
-    progress, roles = job.folder.progress(), _Roles(job)
-    signals: list[int] = []
+    progress, roles = job.folder.progress(), _JobRoles(job, display)
+    handle = Run(roles, display)
 
     def on_signal(number: int, _: object) -> None:
-        signals.append(number)
-        roles.is_ending |= number != signal.SIGUSR1
+        handle.interrupt(number)
+        roles.node.is_ending |= number != signal.SIGUSR1
 
-    with closing(roles):
-        for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, on_signal)
-        roles.start(COORDINATOR, job.coordinate, _EVERYWHERE, port)
-        summary = watch(job, roles, Client(near_url, job.folder.path), url, signals, display)
+    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, on_signal)
+    roles.node.start(COORDINATOR, job.coordinate, _EVERYWHERE, roles.port)
+    summary = handle.wait(handles_signals=False)
 
-    if summary.exit_status == 128 + signal.SIGUSR1 and not roles.is_ending:
+    if summary.exit_status == 128 + signal.SIGUSR1 and not roles.node.is_ending:
         if job.folder.progress() == progress:
             raise MusterError("The time was up before the run got on, so it is not requeued. Give a longer --time.")
         display.say("The time limit is near. The job is being requeued, and will continue by itself.")

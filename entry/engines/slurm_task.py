@@ -7,35 +7,36 @@ from contextlib import closing
 from pathlib import Path
 
 from muster.core.config.source import ConfigSource
-from muster.worker.daemon import Contact
-from muster.core.system.errors import MusterError
 from muster.core.data.folder import Address, RunFolder, read_json, read_record
+from muster.core.system.errors import MusterError
 from muster.core.system.processes import on_stop_signals
-from muster.worker.worker import WorkerOptions
-from muster.entry.launch.children import Farewell
-from muster.entry.commands.options import fail
 from muster.entry.engines.job import Job
-from muster.entry.launch.node import Node
+from muster.entry.launch.children import ExitReport
 from muster.entry.launch.failures import report_failure
+from muster.entry.launch.node import Node
 from muster.entry.launch.roles import log_to_folder, run_worker
+from muster.entry.terminal.exits import fail
+from muster.worker.daemon import Contact
+from muster.worker.worker import WorkerOptions
 
 _WATCH_SECONDS = 0.5
 
 
 def run(job: Job, url: str, node: int, nodes: int) -> None:
     """Until the run has ended. A signal does not end it: the coordinator gets one too, and dismisses the workers."""
-    with closing(Node(job)) as here, on_stop_signals(lambda _: setattr(here, "is_ending", True)):
+    here = Node(job.folder, job.outline.system.heartbeat_timeout_seconds)
+    with closing(here), on_stop_signals(lambda _: setattr(here, "is_ending", True)):
         for options in job.workers[node::nodes]:
             here.start(options.name, _work, job, url, options)
         while not job.folder.summary.exists():
-            farewells = here.farewells(_WATCH_SECONDS)
+            exit_reports = here.exit_reports(_WATCH_SECONDS)
             if not here.is_ending:
-                report_failure(farewells, url, job.folder)
+                report_failure(exit_reports, url, job.folder)
 
 
-def _work(job: Job, url: str, options: WorkerOptions) -> Farewell:
+def _work(job: Job, url: str, options: WorkerOptions) -> ExitReport:
     log_to_folder(job.folder, options.name)
-    return Farewell(run_worker(Contact(url, awaits_dismissal=True), options))
+    return ExitReport(run_worker(Contact(url, awaits_dismissal=True), options))
 
 
 def main(config: str, path: str) -> None:

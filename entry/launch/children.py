@@ -17,20 +17,15 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from muster.core.system.errors import MusterError, explain
-from muster.core.data.folder import RunFolder
-from muster.core.system.logs import last_words
 from muster.core.system.processes import abandon, describe_exit, exit_with_parent, kill_tree
 from muster.core.system.pulse import Pulse, start_beating
-from muster.core.config.settings import SystemSettings
 
 log = logging.getLogger(__name__)
 
-MAX_CRASHES = 5
-"""A role that crashes this often with no progress in between is not brought back."""
+COORDINATOR = "coordinator"
 
 _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 _END_SECONDS = 8.0
-_LEASE_SECONDS = SystemSettings().heartbeat_timeout_seconds
 _MAX_HANDLES = 60
 """Windows waits on at most 63 at once."""
 _STUCK_ADVICE = (
@@ -39,66 +34,48 @@ _STUCK_ADVICE = (
 )
 
 
-class Farewell(NamedTuple):
+class ExitReport(NamedTuple):
+    """How a role chose to end. The text is its error, or a coordinator's last status."""
+
     exit_status: int
     text: str = ""
 
     @classmethod
-    def of(cls, error: Exception) -> "Farewell":
+    def of(cls, error: Exception) -> "ExitReport":
         return cls(error.exit_status if isinstance(error, MusterError) else 1, explain(error))
 
 
 class Child:
-    def __init__(
-        self, name: str, main: Callable[..., Farewell], *arguments: Any, lease_seconds: float = _LEASE_SECONDS
-    ) -> None:
-        self.name = name
-        self._lease_seconds = lease_seconds
-        self._main, self._arguments = main, arguments
-        self._crashes = 0
-        self._progress: object = None
+    def __init__(self, name: str, main: Callable[..., ExitReport], *arguments: Any, lease_seconds: float) -> None:
+        self.name, self.arguments = name, arguments
+        self._main, self._lease_seconds = main, lease_seconds
         self.start()
 
-    def start(self, *arguments: Any) -> None:
-        self._arguments = arguments or self._arguments
+    def start(self, leases: int = 1) -> None:
+        """It may be silent for this many leases."""
         self.pipe, far_end = _CONTEXT.Pipe(duplex=False)
-        self._pulse, self._was_stuck = Pulse(_CONTEXT, self._lease_seconds), False
-        arguments = far_end, self._pulse.shared, os.getpid(), self._main, self._arguments
+        self._pulse, self._was_stuck, self._leases = Pulse(_CONTEXT, self._lease_seconds), False, leases
+        arguments = far_end, self._pulse.shared, os.getpid(), self._main, self.arguments
         self.process = _CONTEXT.Process(target=_run, args=arguments)
         self.process.start()
         far_end.close()
 
     def end_if_stuck(self) -> None:
-        """It then counts as crashed. One that keeps crashing gets longer, as its silence may be a slow first step."""
-        leases = 2 ** max(0, self._crashes - 1)
-        if not self._was_stuck and not self.is_done and self._pulse.has_stopped(self.process.pid, leases):
+        """It then counts as crashed."""
+        if not self._was_stuck and not self.is_done and self._pulse.has_stopped(self.process.pid, self._leases):
             self._was_stuck = True
             kill_tree(self.process.pid)
             log.warning("%s %s. %s", self.name, self.death, _STUCK_ADVICE)
 
-    def farewell(self) -> Farewell | None:
+    def exit_report(self) -> ExitReport | None:
         """Once it is done: what it had to say, or None if it crashed. Whatever it left running is ended."""
-        farewell = None
+        exit_report = None
         with suppress(EOFError, OSError):
             if self.pipe.poll():
-                farewell = Farewell(*json.loads(self.pipe.recv_bytes()))
+                exit_report = ExitReport(*json.loads(self.pipe.recv_bytes()))
         kill_tree(self.process.pid)
         self.process.join()
-        return farewell
-
-    def may_restart(self, progress: object) -> bool:
-        """`progress` is anything that changes while the run gets on."""
-        self._crashes = self._crashes + 1 if progress == self._progress else 1
-        self._progress = progress
-        return self._crashes < MAX_CRASHES
-
-    def restart(self, folder: RunFolder, *arguments: Any) -> Farewell | None:
-        """Bring back a role of the run in that folder, or else say why not."""
-        if self.may_restart(folder.progress()):
-            self.start(*arguments)
-            return None
-        words = last_words(folder.logs / f"{self.name}.log")
-        return Farewell(1, f"It {self.death}, and has died {MAX_CRASHES} times without the run getting on.{words}")
+        return exit_report
 
     @property
     def death(self) -> str:
@@ -108,7 +85,7 @@ class Child:
 
     @property
     def is_done(self) -> bool:
-        """It has exited, or is saying its farewell, which may be too long to fit in the pipe."""
+        """It has exited, or is sending its report, which may be too long to fit in the pipe."""
         try:
             return self.process.exitcode is not None or bool(self.pipe.poll())
         except OSError:  # how Windows says that the other end has closed
@@ -140,15 +117,15 @@ def _wait_for_all(children: Collection[Child], seconds: float) -> None:
         wait_for_any(running, 0.05)
 
 
-def _run(pipe: Any, pulse: Any, parent_pid: int, main: Callable[..., Farewell], arguments: tuple[Any, ...]) -> None:
+def _run(pipe: Any, pulse: Any, parent_pid: int, main: Callable[..., ExitReport], arguments: tuple[Any, ...]) -> None:
     if sys.platform != "win32":
         os.setsid()  # whatever it starts can then be found, even after it has died
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     exit_with_parent(parent_pid)
     start_beating(pulse)
     try:
-        farewell = main(*arguments)
+        exit_report = main(*arguments)
     except Exception as error:
-        farewell = Farewell.of(error)
-    pipe.send_bytes(json.dumps(farewell).encode())
-    abandon(farewell.exit_status)
+        exit_report = ExitReport.of(error)
+    pipe.send_bytes(json.dumps(exit_report).encode())
+    abandon(exit_report.exit_status)

@@ -1,56 +1,37 @@
 """`muster collector --processes N`: several collectors under one command."""
 
 import dataclasses
-import logging
-import time
 
-from muster.worker.daemon import Contact
-from muster.core.system.errors import MusterError, error_for
+from muster.core.config.settings import SystemSettings
+from muster.core.system.errors import error_for
 from muster.core.system.processes import on_stop_signals
-from muster.worker.worker import WorkerOptions
-from muster.entry.launch.children import MAX_CRASHES, Child, Farewell, end_all, wait_for_any
+from muster.entry.launch.children import ExitReport
+from muster.entry.launch.node import DISMISSAL_SECONDS, Node
 from muster.entry.launch.roles import log_as, run_worker
-
-log = logging.getLogger(__name__)
-
-_DISMISSAL_SECONDS = 3.0
-"""One that was restarted just as the run ended finds no coordinator to dismiss it."""
+from muster.worker.daemon import Contact
+from muster.worker.worker import WorkerOptions
 
 
 def run_collectors(contact: Contact, options: WorkerOptions, processes: int) -> int:
     """One that crashes is brought back. One that fails, or is dismissed, ends them all. Returns the exit status."""
     log_as(options.name)
+    node, is_dismissed = Node(None, SystemSettings().heartbeat_timeout_seconds), False
     signals: list[int] = []
-    children = []
-    exit_statuses: list[int] = []
     try:
         for index in range(processes):
-            name = f"{options.name}-{index}"
-            port = contact.status_port and contact.status_port + index
+            name, port = f"{options.name}-{index}", contact.status_port and contact.status_port + index
             own = dataclasses.replace(contact, status_port=port), dataclasses.replace(options, name=name)
-            children.append(Child(name, _collect, *own))
+            node.start(name, _collect, *own)
         with on_stop_signals(signals.append):
-            while children and not signals and 0 not in exit_statuses:
-                for child in wait_for_any(children, 0.2):
-                    if (farewell := child.farewell()) is None:
-                        _restart(child)
-                    elif farewell.text:
-                        raise error_for(farewell.exit_status, farewell.text)
-                    else:
-                        children.remove(child)
-                        exit_statuses.append(farewell.exit_status)
+            while not signals and not is_dismissed:
+                for name, report in node.exit_reports(0.2).items():
+                    if report.exit_status:
+                        raise error_for(report.exit_status, f"{name}: {report.text}")
+                    is_dismissed = True
     finally:
-        end_all(children, _DISMISSAL_SECONDS if 0 in exit_statuses else 0)
-    return 128 + signals[0] if signals else min(exit_statuses)
+        node.close(DISMISSAL_SECONDS if is_dismissed else 0)
+    return 128 + signals[0] if signals else 0
 
 
-def _collect(contact: Contact, options: WorkerOptions) -> Farewell:
-    return Farewell(run_worker(contact, options))
-
-
-def _restart(child: Child) -> None:
-    death = f"{child.name} {child.death}"
-    if not child.may_restart(progress=time.monotonic() // 300):
-        raise MusterError(f"{death}, and has died {MAX_CRASHES} times within minutes.")
-    log.warning("%s. It is being restarted.", death)
-    child.start()
+def _collect(contact: Contact, options: WorkerOptions) -> ExitReport:
+    return ExitReport(run_worker(contact, options))

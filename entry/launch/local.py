@@ -1,4 +1,4 @@
-"""Runs a whole cluster on this machine through a supervisor process, and watches it from the caller's."""
+"""Runs a whole cluster on this machine through a supervisor process."""
 
 import json
 import os
@@ -6,30 +6,25 @@ import pickle
 import queue
 import sys
 import threading
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from muster.core.http.client import Client
 from muster.core.config.code import Json, strip_code
-from muster.core.config.source import ConfigSource
-from muster.core.system.errors import ConfigError, MusterError, error_for
-from muster.core.data.folder import RunFolder
-from muster.core.protocol.messages import Stop
-from muster.core.system.pickle_for_child import parcel
-from muster.core.system.processes import Spawned, describe_exit, on_stop_signals
 from muster.core.config.section import validate
-from muster.core.config.settings import Settings
-from muster.core.protocol.status import Status, Summary
-from muster.entry.terminal.display import Display
-from muster.entry.terminal.banner import dashboard_advice, greeting, join_advice
+from muster.core.config.settings import Outline, Settings
+from muster.core.config.source import ConfigSource
+from muster.core.data.folder import RunFolder
+from muster.core.http.client import Client
+from muster.core.system.errors import ConfigError, error_for
+from muster.core.system.pickle_for_child import pickle_for_child
+from muster.core.system.processes import Spawned, describe_exit
+from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.request import Request
-
-_REFRESH_SECONDS = 0.5
-_SILENCE_SECONDS = 15.0
+from muster.entry.launch.run import Roles, Run
+from muster.entry.terminal.banner import banner, join_advice
+from muster.entry.terminal.display import Display
 
 
 @dataclass(frozen=True)
@@ -47,45 +42,52 @@ class Order:
     parent_pid: int
 
 
-def launch(request: Request, display: Display, *, serial: bool = False) -> Summary:
+def start_run(request: Request, display: Display, *, serial: bool = False) -> Run:
     if serial:
-        from muster.entry.launch.serial import run_serial
+        from muster.entry.launch.serial import SerialRoles
 
-        return run_serial(request, display)
-    with _supervisor() as supervisor:  # it alone imports torch, so the policy's settings are checked there
-        given = request.load(display)
-        validate(Settings, given)
-        code = _pack(request.source, given)
-        place = replace(request, source=ConfigSource())
-        answers = _give_order(supervisor, Order(strip_code(given), code, sys.path, sys.argv, place, os.getpid()))
-        if "url" in (answer := answers.get()):
-            config, folder = answer["config"], RunFolder(Path(answer["folder"]))
-            display.announce(greeting(config, folder))
-            display.announce(dashboard_advice(answer["url_from_outside"], folder))
-            if request.port or request.host != Request.host or not config["system"]["collectors"]:
-                display.announce(join_advice(request, config, folder, answer["url_from_outside"]))
-            answer = _watch(Client(answer["url"], folder.path), answers, display)
-    if answer["exit_status"]:
-        raise error_for(answer["exit_status"], answer["text"])
-    return display.conclude(Status.model_validate_json(answer["text"]))
-
-
-@contextmanager
-def _supervisor() -> Iterator[Spawned]:
-    process = Spawned("muster.entry.launch.supervisor")
+        return Run(SerialRoles(request, display), display)
+    supervisor = Spawned("muster.entry.launch.supervisor")  # it alone imports torch, and checks the policy's settings
     try:
-        yield process
-    finally:
-        process.end()
+        return Run(_LocalRoles(supervisor, request, display), display)
+    except BaseException:
+        supervisor.end()
+        raise
 
 
-def _pack(source: ConfigSource, config: Json) -> bytes:
+class _LocalRoles(Roles):
+    def __init__(self, supervisor: Spawned, request: Request, display: Display) -> None:
+        given = request.load(display)
+        code = _pack(request.source, validate(Settings, given))
+        place = replace(request, source=ConfigSource())
+        self._supervisor = supervisor
+        self._answers = _give_order(supervisor, Order(strip_code(given), code, sys.path, sys.argv, place, os.getpid()))
+        if "url" not in (opened := self._answers.get()):
+            raise error_for(opened["exit_status"], opened["text"])
+        self.folder, self.metrics_offset = RunFolder(Path(opened["folder"])), opened["metrics_offset"]
+        self.coordinator = Client(opened["url"], self.folder.path)
+        outline, url = Outline.of(opened["config"]), opened["url_from_outside"]
+        display.announce(banner(outline, self.folder, url))
+        if request.port or request.host != Request.host or not outline.system.collectors:
+            display.announce(join_advice(request.source.path, opened["config"], self.folder, url))
+
+    def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
+        """The supervisor deals with the workers."""
+        with suppress(queue.Empty):
+            return {COORDINATOR: ExitReport(**self._answers.get(timeout=seconds))}
+        return {}
+
+    def close(self) -> None:
+        self._supervisor.end()
+
+
+def _pack(source: ConfigSource, settings: Settings) -> bytes:
     """A file is run again by each role, so its env travels only if the caller's script defines it. A dict travels."""
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})  # without that import, nothing was registered
-    entry = getattr(registry.get(name := config["env"].get("id")), "entry_point", None)
+    entry = getattr(registry.get(name := settings.env.id), "entry_point", None)
     module = entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", None)
     try:
-        return parcel((source, name if module == "__main__" else None))
+        return pickle_for_child((source, name if module == "__main__" else None))
     except Exception as error:
         raise ConfigError(
             f"The config cannot be sent to the workers: {error}. Create such objects inside the env's factory, "
@@ -107,27 +109,3 @@ def _give_order(supervisor: Spawned, order: Order) -> "queue.SimpleQueue[dict[st
 
     threading.Thread(target=converse, name="supervisor", daemon=True).start()
     return answers
-
-
-def _watch(client: Client, answers: "queue.SimpleQueue[dict[str, Any]]", display: Display) -> dict[str, Any]:
-    """Show progress until the supervisor's last answer. A first Ctrl-C stops the run, and a second kills it."""
-    signals: list[int] = []
-
-    def on_signal(number: int) -> None:
-        if signals:
-            raise KeyboardInterrupt
-        signals.append(number)
-
-    heard_at = time.monotonic()
-    with on_stop_signals(on_signal):
-        while True:
-            with suppress(queue.Empty):
-                return answers.get(timeout=_REFRESH_SECONDS)
-            try:
-                if signals:
-                    client.stop(Stop(signal=signals[0]))
-                display.show(client.status())
-                heard_at = time.monotonic()
-            except MusterError:  # briefly, while the coordinator is brought back or has just ended
-                if (silence := time.monotonic() - heard_at) >= _SILENCE_SECONDS:
-                    display.say(f"Waiting for the coordinator, silent for {silence:.0f} s. Ctrl-C twice kills the run.")

@@ -1,41 +1,78 @@
-"""A job's child processes on one machine. One that crashes is brought back."""
+"""The roles on one machine, and the one rule by which a role that has crashed is brought back."""
 
+import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
-from muster.entry.launch.children import Child, Farewell, end_all, wait_for_any
-from muster.entry.engines.job import Job
+from muster.core.data.folder import RunFolder
+from muster.core.system.logs import log_ending
+from muster.entry.launch.children import COORDINATOR, Child, ExitReport, end_all, wait_for_any
 
-_DISMISSAL_SECONDS = 3.0
+log = logging.getLogger(__name__)
+
+MAX_CRASHES = 5
+DISMISSAL_SECONDS = 3.0
+"""For dismissed workers to close their envs."""
+_WINDOW_SECONDS = 300
+
+
+class RestartPolicy:
+    """A role is brought back until it has crashed `MAX_CRASHES` times with no progress in between."""
+
+    def __init__(self, folder: RunFolder | None) -> None:
+        """Without a run folder to show progress, a few minutes count as some."""
+        self._folder = folder
+        self._crashes: dict[str, tuple[object, int]] = {}
+
+    def count_crash(self, name: str) -> int:
+        progress = self._folder.progress() if self._folder else time.monotonic() // _WINDOW_SECONDS
+        before, count = self._crashes.get(name, (None, 0))
+        self._crashes[name] = progress, count + 1 if progress == before else 1
+        return self._crashes[name][1]
+
+    def refusal(self, name: str, death: str) -> ExitReport | None:
+        """Why it is not brought back after its latest crash, if it is not."""
+        if self._crashes[name][1] < MAX_CRASHES:
+            return None
+        ending = log_ending(self._folder.logs / f"{name}.log") if self._folder else ""
+        subject = "The coordinator" if name == COORDINATOR else "It"
+        return ExitReport(1, f"{subject} {death}, and has died {MAX_CRASHES} times without the run getting on.{ending}")
 
 
 class Node:
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, folder: RunFolder | None, lease_seconds: float) -> None:
         self.is_ending = False
         """Once it is, a crash is the scheduler's doing."""
-        self._children: list[Child] = []
+        self.children: list[Child] = []
+        self._folder, self._lease_seconds, self._restarts = folder, lease_seconds, RestartPolicy(folder)
 
-    def start(self, name: str, main: Callable[..., Farewell], *arguments: Any) -> None:
-        lease = self.job.config["system"]["heartbeat_timeout_seconds"]
-        self._children.append(Child(name, main, *arguments, lease_seconds=lease))
+    def start(self, name: str, main: Callable[..., ExitReport], *arguments: Any) -> None:
+        self.children.append(Child(name, main, *arguments, lease_seconds=self._lease_seconds))
 
-    def farewells(self, seconds: float) -> dict[str, Farewell]:
+    def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
+        """By name, those that have gone for good. One that was ended by a signal counts as crashed."""
         gone = {}
-        for child in wait_for_any(self._children, seconds):
-            farewell = child.farewell()
-            if farewell is None or farewell.exit_status > 128:
-                farewell = self._restart(child)
-            if farewell is not None:
-                self._children.remove(child)
-                gone[child.name] = farewell
+        for child in wait_for_any(self.children, seconds):
+            report = child.exit_report()
+            if child.name != COORDINATOR and self._folder and self._folder.summary.exists():
+                report = ExitReport(0)
+            elif report is None or report.exit_status > 128:
+                report = self._restart(child)
+            if report is not None:
+                self.children.remove(child)
+                gone[child.name] = report
         return gone
 
-    def close(self) -> None:
-        end_all(self._children, _DISMISSAL_SECONDS)
+    def close(self, patience_seconds: float = DISMISSAL_SECONDS) -> None:
+        end_all(self.children, patience_seconds)
 
-    def _restart(self, child: Child) -> Farewell | None:
+    def _restart(self, child: Child) -> ExitReport | None:
         """Or else say why not."""
         if self.is_ending:
-            return Farewell(1, f"It {child.death} as the job was ending.")
-        return child.restart(self.job.folder)
+            return ExitReport(1, f"It {child.death} as the job was ending.")
+        crashes = self._restarts.count_crash(child.name)
+        if (refusal := self._restarts.refusal(child.name, child.death)) is None:
+            log.info("%s %s. It is being restarted.", child.name, child.death)
+            child.start(leases=2 ** (crashes - 1))  # its silence may be a slow first step
+        return refusal

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from muster.core.http.client import Client, Unreachable
-from muster.core.system.errors import ConfigError, MusterError
 from muster.core.data.folder import Address, RunFolder, read_record
+from muster.core.http.client import Client, Unreachable
+from muster.core.http.token import BadToken, read_token, token_file
 from muster.core.protocol.messages import Stop
 from muster.core.protocol.status import Status
-from muster.core.http.token import BadToken, read_token, token_file
 from muster.core.protocol.verdict import command_line
+from muster.core.system.errors import ConfigError, MusterError
 
 _REMIND_SECONDS = 15.0
 _STALE_SECONDS = 60.0

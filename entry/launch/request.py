@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 
 from muster.core.config.code import Json
 from muster.core.config.source import ConfigSource
-from muster.core.system.errors import ConfigError, DamagedFile, MusterError
 from muster.core.data.folder import RunFolder, read_json
 from muster.core.http.server import LOOPBACK
+from muster.core.system.errors import ConfigError, DamagedFile, MusterError
 from muster.entry.terminal.display import Display, printable
 
 if TYPE_CHECKING:

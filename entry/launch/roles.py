@@ -11,30 +11,31 @@ import torch
 from muster.collector.service import CollectorService
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
-from muster.policy.runtime.cores import available_cores
-from muster.worker.daemon import Contact, Daemon
+from muster.core.config.settings import Outline
 from muster.core.data.folder import RunFolder
+from muster.core.http.server import listen, url_of
+from muster.core.protocol.status import Summary
 from muster.core.system.logs import redirect_output
 from muster.core.system.processes import maths_threads
-from muster.core.http.server import listen, url_of
-from muster.worker.service import Assignment, Service
-from muster.core.protocol.status import Summary
-from muster.worker.worker import WorkerOptions
-from muster.entry.terminal.display import Display
-from muster.entry.terminal.banner import dashboard_advice, greeting, join_advice
 from muster.entry.launch.request import Request
+from muster.entry.terminal.banner import banner, join_advice
+from muster.entry.terminal.display import Display
 from muster.learner.service import LearnerService
 from muster.policy import tape
+from muster.policy.runtime.cores import available_cores
+from muster.worker.daemon import Contact, Daemon
+from muster.worker.service import Assignment, Service
+from muster.worker.worker import WorkerOptions
 
 _LINGER_SECONDS = 3.0
 
 
 def service_for(options: WorkerOptions, device: str | None = None) -> Callable[[Assignment], Service]:
     def build(assignment: Assignment) -> Service:
-        tape.warn = partial(assignment.desk.warn, topic="tape")
+        tape.warn = partial(assignment.signals.warn, topic="tape")
         if options.role == "collector":
             return CollectorService(assignment)
-        threads = min(assignment.config["system"]["learner_threads"], available_cores())
+        threads = min(assignment.system.learner_threads, available_cores())
         torch.set_num_threads(max(threads, maths_threads()))
         return LearnerService(assignment, device=device)
 
@@ -66,8 +67,7 @@ def run_coordinator(request: Request, display: Display) -> Summary:
     with listen(request.host, request.port) as listener:
         folder = request.folder(experiment)
         coordinator = Coordinator(experiment, folder, resume=request.resume)
-        display.announce(greeting(experiment.json, folder))
         url = url_of(listener, from_outside=True)
-        display.announce(dashboard_advice(url, folder))
-        display.announce(join_advice(request, experiment.json, folder, url))
+        display.announce(banner(Outline.of(experiment.json), folder, url))
+        display.announce(join_advice(request.source.path, experiment.json, folder, url))
         return display.conclude(service.serve(coordinator, listener, display.show, linger_seconds=_LINGER_SECONDS))

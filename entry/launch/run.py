@@ -1,55 +1,165 @@
-"""Follows a run whose roles an engine keeps alive: shows its progress, and passes on a stop or a failure."""
+"""The one loop that follows a run: it shows progress, hands out metric rows, and passes on a stop or a failure."""
 
+import json
 import signal
 import time
-from typing import Protocol
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, Protocol
 
-from muster.core.http.client import Client
-from muster.core.system.errors import MusterError, error_for
-from muster.core.protocol.messages import Stop
+from easydict import EasyDict
+
+from muster.core.data.folder import RunFolder
+from muster.core.protocol.messages import Dispatch, Stop
 from muster.core.protocol.status import Status, Summary
-from muster.entry.launch.children import Farewell
-from muster.entry.terminal.display import Display
-from muster.entry.engines.job import COORDINATOR, Job
+from muster.core.system.errors import MusterError, error_for
+from muster.core.system.processes import on_stop_signals
+from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.failures import stop_for
-from muster.entry.terminal.banner import dashboard_advice, greeting
+from muster.entry.terminal.display import Display
 
-_REFRESH_SECONDS = 0.5
+_ROW_SECONDS = 0.1
+_STATUS_SECONDS = 0.5
 _REMIND_SECONDS = 15.0
 
 
-class Roles(Protocol):
-    """The coordinator has been started already."""
-
-    def start_workers(self) -> None: ...
-
-    def farewells(self, seconds: float) -> dict[str, Farewell]:
-        """By name, the roles that have gone for good since the last call. Waits this long for one."""
+class Control(Protocol):
+    def status(self) -> Status: ...
+    def stop(self, message: Stop) -> Dispatch: ...
 
 
-def watch(job: Job, roles: Roles, client: Client, url: str, signals: list[int], display: Display) -> Summary:
-    """`url` is where other machines find the coordinator, and `signals` fills up as they arrive."""
-    stop: Stop | None = None
-    has_workers, heard_at = False, time.monotonic()
-    while COORDINATOR not in (farewells := roles.farewells(_REFRESH_SECONDS)):
-        if signals.count(signal.SIGINT) > 1:
+class Roles(ABC):
+    """The roles of one run, wherever they are. Its coordinator has been started."""
+
+    folder: RunFolder
+    coordinator: Control
+    metrics_offset = 0
+    """Where the rows that are new since this start begin, in `metrics.jsonl`."""
+
+    @abstractmethod
+    def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
+        """By name, the roles that have gone for good since the last call. Waits about this long for one."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def on_first_answer(self) -> None:  # noqa: B027
+        """The coordinator is up, and its address is in the run folder."""
+
+    def on_signal(self) -> None:  # noqa: B027
+        """Called from a signal handler, before the stop is sent."""
+
+
+class Run:
+    """A run in progress. Leaving its `with` block stops it, with a checkpoint, if it has not ended."""
+
+    def __init__(self, roles: Roles, display: Display) -> None:
+        self.dir = roles.folder.path
+        self._roles, self._display = roles, display
+        self._stop: Stop | None = None
+        self._outcome: Summary | BaseException | None = None
+        self._rows: deque[bytes] = deque()
+        self._offset = roles.metrics_offset
+        self._asked_at, self._heard_at, self._has_answered = 0.0, time.monotonic(), False
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._outcome is None:
+            self.stop()
+            self.wait()
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        """Each new row of `metrics.jsonl` once, as it comes, until the run has ended. Raises as `result` does."""
+        while self._rows or self._read_rows() or self._outcome is None:
+            if self._rows:
+                yield json.loads(self._rows.popleft())
+            else:
+                with on_stop_signals(self._on_signal):
+                    self._advance(_ROW_SECONDS)
+        self.result()
+
+    def stop(self) -> None:
+        """Ask the run to checkpoint and end. It returns at once."""
+        self.interrupt(None)
+        with suppress(MusterError):  # it is asked again until it has ended
+            if self._stop is not None and self._outcome is None:
+                self._roles.coordinator.stop(self._stop)
+
+    def result(self) -> dict[str, Any]:
+        """Wait for the end, and return what `summary.json` holds. Raises if the run failed or got a signal."""
+        summary = self.wait()
+        if summary.error is not None:
+            raise error_for(summary.exit_status, summary.error)
+        if summary.exit_status:
+            raise KeyboardInterrupt if summary.exit_status == 128 + signal.SIGINT else SystemExit(summary.exit_status)
+        result: dict[str, Any] = EasyDict(summary.model_dump())
+        return result
+
+    # For Muster's own commands
+
+    def wait(self, *, handles_signals: bool = True) -> Summary:
+        """A first Ctrl-C stops the run, and a second kills it."""
+        with on_stop_signals(self._on_signal if handles_signals else None):
+            while self._outcome is None:
+                self._advance(_STATUS_SECONDS)
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        return self._outcome
+
+    def interrupt(self, signal: int | None) -> None:
+        """Safe in a signal handler."""
+        self._stop = self._stop or Stop(signal=signal)
+
+    def _on_signal(self, number: int) -> None:
+        if self._stop is not None:
             raise KeyboardInterrupt
-        stop = stop or (Stop(signal=signals[0]) if signals else stop_for(farewells))
+        self.interrupt(number)
+        self._roles.on_signal()
+
+    def _advance(self, seconds: float) -> None:
         try:
-            if stop:
-                client.stop(stop)
-            status = client.status()
-        except MusterError:  # while the coordinator starts, is brought back or has just ended
-            if time.monotonic() - heard_at >= _REMIND_SECONDS:
-                heard_at = time.monotonic()
-                display.say(f"Waiting for the coordinator at {url}.")
-            continue
-        if not has_workers and status.phase != "ended":  # only now is the address in the run folder this job's
-            display.announce(f"{greeting(job.config, job.folder)}\n{dashboard_advice(url, job.folder)}")
-            roles.start_workers()
-        has_workers, heard_at = True, time.monotonic()
-        display.show(status)
-    exit_status, text = farewells[COORDINATOR]
-    if exit_status:
-        raise error_for(exit_status, f"{COORDINATOR}: {text}")
-    return display.conclude(Status.model_validate_json(text))
+            reports = self._roles.exit_reports(seconds)
+            if COORDINATOR not in reports:
+                self._stop = self._stop or stop_for(reports)
+                self._ask()
+            elif (last := reports[COORDINATOR]).exit_status:
+                raise error_for(*last)
+            else:
+                self._outcome = self._display.conclude(Status.model_validate_json(last.text))
+        except BaseException as error:
+            self._outcome = error
+            raise
+        finally:
+            if self._outcome is not None:
+                self._display.close()
+                self._roles.close()
+
+    def _ask(self) -> None:
+        if (now := time.monotonic()) - self._asked_at < _STATUS_SECONDS and self._stop is None:
+            return
+        self._asked_at = now
+        try:
+            if self._stop is not None:
+                self._roles.coordinator.stop(self._stop)
+            status = self._roles.coordinator.status()
+        except MusterError as error:  # briefly, while the coordinator starts, is brought back or has just ended
+            if time.monotonic() - self._heard_at >= _REMIND_SECONDS:
+                self._heard_at = time.monotonic()
+                self._display.say(f"Waiting for the coordinator. Ctrl-C twice kills the run. {error}")
+            return
+        if not self._has_answered and status.phase != "ended":
+            self._roles.on_first_answer()
+        self._has_answered, self._heard_at = True, time.monotonic()
+        self._display.show(status)
+
+    def _read_rows(self) -> bool:
+        """Whole lines only. A coordinator that was killed in the middle of one finishes it when it is back."""
+        with self._roles.folder.metrics.open("rb") as file:
+            file.seek(self._offset)
+            self._rows += (line for line in file.readlines(2**20) if line.endswith(b"\n"))
+        self._offset += sum(map(len, self._rows))
+        return bool(self._rows)

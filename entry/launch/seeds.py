@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
-from muster.core.system.errors import ConfigError
 from muster.core.data.folder import RunFolder
 from muster.core.protocol.status import Summary
-from muster.entry.terminal.display import Display
-from muster.entry.launch.local import launch
+from muster.core.system.errors import ConfigError
+from muster.entry.launch.local import start_run
 from muster.entry.launch.request import Request, has_finished, new_folder, runs_of
+from muster.entry.terminal.display import Display
 
 MAX_SEEDS = 1000
 
@@ -28,10 +28,10 @@ def run_seeds(request: Request, seeds: list[int], *, serial: bool) -> Summary:
     parent, summaries = _parent_folder(request, seeds), []
     for seed in seeds:
         own = replace(request, source=request.source.changed({"seed": seed}), dir=parent.of_seed(seed).path)
-        with Display() as display:
-            summaries.append(launch(own, display, serial=serial))
+        summaries.append(start_run(own, Display(), serial=serial).wait())
         if summaries[-1].stop_reason in ("failed", "interrupted"):
             return summaries[-1]
+    display = Display()
     if scores := [summary.best_eval_return for summary in summaries if summary.best_eval_return is not None]:
         listing = ", ".join(f"{score:,.5g}" for score in scores)
         display.say(f"The best evaluations of the seeds: {listing}. Their median is {median(scores):,.5g}.")

@@ -1,101 +1,121 @@
 """Runs every role in this one process, taking turns, so that a debugger can follow."""
 
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
 
+from muster.collector.envs import generators
 from muster.coordinator.app import watching_app
 from muster.coordinator.coordinator import Coordinator
-from muster.coordinator.dashboard.audience import Audience
-from muster.coordinator.housekeeper import Keeper
-from muster.core.system.errors import ConfigError, explain
-from muster.core.protocol.messages import Dispatch, Failure, Stop
-from muster.core.system.processes import maths_threads, on_stop_signals
+from muster.coordinator.dashboard.open_pages import OpenPages
+from muster.coordinator.housekeeper import Housekeeper
+from muster.core.config.settings import Outline
 from muster.core.http.server import LOOPBACK, Server, listen
-from muster.core.protocol.status import Status, Summary
 from muster.core.http.token import ensure_token
-from muster.worker.worker import Worker
-from muster.entry.terminal.display import Display
-from muster.entry.terminal.banner import dashboard_advice, greeting
+from muster.core.protocol.messages import Dispatch, Failure, Stop
+from muster.core.protocol.status import Status
+from muster.core.system.errors import ConfigError, explain
+from muster.core.system.processes import maths_threads
+from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.layout import local_workers
 from muster.entry.launch.request import Request
 from muster.entry.launch.roles import service_for
+from muster.entry.launch.run import Roles
+from muster.entry.terminal.banner import banner
+from muster.entry.terminal.display import Display
+from muster.worker.worker import Worker
 
-_TIDY_SECONDS = 0.25
+_LONGEST_ROUND_SECONDS = 0.25
 _THREADS = 5
 """For the dashboard, `muster status` and `muster stop`. The roles call each other directly."""
 
 
-def run_serial(request: Request, display: Display, services: Callable[..., Any] = service_for) -> Summary:
-    if request.port or request.host != Request.host:
-        raise ConfigError("Nothing can join a --serial run, so it takes no --host or --port.")
-    experiment = request.experiment(display)
-    if not experiment.settings.system.collectors:
-        raise ConfigError("system.collectors is 0, and no collector can join a --serial run.")
-    folder = request.folder(experiment)
-    signals: list[int] = []
-    workers: list[Worker] = []
-    busy: Worker | None = None
+class SerialRoles(Roles):
+    """They work only while they are waited for."""
 
-    def cut_turn_short() -> None:
-        for worker in workers:
-            worker.desk.stopping = True
+    def __init__(self, request: Request, display: Display, services: Callable[..., Any] = service_for) -> None:
+        if request.port or request.host != Request.host:
+            raise ConfigError("Nothing can join a --serial run, so it takes no --host or --port.")
+        experiment = request.experiment(display)
+        if not experiment.settings.system.collectors:
+            raise ConfigError("system.collectors is 0, and no collector can join a --serial run.")
+        self.folder = folder = request.folder(experiment)
+        self.coordinator, outline = self, Outline.of(experiment.json)
+        self._busy: Worker | None = None
+        self._globals = generators.get_states(generators.imported()), maths_threads()
+        with ExitStack() as stack:
+            self._real = Coordinator(experiment, folder, resume=request.resume, is_serial=True)
+            stack.callback(self._real.close)
+            self.metrics_offset = folder.progress()
+            listener = stack.enter_context(listen(LOOPBACK, 0))
+            self._housekeeper, self._pages = Housekeeper(self._real, listener), OpenPages()
+            self._workers = [
+                stack.enter_context(closing(Worker(self._real, options, services(options))))
+                for options in local_workers(outline, folder, request.source)
+            ]
+            app = watching_app(folder, ensure_token(folder.path), self._pages, self.status, {"stop": (Stop, self.stop)})
+            (server := Server(app, listener, _THREADS)).start()
+            stack.callback(server.close)
+            self._housekeeper.update()
+            display.announce(banner(outline, folder, server.url))
+            self._open = stack.pop_all()
 
-    def on_signal(number: int) -> None:
-        if signals:  # asked twice: an env is stuck
-            raise KeyboardInterrupt
-        signals.append(number)
-        cut_turn_short()
+    def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
+        self._deadline = time.monotonic() + min(seconds, _LONGEST_ROUND_SECONDS)
+        with self._own_globals():
+            while time.monotonic() < self._deadline and not self._real.ended.is_set():
+                self._take_turn(self._workers[0])
+                self._workers.append(self._workers.pop(0))
+        if not self._real.ended.is_set():
+            self._housekeeper.update()
+            return {}
+        status = self._housekeeper.finish()
+        self._pages.dismiss()
+        return {COORDINATOR: ExitReport(0, status.model_dump_json())}
 
-    def stop(message: Stop) -> Dispatch:
-        dispatch = coordinator.stop(message)
-        cut_turn_short()
+    def close(self) -> None:
+        self._open.close()
+
+    def on_signal(self) -> None:
+        self._deadline = 0
+        if (busy := self._busy) is not None:
+            busy.signals.stopping = True
+
+    def stop(self, message: Stop) -> Dispatch:
+        dispatch = self._real.stop(message)
+        for worker in list(self._workers):
+            worker.signals.stopping = True
         return dispatch
 
-    def look() -> Status:
-        status = coordinator.status()
-        if busy is not None and status.phase != "ended":  # whoever else holds a task waits for this one
-            status.waiting_for = f"{busy.options.name} to finish its turn ({busy.desk.describe()})"
+    def status(self) -> Status:
+        status = self._real.status()
+        if (busy := self._busy) is not None and status.phase != "ended":  # whoever else holds a task waits for this one
+            status.waiting_for = f"{busy.options.name} to finish its turn ({busy.signals.describe()})"
         return status
 
-    with ExitStack() as stack:
-        coordinator = stack.enter_context(
-            closing(Coordinator(experiment, folder, resume=request.resume, is_serial=True))
-        )
-        listener = stack.enter_context(listen(LOOPBACK, 0))
-        keeper, audience = Keeper(coordinator, listener), Audience()
-        app = watching_app(folder, ensure_token(folder.path), audience, look, {"stop": (Stop, stop)})
-        (server := Server(app, listener, _THREADS)).start()
-        stack.callback(server.close)
-        workers += [
-            stack.enter_context(closing(Worker(coordinator, options, services(options))))
-            for options in local_workers(experiment.json, folder, request.source)
-        ]
-        stack.enter_context(on_stop_signals(on_signal))
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(maths_threads())
-        display.announce(greeting(experiment.json, folder))
-        display.announce(dashboard_advice(server.url, folder))
+    def _take_turn(self, worker: Worker) -> None:
+        self._busy = worker
+        worker.signals.stopwatch.lap("waiting")  # for the others' turns
+        try:
+            worker.turn(wait_seconds=0)
+        except (Exception, SystemExit) as error:  # mostly the worker has told the coordinator already
+            self._real.stop(Stop(failure=Failure(cause=explain(error))))
 
-        tidy_at = 0.0
-        while not coordinator.ended.is_set():
-            for busy in workers:
-                busy.desk.stopwatch.lap("waiting")  # for the others' turns
-                try:
-                    busy.turn(wait_seconds=0)
-                except (Exception, SystemExit) as error:  # mostly the worker has told the coordinator already
-                    coordinator.stop(Stop(failure=Failure(cause=explain(error))))
-                if signals:
-                    coordinator.stop(Stop(signal=signals[0]))
-                if coordinator.ended.is_set():
-                    break
-            if time.monotonic() >= tidy_at:
-                display.show(keeper.tidy())
-                tidy_at = time.monotonic() + _TIDY_SECONDS
-        status = keeper.finish()
-        audience.dismiss()
-        return display.conclude(status)
+    @contextmanager
+    def _own_globals(self) -> Iterator[None]:
+        """The roles and their caller each keep their own random generators and thread count."""
+
+        def swap() -> None:
+            states, threads = self._globals
+            self._globals = generators.get_states(states), torch.get_num_threads()
+            generators.set_states(states)
+            torch.set_num_threads(threads)
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()

@@ -1,7 +1,7 @@
 """The process behind `muster run`: it starts each role, and brings back any that crashes.
 
 It reads one pickled `Order` from its parent, and answers in lines of JSON: the run's folder, config and URLs
-once the coordinator is up, and the coordinator's farewell at the end.
+once the coordinator is up, and the coordinator's exit report at the end.
 """
 
 import dataclasses
@@ -12,108 +12,82 @@ import pickle
 import socket
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
-from muster.core.config.code import restore_code
+from muster.core.config.code import Json, restore_code
+from muster.core.config.settings import Outline
 from muster.core.config.source import ConfigSource
-from muster.worker.daemon import Contact
-from muster.core.system.errors import MusterError
 from muster.core.data.folder import RunFolder
-from muster.core.system.processes import abandon, is_alive, own_mark
 from muster.core.http.server import listen, url_of
-from muster.core.config.settings import SystemSettings
 from muster.core.protocol.status import Status
-from muster.worker.worker import WorkerOptions
-from muster.entry.launch.children import Child, Farewell, end_all, wait_for_any
+from muster.core.system.errors import MusterError
+from muster.core.system.processes import abandon, is_alive, own_mark
+from muster.entry.launch.children import COORDINATOR, Child, ExitReport, wait_for_any
 from muster.entry.launch.failures import report_failure
-from muster.entry.launch.local import Order
 from muster.entry.launch.layout import local_workers
+from muster.entry.launch.local import Order
+from muster.entry.launch.node import Node
 from muster.entry.launch.roles import log_to_folder, run_worker
 from muster.policy.runtime.experiment import Experiment
+from muster.worker.daemon import Contact
+from muster.worker.worker import WorkerOptions
 
 _WATCH_SECONDS = 0.2
 
 
-class Supervisor:
-    def __init__(self, order: Order, answers: IO[str]) -> None:
-        self._order, self._answers = order, answers
-        self._workers: list[Child] = []
-
-    def run(self) -> None:
-        """The socket is held here, so that a new coordinator answers at the old one's address."""
-        try:
-            with listen(self._order.request.host, self._order.request.port) as listener:
-                farewell = self._supervise(listener)
-        except MusterError as error:
-            farewell = Farewell(error.exit_status, str(error))
-        end_all(self._workers, patience_seconds=0.5)
-        self._answer(**farewell._asdict())
-
-    def _supervise(self, listener: socket.socket) -> Farewell:
-        order = self._order
+def supervise(order: Order, answer: Callable[[Json], None]) -> ExitReport:
+    """The socket is held here, so that a new coordinator answers at the old one's address."""
+    with listen(order.request.host, order.request.port) as listener:
         is_up, tell_up = multiprocessing.Pipe(duplex=False)
-        lease = SystemSettings.model_validate(order.config.get("system", {})).heartbeat_timeout_seconds
-        coordinator = Child("coordinator", _coordinate, order, listener, tell_up, lease_seconds=lease)
+        lease, url = Outline.of(order.config).system.heartbeat_timeout_seconds, url_of(listener)
+        coordinator = Child(COORDINATOR, _coordinate, order, listener, tell_up, lease_seconds=lease)
         while not is_up.poll(0.01):  # until it has the folder, nothing else may write there
             if wait_for_any([coordinator], 0):
-                return coordinator.farewell() or Farewell(1, f"The coordinator {coordinator.death}.")
+                return coordinator.exit_report() or ExitReport(1, f"The coordinator {coordinator.death}.")
         opened = json.loads(is_up.recv_bytes())
-        self._folder = RunFolder(Path(opened["folder"]))
-        same_run = dataclasses.replace(order.request, dir=self._folder.path, resume=True)
+        folder = RunFolder(Path(opened["folder"]))
+        same_run = dataclasses.replace(order.request, dir=folder.path, resume=True)
         order = dataclasses.replace(order, config=opened["config"], request=same_run)
-        self._answer(url=url_of(listener), url_from_outside=url_of(listener, from_outside=True), **opened)
-        for options in local_workers(order.config, self._folder, source=None):
-            self._workers.append(Child(options.name, _work, order, listener, options, lease_seconds=lease))
+        answer(opened | {"url": url, "url_from_outside": url_of(listener, from_outside=True)})
 
-        while is_alive(order.parent_pid):
-            # One at a time, the coordinator first: once it has ended, no worker's exit needs an answer.
-            for child in wait_for_any([coordinator, *self._workers], _WATCH_SECONDS)[:1]:
-                farewell = child.farewell()
-                if child is not coordinator:
-                    self._after_worker(child, farewell, url_of(listener))
-                elif farewell is not None:
-                    return farewell
-                elif last := coordinator.restart(self._folder, order, listener, None):
-                    return last._replace(text=f"coordinator: {last.text}")
-        abandon(1, own_mark())
-
-    def _after_worker(self, worker: Child, farewell: Farewell | None, url: str) -> None:
-        if self._folder.summary.exists():
-            farewell = Farewell(0)
-        elif farewell is None or farewell.exit_status > 128:
-            farewell = worker.restart(self._folder)
-        if farewell is not None:
-            self._workers.remove(worker)
-            report_failure({worker.name: farewell}, url, self._folder)
-
-    def _answer(self, **fields: Any) -> None:
-        print(json.dumps(fields), file=self._answers, flush=True)
+        node, coordinator.arguments = Node(folder, lease), (order, listener, None)
+        node.children.append(coordinator)
+        for options in local_workers(Outline.of(order.config), folder, source=None):
+            node.start(options.name, _work, order, listener, options)
+        while COORDINATOR not in (reports := node.exit_reports(_WATCH_SECONDS)):
+            if not is_alive(order.parent_pid):
+                abandon(1, own_mark())
+            report_failure(reports, url, folder)
+    node.close(patience_seconds=0.5)
+    return reports[COORDINATOR]
 
 
-def _coordinate(order: Order, listener: socket.socket, tell_up: Any) -> Farewell:
-    """Its farewell is its last status, which a full disk may have kept out of the run folder."""
+def _coordinate(order: Order, listener: socket.socket, tell_up: Any) -> ExitReport:
+    """It reports its last status, which a full disk may have kept out of the run folder."""
     experiment = Experiment.parse(restore_code(order.config, _unpack(order).load().config))
     folder = order.request.folder(experiment)
     coordinator = Coordinator(experiment, folder, resume=order.request.resume)
-    log_to_folder(folder, "coordinator")
+    log_to_folder(folder, COORDINATOR)
     untold = [tell_up] if tell_up else []
+    opened = {"config": experiment.json, "folder": str(folder.path), "metrics_offset": folder.progress()}
 
     def on_status(_: Status) -> None:
         while untold:
-            untold.pop().send_bytes(json.dumps({"config": experiment.json, "folder": str(folder.path)}).encode())
+            untold.pop().send_bytes(json.dumps(opened).encode())
 
-    return Farewell(0, service.serve(coordinator, listener, on_status).model_dump_json())
+    return ExitReport(0, service.serve(coordinator, listener, on_status).model_dump_json())
 
 
-def _work(order: Order, listener: socket.socket, options: WorkerOptions) -> Farewell:
+def _work(order: Order, listener: socket.socket, options: WorkerOptions) -> ExitReport:
     with listener:
         contact = Contact(url_of(listener))
     assert options.folder is not None
     log_to_folder(RunFolder(options.folder), options.name)
-    return Farewell(run_worker(contact, dataclasses.replace(options, source=_unpack(order))))
+    return ExitReport(run_worker(contact, dataclasses.replace(options, source=_unpack(order))))
 
 
 def _unpack(order: Order) -> ConfigSource:
@@ -127,9 +101,16 @@ def _unpack(order: Order) -> ConfigSource:
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the config may print, and each role loads it again
+
+    def answer(fields: Json) -> None:
+        print(json.dumps(fields), file=answers, flush=True)
+
     try:
         if data := sys.stdin.buffer.read():
-            Supervisor(pickle.loads(data), answers).run()
+            try:
+                answer(supervise(pickle.loads(data), answer)._asdict())
+            except MusterError as error:
+                answer(ExitReport.of(error)._asdict())
     except BrokenPipeError:  # the parent has gone
         pass
     except Exception:

@@ -1,40 +1,36 @@
 """What a run says as it starts."""
 
 import shlex
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from muster.coordinator import dashboard
-from muster.core.http.client import is_loopback
 from muster.core.config.code import Json, restore_code
+from muster.core.config.settings import Outline
 from muster.core.config.source import BUNDLED
-from muster.core.system.errors import ConfigError
 from muster.core.data.folder import RunFolder
+from muster.core.http.client import is_loopback
 from muster.core.http.token import ensure_token, token_file, viewing_key
-from muster.entry.launch.request import Request
+from muster.core.system.errors import ConfigError
 
 
-def greeting(config: Json, folder: RunFolder) -> str:
-    conditions = [f"{key} {limit:,.10g}" for key, limit in config["stop"].items() if limit is not None]
-    until = " or ".join(conditions) or "it is stopped: the config has no stop condition. Use Ctrl-C or `muster stop`"
-    return f"Training {config['name']} in {folder.path}, until {until}."
-
-
-def dashboard_advice(url: str, folder: RunFolder) -> str:
+def banner(outline: Outline, folder: RunFolder, url: str) -> str:
     """Call it once the coordinator has opened the folder, which may not have its token yet."""
-    return watch_advice(url, ensure_token(folder.path))
+    conditions = [f"{key} {limit:,.10g}" for key, limit in outline.stop if limit is not None]
+    until = " or ".join(conditions) or "it is stopped: the config has no stop condition. Use Ctrl-C or `muster stop`"
+    return f"Training {outline.name} in {folder.path}, until {until}.\n{watch_advice(url, ensure_token(folder.path))}"
 
 
 def watch_advice(url: str, token: str) -> str:
     return f"Watch it at {dashboard.link(url, viewing_key(token))}"
 
 
-def join_advice(request: Request, config: Json, folder: RunFolder, url: str) -> str:
-    """The exact commands that add workers to this run."""
+def join_advice(path: Path | None, config: Json, folder: RunFolder, url: str) -> str:
+    """The exact commands that add workers to this run. `path` is the config's file."""
     options = f"--coordinator {url}"
     try:
         restore_code(config, None)
     except ConfigError:
-        path = request.source.path
         name = "FILE" if path is None else path.stem if path.parent == BUNDLED.resolve() else str(path)
         options += f" --config {shlex.quote(name)}"
     token = token_file(folder.path)

@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from muster.core.protocol.status import Notice, Status, Summary
-from muster.core.system.timing import shares_of
 from muster.core.protocol.verdict import cautions, command_line, ending, speed, verdict
+from muster.core.system.timing import shares_of
 
 _LINE_SECONDS = 5.0
 _LISTED_NOTICES = 5
@@ -30,10 +30,7 @@ class Display:
         self._version: int | None = None
         self._score: float | None = None
 
-    def __enter__(self) -> "Display":
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._live is not None:
             self._live.stop()
 
@@ -65,7 +62,7 @@ class Display:
 
     def conclude(self, status: Status) -> Summary:
         self.show(status)
-        self.__exit__()
+        self.close()
         if status.stop_reason != "failed":
             self.announce(outcome(status))
         return Summary(**status.model_dump(include=set(Summary.model_fields)))

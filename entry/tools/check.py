@@ -8,10 +8,10 @@ from muster.collector.envs.factory import EnvFactory
 from muster.core.config.code import Json
 from muster.core.config.source import ConfigSource
 from muster.core.system.errors import error_for
-from muster.entry.terminal.display import Display
-from muster.entry.launch.local import launch
-from muster.entry.tools.probe import probe
+from muster.entry.launch.local import start_run
 from muster.entry.launch.request import Request
+from muster.entry.terminal.display import Display
+from muster.entry.tools.probe import probe
 from muster.policy.runtime.experiment import Experiment
 
 _BATCH_STEPS = 32
@@ -19,10 +19,11 @@ _BATCH_STEPS = 32
 
 def check(source: ConfigSource) -> int:
     """Prints the resolved config, and returns the exit status."""
-    with Display(quiet=True) as display, tempfile.TemporaryDirectory(prefix="muster-check-") as scratch:
+    display = Display(quiet=True)
+    with tempfile.TemporaryDirectory(prefix="muster-check-") as scratch:
         experiment = Experiment.parse(source.load().config)
         config, factory = experiment.json, EnvFactory.of(experiment.settings.env, source)
-        summary = launch(Request(shortened(source, config), Path(scratch)), display)
+        summary = start_run(Request(shortened(source, experiment), Path(scratch)), display).wait()
         if summary.error is not None:
             raise error_for(summary.exit_status, summary.error)
         if not summary.exit_status:
@@ -37,25 +38,26 @@ def check(source: ConfigSource) -> int:
         return summary.exit_status
 
 
-def shortened(source: ConfigSource, config: Json) -> ConfigSource:
-    """The run that `check` makes of `source`, which resolves to `config`."""
-    small = source.changed(_small(config))
+def shortened(source: ConfigSource, experiment: Experiment) -> ConfigSource:
+    """The run that `check` makes of `source`, which resolves to `experiment`."""
+    small = source.changed(_small(experiment))
     return small.changed(_two_batches(small))
 
 
-def _small(config: Json) -> Json:
+def _small(experiment: Experiment) -> Json:
+    settings = experiment.settings
     changes: Json = {
         "system.collectors": 1,
-        "system.envs_per_collector": min(2, config["system"]["envs_per_collector"]),
-        "env.max_episode_steps": min(_BATCH_STEPS // 2, config["env"]["max_episode_steps"] or _BATCH_STEPS),
+        "system.envs_per_collector": min(2, settings.system.envs_per_collector),
+        "env.max_episode_steps": min(_BATCH_STEPS // 2, settings.env.max_episode_steps or _BATCH_STEPS),
         "env.info_keys": [],  # some come only at an episode's true end, so they are left to the probe
         "policy.eval": {"episodes": 1},
     }
-    collect, learn = (config["policy"].get(section, {}) for section in ("collect", "learn"))
+    collect, learn = (getattr(experiment.policy.settings, section, None) for section in ("collect", "learn"))
     for key, most in {"steps": _BATCH_STEPS, "warmup_steps": 0, "population": 2}.items():
-        if key in collect:
-            changes[f"policy.collect.{key}"] = min(collect[key], most)
-    if "updates_per_step" in learn:
+        if hasattr(collect, key):
+            changes[f"policy.collect.{key}"] = min(getattr(collect, key), most)
+    if hasattr(learn, "updates_per_step"):
         changes["policy.learn.updates_per_step"] = 1 / _BATCH_STEPS
     return changes
 
@@ -63,5 +65,5 @@ def _small(config: Json) -> Json:
 def _two_batches(source: ConfigSource) -> Json:
     """The first may only fit the statistics. A user's own policy may have a batch that `_small` cannot shrink."""
     experiment = Experiment.parse(source.load().config)
-    pacing, episode_steps = experiment.recipe.pacing, experiment.settings.env.max_episode_steps or 0
-    return {"stop": {"env_steps": 2 * (pacing.steps or pacing.episodes * episode_steps)}}
+    pacing, episode_steps = experiment.policy.pacing, experiment.settings.env.max_episode_steps or 0
+    return {"stop": {"env_steps": 2 * pacing.size * (1 if pacing.unit.has_steps else episode_steps)}}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from muster.coordinator.records.history import AXES, History, Series
 from muster.core.config.dotted import dotted
-from muster.core.system.errors import ConfigError, DamagedFile
 from muster.core.data.folder import RunFolder, read_json
+from muster.core.system.errors import ConfigError, DamagedFile
 from muster.entry.terminal.display import printable
 from muster.entry.tools.plot import Curve
 

@@ -1,8 +1,8 @@
-"""What `muster.policy.check_conformance` runs: a policy's training on a toy task."""
+"""What `check_conformance` runs: a policy's training on a toy task."""
 
 import copy
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,25 +10,26 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from muster.core.data.archive import Segment
 from muster.core.config.source import ConfigSource
-from muster.core.system.errors import ConfigError, MusterError, error_for
+from muster.core.data.archive import Segment
 from muster.core.data.folder import RunFolder
 from muster.core.data.fragment import Fragment
-from muster.core.protocol.messages import Lesson
 from muster.core.data.outcomes import Outcomes
-from muster.core.system.seeding import evaluation_seeds
+from muster.core.protocol.messages import Lesson
 from muster.core.protocol.status import Summary
-from muster.worker.worker import WorkerOptions
-from muster.entry.terminal.display import Display
-from muster.entry.launch.local import launch
+from muster.core.system.errors import ConfigError, MusterError, error_for
+from muster.core.system.seeding import evaluation_seeds
+from muster.entry.launch.local import start_run
 from muster.entry.launch.request import Request
 from muster.entry.launch.roles import service_for
-from muster.entry.launch.serial import run_serial
+from muster.entry.launch.run import Run
+from muster.entry.launch.serial import SerialRoles
+from muster.entry.terminal.display import Display
 from muster.learner.checkpoints import FORMAT
 from muster.learner.service import LearnerService
 from muster.learner.trainer import Trainer
 from muster.policy.runtime.agent import load
+from muster.worker.worker import WorkerOptions
 
 _STEPS, _EPISODES = 8, 8
 _COMPARED_VERSIONS = 8
@@ -66,8 +67,8 @@ def check(policy: Mapping[str, Any], actions: str, env_steps: int) -> None:
         "system": {"collectors": 1, "deterministic": True},
     }
     with tempfile.TemporaryDirectory(prefix="muster-conformance-") as scratch:
-        folder, source = RunFolder(Path(scratch)), ConfigSource.of(config)
-        learned = _run(launch, Request(source, folder.path))
+        folder, source, display = RunFolder(Path(scratch)), ConfigSource.of(config), Display(quiet=True)
+        learned = _run(start_run(Request(source, folder.path), display))
         if learned.stop_reason != "eval_return":
             raise MusterError(
                 f"The policy scored {learned.best_eval_return:.2f} of {_STEPS} after {learned.env_steps:,} env steps, "
@@ -81,7 +82,7 @@ def check(policy: Mapping[str, Any], actions: str, env_steps: int) -> None:
             )
         more_steps = _COMPARED_VERSIONS * learned.env_steps // max(1, learned.version)
         longer = source.changed({"stop": {"env_steps": learned.env_steps + more_steps}})
-        resumed = _run(partial(run_serial, services=_comparing), Request(longer, folder.path, resume=True))
+        resumed = _run(Run(SerialRoles(Request(longer, folder.path, resume=True), display, _comparing), display))
         if resumed.version <= learned.version:
             raise MusterError("The resumed run made no new version.")
 
@@ -129,9 +130,8 @@ def _comparing(options: WorkerOptions) -> Any:
     return partial(LearnerService, trainer=_ComparedTrainer) if options.role == "learner" else service_for(options)
 
 
-def _run(run: Callable[[Request, Display], Summary], request: Request) -> Summary:
-    with Display(quiet=True) as display:
-        summary = run(request, display)
+def _run(run: Run) -> Summary:
+    summary = run.wait()
     if summary.exit_status:
         raise error_for(summary.exit_status, summary.error or "The check was interrupted.")
     return summary

@@ -12,20 +12,20 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-from muster.collector.env_set import Envs
-from muster.collector.episodes import Episodes, play
+from muster.collector.env_set import EnvSet
 from muster.collector.envs.factory import EnvFactory
+from muster.collector.episodes import Episodes, play
 from muster.core.config.code import Json, differences, other_code, restore_code, strip_code
-from muster.core.config.source import ConfigSource, parse_change
-from muster.core.system.errors import ConfigError
-from muster.core.protocol.messages import ENV_RESTART
-from muster.worker.service import Desk
 from muster.core.config.settings import EnvSettings
+from muster.core.config.source import ConfigSource, parse_change
 from muster.core.config.stored import may_change, with_defaults
+from muster.core.protocol.messages import ENV_RESTART
+from muster.core.system.errors import ConfigError
 from muster.entry.tools.video import Camera
 from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
+from muster.worker.service import WorkerSignals
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def evaluate(
 
     `changes` are new values for the env's settings, by dotted key.
     """
-    snapshot, desk = Snapshot.read(path), Desk()
+    snapshot, signals = Snapshot.read(path), WorkerSignals()
     with redirect_stdout(sys.stderr):
         local = source.load().config if source else None
         config = restore_code(snapshot.config, local)
@@ -55,8 +55,8 @@ def evaluate(
         factory = EnvFactory.of(experiment.settings.env, source and source.changed(changes or {}))
         if video is not None:
             log.info("Filming the episode with seed %d.", seed)
-            _play(snapshot, experiment, _filming(factory, video, experiment), range(seed, seed + 1), Desk())
-        returns, lengths, cut, info = _play(snapshot, experiment, factory, range(seed, seed + episodes), desk)
+            _play(snapshot, experiment, _filming(factory, video, experiment), range(seed, seed + 1), WorkerSignals())
+        returns, lengths, cut, info = _play(snapshot, experiment, factory, range(seed, seed + episodes), signals)
     if cut:
         warnings.append(
             f"{cut} of {episodes} episodes had not ended after {max(lengths):,} steps, and were cut. "
@@ -71,12 +71,12 @@ def evaluate(
         **{name: total / count for name, (total, count) in info.tallies("eval_").items() if count},
         "seed": seed,
         "version": snapshot.version,
-        "warnings": [*warnings, *_told(desk)],
+        "warnings": [*warnings, *_told(signals)],
     }
 
 
-def _told(desk: Desk) -> Iterator[str]:
-    news = desk.drain()
+def _told(signals: WorkerSignals) -> Iterator[str]:
+    news = signals.drain()
     failures = f"Env failures: {news['env_restarts']:,}. Each episode was played again. The first: "
     return (failures * (topic == ENV_RESTART) + text for topic, text in news["warnings"].items() if text)
 
@@ -136,25 +136,27 @@ def _deciding(config: Json) -> Json:
 def _filming(factory: EnvFactory, video: Path, experiment: Experiment) -> EnvFactory:
     """In a process of its own, so that nothing that rendering does can reach the envs that are scored."""
     settings = factory.settings.model_copy(update={"manager": "process"})
-    limits = (settings.max_episode_steps, experiment.recipe.settings.eval.max_episode_steps)
+    limits = (settings.max_episode_steps, experiment.policy.settings.eval.max_episode_steps)
     camera = partial(Camera, path=video, limit=min(filter(None, limits), default=None))
     return replace(factory, settings=settings, camera=camera)
 
 
-def _play(snapshot: Snapshot, experiment: Experiment, factory: EnvFactory, seeds: range, desk: Desk) -> Episodes:
-    slots, limit = range(min(len(seeds), experiment.eval_envs)), experiment.recipe.settings.eval.max_episode_steps
+def _play(
+    snapshot: Snapshot, experiment: Experiment, factory: EnvFactory, seeds: range, signals: WorkerSignals
+) -> Episodes:
+    slots, limit = range(min(len(seeds), experiment.eval_envs)), experiment.policy.settings.eval.max_episode_steps
     with (
         tempfile.TemporaryDirectory(prefix="muster-eval-") as scratch,
-        closing(Envs(factory, slots, "eval", seed=seeds[0], workspace=Path(scratch), desk=desk)) as envs,
+        closing(EnvSet(factory, slots, "eval", seed=seeds[0], workspace=Path(scratch), signals=signals)) as envs,
     ):
         trained = snapshot.spaces
         if trained.mask_in is None and envs.spaces.mask_in == "info":  # the weights are the same either way
-            desk.warn("The policy was trained without the env's action mask, and was scored with it.", topic="mask")
+            signals.warn("The policy was trained without the env's action mask, and was scored with it.", topic="mask")
             trained = trained.model_copy(update={"mask_in": "info"})
         if found := envs.spaces.differences(trained):
             raise ConfigError(f"The env's spaces are not those that the policy was trained on: {found}.")
         if envs.time_limit is None and limit is None and factory.camera is not None:
             log.info("If it does not end, that takes %d frames. --set %s=STEPS cuts it.", envs.longest_episode, _LIMIT)
-        actor = Actor(experiment.recipe, "eval", envs.spaces, len(envs))
+        actor = Actor(experiment.policy, "eval", envs.spaces, len(envs))
         actor.mode.state.load(snapshot.state)
-        return play(actor, envs, seeds, desk, limit)
+        return play(actor, envs, seeds, signals, limit)

@@ -9,8 +9,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from muster.core.system.errors import ConfigError
-from muster.entry.tools import templates
 from muster.entry.terminal.output import new_file
+from muster.entry.tools import templates
 
 
 def create(name: str, algorithm: str, with_env: bool) -> str:

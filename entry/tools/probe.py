@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from muster.collector.env_set import EnvSet
 from muster.collector.envs.checks import Arrivals
-from muster.collector.env_set import Envs
 from muster.collector.envs.factory import EnvFactory
-from muster.worker.service import Desk
 from muster.core.data.spaces import MASK, Spaces
+from muster.worker.service import WorkerSignals
 
 _SECONDS = 2.0
 """For each episode."""
@@ -23,18 +23,18 @@ _LEANINGS = (None, 0.0, 1.0)
 
 def probe(factory: EnvFactory, workspace: Path) -> list[str]:
     """The warnings. An env process keeps what the env prints or breaks out of the caller's."""
-    desk, settings = Desk(), factory.settings
+    signals, settings = WorkerSignals(), factory.settings
     if not settings.info_keys and (settings.max_episode_steps or (factory.spec and factory.spec.max_episode_steps)):
         return []
     factory = replace(factory, settings=settings.model_copy(update={"manager": "process"}))
-    with closing(Envs(factory, [0], "collect", seed=0, workspace=workspace, desk=desk)) as envs:
+    with closing(EnvSet(factory, [0], "collect", seed=0, workspace=workspace, signals=signals)) as envs:
         if envs.time_limit is not None and not settings.info_keys:
             return []
         _answer(envs)
         endings = [_episode(envs, seed, leaning) for seed, leaning in enumerate(_LEANINGS)]
     lengths = {ending and ending[0] for ending in endings}
     ends_by_itself = any(ending and ending[1] for ending in endings) or (len(lengths) == 1 and None not in lengths)
-    warnings = [text for text in desk.drain()["warnings"].values() if text]
+    warnings = [text for text in signals.drain()["warnings"].values() if text]
     if envs.time_limit is None and not ends_by_itself:
         warnings.append(
             "The env declares no time limit, and showed none in three episodes. Where a policy can go on for ever, "
@@ -44,7 +44,7 @@ def probe(factory: EnvFactory, workspace: Path) -> list[str]:
     return warnings
 
 
-def _episode(envs: Envs, seed: int, leaning: float | None) -> tuple[int, bool] | None:
+def _episode(envs: EnvSet, seed: int, leaning: float | None) -> tuple[int, bool] | None:
     """Its length and whether it was truncated. None if it did not end."""
     envs.reset(0, seed)
     arrival, draws, deadline = _answer(envs), np.random.default_rng(seed), time.monotonic() + _SECONDS
@@ -59,7 +59,7 @@ def _episode(envs: Envs, seed: int, leaning: float | None) -> tuple[int, bool] |
     return None
 
 
-def _answer(envs: Envs) -> Arrivals:
+def _answer(envs: EnvSet) -> Arrivals:
     while True:
         news = envs.receive()
         if arrival := news.steps or news.resets:

@@ -10,8 +10,8 @@ from flask import Flask
 from muster.coordinator import dashboard
 from muster.coordinator.dashboard.routes import add_dashboard
 from muster.core.data.folder import RunFolder, read_json
-from muster.core.system.processes import on_stop_signals
 from muster.core.http.server import LOOPBACK, Server, listen
+from muster.core.system.processes import on_stop_signals
 from muster.entry.launch.remote import folder_status
 
 _THREADS = 4

@@ -4,10 +4,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from muster.core.protocol.messages import Command
-from muster.core.protocol.pacing import Pacing
 from muster.core.config.section import Count, Fraction, Positive, Section
 from muster.core.data.spaces import Spaces
+from muster.core.protocol.messages import Command
+from muster.core.protocol.pacing import Pacing
 from muster.policy.contract import ActMode, Decision, Shared
 from muster.policy.networks.layers import ActorCritic
 from muster.policy.observations.normalizers import ReturnNormalizer

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from muster.core.system.errors import ConfigError
-from muster.core.protocol.messages import Command
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import Section
+from muster.core.protocol.messages import Command
+from muster.core.system.errors import ConfigError
 from muster.policy.contract import LearnMode
 
 

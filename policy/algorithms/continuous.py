@@ -7,11 +7,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from muster.core.system.errors import ConfigError
-from muster.core.protocol.messages import Command
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import Count, Positive
 from muster.core.data.spaces import Spaces
+from muster.core.protocol.messages import Command
+from muster.core.system.errors import ConfigError
 from muster.policy.networks.encoders import build_encoder
 from muster.policy.networks.layers import Dense
 from muster.policy.replay.rounds import ReplayLearn

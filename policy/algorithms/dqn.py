@@ -10,22 +10,22 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 
-from muster.core.system.errors import ConfigError
-from muster.core.protocol.messages import Command
 from muster.core.config.schedule import FractionSchedule, Schedule
 from muster.core.config.section import Count
 from muster.core.data.spaces import Spaces
-from muster.policy.learning.batch import Batch
+from muster.core.protocol.messages import Command
+from muster.core.system.errors import ConfigError
 from muster.policy.algorithms.commands import check_command
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
+from muster.policy.learning.batch import Batch
 from muster.policy.learning.maths import best_legal, double_q_value, expand_value, huber, mean_metrics, squash_value
 from muster.policy.networks.layers import Dense, Torso
+from muster.policy.networks.target import Target
 from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import ReplayCollect, ReplayLearn, ReplaySettings, replay_command, replay_pacing
 from muster.policy.settings import Activation, Model
 from muster.policy.state import SharedState
 from muster.policy.tape import taped
-from muster.policy.networks.target import Target
 from muster.policy.tensors import Inputs, Tensors
 
 

@@ -13,20 +13,20 @@ import torch
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
-from muster.core.system.errors import ConfigError
-from muster.core.protocol.messages import Command
-from muster.core.data.outcomes import Outcomes
-from muster.core.protocol.pacing import Pacing
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import NonNegative, Section
+from muster.core.data.outcomes import Outcomes
 from muster.core.data.spaces import Spaces
+from muster.core.protocol.messages import Command
+from muster.core.protocol.pacing import Pacing
+from muster.core.system.errors import ConfigError
 from muster.policy.algorithms.commands import check_command
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
+from muster.policy.learning.maths import centred_ranks
+from muster.policy.learning.optimizer import Optimizer, OptimizerKind
 from muster.policy.networks.distributions import DistributionHead
 from muster.policy.networks.encoders import build_encoder
-from muster.policy.learning.maths import centred_ranks
 from muster.policy.networks.layers import activation_named
-from muster.policy.learning.optimizer import Optimizer, OptimizerKind
 from muster.policy.settings import Activation, PolicySettings, Width
 from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs

@@ -6,15 +6,22 @@ import torch
 from pydantic import Field
 from torch.nn import functional
 
-from muster.core.protocol.messages import Command
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import Count, Fraction, NonNegative, Positive
 from muster.core.data.spaces import Spaces
-from muster.policy.learning import data_parallel
-from muster.policy.algorithms.actor_critic import ActorCriticSettings, Collect, CollectSettings, Eval, lag_pacing, shared_state
-from muster.policy.learning.batch import Batch
+from muster.core.protocol.messages import Command
+from muster.policy.algorithms.actor_critic import (
+    ActorCriticSettings,
+    Collect,
+    CollectSettings,
+    Eval,
+    lag_pacing,
+    shared_state,
+)
 from muster.policy.algorithms.commands import check_command
 from muster.policy.contract import LearnMode, Policy
+from muster.policy.learning import data_parallel
+from muster.policy.learning.batch import Batch
 from muster.policy.learning.gradients import GradientSettings
 from muster.policy.learning.maths import explained_variance, v_trace
 from muster.policy.networks.layers import ActorCritic

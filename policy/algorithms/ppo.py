@@ -9,14 +9,14 @@ the one that collected. Without lag the weight is 1, and this is plain PPO.
 import torch
 from torch import Tensor
 
-from muster.core.protocol.messages import Command
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import Count, Fraction, NonNegative
 from muster.core.data.spaces import Spaces
+from muster.core.protocol.messages import Command
 from muster.policy.algorithms.actor_critic import ActorCriticSettings, Collect, Eval, lag_pacing, shared_state
-from muster.policy.learning.batch import Batch
 from muster.policy.algorithms.commands import check_command
 from muster.policy.contract import LearnMode, Policy
+from muster.policy.learning.batch import Batch
 from muster.policy.learning.gradients import GradientSettings
 from muster.policy.learning.maths import explained_variance, generalized_advantages, standardize
 from muster.policy.networks.layers import ActorCritic

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from muster.core.system.errors import ConfigError
-from muster.core.protocol.messages import Command
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import Count, Positive
 from muster.core.data.spaces import Spaces
-from muster.policy.learning.batch import Batch
+from muster.core.protocol.messages import Command
+from muster.core.system.errors import ConfigError
 from muster.policy.algorithms.commands import check_command
 from muster.policy.algorithms.continuous import (
     ActorNetwork,
@@ -22,14 +21,15 @@ from muster.policy.algorithms.continuous import (
     random_in_warmup,
 )
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
-from muster.policy.networks.distributions import Gaussian
+from muster.policy.learning.batch import Batch
 from muster.policy.learning.maths import mean_metrics
 from muster.policy.learning.optimizer import Optimizer
+from muster.policy.networks.distributions import Gaussian
+from muster.policy.networks.target import Target
 from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
 from muster.policy.state import SharedState
 from muster.policy.tape import taped
-from muster.policy.networks.target import Target
 from muster.policy.tensors import Inputs, Tensors
 
 LOG_STD_RANGE = (-20.0, 2.0)

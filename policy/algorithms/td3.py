@@ -5,12 +5,10 @@ With `critics=1`, `actor_every_updates=1` and `target_noise=0` it is DDPG (Lilli
 
 import torch
 
-from muster.core.protocol.messages import Command
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import Count, NonNegative
 from muster.core.data.spaces import Spaces
-from muster.policy.learning import data_parallel
-from muster.policy.learning.batch import Batch
+from muster.core.protocol.messages import Command
 from muster.policy.algorithms.commands import check_command
 from muster.policy.algorithms.continuous import (
     ActorNetwork,
@@ -21,12 +19,14 @@ from muster.policy.algorithms.continuous import (
     random_in_warmup,
 )
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
+from muster.policy.learning import data_parallel
+from muster.policy.learning.batch import Batch
 from muster.policy.learning.maths import mean_metrics
+from muster.policy.networks.target import Target
 from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
 from muster.policy.state import SharedState
 from muster.policy.tape import taped
-from muster.policy.networks.target import Target
 from muster.policy.tensors import Inputs, Tensors
 
 

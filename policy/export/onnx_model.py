@@ -18,12 +18,13 @@ import onnxruntime
 import onnxscript.ir.passes.common as passes
 import torch
 
+from muster.core.config.settings import Outline
 from muster.core.data.archive import Array, Arrays
-from muster.core.system.errors import ConfigError, MusterError
 from muster.core.data.spaces import MASK, Space, Spaces
+from muster.core.system.errors import ConfigError, MusterError
+from muster.policy.export.traceable import TraceablePolicy
 from muster.policy.runtime.actor import Actor
-from muster.policy.export.traceable import Graph
-from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.snapshot import Snapshot
 
 _FORMAT_VERSION = 1
@@ -45,8 +46,8 @@ _ADVICE = (
 )
 
 
-def to_onnx(snapshot: Snapshot, recipe: Recipe) -> bytes:
-    graph = Graph(snapshot, recipe).eval()
+def to_onnx(snapshot: Snapshot, policy: ConfiguredPolicy) -> bytes:
+    graph = TraceablePolicy(snapshot, policy).eval()
     try:
         model = _trace(graph)
         model.doc_string = _DESCRIPTION
@@ -55,7 +56,7 @@ def to_onnx(snapshot: Snapshot, recipe: Recipe) -> bytes:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
         session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
-        differing = _count_differences(session, graph, snapshot, recipe)
+        differing = _count_differences(session, graph, snapshot, policy)
     except MusterError:
         raise
     except Exception as error:
@@ -83,7 +84,7 @@ def describe(data: bytes) -> str:
 def _metadata(snapshot: Snapshot) -> dict[str, str]:
     return {
         "muster.format": str(_FORMAT_VERSION),
-        "muster.name": str(snapshot.config["name"]),
+        "muster.name": Outline.of(snapshot.config).name,
         "muster.version": str(snapshot.version),
         "muster.env_steps": str(snapshot.env_steps),
         "muster.spaces": snapshot.spaces.model_dump_json(),
@@ -93,7 +94,7 @@ def _metadata(snapshot: Snapshot) -> dict[str, str]:
 class _Traced(torch.nn.Module):
     """Python's `len` gives an int, which would fix the batch size in the model. Here it gives a tensor's own size."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: TraceablePolicy) -> None:
         super().__init__()
         self._forward = graph.forward
 
@@ -107,7 +108,7 @@ class _Traced(torch.nn.Module):
             return self._forward(tensors)
 
 
-def _trace(graph: Graph) -> Any:
+def _trace(graph: TraceablePolicy) -> Any:
     example = graph.example(rows=2)  # torch takes a size of 1 to be fixed
     batch = torch.export.Dim("batch")
     shapes = ([{0: batch} for _ in example],)
@@ -148,17 +149,17 @@ def _first_cause(error: BaseException) -> str:
     libraries = [Path(package.__file__ or "").parent for package in (torch, np)]
     is_traced, place = False, ""
     for frame in frames:
-        is_traced = is_traced or frame.filename == Graph.forward.__code__.co_filename
+        is_traced = is_traced or frame.filename == TraceablePolicy.forward.__code__.co_filename
         if is_traced and not any(Path(frame.filename).is_relative_to(library) for library in libraries):
             place = f"\nAt {frame.filename}, line {frame.lineno}: {frame.line}"
     summary = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {summary:.300}{place}"
 
 
-def _count_differences(session: Any, graph: Graph, snapshot: Snapshot, recipe: Recipe) -> int:
+def _count_differences(session: Any, graph: TraceablePolicy, snapshot: Snapshot, policy: ConfiguredPolicy) -> int:
     """Tracing freezes whatever is not a tensor operation, in silence. So play made-up episodes both ways."""
     rng, envs = np.random.default_rng(0), np.arange(_TRIAL_ROWS)
-    actor = Actor(recipe, "eval", snapshot.spaces, _TRIAL_ROWS)
+    actor = Actor(policy, "eval", snapshot.spaces, _TRIAL_ROWS)
     actor.mode.state.load(snapshot.state)
     state = {name: zeros.numpy() for name, zeros in graph.first_state(_TRIAL_ROWS).items()}
     differing = 0

@@ -8,20 +8,20 @@ from torch import Tensor, nn
 
 from muster.core.data.spaces import MASK, PLAIN, Space
 from muster.policy.networks.encoders import example_of
-from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.tensors import Tensors
 
 _STARTED, _MEMORY = "state.started", "state.memory"
 
 
-class Graph(nn.Module):
+class TraceablePolicy(nn.Module):
     """Observation parts, the mask and the state in; the action and the next state out. Zeros start an episode."""
 
-    def __init__(self, snapshot: Snapshot, recipe: Recipe) -> None:
+    def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy) -> None:
         super().__init__()
         self._spaces = spaces = snapshot.spaces
-        self._mode, self._pipeline = recipe.build("eval", spaces)
+        self._mode, self._pipeline = policy.build("eval", spaces)
         self._mode.state.load(snapshot.state)
         self._to_env = _EnvActions(spaces.action)
         self.part_names = {

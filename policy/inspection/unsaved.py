@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from muster.core.data.archive import Array, Arrays
 from muster.core.system.errors import ConfigError
-from muster.policy.networks.encoders import Encoder
 from muster.policy.inspection.reflection import attributes, is_standard, item_path, package_of
 from muster.policy.inspection.seeded import seeded
 
@@ -73,8 +72,9 @@ def _unsaved(roots: Roots, saved: list[nn.Module]) -> dict[str, Any]:
     """What a pass through an encoder replaces, such as its latest output, is no state."""
     modules = [root for root in roots.values() if isinstance(root, nn.Module)]
     before = _Search(roots, saved + modules).found
-    for encoder in (each for module in modules for each in module.modules() if isinstance(each, Encoder)):
-        encoder.probe()
+    for each in (each for module in modules for each in module.modules()):
+        if package_of(type(each)) == "muster" and callable(probe := getattr(each, "probe", None)):
+            probe()
     after = _Search(roots, saved + modules).found
     return {
         path: value

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from muster.core.system.errors import ConfigError
 from muster.core.data.spaces import Space
+from muster.core.system.errors import ConfigError
 from muster.policy.learning import data_parallel
 
 ILLEGAL = -1e30

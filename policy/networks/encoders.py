@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from muster.core.config.code import resolve
-from muster.core.system.errors import ConfigError
 from muster.core.data.spaces import PLAIN, Space
-from muster.policy.tensors import Tensors
+from muster.core.system.errors import ConfigError
 from muster.policy.inspection.training_mode import modes_kept
+from muster.policy.tensors import Tensors
 
 
 def build_encoder(parts: dict[str, Space], custom: Any) -> tuple[nn.Module, int]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from muster.core.system.errors import ConfigError
 from muster.core.data.spaces import Spaces
+from muster.core.system.errors import ConfigError
 from muster.policy.networks.distributions import Distribution, DistributionHead
 from muster.policy.networks.encoders import build_encoder
 from muster.policy.settings import ActorCriticModel, Model, Recurrent

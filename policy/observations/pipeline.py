@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from muster.core.config.code import resolve
-from muster.core.system.errors import ConfigError
 from muster.core.config.section import Positive, Section, validate
 from muster.core.data.spaces import Space, Spaces
+from muster.core.system.errors import ConfigError
 from muster.policy.observations.normalizers import ObservationNormalizer
 from muster.policy.observations.preprocess import BUILT_IN, Preprocessor, is_vector
 from muster.policy.settings import PreprocessStep

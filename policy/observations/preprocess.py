@@ -12,9 +12,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from muster.core.system.errors import ConfigError
 from muster.core.config.section import Section
 from muster.core.data.spaces import Space
+from muster.core.system.errors import ConfigError
 
 
 class Preprocessor(ABC):

@@ -7,16 +7,16 @@ import numpy as np
 from torch import Tensor
 
 from muster.core.data.archive import Array
-from muster.core.system.errors import ConfigError
-from muster.core.protocol.messages import Command
 from muster.core.data.spaces import MASK, Spaces
+from muster.core.protocol.messages import Command
+from muster.core.system.errors import ConfigError
 from muster.policy.learning import data_parallel
 from muster.policy.learning.batch import Batch
 from muster.policy.learning.maths import n_step_sums
 from muster.policy.replay.ring import Ring
 from muster.policy.replay.rounds import ReplaySettings
-from muster.policy.state import SharedState
 from muster.policy.replay.sum_tree import SumTree
+from muster.policy.state import SharedState
 from muster.policy.tape import untaped
 from muster.policy.tensors import Inputs, on_device, to_arrays
 
@@ -125,7 +125,9 @@ class Replay:
         """Take the errors [steps] of the last sample."""
         if not self._buffer.prioritized:
             return
-        sizes = np.nan_to_num(to_arrays(data_parallel.joined(errors).abs()), posinf=0)  # the optimizer reports a NaN loss
+        sizes = np.nan_to_num(
+            to_arrays(data_parallel.joined(errors).abs()), posinf=0
+        )  # the optimizer reports a NaN loss
         largest = np.zeros(len(self._drawn))
         np.maximum.at(largest, self._owners, sizes)
         counts = np.bincount(self._owners, minlength=len(largest)).clip(min=1)

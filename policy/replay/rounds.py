@@ -5,10 +5,10 @@ from typing import Annotated
 
 from pydantic import Field, model_validator
 
-from muster.core.protocol.messages import Command
-from muster.core.protocol.pacing import Counters, Pacing
 from muster.core.config.schedule import FractionSchedule, Schedule
 from muster.core.config.section import Count, Fraction, Positive, Section
+from muster.core.protocol.messages import Command
+from muster.core.protocol.pacing import Counters, Pacing
 from muster.policy.learning.gradients import GradientSettings
 from muster.policy.settings import TapedSettings, scheduled_rates
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from muster.core.data.archive import Array, Arrays
-from muster.core.system.errors import BadValue, ConfigError
-from muster.core.protocol.messages import Command
 from muster.core.data.spaces import Space, Spaces, as_declared
+from muster.core.protocol.messages import Command
+from muster.core.system.errors import BadValue, ConfigError
 from muster.policy.contract import ActMode
 from muster.policy.networks.encoders import example_of
-from muster.policy.runtime.configured import Recipe
-from muster.policy.settings import PolicySettings
+from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.snapshot import Snapshot
+from muster.policy.settings import PolicySettings
 from muster.policy.state import ModeName
 from muster.policy.tape import taped
 from muster.policy.tensors import to_arrays, to_tensors
@@ -35,17 +35,19 @@ class Acted(NamedTuple):
 class Actor:
     """For any subset of the envs: `observe` what they gave, then `act` on it."""
 
-    def __init__(self, recipe: Recipe, mode: ModeName, spaces: Spaces, envs: int, *, may_tape: bool = True) -> None:
+    def __init__(
+        self, policy: ConfiguredPolicy, mode: ModeName, spaces: Spaces, envs: int, *, may_tape: bool = True
+    ) -> None:
         """With a tape it cannot be copied or pickled."""
         self.mode: ActMode[PolicySettings]
-        self.mode, self._pipeline = recipe.build(mode, spaces)
+        self.mode, self._pipeline = policy.build(mode, spaces)
         self._name, self._spaces, self._envs = mode, spaces, envs
         self._taped_decide = taped(self.mode, self._decide) if may_tape else self._decide
         self._to_env = _EnvActions(spaces.action)
         self._observation = {name: example_of(space, envs) for name, space in self._pipeline.spaces.stored.items()}
         self._memory = np.zeros((envs, self.mode.memory_size), np.float32)
         self._pipeline_memory: list[Tensor] = []
-        self.episode = np.zeros((envs, 2), np.int64) if mode == "collect" and recipe.pacing.episodes else None
+        self.episode = np.zeros((envs, 2), np.int64) if mode == "collect" and not policy.pacing.unit.has_steps else None
         """For `Inputs.episode`. The caller keeps it up to date."""
 
     def load(self, snapshot: bytes, name: str) -> None:
@@ -79,7 +81,7 @@ class Actor:
         record = {name: column.clone().numpy() for name, column in decision.record.items()}
         return decision.action.clone().numpy(), record, to_arrays(decision.memory) if self.mode.memory_size else None
 
-    def rehearse(self, command: Command) -> None:
+    def try_once(self, command: Command) -> None:
         """Act once on made-up observations, so that a mode that cannot work is refused before any training."""
         envs = np.arange(self._envs)
         raw = {name: example_of(space, self._envs) for name, space in self._spaces.stored.items()}

@@ -10,11 +10,11 @@ import torch
 
 from muster.core.config.code import restore_code
 from muster.core.config.source import ConfigLike, ConfigSource
-from muster.core.system.errors import MusterError
-from muster.core.protocol.pacing import Counters
 from muster.core.data.spaces import MASK, Flattener
+from muster.core.protocol.pacing import Counters
+from muster.core.system.errors import MusterError
 from muster.policy.runtime.actor import Actor
-from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.snapshot import Snapshot
 
 _ONE_ENV = np.zeros(1, np.int64)
@@ -23,14 +23,14 @@ _ONE_ENV = np.zeros(1, np.int64)
 class Agent:
     """Plays one episode at a time: raw observations in, env-ready actions out."""
 
-    def __init__(self, snapshot: Snapshot, recipe: Recipe) -> None:
+    def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy) -> None:
         self.version = snapshot.version
         self._spaces = snapshot.spaces
         self._flatten = Flattener(snapshot.spaces)
-        self._command = recipe.command(Counters(snapshot.env_steps, snapshot.version))
+        self._command = policy.command(Counters(snapshot.env_steps, snapshot.version))
         with torch.random.fork_rng(devices=[]):  # building networks must not move the caller's RNG
-            self._eval = Actor(recipe, "eval", snapshot.spaces, envs=1, may_tape=False)
-            self._collect = Actor(recipe, "collect", snapshot.spaces, envs=1, may_tape=False)
+            self._eval = Actor(policy, "eval", snapshot.spaces, envs=1, may_tape=False)
+            self._collect = Actor(policy, "collect", snapshot.spaces, envs=1, may_tape=False)
         for actor in (self._eval, self._collect):
             actor.mode.state.load(snapshot.state)
         self._is_first = True
@@ -65,7 +65,7 @@ def load(path: str | os.PathLike[str], config: ConfigLike | None = None) -> Agen
     return Agent(*read_policy(Path(path), None if config is None else ConfigSource.of(config)))
 
 
-def read_policy(path: Path, source: ConfigSource | None) -> tuple[Snapshot, Recipe]:
+def read_policy(path: Path, source: ConfigSource | None) -> tuple[Snapshot, ConfiguredPolicy]:
     snapshot = Snapshot.read(path)
     local = None if source is None else source.load().config
-    return snapshot, Recipe.parse(restore_code(snapshot.config["policy"], local, ("policy",)))
+    return snapshot, ConfiguredPolicy.parse(restore_code(snapshot.config["policy"], local, ("policy",)))

@@ -5,26 +5,26 @@ from typing import Any
 
 import torch
 
-from muster.core.data.archive import Arrays
 from muster.core.config.code import Json, resolve
-from muster.core.system.errors import ConfigError
+from muster.core.config.section import validate
+from muster.core.data.archive import Arrays
+from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Counters, Pacing
-from muster.core.config.section import validate
-from muster.core.data.spaces import Spaces
-from muster.policy.contract import Policy, Shared
+from muster.core.system.errors import ConfigError
 from muster.policy.algorithms.dqn import DQN
 from muster.policy.algorithms.es import ES
-from muster.policy.runtime.footprint import COPIES_TO_ACT, COPIES_TO_LEARN, build_if_it_fits, check_learner
 from muster.policy.algorithms.impala import IMPALA
-from muster.policy.observations.pipeline import Pipeline, check_steps
 from muster.policy.algorithms.ppo import PPO
-from muster.policy.inspection.reflection import package_of
 from muster.policy.algorithms.sac import SAC
+from muster.policy.algorithms.td3 import TD3
+from muster.policy.contract import Policy, Shared
+from muster.policy.inspection.reflection import package_of
+from muster.policy.inspection.unsaved import Roots, check_builds
+from muster.policy.observations.pipeline import Pipeline, check_steps
+from muster.policy.runtime.footprint import COPIES_TO_ACT, COPIES_TO_LEARN, build_if_it_fits, check_learner
 from muster.policy.settings import PolicySettings
 from muster.policy.state import OBSERVATION_NORMALIZER, ModeName, SharedState
-from muster.policy.algorithms.td3 import TD3
-from muster.policy.inspection.unsaved import Roots, check_builds
 
 BUILT_IN: dict[str, Policy[Any]] = {"ppo": PPO, "dqn": DQN, "impala": IMPALA, "sac": SAC, "td3": TD3, "es": ES}
 
@@ -33,27 +33,27 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Recipe:
-    policy: Policy[Any]
+class ConfiguredPolicy:
+    declaration: Policy[Any]
     settings: PolicySettings
 
     @classmethod
-    def parse(cls, section: Json) -> "Recipe":
+    def parse(cls, section: Json) -> "ConfiguredPolicy":
         """From the `policy` dict of a config whose code is the user's own."""
         policy = _find(section.get("type"))
         settings = validate(policy.settings, section, "policy")
         check_steps(settings.preprocess)
-        for key in _ACT_ON_STEPS if policy.pacing(settings).episodes else ():
+        for key in () if policy.pacing(settings).unit.has_steps else _ACT_ON_STEPS:
             if getattr(settings, key) != PolicySettings.model_fields[key].default:
                 raise ConfigError(f"policy.{key}: it acts on steps, and this policy sees only returns. Remove it.")
         return cls(policy, settings)
 
     @property
     def pacing(self) -> Pacing:
-        return self.policy.pacing(self.settings)
+        return self.declaration.pacing(self.settings)
 
     def command(self, counters: Counters) -> Command:
-        return self.policy.command(self.settings, counters)
+        return self.declaration.command(self.settings, counters)
 
     def build(self, mode: ModeName, spaces: Spaces, device: torch.device = _CPU) -> tuple[Any, Pipeline]:
         """The mode with a fresh shared state of its own, and the preprocessing in front of it."""
@@ -64,7 +64,7 @@ class Recipe:
         if mode == "learn":
             check_learner(self.settings, self.pacing, pipeline.spaces, modules, copies)
         sketches = self._check_unsaved(declared, pipeline, spaces)
-        state, kind = SharedState(declared, mode, device, sketches), getattr(self.policy, mode)
+        state, kind = SharedState(declared, mode, device, sketches), getattr(self.declaration, mode)
         built = kind(self.settings, pipeline.spaces, state)
         if mode != "learn" and package_of(kind) != "muster":  # learn mode's own state is in checkpoints
             name = f"{mode} mode's self"
@@ -72,7 +72,7 @@ class Recipe:
         return built, pipeline
 
     def _declare(self, pipeline: Pipeline) -> dict[str, Shared]:
-        declared = dict(self.policy.state(self.settings, pipeline.spaces))
+        declared = dict(self.declaration.state(self.settings, pipeline.spaces))
         for name, shared in declared.items():
             if not isinstance(shared, Shared) or not isinstance(shared.module, torch.nn.Module):
                 raise ConfigError(f"policy: declare {name!r} as Shared(module), around a torch.nn.Module.")
@@ -88,7 +88,7 @@ class Recipe:
             pipeline = Pipeline(self.settings.preprocess, spaces)
             return roots(self._declare(pipeline), pipeline)
 
-        code = [self.policy.state, *map(type, pipeline.preprocessors.values())]
+        code = [self.declaration.state, *map(type, pipeline.preprocessors.values())]
         encoder = getattr(getattr(self.settings, "model", None), "encoder", None)
         if encoder is None and all(package_of(each) == "muster" for each in code):
             return {}

@@ -2,8 +2,8 @@
 
 import loky
 
-from muster.core.protocol.pacing import Pacing
 from muster.core.config.settings import SystemSettings
+from muster.core.protocol.pacing import Pacing
 
 _STEPS_PER_ENV = 64
 """With fewer of each env's steps in a batch, advantages are cut short and a task is mostly overhead."""
@@ -19,10 +19,8 @@ def fit_to_cores(system: SystemSettings, pacing: Pacing, cores: int) -> SystemSe
     """A deterministic run is left as it is, since its layout decides its result."""
     if system.deterministic:
         return system
-    if pacing.episodes:  # the learner is idle while they are played
-        useful = min(cores, pacing.episodes // system.envs_per_collector)
-    else:
-        useful = min(cores - system.learners, pacing.steps // (_STEPS_PER_ENV * system.envs_per_collector))
+    busy, each = (system.learners, _STEPS_PER_ENV) if pacing.unit.has_steps else (0, 1)
+    useful = min(cores - busy, pacing.size // (each * system.envs_per_collector))
     collectors = system.collectors if "collectors" in system.model_fields_set else max(1, useful)
     free = (cores - max(1, collectors)) // system.learners
     threads = system.learner_threads if "learner_threads" in system.model_fields_set else min(free, _MAX_THREADS)

@@ -4,30 +4,30 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from muster.core.config.code import Json, differences, restore_code, strip_code
-from muster.policy.runtime.cores import available_cores, fit_to_cores
-from muster.core.system.errors import ConfigError
 from muster.core.config.section import validate
 from muster.core.config.settings import Settings
 from muster.core.config.stored import as_dict, may_change, with_defaults
-from muster.policy.runtime.configured import BUILT_IN, Recipe
+from muster.core.system.errors import ConfigError
+from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
+from muster.policy.runtime.cores import available_cores, fit_to_cores
 from muster.policy.settings import PolicySettings
 
 
 @dataclass(frozen=True)
 class Experiment:
     settings: Settings
-    recipe: Recipe
+    policy: ConfiguredPolicy
 
     @classmethod
     def parse(cls, config: Json) -> "Experiment":
         settings = validate(Settings, config)
-        recipe = Recipe.parse(settings.policy)
-        if settings.stop.eval_return is not None and recipe.settings.eval.every_steps is None:
+        policy = ConfiguredPolicy.parse(settings.policy)
+        if settings.stop.eval_return is not None and policy.settings.eval.every_steps is None:
             raise ConfigError("stop.eval_return needs evaluations, but policy.eval.every_steps is None.")
-        if settings.system.learners > 1 and recipe.pacing.episodes:
+        if settings.system.learners > 1 and not policy.pacing.unit.has_steps:
             raise ConfigError("system.learners: this policy sees only returns, so it has no minibatch to share. Use 1.")
-        system = fit_to_cores(settings.system, recipe.pacing, available_cores())
-        return cls(settings.model_copy(update={"system": system}), recipe)
+        system = fit_to_cores(settings.system, policy.pacing, available_cores())
+        return cls(settings.model_copy(update={"system": system}), policy)
 
     @classmethod
     def stored(cls, config: Json, local: Json | None) -> "Experiment":
@@ -37,11 +37,11 @@ class Experiment:
     @cached_property
     def json(self) -> Json:
         """Every setting, defaults included, with placeholders for code. This is what is sent and stored."""
-        return dict(strip_code(as_dict(self.settings) | {"policy": as_dict(self.recipe.settings)}))
+        return dict(strip_code(as_dict(self.settings) | {"policy": as_dict(self.policy.settings)}))
 
     def changes_from(self, stored: Json) -> dict[str, str]:
         """Each key in which this differs from a stored config, with "ours, not the stored value"."""
-        return differences(self.json, complete(stored, type(self.recipe.settings)))
+        return differences(self.json, complete(stored, type(self.policy.settings)))
 
     def blocking_changes(self, stored: Json) -> dict[str, str]:
         """Those that would make a resumed run another experiment."""
@@ -50,7 +50,7 @@ class Experiment:
     def check_budget(self) -> None:
         """For a new run. A batch whose size the config leaves open is cut to fit the budget."""
         steps, budget, collect = (
-            self.recipe.pacing.steps,
+            self.policy.pacing.steps,
             self.settings.stop.env_steps,
             self.settings.policy.get("collect"),
         )
@@ -62,12 +62,12 @@ class Experiment:
 
     @property
     def eval_envs(self) -> int:
-        evaluation = self.recipe.settings.eval
+        evaluation = self.policy.settings.eval
         return min(evaluation.episodes, evaluation.envs or self.settings.system.envs_per_collector)
 
     def _may_change(self, key: str) -> bool:
         if key.startswith("policy."):
-            return may_change(type(self.recipe.settings), key.removeprefix("policy."))
+            return may_change(type(self.policy.settings), key.removeprefix("policy."))
         return may_change(Settings, key)
 
 

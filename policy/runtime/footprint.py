@@ -9,12 +9,12 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from muster.core.data.spaces import Spaces
+from muster.core.protocol.pacing import Pacing
 from muster.core.system.errors import ConfigError
 from muster.core.system.memory import memory_limit
-from muster.core.protocol.pacing import Pacing
-from muster.core.data.spaces import Spaces
-from muster.policy.replay.rounds import ReplaySettings
 from muster.policy.inspection.seeded import seeded
+from muster.policy.replay.rounds import ReplaySettings
 from muster.policy.settings import PolicySettings
 from muster.policy.state import Shared
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from muster.core.data.archive import Arrays, Format
 from muster.core.config.code import Json
-from muster.core.system.errors import ConfigError
-from muster.core.system.files import read_whole
+from muster.core.data.archive import Arrays, Format
 from muster.core.data.folder import RunFolder
 from muster.core.data.spaces import Spaces
+from muster.core.system.errors import ConfigError
+from muster.core.system.files import read_whole
 
 _FORMAT = Format("snapshot", 1)
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from muster.core.system.errors import MusterError
 from muster.core.data.fragment import End, Fragment
+from muster.core.system.errors import MusterError
 from muster.core.system.processes import is_alive
 from muster.entry import train
 from tests.support.hosting import answer, open_envs, small_config

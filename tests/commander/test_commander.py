@@ -6,7 +6,7 @@ from muster.commander.batches import thin_batch_warning
 from muster.commander.commander import Commander
 from muster.commander.ledger import Ledger
 from muster.core.protocol.messages import Collected, Failed
-from tests.support.commands import SPACES, answers, hand, plan_for
+from tests.support.commands import SPACES, answers, plan_for, worker_state
 
 FIRST, SECOND = "collector 0", "collector 1"
 
@@ -15,7 +15,7 @@ def started(**options):
     """A commander with a learner, two collectors, and version 0."""
     commander = Commander(plan_for(**options), Ledger(run="a", spaces=SPACES), now=0)
     for name in ("learner", FIRST, SECOND):
-        commander.add(name, hand(name))
+        commander.add(name, worker_state(name))
     finish(commander, "learner")
     return commander
 
@@ -55,7 +55,7 @@ def test_two_reports_in_quick_succession_do_not_inflate_a_speed():
     for seconds in (2.0, 0.001):
         task = commander.next_task(FIRST)
         commander.accept(FIRST, collected(task, 200, seconds={"env": seconds}))
-    assert commander.hands[FIRST].steps_per_second == pytest.approx(400 / 2.001, rel=0.25)
+    assert commander.workers[FIRST].steps_per_second == pytest.approx(400 / 2.001, rel=0.25)
 
 
 def test_the_first_collectors_to_come_leave_room_for_those_that_are_expected():
@@ -123,6 +123,6 @@ def test_an_interrupted_run_is_checkpointed_but_does_not_wait_long_for_a_collect
 
 
 def test_a_batch_spread_too_thin_gets_a_warning():
-    envs = started().crew.envs
+    envs = started().speeds.envs
     assert thin_batch_warning(plan_for(steps=64), envs) is None
     assert "63 steps is spread over 4 envs" in thin_batch_warning(plan_for(steps=63), envs)

@@ -5,16 +5,16 @@ import random
 import pytest
 
 from muster.commander.commander import Commander
-from muster.commander.leases import Hand
+from muster.commander.leases import WorkerState
 from muster.commander.ledger import Ledger
 from muster.core.protocol.messages import Failed, Followed, Notes
-from tests.support.commands import SPACES, answers, hand, plan_for
+from tests.support.commands import SPACES, answers, plan_for, worker_state
 
 
 def with_learners(*names):
     commander = Commander(plan_for(system=dict(learners=2, collectors=1)), Ledger(run="a", spaces=SPACES), now=0)
     for name in names:
-        commander.add(name, Hand(name, "learner", None))
+        commander.add(name, WorkerState(name, "learner", None))
     return commander
 
 
@@ -37,7 +37,7 @@ def test_only_rank_0_publishes_and_the_next_task_waits_for_all():
     assert commander.accept("b", answer(second)) is None
     assert commander.accept("a", Followed(task=first.id)) is None
     commander.accept("a", answer(first))
-    commander.add("collector 0", hand("collector 0"))
+    commander.add("collector 0", worker_state("collector 0"))
     for result in answers(commander.next_task("collector 0"), random.Random(0)):
         commander.accept("collector 0", result)
 
@@ -84,7 +84,7 @@ def test_errors_that_follow_from_a_death_do_not_fail_the_run_but_three_others_do
     for _ in range(5):
         commander.accept("a", Failed(task=commander.next_task("a").id, error="lost touch"))
         commander.remove("b", is_lost=True)
-        commander.add("b", Hand("b", "learner", None))
+        commander.add("b", WorkerState("b", "learner", None))
     for _ in range(3):
         assert commander.phase == "running"
         first, second = map(commander.next_task, "ab")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from muster.commander.commander import Commander
 from muster.commander.ledger import Ledger
-from tests.support.commands import SPACES, answers, hand, plan_for
+from tests.support.commands import SPACES, answers, plan_for, worker_state
 
 
 @given(st.integers(0, 10**6), st.integers(0, 2), st.booleans(), st.integers(1, 500))
@@ -32,7 +32,7 @@ def test_every_accepted_step_is_learned_from_once(seed, max_lag, deterministic, 
             commander.remove(name)
             holding[name].clear()
         elif dice < 0.5:
-            commander.add(name, hand(name))
+            commander.add(name, worker_state(name))
             holding[name] &= {result.task for _, result in network}
             commander.renew(name, holding[name], is_complete=True)
             if (task := commander.next_task(name)) is not None and rng.random() < 0.9:

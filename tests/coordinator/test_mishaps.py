@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from muster.worker.worker import WorkerOptions
 from muster.learner.trainer import Trainer
+from muster.worker.worker import WorkerOptions
 from tests.support.envs import Counter
 from tests.support.policies import VERSION, ActVersion, CountVersions
 from tests.support.runs import metrics

@@ -4,15 +4,15 @@ from muster.commander.commander import Commander
 from muster.commander.ledger import Ledger
 from muster.coordinator.polls import Parked, Polls
 from tests.commander.test_commander import finish
-from tests.support.commands import SPACES, hand, plan_for
+from tests.support.commands import SPACES, plan_for, worker_state
 
 
 def test_waiting_collectors_are_served_in_order_and_asked_only_while_there_is_work():
     commander = Commander(plan_for(steps=6, max_lag=0), Ledger(run="a", spaces=SPACES), now=0)
     polls, waiting = Polls(commander), {f"collector {rank}": Parked(notes=None) for rank in range(10)}
-    commander.add("learner", hand("learner"))
+    commander.add("learner", worker_state("learner"))
     for name, parked in waiting.items():
-        commander.add(name, hand(name))
+        commander.add(name, worker_state(name))
         polls.park(name, parked)
     assert polls.serve() == []
     finish(commander, "learner")

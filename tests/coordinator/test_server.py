@@ -13,7 +13,7 @@ from tests.support.runs import wait_until
 def echo_server():
     app = Flask(__name__)
     app.post("/")(lambda: request.get_data() * 8)
-    server = crowd.CrowdServer(app, listen(LOOPBACK, 0), threads=2)
+    server = crowd.ScalableServer(app, listen(LOOPBACK, 0), threads=2)
     server.start()
     return server
 

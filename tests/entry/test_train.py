@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from muster.core.system.errors import ConfigError
 from muster.core.data.folder import EXCHANGE
+from muster.core.system.errors import ConfigError
 from muster.entry import train
 from muster.policy.runtime.snapshot import Snapshot
 from tests.support.envs import Counter

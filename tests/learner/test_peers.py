@@ -7,23 +7,23 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from muster.core.system.errors import ConfigError, MusterError
 from muster.core.protocol.messages import LearnerTask, Place
-from muster.worker.service import Desk, GaveUp
+from muster.core.system.errors import ConfigError, MusterError
 from muster.learner.peers import Peers
+from muster.worker.service import GaveUp, WorkerSignals
 
 TASK = LearnerTask(id="1.1", place=Place(group="1.2", rank=0, members=["first", "second"]))
 
 
 def peers_that_hear(*replies):
     """Each reply is the second learner's note, or "" while it is silent, or None once the group is gone."""
-    desk, left = Desk(), list(replies)
+    signals, left = WorkerSignals(), list(replies)
 
     def swap_notes(notes, seconds):
         reply = left.pop(0)
         return None if reply is None else notes.given | ({notes.wanted[1]: reply} if reply else {})
 
-    return Peers(SimpleNamespace(desk=desk, swap_notes=swap_notes), torch.device("cpu"), 10), desk
+    return Peers(SimpleNamespace(signals=signals, swap_notes=swap_notes), torch.device("cpu"), 10), signals
 
 
 def test_other_kinds_of_device_are_refused():
@@ -33,10 +33,10 @@ def test_other_kinds_of_device_are_refused():
 
 
 def test_a_wait_names_who_is_late_and_ends_with_the_group_and_other_lessons_are_refused():
-    peers, desk = peers_that_hear("", None, "version 4")
+    peers, signals = peers_that_hear("", None, "version 4")
     with pytest.raises(GaveUp):
         peers.join(TASK)
-    assert desk.activity == "waiting for second"
+    assert signals.activity == "waiting for second"
     with pytest.raises(MusterError, match="first has version 3; second has version 4"):
         peers.agree("version 3")
 
@@ -45,7 +45,7 @@ def test_a_learner_that_cannot_leave_its_group_ends(monkeypatch, caplog):
     ended = threading.Event()
     monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: ended.wait(30))
     monkeypatch.setattr(os, "_exit", lambda status: status and ended.set())
-    peers = Peers(SimpleNamespace(desk=Desk()), torch.device("cpu"), 0.01)
+    peers = Peers(SimpleNamespace(signals=WorkerSignals()), torch.device("cpu"), 0.01)
     peers._group = "1.2"
     peers.leave()
     assert ended.is_set() and "Leaving the group of learners took over 0.01 s" in caplog.text

@@ -9,13 +9,13 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from muster.worker import exchange
 from muster.core.system.errors import Fatal, MusterError
 from muster.core.system.files import partial_path
 from muster.entry import train
 from muster.learner import service
 from muster.policy.algorithms import ppo
 from muster.policy.runtime.snapshot import Snapshot
+from muster.worker import exchange
 from tests.support.runs import metrics, summary
 from tests.support.turns import Turns
 
@@ -126,7 +126,7 @@ def test_with_no_whole_checkpoint_the_run_fails_and_says_what_is_left_to_do(tmp_
         turns.replace("learner")
         with pytest.raises(Fatal, match=r"No checkpoint can be read.*init_from"):
             turns.run()
-        assert turns.keeper.finish().stop_reason == "failed"
+        assert turns.housekeeper.finish().stop_reason == "failed"
     assert Snapshot.read(tmp_path / "run").version == 8
 
 
@@ -184,7 +184,7 @@ def test_a_learner_that_finds_the_disk_full_stops_the_run_and_it_resumes(tmp_pat
         patch.setattr("os.fsync", full)
         with pytest.raises(Fatal):
             turns.run()
-        assert "The disk is full" in turns.keeper.finish().error
+        assert "The disk is full" in turns.housekeeper.finish().error
 
     assert not list((tmp_path / "run").rglob("*.partial"))
     assert train(config_for("dqn"), dir="run", serial=True, resume=True)["updates"] == 45

@@ -11,15 +11,15 @@ import requests
 
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
-from muster.core.http.client import Client
 from muster.core.config.source import ConfigSource
-from muster.core.system.errors import MusterError
 from muster.core.data.folder import RunFolder
-from muster.core.protocol.messages import Failure, Join, Leave, Poll, Ready, Stop
+from muster.core.http.client import Client
 from muster.core.http.server import LOOPBACK, listen, url_of
-from muster.worker.worker import Worker, WorkerOptions
+from muster.core.protocol.messages import Failure, Join, Leave, Poll, Ready, Stop
+from muster.core.system.errors import MusterError
 from muster.entry.launch.roles import service_for
 from muster.policy.runtime.experiment import Experiment
+from muster.worker.worker import Worker, WorkerOptions
 from tests.support.runs import wait_until
 from tests.support.spy import seen_batches, spy_policy
 

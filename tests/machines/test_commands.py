@@ -9,8 +9,8 @@ import sys
 import psutil
 import pytest
 
-from muster.core.system.errors import ConfigError
 from muster.core.data.folder import RunFolder
+from muster.core.system.errors import ConfigError
 from muster.entry.launch.remote import find_status, stop
 from tests.machines.cluster import AUTHORIZED, TOKEN, counting_config, free_port, http, plain_config, write_config
 from tests.support.runs import is_running, summary, wait_for_status, wait_until

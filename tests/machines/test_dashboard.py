@@ -15,10 +15,10 @@ from muster.coordinator import service
 from muster.coordinator.dashboard import curves, routes
 from muster.coordinator.records.history import History
 from muster.core.data.folder import RunFolder
+from muster.core.http.token import read_token, viewing_key
 from muster.core.protocol.messages import Failure, Join, Leave, Stop
-from muster.core.http.token import viewing_key
 from muster.entry.cli import app
-from muster.entry.terminal.banner import dashboard_advice
+from muster.entry.terminal.banner import watch_advice
 from tests.machines.cluster import TOKEN, http, in_thread, plain_config
 from tests.support.runs import metrics, wait_until
 
@@ -31,7 +31,7 @@ def link_in(text):
 
 
 def link_of(run):
-    return link_in(dashboard_advice(run.url, RunFolder(run.folder)))
+    return link_in(watch_advice(run.url, read_token(run.folder)))
 
 
 @pytest.fixture

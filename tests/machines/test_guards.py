@@ -14,10 +14,10 @@ from flask import Flask, redirect
 
 from muster.coordinator.app import create_app
 from muster.core.http.client import Client, Unreachable
-from muster.core.system.errors import ConfigError, MusterError
-from muster.core.protocol.messages import MAX_BODY_BYTES, Stop
 from muster.core.http.server import LOOPBACK, Server, listen
 from muster.core.http.token import ensure_token, read_token
+from muster.core.protocol.messages import MAX_BODY_BYTES, Stop
+from muster.core.system.errors import ConfigError, MusterError
 from tests.machines.cluster import AUTHORIZED, TOKEN, free_port, hold_a_task, plain_config
 
 WRONG = [{}, {"Authorization": f"Bearer {TOKEN}x"}, {"Authorization": TOKEN}, {"Authorization": "Bearer \xe9"}]

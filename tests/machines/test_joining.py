@@ -5,13 +5,13 @@ import sys
 
 import pytest
 
-from muster.core.http.client import Client
 from muster.core.config.source import ConfigSource
-from muster.core.system.errors import ConfigError
+from muster.core.http.client import Client
 from muster.core.protocol.messages import PROTOCOL, Leave
-from muster.worker.worker import WorkerOptions
+from muster.core.system.errors import ConfigError
 from muster.policy import load
 from muster.policy.runtime.snapshot import Snapshot
+from muster.worker.worker import WorkerOptions
 from tests.machines.cluster import AUTHORIZED, counting_config, free_port, http, plain_config, steps_by_slot
 from tests.support.envs import Counter
 from tests.support.runs import wait_until

@@ -9,12 +9,12 @@ import pytest
 import torch
 from torch import nn
 
-from muster.core.system.errors import ConfigError
 from muster.core.data.spaces import Spaces
+from muster.core.system.errors import ConfigError
 from muster.entry import train
 from muster.policy import Preprocessor
 from muster.policy.algorithms import ppo
-from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.configured import ConfiguredPolicy
 from tests.support.lessons import BOX, CHOICES, VECTOR, train_on_noise
 from tests.support.runs import metrics, summary
 
@@ -33,7 +33,9 @@ class Holds(nn.Module):
 
 def build(mode="collect", **policy):
     policy = dict(type="ppo") | policy
-    return Recipe.parse(policy).build(mode, Spaces.of(VECTOR, ACTIONS.get(str(policy["type"]), CHOICES), {}))[0]
+    return ConfiguredPolicy.parse(policy).build(mode, Spaces.of(VECTOR, ACTIONS.get(str(policy["type"]), CHOICES), {}))[
+        0
+    ]
 
 
 def holding(make):

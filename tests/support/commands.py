@@ -1,11 +1,11 @@
 """Made-up plans, workers and results for the commander, which touches nothing real."""
 
-from muster.commander.leases import Hand
+from muster.commander.leases import WorkerState
 from muster.commander.plan import Plan
-from muster.core.protocol.messages import Checkpoint, Collected, Learned, Played, Saved, Seat
-from muster.core.protocol.pacing import Pacing
 from muster.core.config.settings import Settings
 from muster.core.data.spaces import Space, Spaces
+from muster.core.protocol.messages import Checkpoint, Collected, Learned, Played, Saved, Seat
+from muster.core.protocol.pacing import Pacing
 
 SPACES = Spaces(observation={}, routes={}, action=Space.box((1,)))
 
@@ -15,9 +15,9 @@ def plan_for(steps=40, max_lag=1, eval_every_steps=100, **sections):
     return Plan(settings, Pacing(steps, max_lag), lambda counters: {}, 2, eval_every_steps, lease_seconds=10)
 
 
-def hand(name):
+def worker_state(name):
     seat = Seat(rank=int(name[-1]), life=0, first_slot=0, envs=2, eval_envs=1) if name != "learner" else None
-    return Hand(name, "collector" if seat else "learner", seat)
+    return WorkerState(name, "collector" if seat else "learner", seat)
 
 
 def answers(task, rng):

@@ -5,19 +5,21 @@ from pathlib import Path
 
 import numpy as np
 
-from muster.collector.env_set import Envs
+from muster.collector.env_set import EnvSet
 from muster.collector.envs.factory import EnvFactory
 from muster.core.config.section import validate
-from muster.worker.service import Desk
 from muster.core.config.settings import EnvSettings
+from muster.worker.service import WorkerSignals
 
 
 def factory_for(**env):
     return EnvFactory.of(validate(EnvSettings, env, "env"), source=None)
 
 
-def open_envs(count=1, mode="collect", desk=None, **env):
-    return closing(Envs(factory_for(**env), range(count), mode, seed=0, workspace=Path.cwd(), desk=desk or Desk()))
+def open_envs(count=1, mode="collect", signals=None, **env):
+    return closing(
+        EnvSet(factory_for(**env), range(count), mode, seed=0, workspace=Path.cwd(), signals=signals or WorkerSignals())
+    )
 
 
 def answer(envs):

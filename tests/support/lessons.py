@@ -5,9 +5,9 @@ import torch
 from gymnasium import spaces
 
 from muster.core.data.fragment import Fragment
+from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Lesson
 from muster.core.protocol.pacing import Counters
-from muster.core.data.spaces import Spaces
 from muster.learner.trainer import Trainer
 from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.experiment import Experiment
@@ -25,7 +25,7 @@ def noise_lessons(policy, observation_space, action_space, device="cpu"):
     """Four times: the same new trainer, its next lesson, and that lesson's fragments."""
     experiment = Experiment.parse(dict(env=dict(id="None-v0"), policy=policy))
     described, random = Spaces.of(observation_space, action_space, {}), np.random.default_rng(0)
-    memory_size = Actor(experiment.recipe, "collect", described, 1).mode.memory_size
+    memory_size = Actor(experiment.policy, "collect", described, 1).mode.memory_size
     trainer, pieces = Trainer(experiment, described, torch.device(device)), len(LENGTHS)
     action_space.seed(0)
     for version in range(4):
@@ -48,7 +48,7 @@ def noise_lessons(policy, observation_space, action_space, device="cpu"):
             version=np.zeros(pieces, np.int64),
             memory=random.standard_normal((pieces, memory_size), np.float32),
         )
-        command = experiment.recipe.command(Counters(version * STEPS, version, STEPS))
+        command = experiment.policy.command(Counters(version * STEPS, version, STEPS))
         lesson = Lesson.model_construct(version=version, env_steps=version * STEPS, seed=version, command=command)
         yield trainer, lesson, [fragment]
 

@@ -3,8 +3,8 @@
 import dataclasses
 from pathlib import Path
 
-from muster.core.system.files import write_whole
 from muster.core.data.fragment import Fragment
+from muster.core.system.files import write_whole
 from muster.policy.algorithms import ppo
 
 

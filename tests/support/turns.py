@@ -3,13 +3,14 @@
 from contextlib import ExitStack, closing
 
 from muster.coordinator.coordinator import Coordinator
-from muster.coordinator.housekeeper import Keeper
+from muster.coordinator.housekeeper import Housekeeper
+from muster.core.config.settings import Outline
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import RunFolder
-from muster.worker.worker import Worker
 from muster.entry.launch.layout import local_workers
 from muster.entry.launch.roles import service_for
 from muster.policy.runtime.experiment import Experiment
+from muster.worker.worker import Worker
 
 
 class Turns(ExitStack):
@@ -19,10 +20,10 @@ class Turns(ExitStack):
         experiment = Experiment.parse(source.load().config)
         coordinator = Coordinator(experiment, self.folder, resume=resume, is_serial=True)
         self.coordinator = self.enter_context(closing(coordinator))
-        self.ledger, self.keeper = coordinator.ledger, Keeper(coordinator, None)
+        self.ledger, self.housekeeper = coordinator.ledger, Housekeeper(coordinator, None)
         self.link = wrap_link(coordinator)
         self.workers = {}
-        for options in local_workers(experiment.json, self.folder, source):
+        for options in local_workers(Outline.of(experiment.json), self.folder, source):
             self.start(options)
 
     def start(self, options):
@@ -37,7 +38,7 @@ class Turns(ExitStack):
         for _ in range(rounds):
             for name, worker in self.workers.items():
                 if until() if until else self.ledger.ended:
-                    return self.keeper.tidy() if until else self.keeper.finish()
+                    return self.housekeeper.update() if until else self.housekeeper.finish()
                 if name not in without:
                     worker.turn(wait_seconds=0)
         raise AssertionError(f"stuck, waiting for {self.coordinator.status().waiting_for}")

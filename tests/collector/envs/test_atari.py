@@ -3,8 +3,8 @@
 import pytest
 
 from muster.core.config.source import ConfigSource
-from muster.core.system.errors import ConfigError
 from muster.core.data.fragment import Fragment
+from muster.core.system.errors import ConfigError
 from muster.entry import train
 from tests.support.hosting import first_episode, open_envs
 from tests.support.spy import seen_batches, spy_policy

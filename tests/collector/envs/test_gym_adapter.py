@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from muster.core.system.errors import ConfigError
 from muster.core.data.fragment import End, Fragment
+from muster.core.system.errors import ConfigError
 from muster.entry import train
 from tests.support.envs import Counter
 from tests.support.hosting import answer, first_episode, open_envs, small_config

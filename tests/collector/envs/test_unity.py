@@ -14,7 +14,7 @@ from tests.support.spy import seen_batches, spy_policy
 from tests.support.turns import Turns
 
 
-def recipe(folder, envs):
+def configured(folder, envs):
     """The config, beside a package named like the real one."""
     (folder / "mlagents_envs" / "envs").mkdir(parents=True, exist_ok=True)
     for module in ("environment.py", "registry.py", "envs/unity_gym_env.py"):
@@ -38,7 +38,7 @@ def players(run, pattern="[0-9]"):
 def test_each_simulator_has_its_own_index_port_and_folder_after_a_crash_and_beside_another_run(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     first, second = tmp_path / "first", tmp_path / "second"
-    with Turns(recipe(tmp_path, envs=4), first) as turns, Turns(recipe(tmp_path, envs=1), second) as neighbour:
+    with Turns(configured(tmp_path, envs=4), first) as turns, Turns(configured(tmp_path, envs=1), second) as neighbour:
         turns.run(until=lambda: turns.ledger.best_score is not None)
         neighbour.run(until=lambda: neighbour.ledger.version >= 1)
         before = players(first)

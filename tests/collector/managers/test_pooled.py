@@ -4,8 +4,8 @@ import gymnasium
 import numpy as np
 import pytest
 
-from muster.core.system.errors import ConfigError
 from muster.core.data.fragment import End
+from muster.core.system.errors import ConfigError
 from muster.entry import train
 from tests.support.hosting import answer, open_envs, small_config
 from tests.support.spy import seen_batches, spy_policy

@@ -12,9 +12,9 @@ import pytest
 from benchmarks.power_cut import Disk
 from muster.coordinator import clock
 from muster.core.system.errors import ConfigError, DamagedFile, MusterError
-from muster.worker.exchange import Exchange
 from muster.core.system.files import write_whole
 from muster.policy.runtime.snapshot import Snapshot
+from muster.worker.exchange import Exchange
 from tests.support.runs import metrics
 from tests.support.turns import Turns
 
@@ -68,7 +68,7 @@ def test_a_run_goes_on_after_power_cuts(tmp_path, monkeypatch, name, seed):
             for _ in range(chance.randint(15, 40)):
                 chance.choice(list(turns.workers.values())).turn(0)
                 if chance.random() < 0.3:
-                    turns.keeper.tidy()
+                    turns.housekeeper.update()
         disk.cut(chance)
         if (folder / "best.safetensors").exists():
             Snapshot.read(folder / "best.safetensors")
@@ -102,7 +102,7 @@ def test_a_damaged_snapshot_is_never_published(tmp_path):
             for worker in turns.workers.values():
                 worker.turn(0)
         (folder / turns.ledger.snapshots[turns.ledger.best_score.version]).write_bytes(b"")
-        turns.keeper.tidy()
+        turns.housekeeper.update()
 
         assert (folder / "best.safetensors").read_bytes() == published
         assert turns.run(rounds=300).stop_reason == "env_steps"

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 
 from muster.coordinator.status.bottleneck import find_bottleneck
-from muster.core.protocol.pacing import Pacing
 from muster.core.config.settings import Settings
+from muster.core.protocol.pacing import Pacing
 
 OVERLAPPED, IN_TURNS = Pacing(steps=64, max_lag=1), Pacing(steps=64)
 

@@ -7,11 +7,11 @@ import pytest
 from easydict import EasyDict
 
 from muster.core.config.code import restore_code
-from muster.core.config.source import BUNDLED, ConfigSource, parse_change
-from muster.core.system.errors import ConfigError
-from muster.core.protocol.pacing import Counters
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import Section
+from muster.core.config.source import BUNDLED, ConfigSource, parse_change
+from muster.core.protocol.pacing import Counters
+from muster.core.system.errors import ConfigError
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.settings import scheduled_rates
 

@@ -6,7 +6,15 @@ import sys
 
 import pytest
 
-from tests.engines.machines import BROKEN, checkpointed_version, hosts_of, pid_of, two_machines, wait_for, write_project
+from tests.entry.engines.machines import (
+    BROKEN,
+    checkpointed_version,
+    hosts_of,
+    pid_of,
+    two_machines,
+    wait_for,
+    write_project,
+)
 from tests.support.runs import summary
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(1800)]

@@ -7,7 +7,15 @@ import time
 
 import pytest
 
-from tests.engines.machines import BROKEN, checkpointed_version, hosts_of, pid_of, two_machines, wait_for, write_project
+from tests.entry.engines.machines import (
+    BROKEN,
+    checkpointed_version,
+    hosts_of,
+    pid_of,
+    two_machines,
+    wait_for,
+    write_project,
+)
 from tests.support.runs import metrics, summary, wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(900)]

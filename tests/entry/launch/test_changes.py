@@ -14,10 +14,10 @@ import torch
 from muster.core.config.code import strip_code
 from muster.core.config.source import ConfigSource
 from muster.core.system.errors import ConfigError, MusterError
-from muster.worker.worker import WorkerOptions
 from muster.entry import train
 from muster.entry.terminal.display import outcome
 from muster.policy.runtime.experiment import Experiment
+from muster.worker.worker import WorkerOptions
 from tests.support.envs import Counter
 from tests.support.runs import metrics
 from tests.support.turns import Turns

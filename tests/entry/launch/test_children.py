@@ -11,7 +11,7 @@ import time
 import pytest
 
 from muster.core.system import pulse
-from muster.entry.launch.children import Child, Farewell, end_all, wait_for_any
+from muster.entry.launch.children import Child, ExitReport, end_all, wait_for_any
 
 LEASE_SECONDS = 1.0
 
@@ -38,7 +38,7 @@ def only_the_stuck_are_ended():
     os.kill(asleep.process.pid, signal.SIGCONT)
 
     assert [child.name for child in wait_for_any(children, 0)] == stuck
-    assert all(child.farewell() is None and "silence of over 1 s" in child.death for child in children[:3])
+    assert all(child.exit_report() is None and "silence of over 1 s" in child.death for child in children[:3])
     end_all(children)
 
 
@@ -50,10 +50,11 @@ def more_children_than_windows_waits_on():
         return wait(handles, timeout)
 
     multiprocessing.connection.wait = as_on_windows
-    children = [Child(str(index), time.sleep, 60) for index in range(69)] + [Child("last", Farewell, 0, "done")]
+    children = [Child(str(index), time.sleep, 60, lease_seconds=10) for index in range(69)]
+    children.append(Child("last", ExitReport, 0, "done", lease_seconds=10))
     while not (done := wait_for_any(children, 0.05)):
         pass
-    assert [child.farewell() for child in done] == [Farewell(0, "done")]
+    assert [child.exit_report() for child in done] == [ExitReport(0, "done")]
     end_all(children[:-1])
 
 

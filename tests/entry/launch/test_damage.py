@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from muster.core.system.errors import ConfigError, DamagedFile, MusterError
 from muster.core.http.token import read_token
+from muster.core.system.errors import ConfigError, DamagedFile, MusterError
 from muster.entry import train
-from muster.entry.tools.comparison import compare
 from muster.entry.launch.remote import find_status
+from muster.entry.tools.comparison import compare
 from tests.support.envs import Counter
 from tests.support.policies import VERSION
 

@@ -9,7 +9,7 @@ import pytest
 
 from muster.core.config.source import ConfigSource
 from muster.core.system.errors import ConfigError, MusterError
-from muster.core.system.pickle_for_child import parcel
+from muster.core.system.pickle_for_child import pickle_for_child
 from muster.entry import train
 from muster.policy.runtime.experiment import Experiment
 from tests.support.runs import summary
@@ -59,7 +59,9 @@ def test_a_script_registers_an_env_that_its_factory_makes(tmp_path):
 def test_a_config_may_name_its_own_code_by_import_path(tmp_path):
     (path := tmp_path / "task.py").write_text(ENV + 'config["env"] = dict(factory=f"{__name__}:Pole")')
     factory = ConfigSource.of(path).load().config["env"]["factory"]
-    assert pickle.loads(parcel(Experiment.parse(dict(env=dict(factory=factory), policy=dict(type="ppo"))).env.factory))
+    assert pickle.loads(
+        pickle_for_child(Experiment.parse(dict(env=dict(factory=factory), policy=dict(type="ppo"))).env.factory)
+    )
 
     path.write_text('config = dict(env=dict(factory=f"{__name__}:Pol"), policy=dict(type="ppo"))')
     with pytest.raises(ConfigError, match=r"env\.factory.*Pol"):

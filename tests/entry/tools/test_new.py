@@ -13,10 +13,10 @@ from typer.testing import CliRunner
 from muster.core.config.source import ConfigSource
 from muster.core.system.errors import ConfigError
 from muster.entry import train
-from muster.entry.tools.check import shortened
 from muster.entry.cli import app
-from muster.policy.runtime.experiment import Experiment
+from muster.entry.tools.check import shortened
 from muster.policy.runtime.configured import BUILT_IN
+from muster.policy.runtime.experiment import Experiment
 
 
 @pytest.fixture(autouse=True)
@@ -34,11 +34,11 @@ def new(*arguments):
 def test_every_config_gets_through_the_run_that_check_makes(algorithm, options):
     new("newcomer", "--algorithm", algorithm, *options)
     source = ConfigSource.of("newcomer.py")
-    config = Experiment.parse(source.load().config).json
+    experiment = Experiment.parse(source.load().config)
 
-    summary = train(shortened(source, config).load().config, dir="run", serial=True)
+    summary = train(shortened(source, experiment).load().config, dir="run", serial=True)
 
-    assert (config["policy"]["type"], summary["stop_reason"]) == (algorithm, "env_steps")
+    assert (experiment.policy.settings.type, summary["stop_reason"]) == (algorithm, "env_steps")
     assert summary["updates"] > 0
 
 

@@ -13,10 +13,10 @@ import pytest
 from typer.testing import CliRunner
 
 from muster.collector.envs.factory import EnvFactory
-from muster.collector.envs.gym_adapter import HostedEnv
+from muster.collector.envs.gym_adapter import GymAdapter
 from muster.collector.envs.slot import Slot
-from muster.core.system.errors import ConfigError
 from muster.core.config.settings import EnvSettings
+from muster.core.system.errors import ConfigError
 from muster.entry.cli import app
 from muster.entry.tools.video import Camera
 from muster.policy.runtime.snapshot import Snapshot
@@ -150,9 +150,9 @@ def film(tmp_path, monkeypatch):
 
     def start(name, limit, spec=None, **env):
         factory = EnvFactory(EnvSettings(**env), spec=spec, camera=lambda env: Camera(env, tmp_path / name, limit))
-        hosted = HostedEnv(factory, Slot(0, 0, 0, tmp_path, "eval"))
-        hosted.start()
-        return hosted
+        adapter = GymAdapter(factory, Slot(0, 0, 0, tmp_path, "eval"))
+        adapter.start()
+        return adapter
 
     return start
 

@@ -5,7 +5,7 @@ from gymnasium import spaces
 
 from muster.entry import train
 from muster.policy import load
-from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.snapshot import Snapshot
 from tests.support.envs import Bandit, Counter
 from tests.support.runs import metrics
@@ -29,7 +29,7 @@ def bandit_config(steps, action_space, pay, truncates=False, **policy):
 
 def values(folder, observations):
     snapshot = Snapshot.read(folder)
-    mode, _ = Recipe.parse(snapshot.config["policy"]).build("collect", snapshot.spaces)
+    mode, _ = ConfiguredPolicy.parse(snapshot.config["policy"]).build("collect", snapshot.spaces)
     mode.state.load(snapshot.state)
     inputs = mode.state.inputs({"observation": torch.tensor(observations)}, torch.zeros(len(observations), 0))
     return mode.state["value_normalizer"].restore(mode.state["network"](inputs)[1]).tolist()

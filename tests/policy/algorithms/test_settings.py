@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from muster.core.system.errors import ConfigError
 from muster.core.data.spaces import Spaces
+from muster.core.system.errors import ConfigError
 from muster.policy.algorithms import ppo
-from muster.policy.runtime.configured import BUILT_IN, Recipe
+from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
 from muster.policy.tensors import Inputs
 from tests.support.lessons import BOX, CHOICES, VECTOR, assert_same_state, noise_lessons
 
@@ -88,7 +88,7 @@ def test_the_settings_of_a_gradient_step_reach_every_network(algorithm):
 
 
 def build(algorithm, action_space=BOX, mode="learn", **policy):
-    return Recipe.parse(dict(type=algorithm) | policy).build(mode, Spaces.of(VECTOR, action_space, {}))[0]
+    return ConfiguredPolicy.parse(dict(type=algorithm) | policy).build(mode, Spaces.of(VECTOR, action_space, {}))[0]
 
 
 def widths(*parts):
@@ -107,7 +107,7 @@ def test_actor_and_critic_have_their_own_sizes():
 
 def test_the_size_of_a_round_is_as_documented():
     def steps(algorithm, **policy):
-        return Recipe.parse(dict(type=algorithm) | policy).pacing.steps
+        return ConfiguredPolicy.parse(dict(type=algorithm) | policy).pacing.steps
 
     assert steps("sac") == steps("td3") == steps("td3", collect=dict(warmup_steps=5)) == 32
     assert steps("sac", collect=dict(warmup_steps=5)) == 128  # stored runs of such configs must still resume

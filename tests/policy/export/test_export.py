@@ -18,15 +18,15 @@ from torch import nn
 from typer.testing import CliRunner
 
 from muster.core.config.source import ConfigSource
-from muster.core.system.errors import ConfigError
 from muster.core.data.spaces import Spaces
+from muster.core.system.errors import ConfigError
 from muster.entry.cli import app
 from muster.policy import ActMode, Decision, Preprocessor, Shared, load
 from muster.policy.algorithms import ppo
-from muster.policy.runtime.agent import read_policy
-from muster.policy.runtime.experiment import Experiment
 from muster.policy.export.onnx_model import to_onnx
 from muster.policy.observations.normalizers import Normalizer
+from muster.policy.runtime.agent import read_policy
+from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
 from tests.support.runs import ROOT
 
@@ -86,7 +86,7 @@ class Case:
         torch.manual_seed(0)
         experiment = Experiment.parse(dict(env=dict(id="Unused-v0"), policy=self.policy))
         described = Spaces.of(self.observations, self.actions, {"action_mask": 1} if self.has_mask_in_info else {})
-        state, rng = experiment.recipe.build("learn", described)[0].state.dump(), np.random.default_rng(0)
+        state, rng = experiment.policy.build("learn", described)[0].state.dump(), np.random.default_rng(0)
         for arrays in state.values():
             for name, array in arrays.items():
                 if name.endswith(("scale", "running_var")):

@@ -47,7 +47,7 @@ def be_rank(rank, store):
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     store = tmp_path_factory.mktemp("ranks") / "store"
-    code = "import sys; from tests.policy.test_ranks import be_rank; be_rank(int(sys.argv[1]), sys.argv[2])"
+    code = "import sys, tests.policy.learning.test_data_parallel as t; t.be_rank(int(sys.argv[1]), sys.argv[2])"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
         patch.setenv("OMP_NUM_THREADS", "1")

@@ -7,9 +7,9 @@ from easydict import EasyDict
 from gymnasium import spaces
 from torch import nn
 
-from muster.core.system.errors import ConfigError, MusterError
 from muster.core.data.fragment import Fragment
 from muster.core.data.spaces import Space, Spaces
+from muster.core.system.errors import ConfigError, MusterError
 from muster.entry import train
 from muster.policy import load
 from muster.policy.networks.encoders import build_encoder

@@ -6,12 +6,12 @@ import torch
 from gymnasium import spaces
 
 from muster.collector.envs.slot import Slot
-from muster.core.system.errors import ConfigError
 from muster.core.data.spaces import Spaces
+from muster.core.system.errors import ConfigError
 from muster.entry import train
 from muster.policy import Preprocessor, Space, load
 from muster.policy.runtime.actor import Actor
-from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.configured import ConfiguredPolicy
 from tests.support.envs import Bandit
 from tests.support.hosting import small_config
 from tests.support.probes import ECHO
@@ -36,8 +36,8 @@ class RunningSum(Preprocessor):
 
 
 def actor_for(steps, space, mode="eval", envs=1, policy="ppo", action=None):
-    recipe = Recipe.parse(dict(type=policy, preprocess=steps))
-    return Actor(recipe, mode, Spaces.of(space, action or spaces.Discrete(2), {}), envs)
+    configured = ConfiguredPolicy.parse(dict(type=policy, preprocess=steps))
+    return Actor(configured, mode, Spaces.of(space, action or spaces.Discrete(2), {}), envs)
 
 
 def processed(steps, space, episode):

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from muster.collector.recorder import Recorder
 from muster.core.data.spaces import Space, Spaces
 from muster.policy.learning.batch import Batch
-from muster.policy.runtime.configured import Recipe
 from muster.policy.replay.sum_tree import SumTree
+from muster.policy.runtime.configured import ConfiguredPolicy
 
 GAMMA = 0.5
 COMMAND = {"importance_exponent": 1.0}
@@ -23,7 +23,7 @@ def learn_mode(frames=1, space=None, model=None, **learn):
     preprocess = [dict(type="stack", size=frames)] if frames > 1 else []
     policy = dict(type="dqn", gamma=GAMMA, preprocess=preprocess, model=model or {}, collect=dict(steps=1), learn=learn)
     np.random.seed(0)
-    return Recipe.parse(policy).build("learn", spaces)[0]
+    return ConfiguredPolicy.parse(policy).build("learn", spaces)[0]
 
 
 class World:

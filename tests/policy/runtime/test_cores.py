@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from muster.policy.runtime.cores import fit_to_cores
-from muster.core.protocol.pacing import Pacing
 from muster.core.config.settings import SystemSettings
+from muster.core.protocol.pacing import Pacing
+from muster.policy.runtime.cores import fit_to_cores
 
 BATCHES, ROUNDS, GENERATIONS = Pacing(steps=2048, max_lag=1), Pacing(steps=128, max_lag=1), Pacing(episodes=32)
 

@@ -4,11 +4,11 @@ import pytest
 from gymnasium import spaces
 from torch import nn
 
+from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError
 from muster.core.system.memory import memory_limit
-from muster.core.data.spaces import Spaces
 from muster.policy.runtime import footprint
-from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.configured import ConfiguredPolicy
 from tests.support.lessons import BOX, CHOICES, VECTOR
 
 FRAME = spaces.Box(0, 255, (84, 84), "uint8")
@@ -23,7 +23,7 @@ def machine_of_24_gib(monkeypatch):
 
 def build(mode, observation, **policy):
     action = BOX if policy["type"] in ("sac", "td3") else CHOICES
-    Recipe.parse(policy).build(mode, Spaces.of(observation, action, {}))
+    ConfiguredPolicy.parse(policy).build(mode, Spaces.of(observation, action, {}))
 
 
 @pytest.mark.parametrize(

@@ -11,12 +11,12 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from muster.core.protocol.pacing import Counters
 from muster.core.data.spaces import Spaces
+from muster.core.protocol.pacing import Counters
 from muster.policy import tape
 from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.agent import Agent
-from muster.policy.runtime.configured import Recipe
+from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.tape import kernels, recorder
 from tests.support.lessons import BOX, CHOICES, MASKED, VECTOR, assert_same_state, train_on_noise
@@ -93,8 +93,8 @@ def test_products_in_onednn_match_plain_torch(monkeypatch):
 def test_acting_from_a_tape_matches_plain_torch_as_weights_and_commands_change(case, mode, plays):
     observation, action, policy = CASES[case]
     described, random = Spaces.of(observation, action, {}), np.random.default_rng(0)
-    recipes = [Recipe.parse(policy | dict(tape=is_taped)) for is_taped in (True, False)]
-    actors = [Actor(recipe, mode, described, envs=5) for recipe in recipes]
+    policies = [ConfiguredPolicy.parse(policy | dict(tape=is_taped)) for is_taped in (True, False)]
+    actors = [Actor(configured, mode, described, envs=5) for configured in policies]
 
     for step in range(12):
         state = {
@@ -106,7 +106,7 @@ def test_acting_from_a_tape_matches_plain_torch_as_weights_and_commands_change(c
         raw = {name: (3 * random.random((len(envs), *s.shape))).astype(s.dtype) for name, s in described.stored.items()}
         if "action_mask" in raw:
             raw["action_mask"][:, step % 3] = False
-        command = recipes[0].command(Counters(env_steps=step**4, version=0)) if mode == "collect" else {}
+        command = policies[0].command(Counters(env_steps=step**4, version=0)) if mode == "collect" else {}
         results = []
         for actor in actors:
             actor.mode.state.load(state)
@@ -128,8 +128,8 @@ def test_a_users_own_encoder_runs_as_it_is_written():
             return observation
 
     env = gymnasium.make("CartPole-v1")
-    recipe = Recipe.parse(dict(type="ppo", model=dict(encoder=Counting)))
-    actor = Actor(recipe, "collect", Spaces.of(env.observation_space, env.action_space, {}), envs=7)
+    configured = ConfiguredPolicy.parse(dict(type="ppo", model=dict(encoder=Counting)))
+    actor = Actor(configured, "collect", Spaces.of(env.observation_space, env.action_space, {}), envs=7)
     for _ in range(3):
         actor.act(np.arange(7), {})
     assert calls.count(7) == 3
@@ -145,7 +145,7 @@ def test_a_users_own_encoder_runs_as_it_is_written():
     ],
 )
 def test_what_a_tape_would_bake_in_runs_in_plain_torch_with_one_warning(function):
-    mode, _ = Recipe.parse(dict(type="ppo")).build("eval", Spaces.of(VECTOR, CHOICES, {}))
+    mode, _ = ConfiguredPolicy.parse(dict(type="ppo")).build("eval", Spaces.of(VECTOR, CHOICES, {}))
     taped, inputs = tape.taped(mode, function), [torch.tensor([2.0, 3.0]), torch.tensor([-4.0, 1.0])]
     with pytest.warns(UserWarning, match="A tape cannot be used") as told:
         torch.testing.assert_close(list(map(taped, inputs)), list(map(function, inputs)))
@@ -169,10 +169,10 @@ def test_importing_the_package_loads_no_private_api():
 
 
 def test_a_loaded_agent_works_in_inference_mode_and_after_pickling():
-    recipe = Recipe.parse(dict(type="ppo", preprocess=[dict(type="normalize")]))
+    configured = ConfiguredPolicy.parse(dict(type="ppo", preprocess=[dict(type="normalize")]))
     described = Spaces.of(VECTOR, BOX, {})
-    state = recipe.build("learn", described)[0].state.dump()
-    agent, observations = Agent(Snapshot(0, 0, {}, described, state), recipe), np.eye(3, dtype=np.float32)
+    state = configured.build("learn", described)[0].state.dump()
+    agent, observations = Agent(Snapshot(0, 0, {}, described, state), configured), np.eye(3, dtype=np.float32)
 
     with torch.inference_mode():
         actions = [agent.act(row).tolist() for row in observations]

@@ -11,7 +11,7 @@ _OPEN_SECONDS = 10.0
 _DISMISSAL_SECONDS = 5.0
 
 
-class Audience:
+class OpenPages:
     def __init__(self) -> None:
         self.is_over = threading.Event()
         """The outcome is written down, and will not change."""

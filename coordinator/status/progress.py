@@ -16,7 +16,7 @@ _KEPT_SHARE = 0.8
 """Of the longest time that a kind of task has taken, at each quicker report."""
 
 
-class Pace:
+class ProgressClock:
     def __init__(self, now: float) -> None:
         self._moved_at = now
         self._usual: dict[str, float] = {}

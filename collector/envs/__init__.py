@@ -1,0 +1,1 @@
+"""One env behind one calling convention. Nothing here imports torch."""

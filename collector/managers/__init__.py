@@ -1,0 +1,1 @@
+"""Where envs run: in the collector, in a process each, or in EnvPool."""

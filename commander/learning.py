@@ -1,0 +1,80 @@
+"""The learner's next task, and what its result changes in the ledger."""
+
+from collections.abc import Iterator
+
+from muster.commander import ending, evaluations, rows
+from muster.commander.ledger import Ledger
+from muster.commander.plan import Plan
+from muster.core.protocol.messages import Checkpoint, Learned, LearnTask, Lesson, Saved, SaveTask
+from muster.core.system.seeding import derive_seed
+
+
+def next_task(ledger: Ledger, plan: Plan, ids: Iterator[str]) -> LearnTask | SaveTask | None:
+    newest = ledger.checkpoints[0].files[0] if ledger.checkpoints else None
+    if ending.may_learn(ledger, plan):
+        lesson, is_due = _next_lesson(ledger, plan), _is_checkpoint_due(ledger, plan)
+        return LearnTask(id=next(ids), lesson=lesson, checkpoint=is_due, newest_checkpoint=newest)
+    if (is_lost := ledger.is_snapshot_lost) or (ledger.stop_reason is not None and ending.is_unsaved(ledger)):
+        return SaveTask(id=next(ids), version=ledger.version, snapshot=is_lost, newest_checkpoint=newest)
+    return None
+
+
+def record(ledger: Ledger, plan: Plan, lesson: Lesson, result: Learned) -> tuple[Lesson | None, rows.Row | None]:
+    """Returns the lesson as it would have to be redone, and its row of metrics. Version 0 has neither."""
+    ledger.version, ledger.snapshots[lesson.version] = lesson.version, result.snapshot
+    ledger.updates += result.updates
+    ledger.last_updates, ledger.learned_seconds = result.updates, ledger.seconds
+    if result.checkpoint is not None:
+        _add_checkpoint(ledger, plan, result.checkpoint)
+    if lesson.version == 0:
+        return None, None
+    batch = ledger.batches.pop(0)
+    ledger.learned_steps += batch.steps
+    ledger.dropped_steps += sum(batch.fragments.get(name, 0) for name in result.dropped)
+    row = rows.learn_row(ledger, batch, lesson, result)
+    ledger.episode_return = row.get("episode_return", ledger.episode_return)
+    evaluations.consider(ledger, plan)
+    used = {name: batch.fragments[name] for name in lesson.fragments if name not in result.dropped}
+    return lesson.model_copy(update={"fragments": list(used), "fragment_steps": used}), row
+
+
+def record_saved(ledger: Ledger, plan: Plan, result: Saved) -> None:
+    """A learner that redid lessons may have found fragments missing, as may one that redoes them again."""
+    for version, steps in result.dropped_steps.items():
+        counted = ledger.dropped_in_redo.get(version, 0)
+        ledger.dropped_steps += max(0, steps - counted)
+        ledger.dropped_in_redo[version] = max(steps, counted)
+    if result.snapshot is not None and result.checkpoint.version == ledger.version:
+        ledger.snapshots[ledger.version], ledger.is_snapshot_lost = result.snapshot, False
+    _add_checkpoint(ledger, plan, result.checkpoint)
+
+
+def _add_checkpoint(ledger: Ledger, plan: Plan, checkpoint: Checkpoint) -> None:
+    """A learner that saves an earlier version than we list has fallen back past those, as damaged."""
+    older = [known for known in ledger.checkpoints if known.version < checkpoint.version]
+    ledger.checkpoints = [checkpoint, *older][: plan.settings.checkpoint.keep]
+    ledger.checkpoint_seconds, ledger.checkpoint_updates = ledger.seconds, ledger.updates
+    oldest = ledger.checkpoints[-1].version
+    ledger.dropped_in_redo = {version: n for version, n in ledger.dropped_in_redo.items() if version > oldest}
+
+
+def _next_lesson(ledger: Ledger, plan: Plan) -> Lesson:
+    """It depends on the ledger alone, so a task that is handed out again is the same task."""
+    version = ledger.version + 1
+    seed = derive_seed(plan.settings.seed, "learn", version)
+    if version == 0:
+        return Lesson(version=0, env_steps=0, fragments=[], command={}, seed=seed)
+    batch = ledger.batches[0]
+    env_steps, fragments = batch.env_steps + batch.steps, list(batch.fragments)
+    return Lesson(version=version, env_steps=env_steps, fragments=fragments, command=batch.command, seed=seed)
+
+
+def _is_checkpoint_due(ledger: Ledger, plan: Plan) -> bool:
+    every = plan.settings.checkpoint
+    seconds = ledger.seconds - ledger.checkpoint_seconds
+    updates = ledger.updates + ledger.last_updates - ledger.checkpoint_updates
+    return (
+        not ledger.checkpoints
+        or (every.every_seconds is not None and seconds >= every.every_seconds)
+        or (every.every_updates is not None and updates >= every.every_updates)
+    )

@@ -1,0 +1,1 @@
+"""The coordinator's files: the journal, the metrics and the exchange, and resuming from them."""

@@ -1,0 +1,1 @@
+"""Works out how a run is doing, for people."""

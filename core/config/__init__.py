@@ -1,0 +1,1 @@
+"""From a config file to validated settings, with the user's code kept apart."""

@@ -1,0 +1,1 @@
+"""Spaces, the stored formats and the run folder."""

@@ -1,0 +1,1 @@
+"""The client, the server and the token that both use."""

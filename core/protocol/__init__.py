@@ -1,0 +1,1 @@
+"""What the roles say to each other, and what a run says of itself."""

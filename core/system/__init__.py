@@ -1,0 +1,1 @@
+"""Errors, files, logs, processes, seeds and timing."""

@@ -1,0 +1,1 @@
+"""What a command prints, and the files that it makes for the user."""

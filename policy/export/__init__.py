@@ -1,0 +1,1 @@
+"""A stored policy as an ONNX model."""

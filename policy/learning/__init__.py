@@ -1,0 +1,1 @@
+"""What a learn mode is made of: the batch, the RL maths and the optimizer."""

@@ -1,0 +1,1 @@
+"""Layers, encoders, action distributions and target networks."""

@@ -1,0 +1,1 @@
+"""Builds a config's policy, and drives its modes."""

@@ -1,0 +1,1 @@
+"""What learners and collectors share: their side of the protocol, and their access to the run's files."""
