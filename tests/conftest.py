@@ -1,12 +1,21 @@
+import compileall
+
 import pytest
 import torch
 from hypothesis import settings
 
-from tests.support.runs import Command
+from tests.support.runs import ROOT, Command
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # on a busy machine, several threads spend their time waiting for each other
+
+
+def pytest_configure(config):
+    """Where PYTHONDONTWRITEBYTECODE is set, each of hundreds of processes would compile the source anew."""
+    if not hasattr(config, "workerinput"):
+        for folder in (*(path.parent for path in ROOT.glob("*/__init__.py")), ROOT / "tests" / "support"):
+            compileall.compile_dir(folder, quiet=1)
 
 
 @pytest.fixture(autouse=True)

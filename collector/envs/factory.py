@@ -59,7 +59,7 @@ class EnvFactory:
     def import_code(self) -> None:
         """Ahead of `build`, which reports what goes wrong."""
         module, _, name = (self.settings.id or "").rpartition(":")
-        with suppress(ImportError, ConfigError):
+        with suppress(ImportError, ConfigError, gymnasium.error.Error):
             if module:
                 importlib.import_module(module)
             spec = self.spec or gymnasium.registry.get(name)

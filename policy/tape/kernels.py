@@ -95,6 +95,10 @@ def _suits_numpy(name: str, out: Tensor, args: Any) -> bool:
         return False
     if name == "addmm_" or (name == "softplus_backward" and args[2:] != (1, 20)):
         return False
+    if "_backward" in name and any(tensor.shape != out.shape or not tensor.is_floating_point() for tensor in tensors):
+        return False
+    if out.dtype == torch.bool and torch.uint8 in types and name not in _FILLS:  # torch wraps a negative number around
+        return False
     return name in (*_FILLS, "argmax") or (len(types) == 1 if out.dtype == torch.bool else out.dtype in types)
 
 

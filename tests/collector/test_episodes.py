@@ -1,12 +1,9 @@
 """Whole episodes: each ends, a seed gives one, and `info` is summed up as its label says."""
 
 import json
-import random
 
-import gymnasium
 import numpy as np
 import pytest
-from gymnasium import spaces
 
 from muster.collector.envs import factory
 from muster.core.config.source import ConfigSource
@@ -14,7 +11,8 @@ from muster.core.system.errors import ConfigError
 from muster.entry import train
 from muster.entry.tools.evaluate import evaluate
 from muster.entry.tools.probe import probe
-from tests.support.envs import Counter
+from muster.policy.algorithms import es
+from tests.support.envs import Counter, Global
 from tests.support.hosting import answer, factory_for, open_envs, small_config
 from tests.support.runs import metrics
 
@@ -52,22 +50,6 @@ def test_training_that_waits_for_episodes_cuts_endless_ones(endless, policy):
 @pytest.mark.parametrize(("name", "count"), [("CliffWalking-v1", 1), ("CartPole-v1", 0)])
 def test_check_warns_of_an_env_without_a_time_limit(name, count, tmp_path):
     assert sum("no time limit" in warning for warning in probe(factory_for(id=name), tmp_path)) == count
-
-
-class Global(gymnasium.Env):
-    """Draws from the global generators, and seeds them as it is built."""
-
-    observation_space, action_space = spaces.Box(0, 2, (1,), np.float64), spaces.Discrete(2)
-
-    def __init__(self):
-        np.random.seed(42)
-        random.seed(42)
-
-    def reset(self, *, seed=None, options=None):
-        return [np.random.random() + random.random()], {}
-
-    def step(self, action):
-        return [0], np.random.random() + random.random(), np.random.random() < 0.2, False, {}
 
 
 def test_a_seed_gives_one_episode_though_the_env_draws_from_the_global_generators(tmp_path):
@@ -111,8 +93,6 @@ def test_the_seed_of_an_es_episode_is_not_that_of_its_noise(tmp_path):
         def reset(self, *, seed=None, options=None):
             seeds.append(seed)
             return super().reset(seed=seed)
-
-    from muster.policy.algorithms import es
 
     seeds = []
     es.noise.cache_clear()

@@ -100,7 +100,9 @@ def test_values_that_are_not_finite_are_named_and_never_learned_from(tmp_path, c
     assert np.isfinite(seen.observation["observation"]).all()
 
 
-def test_failing_again_and_again_stops_the_run_unless_whole_episodes_lie_between(tmp_path, capsys):
+def test_failing_again_and_again_stops_the_run_unless_long_lives_lie_between(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("muster.collector.env_set._HEALTHY_STEPS", 10)
+
     def run_with(at_step):
         (notes := tmp_path / str(at_step)).mkdir()
         flaky = dict(notes=str(notes), faults=["raise"], at_step=at_step, faulty_lives=99)
@@ -108,8 +110,8 @@ def test_failing_again_and_again_stops_the_run_unless_whole_episodes_lie_between
 
     assert run_with(at_step=11).env_restarts == 12
     said = capsys.readouterr().out
-    assert (said.count("failed at step 11: RuntimeError"), said.count("Traceback")) == (12, 1)
-    with pytest.raises(MusterError, match=r"(?s)the solver diverged.*failed 3 times in a row \(env.max_failures\)"):
+    assert (said.count("It is being restarted"), said.count("Traceback")) == (12, 1)
+    with pytest.raises(MusterError, match=r"(?s)the solver diverged.*failed 3 times \(env.max_failures\)"):
         run_with(at_step=10)
 
 

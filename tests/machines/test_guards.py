@@ -18,6 +18,7 @@ from muster.core.http.server import LOOPBACK, Server, listen
 from muster.core.http.token import ensure_token, read_token
 from muster.core.protocol.messages import MAX_BODY_BYTES, Stop
 from muster.core.system.errors import ConfigError, MusterError
+from muster.entry.launch.remote import stop
 from tests.machines.cluster import AUTHORIZED, TOKEN, free_port, hold_a_task, plain_config
 
 WRONG = [{}, {"Authorization": f"Bearer {TOKEN}x"}, {"Authorization": TOKEN}, {"Authorization": "Bearer \xe9"}]
@@ -107,6 +108,8 @@ def test_a_wrong_token_is_reported_at_once_and_not_shown(cluster, monkeypatch):
     with pytest.raises(ConfigError, match="refused the token in MUSTER_TOKEN") as caught:
         Client(run.url, None, patience_seconds=float("inf")).stop(Stop())
     assert "another-secret" not in str(caught.value)
+    with pytest.raises(ConfigError, match="refused the token"):
+        stop(str(run.folder))
     assert run.coordinator.status().phase == "running"
 
 

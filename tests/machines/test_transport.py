@@ -120,10 +120,10 @@ def test_half_an_upload_is_never_read(cluster, sees_folder):
         assert http("PUT", url, data=data, headers=AUTHORIZED).status_code == 200
 
     send(0, b"abcd")
-    reader = Exchange(Client(run.url, None), run.folder if sees_folder else None, wait=lambda _: send(4, b"efgh"))
+    place = Client(run.url, None), run.folder if sees_folder else None
     with pytest.raises(DamagedFile, match="is missing"):
-        reader.read(name, patience_seconds=0)
-    assert reader.read(name) == b"abcdefgh"
+        Exchange(*place, wait=None).read(name)
+    assert Exchange(*place, wait=lambda _: send(4, b"efgh")).read(name) == b"abcdefgh"
 
 
 def test_a_file_larger_than_any_body_arrives_whole_though_a_chunk_is_repeated(cluster):
@@ -146,3 +146,14 @@ def test_only_a_live_task_may_upload(cluster):
     with pytest.raises(Forgotten, match="Nobody holds the task"):
         Client(run.url, None).upload("fragments/1.99-0.safetensors", b"data")
     assert not list(run.folder.glob("fragments/*"))
+
+
+def test_a_download_that_is_cut_short_is_not_taken_for_whole(cluster):
+    def answer_half():
+        with listener.accept()[0] as connection:
+            connection.recv(65536)
+            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 8\r\n\r\nabcd")
+
+    with listen(LOOPBACK, 0) as listener, pytest.raises(Unreachable):
+        in_thread(answer_half)
+        Client(url_of(listener), None).download("fragments/1.1-0.safetensors")

@@ -82,3 +82,43 @@ class Jitter(gymnasium.Wrapper):
 
 def jittery_cartpole():
     return Jitter(gymnasium.make("CartPole-v1"))
+
+
+class Global(gymnasium.Env):
+    """Draws from the global generators, and seeds them as it is built."""
+
+    observation_space, action_space = spaces.Box(0, 2, (1,), np.float64), spaces.Discrete(2)
+
+    def __init__(self):
+        np.random.seed(42)
+        random.seed(42)
+
+    def reset(self, *, seed=None, options=None):
+        return [np.random.random() + random.random()], {}
+
+    def step(self, action):
+        return [0], np.random.random() + random.random(), np.random.random() < 0.2, False, {}
+
+
+class Given:
+    """One step, which returns what it was built with."""
+
+    action_space = spaces.Discrete(3)
+
+    def __init__(self, space=spaces.Box(0, 255, (2,), np.uint8), observation=(1, 2), reward=0.0, info=None):  # noqa: B008
+        self.observation_space, self.result = space, (observation, reward, True, False, {} if info is None else info)
+
+    def reset(self, seed=None):
+        return np.zeros(self.observation_space.shape, self.observation_space.dtype), {}
+
+    def step(self, action):
+        return self.result
+
+
+class Consuming(Given):
+    def __init__(self, jobs):
+        super().__init__(spaces.Discrete(9))
+        self.jobs = jobs
+
+    def reset(self, seed=None):
+        return self.jobs["queue"].pop(), {}

@@ -7,24 +7,10 @@ from gymnasium import spaces
 
 from muster.core.system.errors import ConfigError, Fatal, MusterError
 from muster.entry import train
+from tests.support.envs import Consuming, Given
 from tests.support.hosting import answer, first_episode, open_envs, small_config
 
 MANAGERS = ["inline", "process"]
-
-
-class Given:
-    """One step, which returns what it was built with."""
-
-    action_space = spaces.Discrete(3)
-
-    def __init__(self, space=spaces.Box(0, 255, (2,), np.uint8), observation=(1, 2), reward=0.0, info=None):  # noqa: B008
-        self.observation_space, self.result = space, (observation, reward, True, False, {} if info is None else info)
-
-    def reset(self, seed=None):
-        return np.zeros(self.observation_space.shape, self.observation_space.dtype), {}
-
-    def step(self, action):
-        return self.result
 
 
 def one_step(manager="inline", **kwargs):
@@ -128,15 +114,6 @@ def test_a_failure_is_in_the_last_lines_of_a_run_that_ends_well(capsys):
     result = train(small_config(dict(factory=Corridor, max_failures=1000), env_steps=1024), serial=True)
     assert result.env_restarts
     assert f"Warning: Env failures: {result.env_restarts}." in capsys.readouterr().out.splitlines()[-2]
-
-
-class Consuming(Given):
-    def __init__(self, jobs):
-        super().__init__(spaces.Discrete(9))
-        self.jobs = jobs
-
-    def reset(self, seed=None):
-        return self.jobs["queue"].pop(), {}
 
 
 @pytest.mark.parametrize("manager", MANAGERS)

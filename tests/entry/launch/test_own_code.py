@@ -7,6 +7,7 @@ import sys
 import gymnasium
 import pytest
 
+from muster.core.config.code import resolve
 from muster.core.config.source import ConfigSource
 from muster.core.system.errors import ConfigError, MusterError
 from muster.core.system.pickle_for_child import pickle_for_child
@@ -59,13 +60,11 @@ def test_a_script_registers_an_env_that_its_factory_makes(tmp_path):
 def test_a_config_may_name_its_own_code_by_import_path(tmp_path):
     (path := tmp_path / "task.py").write_text(ENV + 'config["env"] = dict(factory=f"{__name__}:Pole")')
     factory = ConfigSource.of(path).load().config["env"]["factory"]
-    assert pickle.loads(
-        pickle_for_child(Experiment.parse(dict(env=dict(factory=factory), policy=dict(type="ppo"))).env.factory)
-    )
+    assert resolve(pickle.loads(pickle_for_child(factory)), "env.factory")().spec.id == "CartPole-v1"
 
     path.write_text('config = dict(env=dict(factory=f"{__name__}:Pol"), policy=dict(type="ppo"))')
     with pytest.raises(ConfigError, match=r"env\.factory.*Pol"):
-        Experiment.parse(ConfigSource.of(path).load().config)
+        train(path, serial=True)
 
 
 def test_a_neighbour_that_the_config_imports_may_have_a_standard_name(tmp_path, monkeypatch):

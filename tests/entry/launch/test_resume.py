@@ -56,7 +56,7 @@ def test_a_moved_run_carries_on_with_more_collectors_and_a_larger_budget(tmp_pat
     after = private_state(folder, 20)
     old, new = before["replay"]["priorities"], after["replay"]["priorities"]
     assert (np.count_nonzero(old), np.count_nonzero(new), after["optimizer"]["steps"]) == (1000, 2000, 90)
-    assert (new == old)[(old != 0) & (old != 1)].mean() > 0.3  # those that were not drawn again
+    assert (new[: len(old)] == old)[(old != 0) & (old != 1)].mean() > 0.3  # those that were not drawn again
     assert all(np.array_equal(before["target"][name], array) for name, array in after["target"].items())
 
 

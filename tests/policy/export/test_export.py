@@ -87,7 +87,7 @@ class Case:
         experiment = Experiment.parse(dict(env=dict(id="Unused-v0"), policy=self.policy))
         described = Spaces.of(self.observations, self.actions, {"action_mask": 1} if self.has_mask_in_info else {})
         state, rng = experiment.policy.build("learn", described)[0].state.dump(), np.random.default_rng(0)
-        for arrays in state.values():
+        for arrays in (state[name] for name in state if not name.startswith("$")):
             for name, array in arrays.items():
                 if name.endswith(("scale", "running_var")):
                     array[...] = rng.uniform(0.5, 2, array.shape)

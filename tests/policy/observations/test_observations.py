@@ -57,7 +57,7 @@ def test_nested_values_and_dtypes_reach_the_learner_from_an_env_process(tmp_path
         (lambda observation: observation["camera"].clear(), "the observation has no 'camera.left'"),
         (lambda observation: observation.update(gears=[0]), r"'gears' has shape \(1,\), but its space has \(2,\)"),
         (lambda observation: observation.update(gears=[2, 0]), r"'gears' is \[2 0\], which is outside MultiDiscrete"),
-        (lambda observation: observation.update(action_mask=[1]), "action_mask has 1 entries, but there are 3"),
+        (lambda observation: observation.update(action_mask=[1]), "with 1 entries, but there are 3"),
     ],
 )
 def test_a_part_that_does_not_fit_its_space_is_named_by_its_path(spoil, message):

@@ -48,6 +48,8 @@ class Draw:
             return torch.randint(max(1, min(self.shape, default=1)), shape)
         if name == "out":
             return torch.empty(0, dtype=self.type)
+        if name == "alpha" and random.random() < 0.5:
+            return 1
         if name == "beta" and random.random() < 0.5:
             return 1
         if name == "threshold" and random.random() < 0.5:
@@ -96,9 +98,11 @@ def check(operation, seed):
     torch.manual_seed(seed)
     draw, copy = Draw(operation, seed), partial(tree_map_only, Tensor, Tensor.clone)
     args, kwargs = draw.args, draw.kwargs
+    if "_log_softmax_backward" in str(operation) and args[0].shape != args[1].shape:  # torch reads past the smaller
+        return None
     try:
         operation(*copy(args), **copy(kwargs))
-    except (RuntimeError, IndexError, ValueError):
+    except (RuntimeError, IndexError, TypeError, ValueError):
         return None
     call = f"{operation}(*{args}, **{kwargs}), seed {seed}"
     try:
@@ -116,7 +120,7 @@ def check(operation, seed):
 
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-EXAMPLES = int(__import__("os").environ.get("N", 60))
+EXAMPLES = 120
 
 
 @pytest.mark.parametrize("key", kernels._KERNELS)

@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import warnings
 from unittest.mock import Mock
 
 import gymnasium
@@ -53,6 +54,11 @@ CASES = {
     "sac": (VECTOR, BOX, dict(type="sac", collect=WARM, learn=REPLAY)),
     "td3": (VECTOR, BOX, dict(type="td3", model=dict(hidden=[16]), collect=WARM, learn=REPLAY)),
 }
+
+
+@pytest.fixture(autouse=True)
+def no_worker(monkeypatch):
+    monkeypatch.setattr(tape, "warn", warnings.warn)
 
 
 @pytest.fixture
