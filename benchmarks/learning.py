@@ -51,6 +51,8 @@ TARGETS = {
     "pendulum_sac": halfway(-200, 20_000, random_play=-1208),
     "pendulum_td3": halfway(-200, 20_000, random_play=-1208),
     "cartpole_es": halfway(475, 500_000, random_play=24),
+    "corridor_curriculum": halfway(0.9, 500_000, random_play=0),
+    "minigrid_ppo": halfway(0.9, 200_000, random_play=0.3),
     "lunarlander_ppo": halfway(200, 1_000_000, random_play=-192),
     "lunarlander_dqn": halfway(200, 300_000, random_play=-192),
     "hopper_ppo": halfway(2300, 1_000_000, random_play=17),
@@ -74,7 +76,7 @@ def run_seed(name: str, changes: list[str], seed: int, folder: Path) -> dict[str
     options = [f"--seed={seed}", f"--dir={folder}", "--resume", *(f"--set={change}" for change in changes)]
     subprocess.run([sys.executable, "-m", "muster.entry", "run", name, *options], check=True, stdout=subprocess.DEVNULL)
     scored = evaluate(folder, ConfigSource.of(name), EPISODES, seed=0)
-    return {"score": round(scored["mean_return"], 1), "env_steps": read_json(folder / "summary.json")["env_steps"]}
+    return {"score": round(scored["mean_return"], 2), "env_steps": read_json(folder / "summary.json")["env_steps"]}
 
 
 def measure(names: list[str], changes: list[str], results: Path) -> dict[str, dict[str, dict[str, float]]]:
@@ -98,9 +100,10 @@ def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
         passing = target.passing or len(target.seeds) // 2 + 1
         is_met = sum(score >= target.score for score in scores) >= passing and min(scores) >= target.floor
         verdict = "yes" if is_met and max(steps) <= target.env_steps else "no"
+        shown = ", ".join(f"{score:.{2 * (abs(target.score) < 1)}f}" for score in scores)
         lines.append(
             f"| `{label}` | {target.score:,} | {target.env_steps / 1000:,.0f}k "
-            f"| {', '.join(f'{score:.0f}' for score in scores)} | {', '.join(f'{n / 1000:.0f}k' for n in steps)} "
+            f"| {shown} | {', '.join(f'{n / 1000:.0f}k' for n in steps)} "
             f"| {verdict if len(runs) == len(target.seeds) else 'unfinished'} |"
         )
     return "\n".join(lines)

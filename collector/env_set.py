@@ -18,6 +18,7 @@ from muster.collector.managers.inline import InlineManager
 from muster.collector.managers.manager import Manager
 from muster.collector.managers.pooled import PoolManager
 from muster.collector.managers.processes import ProcessManager
+from muster.core.config.controls import Controls
 from muster.core.data.archive import Array
 from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError, Fatal
@@ -65,6 +66,7 @@ class EnvSet:
         self._settings, self._manager = factory.settings, _manager_for(factory, mode, workspace)
         self._indices, self._mode, self._seed = indices, mode, seed
         self._workspace, self._signals, self._lock_step = workspace, signals, lock_step
+        self._controls: Controls = factory.settings.eval_controls if mode == "eval" else {}
         self._slots: dict[int, Slot] = {}
         self._lives = [0] * len(indices)
         self._failures: list[list[Crash]] = [[] for _ in indices]
@@ -106,9 +108,16 @@ class EnvSet:
     def separate(self, generators: set[str]) -> bool:
         return self._manager.separate(generators)
 
+    def set_controls(self, controls: Controls) -> None:
+        """They hold from each env's next reset. An episode that nobody has seen yet starts again with them."""
+        self._controls = controls
+        while controls and self._early:
+            env, _ = self._early.pop(0)
+            self.reset(env, self._slots[env].seed)
+
     def reset(self, env: int, seed: int | None = None) -> None:
         self._is_resetting[env], self._called_at[env] = True, time.monotonic()
-        self._manager.reset(env, seed)
+        self._manager.reset(env, seed, self._controls)
 
     def step(self, envs: Array, actions: Sequence[Any]) -> None:
         self._called_at[envs] = time.monotonic()
@@ -190,7 +199,10 @@ class EnvSet:
             elif isinstance(reply, Started):
                 self._check_spaces(env, reply.spaces)
                 self.time_limit = reply.time_limit
-                outcomes.append((env, reply.first))
+                if self._controls:
+                    self.reset(env, self._slots[env].seed)
+                else:
+                    outcomes.append((env, reply.first))
             else:
                 outcomes.append((env, reply))
         return outcomes, lost

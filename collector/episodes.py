@@ -15,8 +15,8 @@ from muster.core.data.archive import Array
 from muster.policy.runtime.actor import Actor
 from muster.worker.service import GaveUp, WorkerSignals
 
-Act = Callable[[Array, Array], list[object]]
-"""From envs and the episodes that they are playing to their actions."""
+Act = Callable[[Array, Array, Array], list[object]]
+"""From envs, the episodes that they are playing and the steps taken in those, to their actions."""
 
 
 class Episodes(NamedTuple):
@@ -97,5 +97,6 @@ def _play(
             actor.observe(resets.envs, resets.observation, first=True)
             ready = np.concatenate([ready, resets.envs])
         if len(acting := ready[episode[ready] >= 0]):
-            envs.step(acting, act(acting, episode[acting]) if act else actor.act(acting, {}).env_action)
+            own = episode[acting]
+            envs.step(acting, act(acting, own, lengths[own]) if act else actor.act(acting, {}).env_action)
     return Episodes(returns.tolist(), lengths.tolist(), cut, info)

@@ -31,7 +31,7 @@ def play_generation(
             statistics.append(normalizer.statistics_of(concatenate(seen)))
         seen.clear()
 
-    def act(acting: Array, episodes: Array) -> list[object]:
+    def act(acting: Array, episodes: Array, _: Array) -> list[object]:
         if signals.stopping:
             raise GaveUp("stopped collecting episodes")
         assert actor.episode is not None
@@ -43,6 +43,7 @@ def play_generation(
             fold()
         return acted.env_action
 
+    envs.set_controls(task.controls)
     env_seeds = [derive_seed(seed, "env") for seed in task.seeds]  # the policy draws its noise from the task's
     limit = task.command.get("max_episode_steps")
     returns, lengths, cut, info = play(actor, envs, env_seeds, signals, limit, act)

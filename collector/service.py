@@ -6,7 +6,7 @@ from muster.collector.env_set import EnvSet
 from muster.collector.envs.factory import EnvFactory
 from muster.collector.envs.generators import seed_generators
 from muster.collector.envs.slot import EnvMode
-from muster.collector.episodes import play
+from muster.collector.evaluation import Evaluator
 from muster.collector.generation import play_generation
 from muster.collector.steps import StepsRunner
 from muster.core.protocol.messages import EpisodesTask, Played, Result, StepsTask, Task
@@ -15,6 +15,7 @@ from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
 from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.experiment import Experiment
+from muster.policy.runtime.snapshot import Snapshot
 from muster.worker.service import Assignment
 
 
@@ -50,8 +51,7 @@ class CollectorService:
         else:
             raise ConfigError("This collector is --eval-only, but policy.eval.every_steps is None.")
         self.spaces = envs.spaces
-        self._eval_actor = Actor(policy, "eval", self.spaces, max(1, seat.eval_envs))
-        self._eval_actor.try_once({})
+        self._evaluator = Evaluator(policy, self.spaces, max(1, seat.eval_envs))
 
     @property
     def wants_task(self) -> bool:
@@ -86,20 +86,19 @@ class CollectorService:
             self._eval_envs = self._build_envs("eval", self._seat.slots[self._seat.envs :])
             if found := self._eval_envs.spaces.differences(self.spaces):
                 raise ConfigError(f"env.eval_kwargs: the evaluation envs have other spaces: {found}.")
-        self._load(self._eval_actor, task)
-        limit = self._experiment.policy.settings.eval.max_episode_steps
-        returns, lengths, cut, info = play(self._eval_actor, self._eval_envs, task.seeds, signals, limit)
+        returns, lengths, cut, info = self._evaluator.play(self._snapshot(task), self._eval_envs, task.seeds, signals)
         tallies, seconds = info.tallies("eval_"), signals.stopwatch.drain()
         return Played(task=task.id, returns=returns, lengths=lengths, cut=cut, tallies=tallies, seconds=seconds)
 
     def _play_share(self, task: EpisodesTask) -> Result:
         assignment = self._assignment
-        self._load(self._actor, task)
+        self._actor.mode.state.load(self._snapshot(task).state)
         return play_generation(task, self._actor, self._envs, assignment.exchange, assignment.signals)
 
-    def _load(self, actor: Actor, task: EpisodesTask) -> None:
-        actor.load(self._assignment.exchange.read(task.snapshot), task.snapshot)
+    def _snapshot(self, task: EpisodesTask) -> Snapshot:
+        snapshot = Snapshot.from_bytes(self._assignment.exchange.read(task.snapshot), task.snapshot)
         self._assignment.signals.stopwatch.lap("transfer")
+        return snapshot
 
     def _build_envs(self, mode: EnvMode, indices: range) -> EnvSet:
         assignment, settings = self._assignment, self._experiment.settings

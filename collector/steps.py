@@ -105,6 +105,7 @@ class StepsRunner:
         if task.snapshot != self._snapshot:
             self._actor.load(self._exchange.read(task.snapshot), task.snapshot)
             self._snapshot = task.snapshot
+        self._envs.set_controls(task.controls)
         torch.default_generator.manual_seed(task.seed)
         self._signals.stopwatch.lap("transfer")
 

@@ -172,8 +172,13 @@ class Commander:
 
     def replace_best(self, earlier: tuple[Score, str] | None) -> None:
         snapshots.replace_best(self.ledger, earlier)
-        if self.ledger.stop_reason == "eval_return":
+        if self.ledger.stop_reason in ending.TARGETS:
             self.ledger.stop_reason = None
+
+    def confirm_policies(self, versions: Collection[int]) -> None:
+        """They have been copied to `policies/`."""
+        due = self.ledger.policies_due
+        self.ledger.policies_due = {version: steps for version, steps in due.items() if version not in versions}
 
     def swap_notes(self, notes: messages.Notes) -> dict[str, str] | None:
         return self.group.swap(notes) if self.group is not None and not self.ledger.ended else None
@@ -217,6 +222,8 @@ class Commander:
             case _:
                 return None
         role = "evaluator" if lease.task.kind == "evaluation" else lease.holder.role
+        if accepted.row is not None and self.plan.curriculum is not None:
+            self.ledger.latest_rows[accepted.row["kind"]] = accepted.row
         add_up(self.ledger.phase_seconds, result.seconds, prefix=f"{role}/")
         lease.next_part = result.part + 1
         if result.done or (lease.task.kind in COLLECTING and not lease.left):
@@ -243,7 +250,11 @@ class Commander:
                 f"{result.cut} of {len(result.returns)} evaluation episodes had not ended after "
                 f"{max(result.lengths):,} steps, and were cut. policy.eval.max_episode_steps sets that limit."
             )
-        return Accepted(row=evaluations.record(self.ledger, task, result))
+        try:
+            return Accepted(row=evaluations.record(self.ledger, self.plan, task, result))
+        except ConfigError as error:
+            self.ledger.stop_reason, self.ledger.failure = "failed", Failure(cause=str(error), exit_status=2)
+            return Accepted()
 
     def _failed(self, lease: Lease, result: messages.Failed) -> Accepted:
         errors = self._errors[lease.task.kind, lease.subject]
@@ -290,7 +301,8 @@ class Commander:
         for batch in self.ledger.batches:
             if batch.orders is None and self.ledger.failure is None:
                 try:
-                    batch.orders = orders.decide(batch, self.plan)
+                    batch.orders = orders.decide(batch, self.ledger, self.plan)
+                    self.ledger.controls = batch.orders.controls
                     zeros = orders.zero_rates(batch.orders, self.plan)
                 except Exception as error:  # command mode may be the user's own code
                     status: Any = 2 if isinstance(error, ConfigError) else 1
@@ -328,7 +340,7 @@ class Commander:
 
     @property
     def _is_evaluation_open(self) -> bool:
-        is_due = bool(self.ledger.evaluations_due) and self.ledger.stop_reason in (None, *ending.BUDGETS)
+        is_due = ending.is_evaluation_due(self.ledger) or ending.is_final_evaluation_due(self.ledger, self.plan)
         return is_due and not (self.leases.of_kind("evaluation") or self.ledger.is_snapshot_lost)
 
     def _should_evaluate(self, state: WorkerState) -> bool:

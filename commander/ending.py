@@ -5,6 +5,7 @@ from muster.commander.ledger import Ledger
 from muster.commander.plan import Plan
 from muster.core.protocol.status import StopReason
 
+TARGETS = ("eval_return", "eval_score")
 BUDGETS = ("env_steps", "episodes", "seconds")
 
 INTERRUPT_SECONDS = 4.0
@@ -17,8 +18,10 @@ def conditions_met(ledger: Ledger, plan: Plan) -> list[StopReason]:
     stop, episodes = plan.settings.stop, ledger.episodes
     if plan.settings.system.deterministic:  # how far collecting has run ahead is a matter of timing
         episodes -= sum(batch.episodes for batch in ledger.batches)
+    scores = [score for score in (ledger.best_score, ledger.last_score) if score is not None]
     reached: dict[StopReason, float | None] = {
-        "eval_return": ledger.best_score.mean_return if ledger.best_score else None,
+        "eval_return": max((score.mean_return for score in scores), default=None),
+        "eval_score": ledger.best_score.score if ledger.best_score else None,
         "env_steps": ledger.learned_steps,
         "episodes": episodes,
         "seconds": ledger.seconds,
@@ -44,6 +47,18 @@ def may_learn(ledger: Ledger, plan: Plan) -> bool:
     return bool(ledger.batches) and not ledger.batches[0].missing
 
 
+def is_evaluation_due(ledger: Ledger) -> bool:
+    return bool(ledger.evaluations_due) and ledger.stop_reason in (None, *BUDGETS)
+
+
+def is_final_evaluation_due(ledger: Ledger, plan: Plan) -> bool:
+    """Once the best policy is settled, unless it has had one of this size."""
+    if ledger.stop_reason not in (*TARGETS, *BUDGETS) or ledger.best_score is None or is_evaluation_due(ledger):
+        return False
+    done = ledger.final_row and (ledger.final_row["version"], len(ledger.final_row["seeds"]))
+    return plan.final_episodes > 0 and done != (ledger.best_score.version, plan.final_episodes)
+
+
 def is_unsaved(ledger: Ledger) -> bool:
     return ledger.version >= 0 and ledger.checkpoints[0].version != ledger.version
 
@@ -55,5 +70,5 @@ def is_over(ledger: Ledger, plan: Plan, leases: Leases, has_learner: bool, inter
     if interrupted_for is not None:
         limit = SAVE_SECONDS if leases.of_kind("save") else INTERRUPT_SECONDS
         return interrupted_for >= limit or not (is_saving or leases.of_kind("steps"))
-    is_evaluating = ledger.stop_reason in BUDGETS and bool(ledger.evaluations_due)
+    is_evaluating = is_evaluation_due(ledger) or is_final_evaluation_due(ledger, plan)
     return not (is_saving or is_evaluating or ledger.is_snapshot_lost or may_learn(ledger, plan))

@@ -32,6 +32,11 @@ def record(ledger: Ledger, plan: Plan, lesson: Lesson, result: Learned) -> tuple
     ledger.learned_steps += batch.steps
     ledger.dropped_steps += sum(batch.fragments.get(name, 0) for name in result.dropped)
     row = rows.learn_row(ledger, batch, lesson, result)
+    if plan.settings.system.deterministic:  # how far collecting has run ahead is a matter of timing
+        row["episodes"] -= sum(later.episodes for later in ledger.batches)
+    every = plan.settings.checkpoint.policy_every_steps
+    if every and ledger.learned_steps // every > (ledger.learned_steps - batch.steps) // every:
+        ledger.policies_due[lesson.version] = ledger.learned_steps
     ledger.episode_return = row.get("episode_return", ledger.episode_return)
     evaluations.consider(ledger, plan)
     used = {name: batch.fragments[name] for name in lesson.fragments if name not in result.dropped}

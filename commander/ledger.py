@@ -1,9 +1,11 @@
 """All that a run has accepted so far. The journal stores it, and a new commander carries on from it."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from pydantic import BaseModel, Field
 
+from muster.core.config.controls import Controls
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Checkpoint, Collected, Command, Failure, Message
 from muster.core.protocol.status import Change, StopReason
@@ -13,6 +15,7 @@ class Orders(Message):
     """All that steers a batch, decided once when it opens."""
 
     command: Command = Field(default_factory=dict)
+    controls: Controls = Field(default_factory=dict)
 
 
 class OpenBatch(BaseModel):
@@ -69,6 +72,12 @@ class Receipt(BaseModel):
 class Score(BaseModel):
     version: int
     mean_return: float
+    value: float | None = None
+    """Of `policy.eval.score`. In an older journal, that is always the mean return."""
+
+    @property
+    def score(self) -> float:
+        return self.mean_return if self.value is None else self.value
 
 
 class Ledger(BaseModel):
@@ -102,7 +111,15 @@ class Ledger(BaseModel):
     cut_eval_episodes: int = 0
     last_score: Score | None = None
     best_score: Score | None = None
+    final_row: dict[str, Any] | None = None
+    """The evaluation on fresh seeds of the policy that was best at the time."""
     episode_return: float | None = None
+    policies_due: dict[int, int] = Field(default_factory=dict)
+    """The versions that have yet to be copied to `policies/`, each with its env steps."""
+    controls: Controls = Field(default_factory=dict)
+    """Those of the newest batch."""
+    latest_rows: dict[str, dict[str, Any]] = Field(default_factory=dict)
+    """By kind, in a run that has controls."""
 
     env_steps: int = 0
     learned_steps: int = 0

@@ -1,13 +1,33 @@
 """Decides all that steers a batch. The ledger keeps the result, so a task that is handed out again gets the same."""
 
-from muster.commander.ledger import OpenBatch, Orders
+from copy import deepcopy
+
+from muster.commander.ledger import Ledger, OpenBatch, Orders
 from muster.commander.plan import Plan
+from muster.core.config.controls import Controls, Progress, check_controls
 from muster.core.protocol.pacing import Counters
+from muster.core.system.errors import ConfigError, MusterError, explain
 
 
-def decide(batch: OpenBatch, plan: Plan) -> Orders:
+def decide(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Orders:
     steps = batch.size if plan.pacing.unit.has_steps else 0
-    return Orders(command=plan.command(Counters(env_steps=batch.env_steps, version=batch.number - 1, steps=steps)))
+    command = plan.command(Counters(env_steps=batch.env_steps, version=batch.number - 1, steps=steps))
+    return Orders(command=command, controls=_controls(batch, ledger, plan))
+
+
+def _controls(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Controls:
+    """One that the user's function leaves out keeps its value, as it does on an env."""
+    if plan.curriculum is None:
+        return {}
+    current, rows = deepcopy((ledger.controls, ledger.latest_rows))
+    try:
+        given = plan.curriculum(Progress(batch.env_steps, current, rows.get("learn"), rows.get("eval")))
+    except Exception as error:
+        raise MusterError(f"env.controls failed at env step {batch.env_steps:,}: {explain(error)}") from None
+    try:
+        return ledger.controls | check_controls(given)
+    except ValueError as error:
+        raise ConfigError(f"env.controls: what the function returns: {error}") from None
 
 
 def zero_rates(orders: Orders, plan: Plan) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from muster.core.config.controls import Curriculum
 from muster.core.config.settings import Settings
 from muster.core.protocol.pacing import CommandMode, Pacing
 
@@ -15,6 +16,9 @@ class Plan:
     eval_episodes: int
     eval_every_steps: int | None
     lease_seconds: float
+    eval_score: str = "eval_return"
+    final_episodes: int = 0
+    curriculum: Curriculum | None = None
 
     @property
     def is_serial(self) -> bool:

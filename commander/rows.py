@@ -13,6 +13,7 @@ _RESERVED = ("kind", "env_steps", "seconds", "version", "updates", "episodes", "
 
 
 def learn_row(ledger: Ledger, batch: OpenBatch, lesson: Lesson, result: Learned) -> Row:
+    controls = batch.orders.controls if batch.orders else {}
     return {
         **_counters(ledger, "learn", lesson.version, ledger.learned_steps),
         "updates": ledger.updates,
@@ -20,6 +21,7 @@ def learn_row(ledger: Ledger, batch: OpenBatch, lesson: Lesson, result: Learned)
         "lag": batch.number - 1 - batch.version,
         **_means(batch.tallies),
         **{name: value for name, value in (result.metrics | lesson.command).items() if name not in _RESERVED},
+        **{f"controls/{name}": value for name, value in controls.items()},
         **{f"seconds/collector/{phase}": seconds for phase, seconds in batch.seconds.items()},
         **{f"seconds/learner/{phase}": seconds for phase, seconds in result.seconds.items()},
     }
@@ -28,11 +30,17 @@ def learn_row(ledger: Ledger, batch: OpenBatch, lesson: Lesson, result: Learned)
 def eval_row(ledger: Ledger, task: EpisodesTask, result: Played) -> Row:
     return {
         **_counters(ledger, "eval", task.version, ledger.due_steps[task.version]),
+        **({"skipped_evaluations": ledger.skipped_evaluations} if ledger.skipped_evaluations else {}),
+        **eval_metrics(task, result),
+    }
+
+
+def eval_metrics(task: EpisodesTask, result: Played) -> Row:
+    return {
         "eval_return": fmean(result.returns),
         "eval_return_std": pstdev(result.returns),
         "eval_length": fmean(result.lengths),
         **({"eval_cut_episodes": result.cut} if result.cut else {}),
-        **({"skipped_evaluations": ledger.skipped_evaluations} if ledger.skipped_evaluations else {}),
         **{name: mean for name, mean in _means(result.tallies).items() if name not in _RESERVED},
         "seeds": task.seeds,
         "returns": result.returns,

@@ -5,7 +5,7 @@ from muster.commander.plan import Plan
 
 
 def forget_unused(ledger: Ledger, plan: Plan) -> None:
-    needed = {*ledger.evaluations_due, *(batch.version for batch in ledger.batches)}
+    needed = {*ledger.evaluations_due, *ledger.policies_due, *(batch.version for batch in ledger.batches)}
     needed |= {*range(ledger.version - plan.pacing.max_lag, ledger.version + 1)}
     needed |= {ledger.best_score.version} if ledger.best_score else set()
     ledger.snapshots = {version: name for version, name in ledger.snapshots.items() if version in needed}
@@ -17,6 +17,7 @@ def lose(ledger: Ledger, version: int) -> None:
         ledger.is_snapshot_lost = True
         return
     del ledger.snapshots[version]
+    ledger.policies_due.pop(version, None)
     for batch in ledger.batches:
         if batch.version == version:
             batch.version = ledger.version
@@ -27,7 +28,7 @@ def lose(ledger: Ledger, version: int) -> None:
 
 def replace_best(ledger: Ledger, earlier: tuple[Score, str] | None) -> None:
     """Fall back to an earlier best policy, given with its file. One that is made again may differ from the scored."""
-    ledger.best_score = ledger.last_score = None
+    ledger.best_score = ledger.last_score = ledger.final_row = None
     if earlier is not None:
         ledger.best_score, name = earlier
         ledger.snapshots[ledger.best_score.version] = name

@@ -46,7 +46,6 @@ class Coordinator:
         self.experiment, self.folder = experiment, folder
         self.incarnation = token_hex(6)
         self.ended = threading.Event()
-        self._journal, self.ledger, changes = open_run(folder, experiment, resume=resume)
         self._plan = Plan(
             settings,
             policy.pacing,
@@ -54,7 +53,11 @@ class Coordinator:
             evaluation.episodes,
             evaluation.every_steps,
             lease_seconds=math.inf if is_serial else settings.system.heartbeat_timeout_seconds,
+            eval_score=evaluation.score,
+            final_episodes=experiment.final_episodes,
+            curriculum=experiment.curriculum(),
         )
+        self._journal, self.ledger, changes = open_run(folder, experiment, resume=resume)
         self._clock = Clock(self._plan.lease_seconds)
         accepted = self.ledger.model_copy(deep=True)
         self._commander = Commander(self._plan, self.ledger, self._clock.now(), changes)
@@ -237,7 +240,12 @@ class Coordinator:
                 tasks=set() if ledger.ended else {lease.task.id for lease in self._commander.leases},
                 best=ledger.snapshots[ledger.best_score.version] if ledger.best_score else None,
                 newest=None if ledger.is_snapshot_lost else ledger.snapshots.get(ledger.version),
+                kept={version: (steps, ledger.snapshots[version]) for version, steps in ledger.policies_due.items()},
             )
+
+    def confirm_policies(self, versions: Collection[int]) -> None:
+        with self._lock:
+            self._commander.confirm_policies(versions)
 
     def unsaved_fragments(self) -> set[str]:
         """Those whose steps are in no checkpoint."""

@@ -97,6 +97,7 @@ class Housekeeper:
         needs = coordinator.needs(with_lessons=is_thorough)
         unused = [name for name in listing if not needs.includes(name)] if coordinator.is_journalling else []
         policies = {self._folder.best: needs.best, self._folder.final: needs.newest if is_final else None}
+        policies |= {self._folder.policy_at(env_steps): name for env_steps, name in needs.kept.values()}
         fresh = {path: name for path, name in policies.items() if name and not store.is_published(name, path)}
         if not (unused or fresh or is_thorough):
             return True
@@ -111,6 +112,9 @@ class Housekeeper:
                 raise DamagedFile(f"{error} --resume makes it again.") from None
             coordinator.repair(list(fresh.values()))
             return False
+        if needs.kept and is_published:
+            sync_folder(self._folder.path)  # which may have a new `policies/`
+            coordinator.confirm_policies(needs.kept)
         store.remove(unused)
         return is_published
 

@@ -15,9 +15,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from muster.core.system.errors import ConfigError, MusterError
-    from muster.entry.api import check_conformance, parallel_pipeline, train
+    from muster.entry.api import check_conformance, evaluate, export, parallel_pipeline, start, train
+    from muster.entry.launch.run import Run
 
-__all__ = ["ConfigError", "MusterError", "check_conformance", "parallel_pipeline", "train"]
+__all__ = [
+    "ConfigError",
+    "MusterError",
+    "Run",
+    "check_conformance",
+    "evaluate",
+    "export",
+    "parallel_pipeline",
+    "start",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,32 +1,101 @@
-"""Training from Python."""
+"""Training, scoring and exporting from Python."""
 
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
+
+from muster.core.config.section import Section, validate
 from muster.core.config.source import ConfigLike, ConfigSource
+from muster.core.system.errors import ConfigError
 from muster.entry.launch.local import start_run
 from muster.entry.launch.request import Request
+from muster.entry.launch.run import Run
 from muster.entry.terminal.display import Display
+
+PathLike = str | os.PathLike[str]
+
+
+def start(
+    config: ConfigLike,
+    seed: int | None = None,
+    dir: PathLike | None = None,
+    *,
+    resume: bool = False,
+    serial: bool = False,
+    quiet: bool = False,
+) -> Run:
+    """Start a whole cluster on this machine, as `muster run` does, and return its handle. Use it in a `with` block.
+
+    Raises `ConfigError` for a bad config. The calling script is never run again, so it needs no `__main__` guard.
+    """
+    source = ConfigSource.of(config).changed({} if seed is None else {"seed": seed})
+    return start_run(Request(source, None if dir is None else Path(dir), resume), Display(quiet=quiet), serial=serial)
 
 
 def train(
     config: ConfigLike,
     seed: int | None = None,
-    dir: str | os.PathLike[str] | None = None,
+    dir: PathLike | None = None,
     *,
     resume: bool = False,
     serial: bool = False,
+    quiet: bool = False,
+    on_metrics: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
-    """Run a whole cluster on this machine, as `muster run` does, and return what `summary.json` holds.
+    """`start` a run, call `on_metrics` with each new row, and return what `summary.json` holds.
 
-    Raises `ConfigError` for a bad config, and `MusterError` if the run fails. Ctrl-C is raised once the
-    run is checkpointed. The calling script is never run again, so it needs no `__main__` guard.
+    Raises `MusterError` if the run fails. Ctrl-C, or an error in `on_metrics`, is raised once the run is checkpointed.
     """
-    source = ConfigSource.of(config).changed({} if seed is None else {"seed": seed})
-    with start_run(Request(source, None if dir is None else Path(dir), resume), Display(), serial=serial) as run:
+    if on_metrics is not None and not callable(on_metrics):
+        raise ConfigError(f"on_metrics must be a function that takes a row, not {on_metrics!r:.80}.")
+    with start(config, seed, dir, resume=resume, serial=serial, quiet=quiet) as run:
+        if on_metrics is not None:
+            for row in run.metrics():
+                on_metrics(row)
         return run.result()
+
+
+class _Episodes(Section):
+    episodes: Annotated[int, Field(ge=1, le=1_000_000)]
+    seed: Annotated[int, Field(ge=0, le=2**30)]
+    set: dict[str, Any]
+
+
+def evaluate(
+    path: PathLike,
+    episodes: int = 10,
+    seed: int = 0,
+    *,
+    sample: bool | None = None,
+    set: Mapping[str, Any] | None = None,
+    config: ConfigLike | None = None,
+) -> dict[str, Any]:
+    """Score a snapshot, or a run folder's best one. Returns what `muster eval --json` prints."""
+    from muster.entry.tools.evaluate import evaluate
+
+    asked = validate(_Episodes, {"episodes": episodes, "seed": seed, "set": set or {}})
+    changes = asked.set | ({} if sample is None else {"policy.eval.sample": sample})
+    scores = evaluate(Path(path).expanduser(), _code_of(config), asked.episodes, asked.seed, changes=changes)
+    for warning in scores["warnings"]:
+        warnings.warn(warning, stacklevel=2)
+    return scores
+
+
+def export(path: PathLike, output: PathLike, *, config: ConfigLike | None = None) -> Path:
+    """Write a snapshot, or a run folder's best one, as a new ONNX file. Returns its path."""
+    from muster.entry.tools.export import export
+
+    for warning in export(Path(path).expanduser(), _code_of(config), target := Path(output).expanduser())[1]:
+        warnings.warn(warning, stacklevel=2)
+    return target
+
+
+def _code_of(config: ConfigLike | None) -> ConfigSource | None:
+    return None if config is None else ConfigSource.of(config)
 
 
 def parallel_pipeline(configs: Sequence[Mapping[str, Any]], seed: int | None = None) -> dict[str, Any]:

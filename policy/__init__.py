@@ -9,15 +9,29 @@ from muster.core.data.outcomes import Outcomes
 from muster.core.data.spaces import Space, Spaces
 from muster.core.protocol.pacing import Counters, Pacing
 from muster.core.system.errors import ConfigError
+from muster.policy.algorithms.dqn import DQN
+from muster.policy.algorithms.es import ES
+from muster.policy.algorithms.impala import IMPALA
+from muster.policy.algorithms.ppo import PPO
+from muster.policy.algorithms.sac import SAC
+from muster.policy.algorithms.td3 import TD3
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
 from muster.policy.learning.batch import Batch
+from muster.policy.learning.maths import discounted_sum, generalized_advantages, standardize, v_trace
 from muster.policy.learning.optimizer import Optimizer
 from muster.policy.observations.preprocess import Preprocessor
+from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.runtime.agent import Agent, load
 from muster.policy.settings import PolicySettings
 from muster.policy.tensors import Inputs
 
 __all__ = [
+    "DQN",
+    "ES",
+    "IMPALA",
+    "PPO",
+    "SAC",
+    "TD3",
     "ActMode",
     "Agent",
     "Batch",
@@ -32,13 +46,19 @@ __all__ = [
     "Policy",
     "PolicySettings",
     "Preprocessor",
+    "Replay",
+    "Sample",
     "Schedule",
     "Section",
     "Shared",
     "Space",
     "Spaces",
     "check_conformance",
+    "discounted_sum",
+    "generalized_advantages",
     "load",
+    "standardize",
+    "v_trace",
 ]
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Counters, Pacing
+from muster.core.system.errors import MusterError
 from muster.policy.settings import PolicySettings, scheduled_rates
 from muster.policy.state import Shared, SharedState
 from muster.policy.tensors import Inputs
@@ -47,6 +48,14 @@ class ActMode(Mode[S], ABC):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         """Choose actions. Eval mode is frozen, so its `command` is empty."""
 
+    def probabilities(self, inputs: Inputs) -> Tensor:
+        """[envs, actions], of a Discrete space. Optional: only a loaded agent asks eval mode for it."""
+        raise MusterError(f"This policy's eval mode, {type(self).__name__}, has no `probabilities` method.")
+
+    def value(self, inputs: Inputs) -> Tensor:
+        """[envs], in the rewards that learn mode sees. Likewise optional. It may read all shared state."""
+        raise MusterError(f"This policy has no critic: its eval mode, {type(self).__name__}, has no `value` method.")
+
 
 class LearnMode(Mode[S], ABC):
     """Its attributes are its private state: they are checkpointed, or refused by name if they cannot be."""
@@ -70,3 +79,5 @@ class Policy(Generic[S]):
     eval: type[ActMode[Any]]
     command: Callable[[S, Counters], Command] = scheduled_rates
     """Command mode: the values sent with each task. By default, every `Schedule` in the settings."""
+    is_stochastic: bool = True
+    """Whether collect mode samples from the policy itself, and so can serve for `policy.eval.sample`."""

@@ -67,6 +67,12 @@ class Evaluation(Section):
     """Env steps between evaluations. None turns evaluation off."""
     max_episode_steps: Annotated[Count | None, MAY_CHANGE] = None
     """Cuts evaluation episodes, which is counted and announced. By default 30,000 where the env has no limit."""
+    sample: bool = False
+    """Sample actions as collect mode does, in place of taking the likeliest."""
+    score: str = "eval_return"
+    """The metric whose highest value picks the best policy, as `"eval_final/is_success"`. A leading `-` negates it."""
+    final_episodes: Annotated[Annotated[int, Field(ge=0, le=100_000)] | None, MAY_CHANGE] = None
+    """At a normal end the best policy plays this many fresh seeds. By default `episodes`; 0 is off."""
 
 
 class PreprocessStep(Section):

@@ -4,6 +4,7 @@ import re
 import runpy
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -13,10 +14,12 @@ import pytest
 from benchmarks import learning, scale, speed
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import read_json, write_json
-from muster.entry import train
+from muster.entry import start, train
 from muster.policy.runtime.experiment import Experiment
+from tests.support.hosting import small_config
 from tests.support.puzzles import Robot
 from tests.support.runs import ROOT, metrics
+from tests.support.turns import Turns
 
 DOCS = ROOT / "docs"
 
@@ -113,3 +116,37 @@ def test_the_learning_benchmark_trains_though_a_result_is_on_record(tmp_path, mo
     learning.measure(["cartpole_ppo"], ["stop.env_steps=2048"], results)
     assert read_json(results)[label]["0"]["env_steps"] == 2048
     assert not list(Path("runs/learning").iterdir())
+
+
+def test_the_example_of_a_handle_stops_its_run(monkeypatch):
+    monkeypatch.setattr("muster.entry.start", partial(start, serial=True), raising=False)
+    exec(examples("research.md")[1], names := {})
+    assert names["summary"]["env_steps"] > 5000 and max(names["scores"]["lengths"]) <= 50
+
+
+def test_the_example_curriculum_sets_the_envs_gravity():
+    exec(examples("research.md")[3], names := {})
+    assert 2 < train_briefly(dict(env=names["env"], policy=dict(type="ppo")))["controls/g"] < 2.1
+
+
+@pytest.mark.parametrize(
+    ("number", "base", "metric"), [(4, "PPO", "reward_loss"), (5, "PPO", "surprise"), (5, "DQN", "surprise")]
+)
+def test_an_example_variant_learns_its_part_and_a_new_learner_goes_on_with_the_same_bits(
+    number, base, metric, tmp_path
+):
+    code = examples("research.md")[number].replace("PPO", base)
+    assert len(code.splitlines()) < 40
+    (tmp_path / "variant.py").write_text(code)
+    config = ConfigSource.of("variant.py").load().config
+    collect = dict(steps=64) | (dict(warmup_steps=0) if base == "DQN" else {})
+    config = small_config(config["env"], config["policy"] | dict(collect=collect, learn={}), env_steps=512)
+    config["system"]["deterministic"], config["checkpoint"] = True, dict(every_updates=20)
+    for name in ("whole", "replaced"):
+        with Turns(config, tmp_path / name) as turns:
+            turns.run(until=lambda: turns.ledger.version == 5)
+            if name == "replaced":
+                turns.replace("learner")
+            turns.run()
+    whole, replaced = ([row[metric] for row in metrics(tmp_path / name, "learn")] for name in ("whole", "replaced"))
+    assert whole == replaced and whole[-1] < whole[0]

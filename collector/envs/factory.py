@@ -42,7 +42,8 @@ class EnvFactory:
 
     @classmethod
     def of(cls, settings: EnvSettings, source: ConfigSource | None) -> "EnvFactory":
-        return cls(settings, source, gymnasium.registry.get(settings.id or ""))
+        """Controls come with the tasks, so an env's process need not load their function."""
+        return cls(settings.model_copy(update={"controls": None}), source, gymnasium.registry.get(settings.id or ""))
 
     @classmethod
     def reload(
@@ -76,15 +77,14 @@ class EnvFactory:
         factory, kwargs = self._arguments(slot.mode, [])
         env = self._call(factory, kwargs, slot) if settings.id is None else self._make(settings.id, kwargs)
         _refuse_other_apis(env)
-        if missing := [
-            name for name in ("reset", "step", "observation_space", "action_space") if not hasattr(env, name)
-        ]:
-            raise ConfigError(f"env.factory gave a {type(env).__name__}, which has no {', '.join(missing)}.")
+        _check_is_env(env, "env.factory")
         if settings.atari:
             try:
                 env = gymnasium.wrappers.AtariPreprocessing(env)
             except (gymnasium.error.Error, AttributeError, ValueError) as error:
                 raise ConfigError(f"env.atari: {error}{_advice(error)}") from None
+        for index, wrapper in enumerate(settings.wrappers):
+            env = _wrap(env, resolve(wrapper, key := f"env.wrappers.{index}"), key)
         if settings.discrete_actions is not None:
             env = _with_discrete_actions(env, settings.discrete_actions)
         return env if self.camera is None else self.camera(env)
@@ -177,6 +177,20 @@ def _copy(value: Any, key: str, memo: dict[int, Any], shared: list[str]) -> Any:
             memo.popitem()
         shared += [key] * (key not in shared)
         return value
+
+
+def _check_is_env(env: Any, key: str) -> None:
+    if missing := [name for name in ("reset", "step", "observation_space", "action_space") if not hasattr(env, name)]:
+        raise ConfigError(f"{key} gave a {type(env).__name__}, which has no {', '.join(missing)}.")
+
+
+def _wrap(env: Any, wrapper: Any, key: str) -> Any:
+    try:
+        wrapped = wrapper(env)
+    except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ConfigError(f"{key} cannot wrap the env: {type(error).__name__}: {error}") from None
+    _check_is_env(wrapped, key)
+    return wrapped
 
 
 def _refuse_other_apis(env: Any) -> None:

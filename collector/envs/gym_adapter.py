@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from muster.collector.envs.controls import apply_controls
 from muster.collector.envs.factory import EnvFactory, attribute_of, time_limit_of
 from muster.collector.envs.generators import seed_generators
 from muster.collector.envs.info import InfoReader
 from muster.collector.envs.slot import Slot
+from muster.core.config.controls import Controls
 from muster.core.data.archive import Array
 from muster.core.data.spaces import MASK, Flattener, Spaces, show
 from muster.core.system.errors import BadValue, ConfigError, explain
@@ -46,6 +48,7 @@ class GymAdapter:
         self.env = factory.build(slot)
         seed_generators(slot.seed)
         self._seed = slot.seed
+        self._controls_key = "env.eval_controls" if slot.mode == "eval" else "env.controls"
         self._read_info = InfoReader(factory.settings.info_keys) if factory.settings.info_keys else None
         self._limit = factory.settings.max_episode_steps
         self._steps = 0
@@ -62,7 +65,9 @@ class GymAdapter:
         self._flatten, self._has_mask = Flattener(spaces), spaces.mask_in is not None
         return Started(spaces, self._limit or time_limit_of(self.env), self._first(observation, info))
 
-    def reset(self, seed: int | None) -> Outcome:
+    def reset(self, seed: int | None, controls: Controls) -> Outcome:
+        if controls:
+            apply_controls(self.env, controls, self._controls_key)
         return self._first(*self._reset(seed))
 
     def step(self, action: Any) -> Outcome:

@@ -6,6 +6,7 @@ import pickle
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from muster.collector.envs.generators import seed_generators
 from muster.collector.envs.gym_adapter import Crash, GymAdapter
@@ -23,7 +24,7 @@ def main(log: Path, parent_pid: int) -> None:
     mark = own_mark()
     exit_with_parent(parent_pid, mark)
 
-    env = None
+    env: Any = None
     while (call := wire.receive(calls)) is not None:
         reply: Reply
         try:
@@ -33,10 +34,12 @@ def main(log: Path, parent_pid: int) -> None:
                 seed_generators(build_seed)
                 env = GymAdapter(pickle.loads(packed_factory)(), slot, build_seed)
                 reply = env.start()
+            elif name == "reset":
+                if argument[0] is not None:
+                    seed_generators(argument[0])
+                reply = env.reset(*argument)
             else:
-                if name == "reset" and argument is not None:
-                    seed_generators(argument)
-                reply = getattr(env, name)(argument)
+                reply = env.step(argument)
         except BaseException as error:  # after sys.exit, a thread of the env's would keep this process alive
             reply = Crash.of(error)
         with suppress(OSError):

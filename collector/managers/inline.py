@@ -11,6 +11,7 @@ from muster.collector.envs.generators import States, get_states, seed_generators
 from muster.collector.envs.gym_adapter import Crash, GymAdapter, Outcome, Started
 from muster.collector.envs.slot import Slot
 from muster.collector.managers.manager import Reply
+from muster.core.config.controls import Controls
 from muster.core.system.errors import ConfigError
 
 
@@ -39,13 +40,13 @@ class InlineManager:
 
         self._calls.append((env, build, slot))
 
-    def reset(self, env: int, seed: int | None) -> None:
-        def reset_with_generators(seed: int) -> Outcome:
-            seed_generators(seed, self._separate)
-            return adapter.reset(seed)
+    def reset(self, env: int, seed: int | None, controls: Controls) -> None:
+        def reset(adapter: GymAdapter) -> Outcome:
+            if seed is not None:
+                seed_generators(seed, self._separate)
+            return adapter.reset(seed, controls)
 
-        adapter = self._envs[env]
-        self._calls.append((env, adapter.reset if seed is None else reset_with_generators, seed))
+        self._calls.append((env, reset, self._envs[env]))
 
     def step(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
         self._calls.extend([(env, self._envs[env].step, action) for env, action in zip(envs, actions, strict=True)])

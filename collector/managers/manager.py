@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 from muster.collector.envs.gym_adapter import Crash, Outcome, Started
 from muster.collector.envs.slot import Slot
+from muster.core.config.controls import Controls
 
 Reply = Outcome | Started | Crash
 
@@ -19,7 +20,7 @@ class Manager(Protocol):
     def start(self, env: int, slot: Slot, build_seed: int) -> None:
         """`build_seed` is for the global generators while the env is constructed."""
 
-    def reset(self, env: int, seed: int | None) -> None: ...
+    def reset(self, env: int, seed: int | None, controls: Controls) -> None: ...
 
     def step(self, envs: Sequence[int], actions: Sequence[Any]) -> None: ...
 

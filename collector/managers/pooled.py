@@ -12,6 +12,7 @@ from muster.collector.envs.gym_adapter import GymAdapter, Started
 from muster.collector.envs.info import lookup, names_in
 from muster.collector.envs.slot import Slot
 from muster.collector.managers.manager import Reply
+from muster.core.config.controls import Controls
 from muster.core.data.spaces import PLAIN, Spaces, as_declared
 from muster.core.system.errors import ConfigError
 from muster.core.system.extras import require_extra
@@ -44,9 +45,9 @@ class PoolManager:
             with closing(GymAdapter(self._factory, slot, build_seed)) as original:
                 self._spaces, self._time_limit, _ = original.start()
         self._starting.add(env)
-        self.reset(env, slot.seed)
+        self.reset(env, slot.seed, {})
 
-    def reset(self, env: int, seed: int | None) -> None:
+    def reset(self, env: int, seed: int | None, controls: Controls) -> None:
         self._calls[env] = _RESET
         if seed is not None:
             self._seeds[env] = seed % 2**31

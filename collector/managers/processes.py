@@ -20,6 +20,7 @@ from muster.collector.envs.gym_adapter import Crash
 from muster.collector.envs.slot import Slot
 from muster.collector.managers import wire
 from muster.collector.managers.manager import Reply
+from muster.core.config.controls import Controls
 from muster.core.system.errors import ConfigError
 from muster.core.system.logs import log_ending
 from muster.core.system.pickle_for_child import pickle_for_child
@@ -61,8 +62,8 @@ class ProcessManager:
         self._call(child, "start", (sys.path, self._packed_factory, slot, build_seed))
         child.deadline += _START_SECONDS
 
-    def reset(self, env: int, seed: int | None) -> None:
-        self._call(self._children[env], "reset", seed)
+    def reset(self, env: int, seed: int | None, controls: Controls) -> None:
+        self._call(self._children[env], "reset", (seed, controls))
 
     def step(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
         for env, action in zip(envs, actions, strict=True):

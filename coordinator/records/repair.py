@@ -5,7 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from muster.commander.commander import Commander
+from muster.commander.evaluations import score_of
 from muster.commander.ledger import Score
+from muster.commander.plan import Plan
 from muster.coordinator.records.metrics import find_evaluation
 from muster.core.data.file_names import file_name
 from muster.core.data.folder import RunFolder
@@ -26,7 +28,7 @@ def repair_snapshots(commander: Commander, folder: RunFolder, versions: Iterable
             notices.append(f"{problem} It is put back from {copy.name}.")
             continue
         if ledger.best_score is not None and ledger.best_score.version == version:
-            commander.replace_best(_published_best(folder, ledger.version))
+            commander.replace_best(_published_best(folder, ledger.version, commander.plan))
             problem += " It had the best score, which is forgotten."
         remedy = "It is made again from a checkpoint." if version == ledger.version else "The run goes on without it."
         commander.lose_snapshot(version)
@@ -34,14 +36,14 @@ def repair_snapshots(commander: Commander, folder: RunFolder, versions: Iterable
     return notices
 
 
-def _published_best(folder: RunFolder, newest: int) -> tuple[Score, str] | None:
+def _published_best(folder: RunFolder, newest: int, plan: Plan) -> tuple[Score, str] | None:
     """The policy in `best.safetensors`, as a snapshot with its score."""
     version = _version_of(folder.best)
     if version is None or version > newest or (row := find_evaluation(folder.metrics, version)) is None:
         return None
     name = file_name("snapshots", "0.0", f"v{version}")
     write_whole(folder.path / name, folder.best.read_bytes(), durable=True)
-    return Score(version=version, mean_return=row["eval_return"]), name
+    return None if (score := score_of(row, plan)) is None else (score, name)
 
 
 def _version_of(path: Path) -> int | None:

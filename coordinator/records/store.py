@@ -32,6 +32,8 @@ class Needs(NamedTuple):
     """Those that may be writing more."""
     best: str | None
     newest: str | None
+    kept: dict[int, tuple[int, str]]
+    """By version: the env steps and the snapshot of each policy that is to be kept."""
 
     def includes(self, name: str) -> bool:
         return name in self.files or task_of(name) in self.tasks
@@ -78,6 +80,7 @@ class Store:
         except FileNotFoundError:
             return False
         Snapshot.from_bytes(data, name)
+        target.parent.mkdir(exist_ok=True)
         write_whole(target, data, durable=True)
         sync_folder(target.parent)
         self._published[target] = name

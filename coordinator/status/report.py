@@ -7,6 +7,7 @@ from typing import Any
 
 from muster.commander import ending
 from muster.commander.commander import Commander
+from muster.commander.evaluations import score_of
 from muster.commander.leases import COLLECTING, Lease
 from muster.coordinator.roster import Member, Roster
 from muster.coordinator.status.bottleneck import find_bottleneck
@@ -21,6 +22,8 @@ _NAMED_WORKERS = 3
 def summarize(commander: Commander, folder: RunFolder) -> Summary:
     ledger = commander.ledger
     best, failure = ledger.best_score, ledger.failure
+    final = ledger.final_row if best and ledger.final_row and ledger.final_row["version"] == best.version else None
+    final_score = score_of(final, commander.plan) if final else None
     counters = {
         "stop_reason",
         "env_steps",
@@ -42,6 +45,11 @@ def summarize(commander: Commander, folder: RunFolder) -> Summary:
         version=ledger.version,
         best_eval_return=best.mean_return if best else None,
         best_version=best.version if best else None,
+        eval_score=commander.plan.eval_score,
+        best_eval_score=best.score if best else None,
+        final_eval_return=final["eval_return"] if final else None,
+        final_eval_score=final_score.score if final_score else None,
+        final_eval=final,
         seconds=ledger.seconds,
         steps_per_second=ledger.learned_steps / ledger.learned_seconds if ledger.learned_seconds else 0,
         phase_seconds=dict(sorted(ledger.phase_seconds.items())),
@@ -138,7 +146,8 @@ def _waiting_for(commander: Commander, roster: Roster, now: float) -> str:
         return _holders(leases, commander, roster, now)
     if ledger.is_snapshot_lost or ending.may_learn(ledger, commander.plan):
         return _absent_learners(commander, roster, now)
-    is_held_up = ledger.evaluations_due and (ledger.stop_reason in ending.BUDGETS or system.deterministic)
+    is_held_up = bool(ledger.evaluations_due) and (ledger.stop_reason in ending.BUDGETS or system.deterministic)
+    is_held_up = is_held_up or ending.is_final_evaluation_due(ledger, commander.plan)
     if leases := commander.leases.of_kind(*(["evaluation"] if is_held_up else COLLECTING)):
         return _holders(leases, commander, roster, now)
     if system.deterministic and 0 < commander.speeds.size < system.collectors:

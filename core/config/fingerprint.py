@@ -50,7 +50,8 @@ def fingerprint(value: Any, *, with_weights: bool) -> str:
         if isinstance(value, list | tuple | deque | np.ndarray):
             return [describe(item, depth + 1) for item in (value.flat if isinstance(value, np.ndarray) else value)]
         if _package_of(value) == "muster":  # its names may change with a release
-            return "muster"
+            parts = vars(value).values() if dataclasses.is_dataclass(value) and not isinstance(value, type) else ()
+            return "muster", sorted(name_of(part) for part in parts if callable(part) and _package_of(part) != "muster")
         return name_of(value), describe(_contents(value, with_weights), depth + 1)
 
     return _digest(repr(describe(value, 0)).encode())

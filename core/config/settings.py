@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
 
+from muster.core.config.controls import check_controls
 from muster.core.config.section import MAY_CHANGE, Count, Positive, Section, validate
 
 MAX_ENVS = 65_536
@@ -36,6 +37,12 @@ class EnvSettings(Section):
     """The usual Atari frames: up to 30 no-ops at the start, 4 frames a step, 84 x 84 grey."""
     discrete_actions: Annotated[int, Field(ge=2, le=65_536)] | None = None
     """Replaces a bounded Box action of one entry with this many, evenly spaced."""
+    wrappers: list[Any] = Field(default_factory=list)
+    """Classes, functions or `"module:name"`, each from an env to another. They apply in order, after `atari`."""
+    controls: Annotated[Any, MAY_CHANGE] = None
+    """Attributes to set on training envs at each reset: a dict of values and schedules, or a function of progress."""
+    eval_controls: dict[str, Any] = Field(default_factory=dict)
+    """Their fixed values in evaluation."""
     manager: Annotated[Literal["inline", "process", "envpool"] | None, MAY_CHANGE] = None
     """`"inline"`, the default, steps envs in the collector, `"process"` in a process each, `"envpool"` in C++."""
     step_timeout_seconds: Annotated[Positive | None, MAY_CHANGE] = None
@@ -68,20 +75,45 @@ class EnvSettings(Section):
             raise ValueError(f"a {type(factory).__name__} cannot be called. {_FACTORY_ADVICE}")
         return factory
 
+    @field_validator("wrappers")
+    @classmethod
+    def _check_wrappers(cls, wrappers: list[Any]) -> list[Any]:
+        for index, wrapper in enumerate(wrappers):
+            if _is_live_env(wrapper) or not (callable(wrapper) or isinstance(wrapper, str)):
+                raise ValueError(
+                    f"number {index} is a {type(wrapper).__name__}. Give the wrapper's class, or for one with "
+                    "arguments: lambda env: Wrapper(env, ...)."
+                )
+        return wrappers
+
+    @field_validator("controls")
+    @classmethod
+    def _check_controls(cls, controls: Any) -> Any:
+        is_code = callable(controls) or isinstance(controls, str)
+        return controls if controls is None or is_code else check_controls(controls, with_schedules=True)
+
+    @field_validator("eval_controls")
+    @classmethod
+    def _check_eval_controls(cls, controls: dict[str, Any]) -> dict[str, Any]:
+        return check_controls(controls)
+
     @model_validator(mode="after")
     def _check_combination(self) -> "EnvSettings":
         if (self.id is None) == (self.factory is None):
             raise ValueError("give either id or factory, as in env=dict(id='CartPole-v1').")
         if self.manager not in (None, "process") and self.step_timeout_seconds is not None:
             raise ValueError("step_timeout_seconds needs manager='process': an inline env cannot be ended.")
-        if self.manager == "envpool" and (self.id is None or self.atari or self.discrete_actions):
-            raise ValueError("manager='envpool' needs a plain id, without factory, atari or discrete_actions.")
+        for key in ("factory", "atari", "discrete_actions", "wrappers", "controls"):
+            if self.manager == "envpool" and getattr(self, key):
+                raise ValueError(f"manager='envpool' needs a plain id, without {key}.")
         return self
 
 
 class StopSettings(Section):
     eval_return: float | None = None
     """Stop once an evaluation's mean return reaches this."""
+    eval_score: float | None = None
+    """Stop once an evaluation's `policy.eval.score` reaches this."""
     env_steps: Count | None = None
     """Stop once this many env steps are learned from."""
     episodes: Count | None = None
@@ -95,6 +127,8 @@ class CheckpointSettings(Section):
     """Time between checkpoints. It bounds the work that a new learner redoes."""
     every_updates: Count | None = None
     """Gradient steps between checkpoints."""
+    policy_every_steps: Count | None = None
+    """Keeps `policies/<env steps>.safetensors`, from the first version past each multiple of this."""
     keep: Count = 2
     """Checkpoints kept. The older ones are the fallback if the newest is damaged."""
 

@@ -63,6 +63,9 @@ class RunFolder:
     def final(self) -> Path:
         return self.path / "final.safetensors"
 
+    def policy_at(self, env_steps: int) -> Path:
+        return self.path / "policies" / f"{env_steps}.safetensors"
+
     @property
     def logs(self) -> Path:
         return self.path / "logs"

@@ -4,7 +4,7 @@ However nested an observation is, inside Muster it is a flat dict of arrays, its
 by its path, as in `"camera.left"`. A plain observation is the one part `"observation"`.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -18,6 +18,7 @@ from muster.core.system.errors import BadValue, ConfigError
 MASK = "action_mask"
 PLAIN = "observation"
 
+_ARRAY_KINDS = {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}
 _WIDER = {"bool": "int8", "uint16": "int32", "uint32": "int64", "uint64": "int64", "float16": "float32"}
 """Torch lacks some operations on these types, so such observations are kept in another."""
 
@@ -29,7 +30,7 @@ class Space(BaseModel):
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
 
-    kind: Literal["box", "discrete", "binary"]
+    kind: Literal["box", "discrete", "binary", "mixed"]
     shape: tuple[int, ...]
     dtype: str
     low: tuple[float, ...]
@@ -37,6 +38,9 @@ class Space(BaseModel):
     high: tuple[float, ...]
     frames: int = Field(default=1, exclude=True)
     """Above 1 if the first axis is a stack of the latest observations, which a replay stores once each."""
+
+    parts: "tuple[tuple[Route, Space], ...]" = ()
+    """Of a Dict or Tuple of actions, which is `mixed`. A policy gives one float vector, with the parts end to end."""
 
     @classmethod
     def box(cls, shape: tuple[int, ...], low: Any = -np.inf, high: Any = np.inf, dtype: Any = "f4") -> "Space":
@@ -82,7 +86,20 @@ class Space(BaseModel):
         sides = {axis: min(self.shape[axis : axis + 2]) for axis in reversed(range(len(self.shape) - 1))}
         return max((axis for axis, side in sides.items() if side >= 16), key=sides.__getitem__, default=None)
 
+    @property
+    def spans(self) -> "list[tuple[Route, Space, slice]]":
+        """Each part, with its place in the vector."""
+        ends = np.cumsum([part.size for _, part in self.parts]).tolist()
+        return [(route, part, slice(end - part.size, end)) for (route, part), end in zip(self.parts, ends, strict=True)]
+
+    def nest(self, values: Sequence[Any]) -> Any:
+        """A value for each part, in the env's own dicts and tuples."""
+        return _nest([(route, value) for (route, _), value in zip(self.parts, values, strict=True)])
+
     def __str__(self) -> str:
+        if self.parts:
+            kind = "Dict" if isinstance(self.parts[0][0][0], str) else "Tuple"
+            return f"{kind}({', '.join(f'{path_of(route)}: {part}' for route, part in self.parts)})"
         if self.kind == "discrete":
             return f"MultiDiscrete({self.choices})" if self.shape else f"Discrete({self.choices[0]})"
         return f"Box({self.shape}, {self.dtype})" if self.kind == "box" else f"MultiBinary({self.shape})"
@@ -104,13 +121,14 @@ class Spaces(BaseModel):
         with_mask = dict(_leaves(observation_space, ()))
         leaves = {route: leaf for route, leaf in with_mask.items() if route[:1] != (MASK,)}
         mask_in: Any = "observation" if len(leaves) < len(with_mask) else "info" if MASK in info else None
-        routes = {".".join(map(str, route)) or PLAIN: route for route in leaves}
+        routes = {path_of(route) or PLAIN: route for route in leaves}
         if not routes or len(routes) < len(leaves):
             raise ConfigError(f"env: {observation_space} is empty, or two of its paths read alike.")
-        action = _describe(action_space, "the action space")
+        action = _describe_action(action_space)
         if mask_in and action.kind != "discrete":
             raise ConfigError(f"env: it gives an {MASK}, which needs discrete actions, not {action}.")
-        parts = {name: _describe(leaves[routes[name]], f"observation part {name!r}") for name in sorted(routes)}
+        advice = _how_to_drop(leaves)
+        parts = {name: _describe(leaves[routes[name]], f"observation part {name!r}", advice) for name in sorted(routes)}
         for name, part in parts.items():
             parts[name] = part.model_copy(update={"dtype": _WIDER.get(part.dtype, part.dtype)})
         return cls(observation=parts, routes=routes, action=action, mask_in=mask_in)
@@ -223,7 +241,46 @@ def _leaves(space: Any, route: Route) -> Iterator[tuple[Route, Any]]:
         yield route, space
 
 
-def _describe(space: Any, what: str) -> Space:
+def path_of(route: Route) -> str:
+    return ".".join(map(str, route))
+
+
+def _nest(leaves: list[tuple[Route, Any]]) -> Any:
+    if not leaves[0][0]:
+        return leaves[0][1]
+    branches: dict[str | int, list[tuple[Route, Any]]] = {}
+    for route, value in leaves:
+        branches.setdefault(route[0], []).append((route[1:], value))
+    nested = {key: _nest(branch) for key, branch in branches.items()}
+    return nested if isinstance(leaves[0][0][0], str) else tuple(nested.values())
+
+
+def _describe_action(space: Any) -> Space:
+    if not _kinds(space) & {"Dict", "Tuple"}:
+        return _describe(space, "the action space")
+    if not _has_plain_branches(space):
+        raise ConfigError(f"env: the action space {space} has an empty part, or a key that is no string.")
+    parts = tuple((route, _describe(leaf, f"action part {path_of(route)!r}")) for route, leaf in _leaves(space, ()))
+    low, high = (np.concatenate([part.bounds[side].ravel() for _, part in parts]) for side in (0, 1))
+    return Space.of("mixed", low.shape, low, high, "f4").model_copy(update={"parts": parts})
+
+
+def _has_plain_branches(space: Any) -> bool:
+    if not _kinds(space) & {"Dict", "Tuple"}:
+        return True
+    keys, children = (space.spaces, space.spaces.values()) if "Dict" in _kinds(space) else ((), space.spaces)
+    return bool(children) and all(isinstance(key, str) for key in keys) and all(map(_has_plain_branches, children))
+
+
+def _how_to_drop(leaves: dict[Route, Any]) -> str:
+    """The line that keeps only the top-level parts that hold nothing but arrays."""
+    unfit = {route[:1] for route, leaf in leaves.items() if not _kinds(leaf) & _ARRAY_KINDS}
+    kept = list(dict.fromkeys(route[0] for route in leaves if route[:1] not in unfit and route))
+    line = f"env.wrappers=[lambda env: gymnasium.wrappers.FilterObservation(env, {kept})]"
+    return f" To drop {' and '.join(repr(key) for keys in sorted(unfit) for key in keys)}, set {line}" if kept else ""
+
+
+def _describe(space: Any, what: str, advice: str = "") -> Space:
     kinds = _kinds(space)
     if "Box" in kinds:
         return Space.box(space.shape, space.low, space.high, space.dtype)
@@ -233,6 +290,6 @@ def _describe(space: Any, what: str) -> Space:
         start, count = getattr(space, "start", 0), space.n if "Discrete" in kinds else space.nvec
         return Space.of("discrete", np.shape(count), start, start + count - 1, np.int64)
     raise ConfigError(
-        f"env: {what} is {space}. Muster handles Box, Discrete, MultiDiscrete and MultiBinary, and "
-        "observations that nest them in Dict and Tuple. Wrap the env to give one of those."
+        f"env: {what} is {space!s:.200}. Muster handles Box, Discrete, MultiDiscrete and MultiBinary, and "
+        f"Dict and Tuple spaces of those.{advice or ' Wrap the env to give one of them, in env.wrappers.'}"
     )

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from muster.core.config.controls import Controls
 from muster.core.config.settings import MAX_ENVS
 from muster.core.data.spaces import Spaces
 from muster.core.system.errors import MusterError
@@ -50,6 +51,8 @@ class StepsTask(Message):
     steps: int
     command: Command
     seed: int
+    controls: Controls = Field(default_factory=dict)
+    """For the envs' resets from here on."""
 
 
 class EpisodesTask(Message):
@@ -63,6 +66,9 @@ class EpisodesTask(Message):
     numbers: list[int] = Field(default_factory=list)
     """Each episode's place in its batch."""
     command: Command = Field(default_factory=dict)
+    controls: Controls = Field(default_factory=dict)
+    is_final: bool = False
+    """The evaluation of the best policy on fresh seeds."""
 
 
 class Lesson(Message):

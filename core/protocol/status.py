@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, model_validator
 from muster.core.data.versions import Versioned
 from muster.core.protocol.messages import Phase, Role
 
-StopReason = Literal["eval_return", "env_steps", "episodes", "seconds", "interrupted", "failed"]
+StopReason = Literal["eval_return", "eval_score", "env_steps", "episodes", "seconds", "interrupted", "failed"]
 
 State = Literal["starting", "running", "stalled", "stopping", "ended", "not answering"]
 
@@ -56,6 +56,14 @@ class Summary(BaseModel):
     cut_eval_episodes: int = 0
     warnings: list[str] = Field(default_factory=list)
     """What a user must not miss, though the run may have ended well."""
+    eval_score: str = "eval_return"
+    """`policy.eval.score`: the metric that picked the best policy."""
+    best_eval_score: float | None = None
+    final_eval_return: float | None = None
+    """Of the best policy on fresh seeds. Unlike `best_eval_return`, it is no maximum over noise."""
+    final_eval_score: float | None = None
+    final_eval: dict[str, Any] | None = None
+    """All of that evaluation, as in an eval row."""
     changes: list[Change] = Field(default_factory=list)
 
     @model_validator(mode="before")

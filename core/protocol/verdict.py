@@ -10,6 +10,7 @@ from muster.core.protocol.status import Status, Summary
 
 _ENDINGS = {
     "eval_return": "Reached stop.eval_return",
+    "eval_score": "Reached stop.eval_score",
     "interrupted": "Interrupted",
     "failed": "Failed",
 }

@@ -24,6 +24,9 @@ def evaluate(
     config: Code = None,
     episodes: Annotated[int, Option(min=1, max=1_000_000)] = 10,
     seed: Annotated[int, Option(min=0, max=2**30, help="The first episode's seed. The others count up.")] = 0,
+    sample: Annotated[
+        bool | None, Option(help="Sample actions, or take the likeliest. By default as the run's evaluations did.")
+    ] = None,
     as_json: AsJson = False,
     video: Annotated[Path | None, Option(metavar="FILE", help="Film the first episode, as a .gif or .mp4.")] = None,
     changes: Annotated[
@@ -40,7 +43,7 @@ def evaluate(
 
         logging.basicConfig(format="%(message)s")
         logging.getLogger("muster").setLevel(logging.INFO)
-        changed = dict(map(parse_change, changes or []))
+        changed = dict(map(parse_change, changes or [])) | ({} if sample is None else {"policy.eval.sample": sample})
         result = evaluate(policy.expanduser(), code_of(config), episodes, seed, draft, changed)
     words = f"Mean return {result['mean_return']:.2f} (deviation {result['std_return']:.2f}) over {episodes} episodes."
     words += "".join(f"\n{name}: {mean:.4g}" for name, mean in result.items() if name.startswith("eval_"))
@@ -58,11 +61,9 @@ def export(
     config: Code = None,
 ) -> None:
     """Write a policy as one ONNX file."""
-    require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
-    with new_file(output.expanduser(), (".onnx",)) as draft:
-        from muster.policy.export.onnx_model import describe, to_onnx
-        from muster.policy.runtime.agent import read_policy
+    from muster.entry.tools.export import export
 
-        model = to_onnx(*read_policy(policy.expanduser(), code_of(config)))
-        draft.write_bytes(model)
-    print(f"Wrote {output}.\n{describe(model)}")
+    listing, warnings = export(policy.expanduser(), code_of(config), output.expanduser())
+    print(f"Wrote {output}.\n{listing}", flush=True)
+    for warning in warnings:
+        print(f"Warning: {warning}", file=sys.stderr)

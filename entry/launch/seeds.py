@@ -32,9 +32,10 @@ def run_seeds(request: Request, seeds: list[int], *, serial: bool) -> Summary:
         if summaries[-1].stop_reason in ("failed", "interrupted"):
             return summaries[-1]
     display = Display()
-    if scores := [summary.best_eval_return for summary in summaries if summary.best_eval_return is not None]:
+    kind = "best" if summaries[0].final_eval_return is None else "final"
+    if scores := [score for summary in summaries if (score := getattr(summary, f"{kind}_eval_return")) is not None]:
         listing = ", ".join(f"{score:,.5g}" for score in scores)
-        display.say(f"The best evaluations of the seeds: {listing}. Their median is {median(scores):,.5g}.")
+        display.say(f"The {kind} evaluations of the seeds: {listing}. Their median is {median(scores):,.5g}.")
     display.say(f"Draw the curves with: muster plot {shlex.quote(str(parent.path))}")
     return summaries[-1]
 

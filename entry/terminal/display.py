@@ -22,7 +22,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 class Display:
     def __init__(self, *, quiet: bool = False) -> None:
-        """A quiet display shows notices alone."""
+        """A quiet display shows notices alone, on standard error."""
         self._quiet = quiet
         self._live = Live(auto_refresh=False, transient=True) if sys.stdout.isatty() and not quiet else None
         self._seen: list[str] = []
@@ -47,7 +47,7 @@ class Display:
     def show(self, status: Status) -> None:
         for notice in status.notices:
             if notice.id not in self._seen and notice.id.startswith(status.incarnation):
-                self.say(_dated(notice))
+                self._tell(_dated(notice))
         self._seen = [notice.id for notice in status.notices]
         if self._quiet or status.phase == "ended":
             return
@@ -59,6 +59,12 @@ class Display:
             remark = _trouble(status) or (f"waiting for {status.waiting_for}" if is_waiting else "")
             self.say(f"{headline(status)}  {remark}".rstrip())
             self._line_at, self._version, self._score = time.monotonic(), status.version, status.eval_return
+
+    def _tell(self, text: str) -> None:
+        if self._quiet:
+            print(printable(text), file=sys.stderr, flush=True)
+        else:
+            self.say(text)
 
     def conclude(self, status: Status) -> Summary:
         self.show(status)
@@ -95,14 +101,24 @@ def outcome(summary: Summary) -> str:
     if summary.version > 0:
         lines.append(f"Curves: {command_line('muster', 'status', summary.dir, '--serve')}")
     if summary.best_eval_return is not None:
-        lines.append(
-            f"Best policy, which scored {_score(summary.best_eval_return)}: {Path(summary.dir, 'best.safetensors')}"
-        )
+        lines.append(f"Best policy, which scored {_best_scores(summary)}: {Path(summary.dir, 'best.safetensors')}")
     elif summary.version >= 0:
         lines.append(f"Final policy: {Path(summary.dir, 'final.safetensors')}")
     if summary.stop_reason == "interrupted":
         lines.append("To continue, run the same command with --resume.")
     return "\n".join(lines)
+
+
+def _best_scores(summary: Summary) -> str:
+    def scores(mean_return: float | None, score: float | None) -> str:
+        own = f"{summary.eval_score} {_score(score)} and a return of "
+        return own * (summary.eval_score != "eval_return") + _score(mean_return)
+
+    picked = scores(summary.best_eval_return, summary.best_eval_score)
+    if summary.final_eval is None:
+        return picked
+    fresh = scores(summary.final_eval_return, summary.final_eval_score)
+    return f"{fresh} on {len(summary.final_eval['seeds']):,} fresh episodes ({picked} when it was picked)"
 
 
 def print_status(status: Status) -> None:

@@ -27,7 +27,8 @@ def check(source: ConfigSource) -> int:
         if summary.error is not None:
             raise error_for(summary.exit_status, summary.error)
         if not summary.exit_status:
-            warnings = summary.warnings + probe(factory, Path(scratch))
+            warnings = [text for text in summary.warnings if "env.info_keys: no step" not in text]
+            warnings += probe(factory, Path(scratch))  # some keys come only at an episode's true end
             display.say(json.dumps(config, indent=2))
             display.say(
                 f"The config works. Each mode was built in a process of its own, and they made "
@@ -50,8 +51,7 @@ def _small(experiment: Experiment) -> Json:
         "system.collectors": 1,
         "system.envs_per_collector": min(2, settings.system.envs_per_collector),
         "env.max_episode_steps": min(_BATCH_STEPS // 2, settings.env.max_episode_steps or _BATCH_STEPS),
-        "env.info_keys": [],  # some come only at an episode's true end, so they are left to the probe
-        "policy.eval": {"episodes": 1},
+        "policy.eval": {"episodes": 1, "final_episodes": 0, "sample": experiment.policy.settings.eval.sample},
     }
     collect, learn = (getattr(experiment.policy.settings, section, None) for section in ("collect", "learn"))
     for key, most in {"steps": _BATCH_STEPS, "warmup_steps": 0, "population": 2}.items():

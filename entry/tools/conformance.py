@@ -59,7 +59,10 @@ class Signs(gymnasium.Env[Any, Any]):
 
 
 def check(policy: Mapping[str, Any], actions: str, env_steps: int) -> None:
-    own = {"preprocess": [{"type": "normalize"}], "eval": {"episodes": _EPISODES, "every_steps": 256}}
+    own = {
+        "preprocess": [{"type": "normalize"}],
+        "eval": {"episodes": _EPISODES, "every_steps": 256, "final_episodes": 0},
+    }
     config = {
         "env": {"factory": "muster.entry.tools.conformance:Signs", "kwargs": {"actions": actions}},
         "policy": dict(policy) | own,

@@ -14,7 +14,8 @@ from typing import Any
 
 from muster.collector.env_set import EnvSet
 from muster.collector.envs.factory import EnvFactory
-from muster.collector.episodes import Episodes, play
+from muster.collector.episodes import Episodes
+from muster.collector.evaluation import Evaluator
 from muster.core.config.code import Json, differences, other_code, restore_code, strip_code
 from muster.core.config.settings import EnvSettings
 from muster.core.config.source import ConfigSource, parse_change
@@ -22,7 +23,7 @@ from muster.core.config.stored import may_change, with_defaults
 from muster.core.protocol.messages import ENV_RESTART
 from muster.core.system.errors import ConfigError
 from muster.entry.tools.video import Camera
-from muster.policy.runtime.actor import Actor
+from muster.policy.inspection.seeded import seeded
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
 from muster.worker.service import WorkerSignals
@@ -30,7 +31,7 @@ from muster.worker.service import WorkerSignals
 log = logging.getLogger(__name__)
 
 _LIMIT = "policy.eval.max_episode_steps"
-_SETTABLE = (_LIMIT, "policy.eval.envs")
+_SETTABLE = (_LIMIT, "policy.eval.envs", "policy.eval.sample")
 
 
 def evaluate(
@@ -46,10 +47,11 @@ def evaluate(
     `changes` are new values for the env's settings, by dotted key.
     """
     snapshot, signals = Snapshot.read(path), WorkerSignals()
-    with redirect_stdout(sys.stderr):
+    stored = snapshot.config | {"env": snapshot.config["env"] | {"controls": None}}  # which only training needs
+    with redirect_stdout(sys.stderr), seeded(0):  # the caller's random generators stay as they are
         local = source.load().config if source else None
-        config = restore_code(snapshot.config, local)
-        warnings = list(_other_code(snapshot.config, config))
+        config = restore_code(stored, local)
+        warnings = list(_other_code(stored, config))
         experiment = Experiment.parse(config := _changed(config, changes or {}))
         warnings += _unused(local, config, changes or {}) if local else []
         factory = EnvFactory.of(experiment.settings.env, source and source.changed(changes or {}))
@@ -69,6 +71,7 @@ def evaluate(
         "lengths": lengths,
         "cut_episodes": cut,
         **{name: total / count for name, (total, count) in info.tallies("eval_").items() if count},
+        "sample": experiment.policy.settings.eval.sample,
         "seed": seed,
         "version": snapshot.version,
         "warnings": [*warnings, *_told(signals)],
@@ -85,7 +88,7 @@ def _changed(config: Json, changes: Mapping[str, Any]) -> Json:
     """A change to `kwargs` holds even where the run's `eval_kwargs` had that key."""
     for key in changes:
         if not key.startswith("env.") and key not in _SETTABLE:
-            raise ConfigError(f"--set {key}: muster eval can change only env.KEY, {' and '.join(_SETTABLE)}.")
+            raise ConfigError(f"--set {key}: muster eval can change only env.KEY, {', '.join(_SETTABLE)}.")
     overrides = config["env"].get("eval_kwargs") or {}
     if any(key.split(".")[1] == "kwargs" for key in changes):
         config = config | {"env": config["env"] | {"kwargs": _eval_kwargs(config["env"]), "eval_kwargs": {}}}
@@ -111,7 +114,8 @@ def _unused(local: Json, used: Json, changes: Mapping[str, Any]) -> Iterator[str
     given, taken = _deciding(local), _deciding(used)
     for key in given | taken:
         found = differences(*(strip_code(side.get(key), tuple(key.split("."))) for side in (given, taken)))
-        if key in changes or key.replace(".kwargs.", ".eval_kwargs.") in changes or not found:
+        places = (f"{key}.", f"{key.replace('.kwargs.', '.eval_kwargs.')}.")
+        if not found or any(f"{changed}.".startswith(places) for changed in changes):
             continue
         flag = f"{key}={given[key]!r}" if key in given else f"env.kwargs={_eval_kwargs(local['env'])!r}"
         is_literal = parse_change(flag)[1] != flag.partition("=")[2]
@@ -157,6 +161,4 @@ def _play(
             raise ConfigError(f"The env's spaces are not those that the policy was trained on: {found}.")
         if envs.time_limit is None and limit is None and factory.camera is not None:
             log.info("If it does not end, that takes %d frames. --set %s=STEPS cuts it.", envs.longest_episode, _LIMIT)
-        actor = Actor(experiment.policy, "eval", envs.spaces, len(envs))
-        actor.mode.state.load(snapshot.state)
-        return play(actor, envs, seeds, signals, limit)
+        return Evaluator(experiment.policy, envs.spaces, len(envs)).play(snapshot, envs, seeds, signals)

@@ -12,7 +12,7 @@ import numpy as np
 from muster.collector.env_set import EnvSet
 from muster.collector.envs.checks import Arrivals
 from muster.collector.envs.factory import EnvFactory
-from muster.core.data.spaces import MASK, Spaces
+from muster.core.data.spaces import MASK, Space
 from muster.worker.service import WorkerSignals
 
 _SECONDS = 2.0
@@ -50,7 +50,7 @@ def _episode(envs: EnvSet, seed: int, leaning: float | None) -> tuple[int, bool]
     arrival, draws, deadline = _answer(envs), np.random.default_rng(seed), time.monotonic() + _SECONDS
     for length in count(1):
         mask = arrival.observation[MASK][0] if MASK in arrival.observation else None
-        envs.step(arrival.envs, [_action(envs.spaces, mask, draws.random() if leaning is None else leaning)])
+        envs.step(arrival.envs, [_action(envs.spaces.action, mask, draws.random() if leaning is None else leaning)])
         arrival = _answer(envs)
         if arrival.terminated[0] or arrival.truncated[0]:
             return length, bool(arrival.truncated[0])
@@ -66,9 +66,10 @@ def _answer(envs: EnvSet) -> Arrivals:
             return arrival
 
 
-def _action(spaces: Spaces, mask: Any, leaning: float) -> Any:
+def _action(space: Space, mask: Any, leaning: float) -> Any:
     """From the lowest legal action at 0 to the highest at 1."""
-    space = spaces.action
+    if space.parts:
+        return space.nest([_action(part, None, leaning) for _, part in space.parts])
     low, high = space.bounds
     if mask is None:
         centre, radius = space.centre_and_radius

@@ -3,12 +3,14 @@
 from typing import Annotated
 
 from pydantic import Field
+from torch import Tensor
 
 from muster.core.config.section import Count, Fraction, Positive, Section
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Pacing
 from muster.policy.contract import ActMode, Decision, Shared
+from muster.policy.networks.distributions import Categorical
 from muster.policy.networks.layers import ActorCritic
 from muster.policy.observations.normalizers import ReturnNormalizer
 from muster.policy.settings import ActorCriticModel, TapedSettings
@@ -52,6 +54,15 @@ class Eval(ActMode[ActorCriticSettings]):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         distribution, memory = self.network.act(inputs)
         return Decision(distribution.mode(), memory)
+
+    def probabilities(self, inputs: Inputs) -> Tensor:
+        distribution, _ = self.network.act(inputs)
+        assert isinstance(distribution, Categorical)
+        return distribution.log_probs.exp()
+
+    def value(self, inputs: Inputs) -> Tensor:
+        normalizer: ReturnNormalizer = self.state["value_normalizer"]
+        return normalizer.restore(self.network.forward(inputs)[1])
 
 
 class Collect(Eval):

@@ -1,6 +1,6 @@
 """The networks and settings that SAC and TD3 have in common. Their actions lie between -1 and 1."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from muster.core.config.section import Count, Positive
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError
+from muster.policy.contract import ActMode
 from muster.policy.networks.encoders import build_encoder
 from muster.policy.networks.layers import Dense
 from muster.policy.replay.rounds import ReplayLearn
@@ -77,3 +78,10 @@ class Critics(nn.Module):
         """[rows, critics], or the first `count` of those."""
         features = torch.cat([self.encoder.forward(inputs.observation), action], 1)
         return torch.cat([member.forward(features) for member in list(self.members)[:count]], 1)
+
+
+class CriticEval(ActMode[Any]):
+    def value(self, inputs: Inputs) -> Tensor:
+        """The lowest critic's, for the action that it would take."""
+        critics: Critics = self.state["critics"]
+        return critics.forward(inputs, self.act(inputs, {}).action).amin(1)

@@ -100,6 +100,11 @@ class Eval(ActMode[Settings]):
         q, memory = self.network.forward(inputs)
         return Decision(best_legal(q, inputs.mask), memory)
 
+    def value(self, inputs: Inputs) -> Tensor:
+        q, _ = self.network.forward(inputs)
+        best = double_q_value(q, q, inputs.mask)
+        return expand_value(best) if self.settings.learn.value_rescale else best
+
 
 class Collect(Eval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
@@ -153,4 +158,5 @@ DQN = Policy(
     collect=Collect,
     eval=Eval,
     command=replay_command,
+    is_stochastic=False,
 )

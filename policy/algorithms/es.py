@@ -84,6 +84,8 @@ class Network(nn.Module):
         self.encoder, features = build_encoder(spaces.observation, None)
         if next(self.encoder.parameters(), None) is not None:
             raise ConfigError("policy.type: 'es' has no encoder for images. Use 'ppo' or 'dqn'.")
+        if spaces.action.parts:
+            raise ConfigError(f"policy.type: 'es' cannot act in {spaces.action}. Use 'ppo' or 'impala'.")
         self.head = None if spaces.action.kind == "box" else DistributionHead(spaces.action, 1.0)
         self._activation = activation_named(model.activation)
         self._shapes = list(pairwise([features, *model.hidden, self.head.inputs if self.head else spaces.action.size]))
@@ -162,4 +164,5 @@ ES = Policy(
     learn=Learn,
     collect=Collect,
     eval=Eval,
+    is_stochastic=False,
 )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from muster.core.config.schedule import Schedule
-from muster.core.config.section import Count, Fraction, NonNegative
+from muster.core.config.section import Count, Fraction, NonNegative, Positive
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.policy.algorithms.actor_critic import ActorCriticSettings, Collect, Eval, lag_pacing, shared_state
@@ -18,7 +18,7 @@ from muster.policy.algorithms.commands import check_command
 from muster.policy.contract import LearnMode, Policy
 from muster.policy.learning.batch import Batch
 from muster.policy.learning.gradients import GradientSettings
-from muster.policy.learning.maths import explained_variance, generalized_advantages, standardize
+from muster.policy.learning.maths import explained_variance, generalized_advantages, mean_metrics, standardize
 from muster.policy.networks.layers import ActorCritic
 from muster.policy.observations.normalizers import ReturnNormalizer
 from muster.policy.state import SharedState
@@ -47,6 +47,8 @@ class LearnSettings(GradientSettings):
     """Standardize the advantages of each batch. Without it, the policy's loss is in the reward's units."""
     recompute_advantages: bool = False
     """Estimate advantages anew before every epoch."""
+    target_kl: Positive | None = None
+    """A batch gets no further epoch once the policy has moved this far on it."""
 
 
 class Settings(ActorCriticSettings):
@@ -74,8 +76,14 @@ class Learn(LearnMode[Settings]):
         if has_scale:
             self.value_normalizer.update(returns)
 
-        losses: list[Tensor] = []
+        updates, extra = [], self.columns(batch)
         for epoch in range(settings.epochs):
+            if (
+                epoch
+                and settings.target_kl
+                and approximate_kl(self.assess(batch)[0] - start_log_prob) > settings.target_kl
+            ):
+                break
             if epoch and settings.recompute_advantages:
                 _, _, advantage, returns = self.assess(batch)
             for inputs, columns in batch.minibatches(
@@ -84,15 +92,13 @@ class Learn(LearnMode[Settings]):
                 start_log_prob=start_log_prob,
                 advantage=lag_weight * (standardize(advantage) if settings.advantage_norm else advantage),
                 target=self.value_normalizer(returns),
+                **extra,
             ):
-                losses += self.taped_update(inputs, command, **columns)
+                updates.append(self.taped_update(inputs, columns, command))
 
-        policy_loss, value_loss = torch.stack(losses).view(-1, 2).mean(0)
         log_prob, entropy, _, _ = self.assess(batch)
         log_ratio = log_prob - start_log_prob
-        return {
-            "policy_loss": policy_loss,
-            "value_loss": value_loss,
+        return mean_metrics(updates) | {
             "entropy": entropy.mean(),
             "kl": approximate_kl(log_ratio),
             "lag_kl": approximate_kl(lag_log_ratio),
@@ -117,28 +123,29 @@ class Learn(LearnMode[Settings]):
         log_prob = distribution.log_prob(batch.action_by_row)[rows]
         return log_prob, distribution.entropy()[rows], advantage, advantage + value[rows]
 
-    def update(
-        self,
-        inputs: Inputs,
-        command: Command,
-        action: Tensor,
-        start_log_prob: Tensor,
-        advantage: Tensor,
-        target: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        """One gradient step. Returns the policy loss and the value loss."""
+    def columns(self, batch: Batch) -> Tensors:
+        """For a subclass: further [steps, ...] tensors, of which `loss` gets each minibatch's rows."""
+        return {}
+
+    def loss(self, inputs: Inputs, columns: Tensors, command: Command) -> tuple[Tensor, Tensors]:
+        """Of one minibatch, with the metrics whose means are logged."""
         distribution, value, _ = self.network.forward(inputs)
-        ratio = (distribution.log_prob(action) - start_log_prob).exp()
+        ratio = (distribution.log_prob(columns["action"]) - columns["start_log_prob"]).exp()
+        advantage = columns["advantage"]
         clipped = ratio.clamp(1 - command["clip_ratio"], 1 + command["clip_ratio"])
         policy_loss = -torch.min(ratio * advantage, clipped * advantage).mean()
-        value_loss = (value - target).square().mean()
+        value_loss = (value - columns["target"]).square().mean()
 
         loss = policy_loss + command.get("value_weight", self.settings.learn.value_weight) * value_loss
         if isinstance(entropy_weight := command["entropy_weight"], Tensor) or entropy_weight:
             loss = loss - entropy_weight * distribution.entropy().mean()
+        return loss, {"policy_loss": policy_loss, "value_loss": value_loss}
+
+    def update(self, inputs: Inputs, columns: Tensors, command: Command) -> Tensors:
+        loss, metrics = self.loss(inputs, columns, command)
         rate = command["learning_rate"]
         self.optimizer.step(loss, rate, command.get("critic_learning_rate", rate))
-        return policy_loss.detach(), value_loss.detach()
+        return {name: value.detach() for name, value in metrics.items()}
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:

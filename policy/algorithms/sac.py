@@ -15,6 +15,7 @@ from muster.policy.algorithms.commands import check_command
 from muster.policy.algorithms.continuous import (
     ActorNetwork,
     ContinuousLearn,
+    CriticEval,
     Critics,
     ModelSettings,
     check_actions,
@@ -82,7 +83,7 @@ def squashed_sample(gaussian: Gaussian) -> tuple[Tensor, Tensor]:
     return u.tanh(), gaussian.log_prob(u) - log_slope.sum(1)
 
 
-class Eval(ActMode[Settings]):
+class Eval(CriticEval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         return Decision(before_squashing(self.state["actor"], inputs).mode().tanh())
 

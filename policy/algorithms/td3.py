@@ -13,6 +13,7 @@ from muster.policy.algorithms.commands import check_command
 from muster.policy.algorithms.continuous import (
     ActorNetwork,
     ContinuousLearn,
+    CriticEval,
     Critics,
     ModelSettings,
     check_actions,
@@ -59,7 +60,7 @@ def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     }
 
 
-class Eval(ActMode[Settings]):
+class Eval(CriticEval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         return Decision(self.state["actor"].forward(inputs).tanh())
 
@@ -126,4 +127,5 @@ TD3 = Policy(
     collect=Collect,
     eval=Eval,
     command=replay_command,
+    is_stochastic=False,
 )

@@ -8,6 +8,8 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -162,7 +164,7 @@ def _count_differences(session: Any, graph: TraceablePolicy, snapshot: Snapshot,
     actor = Actor(policy, "eval", snapshot.spaces, _TRIAL_ROWS)
     actor.mode.state.load(snapshot.state)
     state = {name: zeros.numpy() for name, zeros in graph.first_state(_TRIAL_ROWS).items()}
-    differing = 0
+    differing, routes = 0, [route for route, _ in snapshot.spaces.action.parts] or [()]
     for step in range(_TRIAL_STEPS):
         raw, is_first = _random_parts(snapshot.spaces, rng), step % (4 + 3 * envs) == 0
         for first in (True, False):
@@ -170,11 +172,14 @@ def _count_differences(session: Any, graph: TraceablePolicy, snapshot: Snapshot,
                 actor.observe(chosen, {name: part[chosen] for name, part in raw.items()}, first=first)
         for memory in state.values():
             memory[is_first] = 0
-        action, *after = session.run(None, {graph.part_names[name]: part for name, part in raw.items()} | state)
-        state = dict(zip(state, after, strict=True))
-        expected = np.array(actor.act(envs, {}).env_action)
-        is_close = np.isclose(action, expected, _TRIAL_TOLERANCE, _TRIAL_TOLERANCE, equal_nan=True)
-        differing += int((~is_close).reshape(_TRIAL_ROWS, -1).any(1).sum())
+        outputs = session.run(None, {graph.part_names[name]: part for name, part in raw.items()} | state)
+        state = dict(zip(state, outputs[len(routes) :], strict=True))
+        acted, is_close = actor.act(envs, {}).env_action, np.ones(_TRIAL_ROWS, bool)
+        for route, action in zip(routes, outputs, strict=False):
+            expected = np.array([reduce(getitem, route, each) for each in acted])  # type: ignore[arg-type]
+            close = np.isclose(action, expected, _TRIAL_TOLERANCE, _TRIAL_TOLERANCE, equal_nan=True)
+            is_close &= close.reshape(_TRIAL_ROWS, -1).all(1)
+        differing += int((~is_close).sum())
     return differing
 
 

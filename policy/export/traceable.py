@@ -6,7 +6,7 @@ It does for a batch what `Actor` does for eval mode, with all that is remembered
 import torch
 from torch import Tensor, nn
 
-from muster.core.data.spaces import MASK, PLAIN, Space
+from muster.core.data.spaces import MASK, PLAIN, Space, path_of
 from muster.policy.networks.encoders import example_of
 from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.snapshot import Snapshot
@@ -23,9 +23,10 @@ class TraceablePolicy(nn.Module):
         self._spaces = spaces = snapshot.spaces
         self._mode, self._pipeline = policy.build("eval", spaces)
         self._mode.state.load(snapshot.state)
-        self._to_env = _EnvActions(spaces.action)
+        spans = spaces.action.spans or [((), spaces.action, slice(None))]
+        self._actions = {path_of(("action", *route)): (_EnvActions(part), span) for route, part, span in spans}
         self.part_names = {
-            name: MASK if name == MASK else ".".join(map(str, (PLAIN, *spaces.routes[name]))) for name in spaces.stored
+            name: MASK if name == MASK else path_of((PLAIN, *spaces.routes[name])) for name in spaces.stored
         }
         """The input for each part. The prefix keeps a part that is called "state" or "action" apart from ours."""
         with torch.no_grad():
@@ -37,7 +38,7 @@ class TraceablePolicy(nn.Module):
         if self._mode.memory_size:
             self._state[_MEMORY] = torch.zeros(1, self._mode.memory_size)
         self.input_names = [*self.part_names.values(), *self._state]
-        self.output_names = ["action", *(f"next_{name}" for name in self._state)]
+        self.output_names = [*self._actions, *(f"next_{name}" for name in self._state)]
 
     def first_state(self, rows: int) -> Tensors:
         return {name: row.new_zeros(rows, *row.shape[1:]) for name, row in self._state.items()}
@@ -52,7 +53,11 @@ class TraceablePolicy(nn.Module):
         memory = given[_MEMORY] if _MEMORY in given else torch.zeros(rows, 0)
         decision = self._mode.act(self._mode.state.inputs(stored, memory), {})
         after[_MEMORY] = (memory if decision.memory is None else decision.memory).float()
-        return [self._to_env(decision.action), *(after[name].clone() for name in self._state)]
+        action = decision.action.reshape(rows, -1)
+        return [
+            *(to_env(action[:, span]) for to_env, span in self._actions.values()),
+            *(after[name].clone() for name in self._state),
+        ]
 
     def _preprocess(self, raw: Tensors, state: Tensors, rows: int) -> tuple[Tensors, Tensors]:
         """Rows are at different points of their episodes, so both cases are worked out and each row takes its own."""

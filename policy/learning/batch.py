@@ -1,6 +1,7 @@
 """The new steps of one learn task, as learn mode sees them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from muster.core.data.archive import Array
 from muster.core.data.fragment import Fragment, ranges
+from muster.core.system.errors import ConfigError
 from muster.policy.learning import data_parallel
 from muster.policy.state import SharedState
-from muster.policy.tensors import Inputs, Tensors, on_device
+from muster.policy.tensors import Inputs, Tensors, on_device, to_arrays
 
 
 class Batch:
@@ -22,8 +24,7 @@ class Batch:
         self.steps = fragment.steps
         self._state = state
         self.action = self._tensor(fragment.action)
-        self.reward = self._tensor(fragment.reward)
-        """[steps], scaled and clipped as the config says."""
+        self._reward = self._tensor(fragment.reward)
         self.terminated = self._tensor(fragment.terminated)
         self.continues = self._tensor(fragment.continues)
         """[steps]: whether the following step is the next one of the same episode."""
@@ -32,6 +33,18 @@ class Batch:
         """[steps]: the row of `inputs` that each step acted on. It led to the row after that."""
         self.stored = {name: self._tensor(part) for name, part in fragment.observation.items()}
         """Every observation, before normalization."""
+
+    @property
+    def reward(self) -> Tensor:
+        """[steps], scaled and clipped as the config says. A new one also reaches a replay that takes the batch."""
+        return self._reward
+
+    @reward.setter
+    def reward(self, reward: Tensor) -> None:
+        if reward.shape != (self.steps,):
+            raise ConfigError(f"policy: batch.reward must have the shape ({self.steps},), not {tuple(reward.shape)}.")
+        self._reward = reward.detach().float()
+        self.fragment = replace(self.fragment, reward=to_arrays(self._reward))
 
     @cached_property
     def inputs(self) -> Inputs:

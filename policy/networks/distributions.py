@@ -99,6 +99,32 @@ class Gaussian:
         return (self._log_scale + 0.5 * self._mean.shape[1]).expand(len(self._mean))
 
 
+class Mixed:
+    """Independent parts. An action is their entries end to end, all as floats."""
+
+    def __init__(self, parts: list[Distribution], space: Space) -> None:
+        self._parts, self._spans = parts, space.spans
+
+    def sample(self) -> Tensor:
+        return self._join([part.sample() for part in self._parts])
+
+    def mode(self) -> Tensor:
+        return self._join([part.mode() for part in self._parts])
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        terms = []
+        for part, (_, space, span) in zip(self._parts, self._spans, strict=True):
+            own = action[:, span].long() if space.kind == "discrete" else action[:, span]
+            terms.append(part.log_prob(own[:, 0] if isinstance(part, Categorical) else own))
+        return torch.stack(terms).sum(0)
+
+    def entropy(self) -> Tensor:
+        return torch.stack([part.entropy() for part in self._parts]).sum(0)
+
+    def _join(self, actions: list[Tensor]) -> Tensor:
+        return torch.cat([(action.unsqueeze(1) if action.ndim == 1 else action).float() for action in actions], 1)
+
+
 class DistributionHead(nn.Module):
     """Reads `inputs` numbers per row as the distribution that suits an action space."""
 
@@ -110,11 +136,17 @@ class DistributionHead(nn.Module):
             )
         self._space, self._squash_mean = space, squash_mean
         self._choices = space.choices if space.kind == "discrete" else []
-        self.inputs = sum(self._choices) or space.size
+        self._heads = [DistributionHead(part, initial_std) for _, part in space.parts]
+        self.inputs: int = sum(head.inputs for head in self._heads) or sum(self._choices) or space.size
+        if self._heads:
+            self.parts = nn.ModuleList(self._heads)
         if space.kind == "box":
             self.log_std = nn.Parameter(torch.full((space.size,), math.log(initial_std)))
 
     def forward(self, outputs: Tensor, mask: Tensor | None) -> Distribution:
+        if self._heads:
+            own = zip(self._heads, outputs.split([head.inputs for head in self._heads], dim=1), strict=True)
+            return Mixed([head.forward(part, None) for head, part in own], self._space)
         if self._space.kind == "box":
             return Gaussian(outputs.tanh() if self._squash_mean else outputs, self.log_std)
         if self._space.kind == "binary":

@@ -101,6 +101,7 @@ class ActorCritic(nn.Module):
         self.critic_head = Dense(
             [(self.critic_torso or self.actor_torso).size, *head, 1], model.activation, output_gain=1.0
         )
+        self.feature_size = self.actor_torso.size
         self.memory_size = self.actor_torso.memory_size * (1 if model.share_encoder else 2)
 
     def forward(self, inputs: Inputs) -> tuple[Distribution, Tensor, Tensor]:
@@ -126,6 +127,10 @@ class ActorCritic(nn.Module):
             return distribution, memory
         features, memory = self.actor_torso.forward(inputs)
         return self.distribution.forward(self.actor_head.forward(features), inputs.mask), memory
+
+    def features(self, inputs: Inputs) -> Tensor:
+        """[outputs, feature_size]: what the actor's head reads."""
+        return self.actor_torso.forward(inputs._replace(memory=inputs.memory[:, : self.actor_torso.memory_size]))[0]
 
     def parameter_groups(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
         """The actor's, with whatever is shared, and those that only the critic has."""

@@ -1,5 +1,6 @@
 """Drives collect or eval mode over a set of envs, keeping each env's memory apart."""
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -17,14 +18,14 @@ from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.settings import PolicySettings
 from muster.policy.state import ModeName
 from muster.policy.tape import taped
-from muster.policy.tensors import to_arrays, to_tensors
+from muster.policy.tensors import Inputs, to_arrays, to_tensors
 
 
 class Acted(NamedTuple):
     """One row per env that acted."""
 
     env_action: list[object]
-    """A plain int for a Discrete space, and an array for any other."""
+    """A plain int for a Discrete space, dicts and tuples for such spaces, and an array for any other."""
     action: Array
     observation: Arrays
     memory: Array
@@ -36,18 +37,24 @@ class Actor:
     """For any subset of the envs: `observe` what they gave, then `act` on it."""
 
     def __init__(
-        self, policy: ConfiguredPolicy, mode: ModeName, spaces: Spaces, envs: int, *, may_tape: bool = True
+        self, policy: ConfiguredPolicy, mode: ModeName, spaces: Spaces, envs: int, *, in_agent: bool = False
     ) -> None:
-        """With a tape it cannot be copied or pickled."""
+        """`in_agent` does without a tape, which cannot be pickled, and lets eval mode read a critic."""
         self.mode: ActMode[PolicySettings]
-        self.mode, self._pipeline = policy.build(mode, spaces)
-        self._name, self._spaces, self._envs = mode, spaces, envs
-        self._taped_decide = taped(self.mode, self._decide) if may_tape else self._decide
+        self.mode, self._pipeline = policy.build(mode, spaces, reads_all=in_agent and mode == "eval")
+        self._name, self._spaces = mode, spaces
+        self._taped_decide = self._decide if in_agent else taped(self.mode, self._decide)
         self._to_env = _EnvActions(spaces.action)
+        self._labels_episodes = mode == "collect" and not policy.pacing.unit.has_steps
+        self.resize(envs)
+
+    def resize(self, envs: int) -> None:
+        """It forgets all that it has observed."""
+        self._envs = envs
         self._observation = {name: example_of(space, envs) for name, space in self._pipeline.spaces.stored.items()}
         self._memory = np.zeros((envs, self.mode.memory_size), np.float32)
         self._pipeline_memory: list[Tensor] = []
-        self.episode = np.zeros((envs, 2), np.int64) if mode == "collect" and not policy.pacing.unit.has_steps else None
+        self.episode = np.zeros((envs, 2), np.int64) if self._labels_episodes else None
         """For `Inputs.episode`. The caller keeps it up to date."""
 
     def load(self, snapshot: bytes, name: str) -> None:
@@ -80,6 +87,16 @@ class Actor:
         decision = self.mode.act(inputs._replace(episode=to_tensors(episode)), command)
         record = {name: column.clone().numpy() for name, column in decision.record.items()}
         return decision.action.clone().numpy(), record, to_arrays(decision.memory) if self.mode.memory_size else None
+
+    @torch.no_grad()
+    def peek(self, raw: Arrays, *, first: bool) -> Inputs:
+        """What the first env's mode would be given for this observation. Nothing is remembered."""
+        trial, envs = copy.copy(self), np.zeros(1, np.int64)
+        trial._observation, trial._memory, trial._pipeline_memory = copy.deepcopy(
+            (self._observation, self._memory, self._pipeline_memory)
+        )
+        stored = trial.observe(envs, raw, first=first)
+        return self.mode.state.inputs(to_tensors(stored), torch.from_numpy(trial._memory[envs]))
 
     def try_once(self, command: Command) -> None:
         """Act once on made-up observations, so that a mode that cannot work is refused before any training."""
@@ -121,6 +138,7 @@ class _EnvActions:
         self._space = space
         self._low, self._high = space.bounds
         self._centre, self._radius = space.centre_and_radius
+        self._parts = [(_EnvActions(part), part, span) for _, part, span in space.spans]
         self._is_whole = np.dtype(space.dtype).kind != "f"
 
     def __call__(self, action: Array) -> list[object]:
@@ -132,6 +150,12 @@ class _EnvActions:
                 f"policy: its actions have the shape {action.shape[1:]}, which does not fit the env's action "
                 f"space {space}. Use a policy that is made for such actions."
             ) from None
+        if self._parts:
+            columns = [
+                convert(action[:, span] if part.kind == "box" else action[:, span].astype(np.int64))
+                for convert, part, span in self._parts
+            ]
+            return [space.nest(values) for values in zip(*columns, strict=True)]
         if space.kind != "box":
             if space.kind == "discrete" and action.dtype.kind == "f":
                 raise ConfigError(

@@ -46,6 +46,10 @@ class ConfiguredPolicy:
         for key in () if policy.pacing(settings).unit.has_steps else _ACT_ON_STEPS:
             if getattr(settings, key) != PolicySettings.model_fields[key].default:
                 raise ConfigError(f"policy.{key}: it acts on steps, and this policy sees only returns. Remove it.")
+        if settings.eval.sample and not (policy.is_stochastic and policy.pacing(settings).unit.has_steps):
+            raise ConfigError(
+                "policy.eval.sample: this policy has no distribution to sample from. 'ppo', 'impala' and 'sac' have."
+            )
         return cls(policy, settings)
 
     @property
@@ -55,7 +59,14 @@ class ConfiguredPolicy:
     def command(self, counters: Counters) -> Command:
         return self.declaration.command(self.settings, counters)
 
-    def build(self, mode: ModeName, spaces: Spaces, device: torch.device = _CPU) -> tuple[Any, Pipeline]:
+    def sampling_command(self, env_steps: int, version: int) -> Command:
+        """For collect mode on a stored version. A stochastic policy is sampled even where a replay would warm up."""
+        command = self.command(Counters(env_steps, version))
+        return command | {"is_warmup": 0.0} if self.declaration.is_stochastic and "is_warmup" in command else command
+
+    def build(
+        self, mode: ModeName, spaces: Spaces, device: torch.device = _CPU, *, reads_all: bool = False
+    ) -> tuple[Any, Pipeline]:
         """The mode with a fresh shared state of its own, and the preprocessing in front of it."""
         copies = COPIES_TO_LEARN if mode == "learn" and device.type == "cpu" else COPIES_TO_ACT
         pipeline = Pipeline(self.settings.preprocess, spaces)
@@ -64,6 +75,8 @@ class ConfiguredPolicy:
         if mode == "learn":
             check_learner(self.settings, self.pacing, pipeline.spaces, modules, copies)
         sketches = self._check_unsaved(declared, pipeline, spaces)
+        if reads_all:
+            declared = {name: Shared(shared.module) for name, shared in declared.items()}
         state, kind = SharedState(declared, mode, device, sketches), getattr(self.declaration, mode)
         built = kind(self.settings, pipeline.spaces, state)
         if mode != "learn" and package_of(kind) != "muster":  # learn mode's own state is in checkpoints

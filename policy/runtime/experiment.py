@@ -3,14 +3,15 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from muster.core.config.code import Json, differences, restore_code, strip_code
+from muster.core.config.code import Json, differences, resolve, restore_code, strip_code
+from muster.core.config.controls import Curriculum, scheduled
 from muster.core.config.section import validate
 from muster.core.config.settings import Settings
 from muster.core.config.stored import as_dict, may_change, with_defaults
 from muster.core.system.errors import ConfigError
 from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
 from muster.policy.runtime.cores import available_cores, fit_to_cores
-from muster.policy.settings import PolicySettings
+from muster.policy.settings import Evaluation, PolicySettings
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,7 @@ class Experiment:
     def parse(cls, config: Json) -> "Experiment":
         settings = validate(Settings, config)
         policy = ConfiguredPolicy.parse(settings.policy)
-        if settings.stop.eval_return is not None and policy.settings.eval.every_steps is None:
-            raise ConfigError("stop.eval_return needs evaluations, but policy.eval.every_steps is None.")
+        _check_evaluation(settings, policy.settings.eval)
         if settings.system.learners > 1 and not policy.pacing.unit.has_steps:
             raise ConfigError("system.learners: this policy sees only returns, so it has no minibatch to share. Use 1.")
         system = fit_to_cores(settings.system, policy.pacing, available_cores())
@@ -65,10 +65,42 @@ class Experiment:
         evaluation = self.policy.settings.eval
         return min(evaluation.episodes, evaluation.envs or self.settings.system.envs_per_collector)
 
+    @property
+    def final_episodes(self) -> int:
+        evaluation = self.policy.settings.eval
+        if evaluation.every_steps is None:
+            return 0
+        return evaluation.episodes if evaluation.final_episodes is None else evaluation.final_episodes
+
+    def curriculum(self) -> Curriculum | None:
+        controls = resolve(self.settings.env.controls, "env.controls")
+        if isinstance(self.settings.env.controls, str) and not callable(controls):
+            raise ConfigError(f"env.controls: {self.settings.env.controls!r} is not a function.")
+        return controls if callable(controls) else scheduled(controls) if controls else None
+
     def _may_change(self, key: str) -> bool:
         if key.startswith("policy."):
             return may_change(type(self.policy.settings), key.removeprefix("policy."))
         return may_change(Settings, key)
+
+
+def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:
+    needs = {
+        "stop.eval_return": settings.stop.eval_return is not None,
+        "stop.eval_score": settings.stop.eval_score is not None,
+        "policy.eval.final_episodes": bool(evaluation.final_episodes),
+    }
+    if evaluation.every_steps is None and any(needs.values()):
+        raise ConfigError(
+            f"{max(needs, key=needs.__getitem__)} needs evaluations, but policy.eval.every_steps is None."
+        )
+    metrics = ["eval_return", "eval_return_std", "eval_length"]
+    metrics += [f"eval_{kind}/{key}" for key in settings.env.info_keys for kind in ("final", "info")]
+    if evaluation.score.removeprefix("-") not in metrics:
+        raise ConfigError(
+            f"policy.eval.score: {evaluation.score!r} is not one of {', '.join(metrics)}. "
+            "Each KEY of env.info_keys adds eval_final/KEY and eval_info/KEY."
+        )
 
 
 def complete(stored: Json, policy: type[PolicySettings] = PolicySettings) -> Json:

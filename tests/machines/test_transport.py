@@ -8,12 +8,21 @@ import numpy as np
 import pytest
 
 from muster.core.data.folder import EXCHANGE, RunFolder
-from muster.core.http.client import CHUNK_BYTES, Client
+from muster.core.http.client import CHUNK_BYTES, Client, Unreachable
+from muster.core.http.server import LOOPBACK, listen, url_of
 from muster.core.protocol.messages import MAX_BODY_BYTES, Forgotten
 from muster.core.system.errors import ConfigError, DamagedFile
 from muster.policy import load
 from muster.worker.exchange import Exchange
-from tests.machines.cluster import AUTHORIZED, counting_config, hold_a_task, http, plain_config, steps_by_slot
+from tests.machines.cluster import (
+    AUTHORIZED,
+    counting_config,
+    hold_a_task,
+    http,
+    in_thread,
+    plain_config,
+    steps_by_slot,
+)
 from tests.support.runs import wait_until
 
 

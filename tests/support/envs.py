@@ -122,3 +122,22 @@ class Consuming(Given):
 
     def reset(self, seed=None):
         return self.jobs["queue"].pop(), {}
+
+
+class Tunable(gymnasium.Env):
+    """Shows and pays the `level` that it had at its last reset. With `crash_at`, that step of each life fails."""
+
+    observation_space, action_space = spaces.Box(-1e6, 1e6, (1,)), spaces.Discrete(2)
+    level = 999
+
+    def __init__(self, crash_at=None):
+        self.steps, self.crash_at = 0, crash_at
+
+    def reset(self, *, seed=None, options=None):
+        self.shown = self.level
+        return [self.shown], {}
+
+    def step(self, action):
+        self.steps += 1
+        assert self.level == self.shown and self.steps != self.crash_at
+        return [self.shown], self.shown, self.steps % 4 == 0, False, {}

@@ -8,6 +8,7 @@ import torch
 
 from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError
+from muster.policy import DQN
 from muster.policy.algorithms import ppo
 from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
 from muster.policy.tensors import Inputs
@@ -146,3 +147,22 @@ def test_a_residual_link_passes_features_around_the_recurrent_layers():
 def test_a_setting_that_cannot_work_is_refused(algorithm, policy, message):
     with pytest.raises(ConfigError, match=message):
         build(algorithm, BOX if algorithm == "sac" else CHOICES, **policy)
+
+
+def test_target_kl_ends_a_batchs_epochs():
+    def updates(target_kl):
+        policy = dict(type="ppo", learn=dict(epochs=20, learning_rate=1e-2, target_kl=target_kl))
+        return [trainer.learn(lesson, data)[0] for trainer, lesson, data in noise_lessons(policy, VECTOR, CHOICES)]
+
+    assert (updates(1e-9), updates(1e9)) == ([1] * 4, [20] * 4)
+
+
+def test_a_reward_that_a_subclass_changes_reaches_its_replay():
+    class Paid(DQN.learn):
+        def learn(self, batch, command):
+            batch.reward = torch.full_like(batch.reward, 7)
+            self.replay.add(batch)
+            return {"reward": self.replay.sample(command).reward.mean()}
+
+    trainer, lesson, fragments = next(noise_lessons(dict(type=dataclasses.replace(DQN, learn=Paid)), VECTOR, CHOICES))
+    assert trainer.learn(lesson, fragments)[1] == {"reward": 7}
