@@ -1,37 +1,27 @@
-"""The dashboard: who may open it, and what a real browser shows."""
+"""The dashboard's server: who may open it, and what it says without a browser."""
 
+import html
 import re
-import shutil
-import signal
+import shlex
 import threading
-from contextlib import closing
+from functools import partial
 
 import pytest
 import requests
-from playwright.sync_api import expect, sync_playwright
 from typer.testing import CliRunner
 
-from muster.coordinator import service
-from muster.coordinator.dashboard import curves, routes
+from muster.coordinator.dashboard import curves, open_pages
 from muster.coordinator.records.history import History
-from muster.core.data.folder import RunFolder
-from muster.core.http.token import read_token, viewing_key
-from muster.core.protocol.messages import Failure, Join, Leave, Stop
+from muster.coordinator.status import progress
+from muster.core.http.token import viewing_key
+from muster.entry import train
 from muster.entry.cli import app
-from muster.entry.terminal.banner import watch_advice
+from muster.entry.tools.viewer import viewer_app
 from tests.machines.cluster import TOKEN, http, in_thread, plain_config
-from tests.support.runs import metrics, wait_until
-
-MARKUP = "<img src=x onerror=alert(1)><b>$x$</b>"
-OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-def link_in(text):
-    return found[0] if (found := re.search(r"http://\S+\?key=\w+", text)) else None
-
-
-def link_of(run):
-    return link_in(watch_advice(run.url, read_token(run.folder)))
+from tests.support.browsing import link_of
+from tests.support.hosting import small_config
+from tests.support.runs import wait_for_status, wait_until
+from tests.support.unreliable import Sleepy
 
 
 @pytest.fixture
@@ -39,20 +29,6 @@ def session():
     with requests.Session() as session:
         session.trust_env = False
         yield session
-
-
-@pytest.fixture
-def page():
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("needs chromium on PATH")
-    expect.set_options(timeout=90_000)
-    with (
-        sync_playwright() as playwright,
-        closing(playwright.chromium.launch(executable_path=chromium, args=OFFLINE)) as browser,
-    ):
-        page = browser.new_page()
-        page.set_default_timeout(90_000)
-        yield page
 
 
 def test_the_link_becomes_a_cookie_that_opens_the_dashboard_alone(cluster, session):
@@ -97,7 +73,7 @@ def test_a_slow_read_and_many_pages_hold_nothing_else_up(cluster, monkeypatch):
             return super().advance()
 
     monkeypatch.setattr(curves, "History", SlowHistory)
-    monkeypatch.setattr(routes, "_WAIT_SECONDS", 90)
+    monkeypatch.setattr(open_pages, "_WAIT_SECONDS", 90)
     run = cluster.serve(plain_config())
     cluster.at_exit(may_finish.set)
     cluster.join(run, "learner")
@@ -114,60 +90,25 @@ def test_a_slow_read_and_many_pages_hold_nothing_else_up(cluster, monkeypatch):
     assert [page.result(90).json()["status"]["phase"] for page in pages].count("ended") >= 3
 
 
-def test_a_browser_follows_a_run_to_its_end_and_finds_it_again(cluster, page, muster, monkeypatch):
-    def drawn(title):
-        """The y values of each line in a chart."""
-        chart = page.locator(".card", has=page.get_by_role("heading", name=title, exact=True)).locator(".chart")
-        expect(chart.locator("path.js-line").first).to_be_attached()
-        return chart.evaluate("chart => chart.data.map(line => line.y)")
+def test_the_bare_address_gives_the_command_that_prints_the_link(cluster, session):
+    run = cluster.serve(plain_config(), "a run")
+    reply = session.get(run.url)
+    command = shlex.split(html.unescape(re.search("<code>(.*)</code>", reply.text)[1]))
+    assert reply.status_code == 401 and link_of(run) in CliRunner().invoke(app, command[1:]).output
 
-    problems, addresses = [], []
-    page.on("pageerror", lambda error: problems.append(error))
-    page.on("request", lambda request: addresses.append(request.url))
-    config = plain_config(name=MARKUP)
-    config["policy"]["eval"] = dict(every_steps=64, episodes=1)
-    run = cluster.serve(config)
+    served = viewer_app(run.folder, "key").test_client().get("/", follow_redirects=True)
+    assert "--serve</code>" in served.text
 
-    page.goto(link_of(run))
-    expect(page.locator("#waiting")).to_have_text("Waiting for a collector to join")
-    assert page.url == f"{run.url}/dashboard/" and page.evaluate("document.cookie") == ""
 
-    cluster.join(run, "collector", name=MARKUP)
-    learner = cluster.join(run, "learner")
-    run.wait_for(lambda status: status.version > 2 and status.eval_return is not None)
-    learner.leave()  # which stills the run, and leaves the cores to the browser
-    run.coordinator.notice(MARKUP)
-    expect(page.locator("#notices")).to_contain_text(MARKUP)
-    expect(page.locator("#workers")).to_contain_text(MARKUP)
-    expect(page.locator("#name")).to_have_text(MARKUP)
-    expect(page.locator("#config")).to_contain_text(MARKUP)
-    expect(page.locator("#bottleneck")).to_contain_text(re.compile(r"system\.|policy\.|checkpoint\."))
-    expect(page.locator("#roles")).to_contain_text("learning")
-    assert len(drawn("Return")) == 2 and min(drawn("Env steps per second")[0]) > 0
-
-    monkeypatch.setattr(service, "_DISMISSAL_SECONDS", 90)  # a starved browser may be between two requests
-    idler = run.coordinator.join(Join(role="learner", name="idler", host="here", pid=1)).worker
-    run.coordinator.stop(Stop(failure=Failure(cause=MARKUP)))
-    expect(page.locator("#phase")).to_have_text("Failed")
-    run.coordinator.leave(Leave(worker=idler))
-    expect(page.locator("#banner")).to_contain_text("The run has ended")
-    expect(page.locator("#failure")).to_have_text(MARKUP)
-    losses = [row["value_loss"] for row in metrics(run.folder, "learn") if "value_loss" in row]
-    assert drawn("value_loss") == [losses]
-    assert all(address.startswith(f"{run.url}/dashboard/") for address in addresses)
-
-    with RunFolder(run.folder).metrics.open("a") as file:
-        file.writelines(f'{{"kind": "eval", "env_steps": {n}, "seconds": {n}, "{MARKUP}": {n}}}\n' for n in range(999))
-    viewer = muster("status", run.folder, "--serve", env={"PYTHONPROFILEIMPORTTIME": "1"})
-    page.set_viewport_size({"width": 360, "height": 800})
-    page.goto(wait_until(lambda: link_in(viewer.output)))
-    page.get_by_text("Other metrics").click()
-    assert drawn("value_loss") == [losses]
-    low, high, _ = drawn(MARKUP)
-    assert (low[0], high[-1]) == (0, 998) and len(low) <= 512
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
-    assert page.locator("img").count() == 0 and not problems
-
-    viewer.process.send_signal(signal.SIGTERM)
-    imported = re.findall(r"\| +(\w+)$", viewer.finish(), re.MULTILINE)
-    assert "flask" in imported and not {"torch", "plotly"} & set(imported)
+def test_a_serial_run_answers_says_who_holds_it_up_and_stops(tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "_FIRST_PATIENCE_SECONDS", {"steps": 0.5})
+    env = dict(factory=Sleepy, kwargs=dict(sleeper=0, alarm=str(tmp_path / "alarm")))
+    outcome = in_thread(partial(train, small_config(env, env_steps=None), dir=tmp_path / "run", serial=True))
+    try:
+        stalled = wait_for_status(tmp_path / "run", lambda status: "env 0 has been in a step" in status.waiting_for)
+        assert (stalled.state, stalled.recent_steps_per_second) == ("stalled", 0)
+    finally:
+        (tmp_path / "alarm").touch()
+    wait_for_status(tmp_path / "run", lambda status: status.state == "running" and status.version > 3)
+    assert "Stopped" in CliRunner().invoke(app, ["stop", str(tmp_path / "run")]).output
+    assert outcome.result(90).stop_reason == "interrupted"

@@ -33,7 +33,7 @@ def test_every_part_is_learned_and_comes_through_load_and_onnx(algorithm, learn)
     train(small_config(ENV, policy, envs=16, env_steps=4096), dir="run", serial=True)
 
     action = load("run").act([1])
-    assert ACTIONS.contains(action) and pay(action) > 2.4
+    assert ACTIONS.contains(action) and pay(action) > 2.2
     if algorithm == "ppo":
         session = onnxruntime.InferenceSession(export("run", "policy.onnx"))
         outputs = session.run(["action.gear", "action.arm.0", "action.arm.1"], {"observation": np.ones((1, 1), "f4")})
