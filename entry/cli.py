@@ -1,5 +1,7 @@
 """The `muster` command."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -26,6 +28,7 @@ app.add_typer(engines.app, name="submit")
 def main() -> None:
     os.environ.update(thread_settings())
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # until a role takes it over
+    atexit.register(gc.freeze)  # or the exit would take a second, to walk all of torch's objects
     run_command()
 
 

@@ -1,6 +1,7 @@
 """The program of an env's own process. It starts fresh, and does not import torch."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import sys
@@ -17,6 +18,7 @@ from muster.core.system.processes import abandon, exit_with_parent, own_mark
 
 
 def main(log: Path, parent_pid: int) -> None:
+    gc.enable()
     calls, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the env and its children must not touch either pipe
     redirect_output(log)

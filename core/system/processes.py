@@ -16,6 +16,7 @@ import psutil
 _DYING_SECONDS = 5.0
 _OWN_MARK = "MUSTER_FAMILY"
 _RUN_MODULE = (
+    "import gc; gc.disable(); "  # which takes a second off the imports. The module turns it on again
     "import sys; sys.path.sort(key=''.__eq__); "  # '' is the working directory, which goes last
     "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )

@@ -24,9 +24,9 @@ def run_collectors(contact: Contact, options: WorkerOptions, processes: int) -> 
             node.start(name, _collect, *own)
         with on_stop_signals(signals.append):
             while not signals and not is_dismissed:
-                for name, report in node.exit_reports(0.2).items():
+                for report in node.exit_reports(0.2).values():
                     if report.exit_status:
-                        raise error_for(report.exit_status, f"{name}: {report.text}")
+                        raise error_for(*report)
                     is_dismissed = True
     finally:
         node.close(DISMISSAL_SECONDS if is_dismissed else 0)

@@ -36,7 +36,7 @@ class RestartPolicy:
         if self._crashes[name][1] < MAX_CRASHES:
             return None
         ending = log_ending(self._folder.logs / f"{name}.log") if self._folder else ""
-        subject = "The coordinator" if name == COORDINATOR else "It"
+        subject = "It" if self._folder and name != COORDINATOR else name  # a coordinator names a worker that failed
         return ExitReport(1, f"{subject} {death}, and has died {MAX_CRASHES} times without the run getting on.{ending}")
 
 

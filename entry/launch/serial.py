@@ -59,8 +59,8 @@ class SerialRoles(Roles):
             app = watching_app(folder, ensure_token(folder.path), self._pages, self.status, {"stop": (Stop, self.stop)})
             (server := Server(app, listener, _THREADS)).start()
             stack.callback(server.close)
-            self._housekeeper.update()
             display.announce(banner(outline, folder, server.url))
+            display.show(self._housekeeper.update())
             self._open = stack.pop_all()
 
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:

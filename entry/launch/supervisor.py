@@ -5,6 +5,7 @@ once the coordinator is up, and the coordinator's exit report at the end.
 """
 
 import dataclasses
+import gc
 import json
 import multiprocessing
 import os
@@ -99,6 +100,8 @@ def _unpack(order: Order) -> ConfigSource:
 
 
 def main() -> None:
+    gc.freeze()
+    gc.enable()
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the config may print, and each role loads it again
 

@@ -97,9 +97,9 @@ def outcome(summary: Summary) -> str:
             shares = (f"{phase} {share:.0%}" for phase, share in shares_of(summary.phase_seconds, role).items())
             lines.append(f"  {role.capitalize()} time: {', '.join(shares)}.")
         lines.append(f"  {summary.bottleneck}")
-    lines += cautions(summary)
     if summary.version > 0:
-        lines.append(f"Curves: {command_line('muster', 'status', summary.dir, '--serve')}")
+        lines.append(f"  Curves: {command_line('muster', 'status', summary.dir, '--serve')}")
+    lines += cautions(summary)
     if summary.best_eval_return is not None:
         lines.append(f"Best policy, which scored {_best_scores(summary)}: {Path(summary.dir, 'best.safetensors')}")
     elif summary.version >= 0:

@@ -95,7 +95,9 @@ def _suits_numpy(name: str, out: Tensor, args: Any) -> bool:
         return False
     if name == "addmm_" or (name == "softplus_backward" and args[2:] != (1, 20)):
         return False
-    if "_backward" in name and any(tensor.shape != out.shape or not tensor.is_floating_point() for tensor in tensors):
+    if "_backward" in name and any((tensor.shape, tensor.dtype) != (out.shape, out.dtype) for tensor in tensors):
+        return False
+    if "_backward" in name and not out.is_floating_point():
         return False
     if out.dtype == torch.bool and torch.uint8 in types and name not in _FILLS:  # torch wraps a negative number around
         return False

@@ -25,7 +25,8 @@ from tests.support.unreliable import Sleepy
 
 
 @pytest.fixture
-def session():
+def session(monkeypatch):
+    monkeypatch.setattr(open_pages, "_DISMISSAL_SECONDS", 0)  # it opens pages, and never says that it has left
     with requests.Session() as session:
         session.trust_env = False
         yield session
@@ -96,7 +97,7 @@ def test_the_bare_address_gives_the_command_that_prints_the_link(cluster, sessio
     command = shlex.split(html.unescape(re.search("<code>(.*)</code>", reply.text)[1]))
     assert reply.status_code == 401 and link_of(run) in CliRunner().invoke(app, command[1:]).output
 
-    served = viewer_app(run.folder, "key").test_client().get("/", follow_redirects=True)
+    served = viewer_app(run.folder, "key").test_client().get("/dashboard/")
     assert "--serve</code>" in served.text
 
 

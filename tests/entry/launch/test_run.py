@@ -97,14 +97,14 @@ def test_nor_does_any_outlive_one_that_is_killed_as_the_run_starts(muster, tmp_p
 
 FAILING = """
 import dataclasses, os
-from muster.policy import ppo
+from muster.policy import PPO
 
-class Learn(ppo.Learn):
+class Learn(PPO.learn):
     def learn(self, batch, command):
         {failure}
 
 config = dict(
-    env=dict(id="CartPole-v1"), policy=dict(type=dataclasses.replace(ppo.PPO, learn=Learn), collect=dict(steps=256))
+    env=dict(id="CartPole-v1"), policy=dict(type=dataclasses.replace(PPO, learn=Learn), collect=dict(steps=256))
 )
 """
 
