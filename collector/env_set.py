@@ -19,10 +19,12 @@ from muster.collector.managers.manager import Manager
 from muster.collector.managers.pooled import PoolManager
 from muster.collector.managers.processes import ProcessManager
 from muster.core.config.controls import Controls
+from muster.core.config.source import ConfigSource
 from muster.core.data.archive import Array
 from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError, Fatal
 from muster.core.system.seeding import derive_seed
+from muster.policy.runtime.experiment import Experiment
 from muster.worker.service import GaveUp, WorkerSignals
 
 _RECEIVE_SECONDS = 0.1
@@ -42,6 +44,11 @@ def _manager_for(factory: EnvFactory, mode: EnvMode, workspace: Path) -> Manager
         return ProcessManager(factory, workspace / "logs")
     is_pooled = factory.settings.manager == "envpool" and mode == "collect"
     return PoolManager(factory) if is_pooled else InlineManager(factory)
+
+
+def env_factory(experiment: Experiment, source: ConfigSource | None) -> EnvFactory:
+    policy = experiment.policy.settings
+    return EnvFactory.of(experiment.settings.env, source, groups=policy.groups, gives_state=policy.has_central_critic)
 
 
 class EnvSet:
@@ -64,7 +71,7 @@ class EnvSet:
     ) -> None:
         """`indices` are the slots' run-wide ones. With `lock_step`, `receive` waits for every env."""
         self._settings, self._manager = factory.settings, _manager_for(factory, mode, workspace)
-        self._indices, self._mode, self._seed = indices, mode, seed
+        self._indices, self.mode, self._seed = indices, mode, seed
         self._workspace, self._signals, self._lock_step = workspace, signals, lock_step
         self._controls: Controls = factory.settings.eval_controls if mode == "eval" else {}
         self._slots: dict[int, Slot] = {}
@@ -180,11 +187,11 @@ class EnvSet:
             port=free_port(promised={slot.port for slot in self._slots.values()}),
             seed=derive_seed(*life),
             workdir=self._workspace / "slots" / str(index),
-            mode=self._mode,
+            mode=self.mode,
         )
         self.stream[env], self.step_count[env] = derive_seed(*life, bits=63), 0
         self._is_resetting[env], self._called_at[env] = True, time.monotonic()
-        build_seed = 0 if self._mode == "eval" and not failed_to_start else derive_seed(*life, "build")
+        build_seed = 0 if self.mode == "eval" and not failed_to_start else derive_seed(*life, "build")
         self._manager.start(env, slot, build_seed)
 
     def _gather(self) -> tuple[list[tuple[int, Outcome]], list[int]]:
@@ -234,7 +241,8 @@ class EnvSet:
     def _count(self, steps: Arrivals) -> None:
         self.step_count[steps.envs] += 1
         if self.info_keys:
-            self._info_warnings.note_numbers(steps.numbers, has_ended=bool((steps.terminated | steps.truncated).any()))
+            numbers = steps.numbers[:, : len(self.info_keys)]
+            self._info_warnings.note_numbers(numbers, has_ended=bool((steps.terminated | steps.truncated).any()))
 
     def _restart(self, env: int, crash: Crash) -> None:
         if crash.is_config_error:

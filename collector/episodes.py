@@ -13,6 +13,7 @@ from muster.collector.envs import generators
 from muster.collector.info_metrics import InfoMeans
 from muster.core.data.archive import Array
 from muster.policy.runtime.actor import Actor
+from muster.policy.runtime.group_actor import GroupActor
 from muster.worker.service import GaveUp, WorkerSignals
 
 Act = Callable[[Array, Array, Array], list[object]]
@@ -30,7 +31,7 @@ class Episodes(NamedTuple):
 
 
 def play(
-    actor: Actor,
+    actor: Actor | GroupActor,
     envs: EnvSet,
     seeds: Sequence[int],
     signals: WorkerSignals,
@@ -49,11 +50,16 @@ def play(
 
 
 def _play(
-    actor: Actor, envs: EnvSet, seeds: Sequence[int], signals: WorkerSignals, max_steps: float, act: Act | None
+    actor: Actor | GroupActor,
+    envs: EnvSet,
+    seeds: Sequence[int],
+    signals: WorkerSignals,
+    max_steps: float,
+    act: Act | None,
 ) -> Episodes | None:
     """None if the envs turn out to share a global generator. They then have one each, and must start again."""
     returns, lengths, cut = np.zeros(len(seeds)), np.zeros(len(seeds), np.int64), 0
-    info = InfoMeans(envs.info_keys, len(seeds))
+    info = InfoMeans(envs.info_keys, envs.spaces.groups, len(seeds), is_evaluation=envs.mode == "eval")
     waiting = deque(range(len(seeds)))
     episode = np.full(len(envs), -1)  # the one that each env is playing
     before = generators.get_states(generators.imported())

@@ -63,6 +63,6 @@ def play_generation(
         fragment=name,
         steps=sum(lengths),
         episodes=len(returns),
-        tallies={name: (total, len(returns)) for name, total in totals.items()} | info.tallies(""),
+        tallies={name: (total, len(returns)) for name, total in totals.items()} | info.tallies(),
         seconds=signals.stopwatch.drain(),
     )

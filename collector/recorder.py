@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from muster.core.data.agents import GroupFragments
 from muster.core.data.archive import Array, Arrays
 from muster.core.data.fragment import End, Fragment, concatenate
 
@@ -41,7 +42,7 @@ class Recorder:
         self._actions.append(_Half(columns, observation, record))
 
     def add_results(self, observation: Arrays, **columns: Array) -> None:
-        """The columns are ticket, stream, step, reward, terminated and truncated."""
+        """The columns are ticket, stream, step, reward, terminated and truncated, and may include version."""
         self._results.append(_Half(columns, observation, {}))
 
     def tally(self, name: str, values: Array) -> None:
@@ -52,7 +53,7 @@ class Recorder:
         tallies, self._tallies = self._tallies, {}
         return tallies
 
-    def pack(self) -> Fragment | None:
+    def pack(self) -> Fragment | GroupFragments | None:
         """The steps that have their results. Actions that have none yet stay for the next call."""
         if not self._results:
             return None
@@ -69,6 +70,8 @@ class Recorder:
 
         is_first = np.ones(count, bool)
         is_first[1:] = (end[:-1] != End.CUT) | (np.diff(steps["stream"]) != 0) | (np.diff(steps["step"]) != 1)
+        if (version := steps.get("version")) is not None:
+            is_first[1:] |= np.diff(version) != 0
         if self._max_length is not None:
             index = np.arange(count)
             is_first = (index - np.maximum.accumulate(index * is_first)) % self._max_length == 0
@@ -87,6 +90,6 @@ class Recorder:
             end=end[last].astype(np.int8),
             stream=steps["stream"][first],
             first_step=steps["step"][first],
-            version=np.full(len(first), self._version),
+            version=np.full(len(first), self._version) if version is None else version[first],
             memory=actions.columns["memory"][first],
         )

@@ -2,8 +2,8 @@
 
 from contextlib import ExitStack, closing
 
-from muster.collector.env_set import EnvSet
-from muster.collector.envs.factory import EnvFactory
+from muster.collector.agent_steps import AgentStepsRunner
+from muster.collector.env_set import EnvSet, env_factory
 from muster.collector.envs.generators import seed_generators
 from muster.collector.envs.slot import EnvMode
 from muster.collector.evaluation import Evaluator
@@ -15,6 +15,7 @@ from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
 from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.experiment import Experiment
+from muster.policy.runtime.group_actor import actor_for
 from muster.policy.runtime.snapshot import Snapshot
 from muster.worker.service import Assignment
 
@@ -41,11 +42,12 @@ class CollectorService:
         seat, policy, assignment = self._seat, self._experiment.policy, self._assignment
         if seat.envs:
             envs = self._build_envs("collect", seat.slots[: seat.envs])
-            actor = Actor(policy, "collect", envs.spaces, seat.envs)
+            actor = actor_for(policy, "collect", envs.spaces, seat.envs)
             actor.try_once(policy.command(Counters(env_steps=0, version=0)))
             self._envs, self._actor = envs, actor
             if policy.pacing.unit.has_steps:
-                self._steps = StepsRunner(self._experiment, envs, actor, assignment.exchange, assignment.signals)
+                runner = AgentStepsRunner if envs.spaces.groups else StepsRunner
+                self._steps = runner(self._experiment, envs, actor, assignment.exchange, assignment.signals)
         elif seat.eval_envs:
             envs = self._eval_envs = self._build_envs("eval", seat.slots)
         else:
@@ -87,12 +89,13 @@ class CollectorService:
             if found := self._eval_envs.spaces.differences(self.spaces):
                 raise ConfigError(f"env.eval_kwargs: the evaluation envs have other spaces: {found}.")
         returns, lengths, cut, info = self._evaluator.play(self._snapshot(task), self._eval_envs, task.seeds, signals)
-        tallies, seconds = info.tallies("eval_"), signals.stopwatch.drain()
+        tallies, seconds = info.tallies(), signals.stopwatch.drain()
         return Played(task=task.id, returns=returns, lengths=lengths, cut=cut, tallies=tallies, seconds=seconds)
 
     def _play_share(self, task: EpisodesTask) -> Result:
         assignment = self._assignment
-        self._actor.mode.state.load(self._snapshot(task).state)
+        assert isinstance(self._actor, Actor)
+        self._actor.load(self._snapshot(task))
         return play_generation(task, self._actor, self._envs, assignment.exchange, assignment.signals)
 
     def _snapshot(self, task: EpisodesTask) -> Snapshot:
@@ -103,7 +106,7 @@ class CollectorService:
     def _build_envs(self, mode: EnvMode, indices: range) -> EnvSet:
         assignment, settings = self._assignment, self._experiment.settings
         envs = EnvSet(
-            EnvFactory.of(settings.env, assignment.source),
+            env_factory(self._experiment, assignment.source),
             indices,
             mode,
             seed=derive_seed(self._seed, mode),

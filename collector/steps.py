@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,8 +14,9 @@ from muster.collector.recorder import Recorder
 from muster.core.data.archive import Array
 from muster.core.data.file_names import file_name
 from muster.core.protocol.messages import Collected, Result, StepsTask
-from muster.policy.runtime.actor import Actor
+from muster.policy.runtime.actor import Acted
 from muster.policy.runtime.experiment import Experiment
+from muster.policy.runtime.snapshot import Snapshot
 from muster.worker.exchange import Exchange
 from muster.worker.service import WorkerSignals
 
@@ -22,7 +24,7 @@ REPORT_SECONDS = 10.0
 
 
 @dataclass(eq=False)
-class _Job:
+class Job:
     task: StepsTask
     serial: int
     recorder: Recorder
@@ -36,16 +38,16 @@ class StepsRunner:
     other envs have gone on to a new one."""
 
     def __init__(
-        self, experiment: Experiment, envs: EnvSet, actor: Actor, exchange: Exchange, signals: WorkerSignals
+        self, experiment: Experiment, envs: EnvSet, actor: Any, exchange: Exchange, signals: WorkerSignals
     ) -> None:
         self._max_length = experiment.policy.settings.sequence_length
         self._is_deterministic = experiment.settings.system.deterministic
-        self._info = InfoMeans(envs.info_keys, len(envs))
+        self._info = InfoMeans(envs.info_keys, envs.spaces.groups, len(envs))
         stop = experiment.settings.stop
         self._waits_for_episodes = stop.episodes is not None and stop.env_steps is None and stop.seconds is None
         self._envs, self._actor, self._exchange, self._signals = envs, actor, exchange, signals
         self._snapshot: str | None = None
-        self._jobs: list[_Job] = []
+        self._jobs: list[Job] = []
         self._serial = 0
         self._idle = np.zeros(0, np.int64)
         """Envs whose observation awaits an action, the longest waiting first."""
@@ -62,8 +64,8 @@ class StepsRunner:
 
     def accept(self, task: StepsTask) -> None:
         self._serial += 1
-        recorder = Recorder(task.version, self._max_length)
-        self._jobs.append(_Job(task, self._serial, recorder, task.steps, self._next_report()))
+        recorder = self._new_recorder(task)
+        self._jobs.append(Job(task, self._serial, recorder, task.steps, self._next_report()))
         self._ask_at, self._ask_delay = 0.0, 0.01
 
     def drop_tasks(self) -> None:
@@ -103,27 +105,21 @@ class StepsRunner:
 
     def _begin(self, task: StepsTask) -> None:
         if task.snapshot != self._snapshot:
-            self._actor.load(self._exchange.read(task.snapshot), task.snapshot)
+            self._actor.load(Snapshot.from_bytes(self._exchange.read(task.snapshot), task.snapshot))
             self._snapshot = task.snapshot
         self._envs.set_controls(task.controls)
         torch.default_generator.manual_seed(task.seed)
         self._signals.stopwatch.lap("transfer")
 
-    def _send(self, job: _Job) -> None:
+    def _send(self, job: Job) -> None:
         envs, self._idle = self._idle[: job.unsent], self._idle[job.unsent :]
-        acted = self._actor.act(envs, job.task.command)
-        self._envs.step(envs, acted.env_action)
-        tickets = np.arange(self._next_ticket, self._next_ticket + len(envs))
-        job.recorder.add_actions(
-            acted.observation, acted.record, ticket=tickets, action=acted.action, memory=acted.memory
-        )
-        self._sender[envs], self._tickets[envs] = job.serial, tickets
-        self._next_ticket += len(envs)
+        self._envs.step(envs, self._act(job, envs))
+        self._sender[envs] = job.serial
         job.unsent -= len(envs)
 
     def _take_steps(self, steps: Arrivals) -> None:
         envs = steps.envs
-        steps = steps._replace(observation=self._actor.observe(envs, steps.observation, first=False))
+        steps = self._observe(steps)
         self._returns[envs] += steps.reward
         self._lengths[envs] += 1
         self._info.add(envs, steps.numbers)
@@ -134,14 +130,16 @@ class StepsRunner:
         ended, senders = envs[is_over], self._sender[envs]
         for job in self._jobs:
             if count := np.count_nonzero(is_its := senders == job.serial):
-                self._record(job.recorder, steps if count == len(envs) else steps.take(is_its))
+                self._record(job.recorder, its := steps if count == len(envs) else steps.take(is_its))
+                for key, numbers in zip(self._envs.info_keys, its.numbers.T, strict=False):
+                    job.recorder.tally(f"info/{key}", numbers[np.isfinite(numbers)])
                 if len(ended) and len(own := envs[is_over & is_its]):
                     job.recorder.tally("episode_return", self._returns[own])
                     job.recorder.tally("episode_length", self._lengths[own])
                     if is_cut is not None:
                         job.recorder.tally("episode_cut", is_cut[is_over & is_its])
-                    for key, values in self._info.finals(own):
-                        job.recorder.tally(f"final/{key}", values)
+                    for name, values in self._info.finals(own):
+                        job.recorder.tally(name, values)
         self._sender[envs] = 0
         for env in ended.tolist():
             self._envs.reset(env)
@@ -158,30 +156,16 @@ class StepsRunner:
             )
         return is_cut
 
-    def _record(self, recorder: Recorder, steps: Arrivals) -> None:
-        recorder.add_results(
-            steps.observation,
-            ticket=self._tickets[steps.envs],
-            stream=self._envs.stream[steps.envs],
-            step=self._envs.step_count[steps.envs] - 1,
-            reward=steps.reward,
-            terminated=steps.terminated,
-            truncated=steps.truncated,
-        )
-        for column, key in enumerate(self._envs.info_keys):
-            numbers = steps.numbers[:, column]
-            recorder.tally(f"info/{key}", numbers[np.isfinite(numbers)])
-
     def _take_resets(self, resets: Arrivals) -> None:
         self._actor.observe(resets.envs, resets.observation, first=True)
         self._returns[resets.envs] = self._lengths[resets.envs] = 0
         self._info.clear(resets.envs)
         self._idle = np.concatenate([self._idle, resets.envs])
 
-    def _is_finished(self, job: _Job) -> bool:
+    def _is_finished(self, job: Job) -> bool:
         return not job.unsent and job.serial not in self._sender
 
-    def _report(self, job: _Job, *, done: bool) -> Collected:
+    def _report(self, job: Job, *, done: bool) -> Collected:
         part, name, tallies = job.part, None, job.recorder.take_tallies()
         if (fragment := job.recorder.pack()) is not None:
             name = self._exchange.write(file_name("fragments", job.task.id, part), fragment.to_bytes())
@@ -195,11 +179,43 @@ class StepsRunner:
             done=done,
             fragment=name,
             steps=0 if fragment is None else fragment.steps,
+            agent_steps=getattr(fragment, "agent_steps", 0),
             episodes=tallies.get("episode_return", (0, 0))[1],
             tallies=tallies,
             seconds=self._signals.stopwatch.drain(),
         )
 
+    def _new_tickets(self, count: int) -> Array:
+        self._next_ticket += count
+        return np.arange(self._next_ticket - count, self._next_ticket)
+
     def _next_report(self) -> float:
         """Where fragments are cut must not depend on timing in a deterministic run."""
         return float("inf") if self._is_deterministic else time.monotonic() + REPORT_SECONDS
+
+    # What a step of an env is to its agent. With several agents, `AgentStepsRunner` has its own of these.
+
+    def _new_recorder(self, task: StepsTask) -> Recorder:
+        return Recorder(task.version, self._max_length)
+
+    def _act(self, job: Job, envs: Array) -> list[Any]:
+        acted: Acted = self._actor.act(envs, job.task.command)
+        self._tickets[envs] = tickets = self._new_tickets(len(envs))
+        job.recorder.add_actions(
+            acted.observation, acted.record, ticket=tickets, action=acted.action, memory=acted.memory
+        )
+        return acted.env_action
+
+    def _observe(self, steps: Arrivals) -> Arrivals:
+        return steps._replace(observation=self._actor.observe(steps.envs, steps.observation, first=False))
+
+    def _record(self, recorder: Recorder, steps: Arrivals) -> None:
+        recorder.add_results(
+            steps.observation,
+            ticket=self._tickets[steps.envs],
+            stream=self._envs.stream[steps.envs],
+            step=self._envs.step_count[steps.envs] - 1,
+            reward=steps.reward,
+            terminated=steps.terminated,
+            truncated=steps.truncated,
+        )

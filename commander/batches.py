@@ -87,6 +87,8 @@ def credit(ledger: Ledger, receipt: Receipt) -> None:
     batch.played += receipt.numbers
     batch.done_by_rank[receipt.rank] = batch.done_by_rank.get(receipt.rank, 0) + receipt.amount
     batch.episodes += result.episodes
+    batch.agent_steps += result.agent_steps
+    ledger.agent_steps += result.agent_steps
     add_up(batch.seconds, result.seconds)
     for name, (total, count) in result.tallies.items():
         before = batch.tallies.get(name, (0.0, 0))

@@ -37,6 +37,7 @@ class OpenBatch(BaseModel):
     """In the unit of `size`."""
     played: list[int] = Field(default_factory=list)
     """The numbers of the accepted episodes, in a batch that is made of episodes."""
+    agent_steps: int = 0
     episodes: int = 0
     tallies: dict[str, tuple[float, int]] = Field(default_factory=dict)
     seconds: dict[str, float] = Field(default_factory=dict)
@@ -122,6 +123,7 @@ class Ledger(BaseModel):
     """By kind, in a run that has controls."""
 
     env_steps: int = 0
+    agent_steps: int = 0
     learned_steps: int = 0
     dropped_steps: int = 0
     dropped_in_redo: dict[int, int] = Field(default_factory=dict)

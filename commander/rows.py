@@ -8,16 +8,18 @@ from muster.core.protocol.messages import EpisodesTask, Learned, Lesson, Played,
 
 Row = dict[str, Any]
 
-_RESERVED = ("kind", "env_steps", "seconds", "version", "updates", "episodes", "lag")
+_RESERVED = ("kind", "env_steps", "seconds", "version", "updates", "episodes", "agent_steps", "lag")
 """A policy's own metric of such a name would bend the axes that all others are drawn on."""
 
 
 def learn_row(ledger: Ledger, batch: OpenBatch, lesson: Lesson, result: Learned) -> Row:
+    agent_steps = ledger.agent_steps - sum(later.agent_steps for later in ledger.batches)
     controls = batch.orders.controls if batch.orders else {}
     return {
         **_counters(ledger, "learn", lesson.version, ledger.learned_steps),
         "updates": ledger.updates,
         "episodes": ledger.episodes,
+        **({"agent_steps": agent_steps} if agent_steps else {}),
         "lag": batch.number - 1 - batch.version,
         **_means(batch.tallies),
         **{name: value for name, value in (result.metrics | lesson.command).items() if name not in _RESERVED},

@@ -85,11 +85,12 @@ def evaluate(
     return scores
 
 
-def export(path: PathLike, output: PathLike, *, config: ConfigLike | None = None) -> Path:
+def export(path: PathLike, output: PathLike, *, config: ConfigLike | None = None, group: str | None = None) -> Path:
     """Write a snapshot, or a run folder's best one, as a new ONNX file. Returns its path."""
     from muster.entry.tools.export import export
 
-    for warning in export(Path(path).expanduser(), _code_of(config), target := Path(output).expanduser())[1]:
+    target = Path(output).expanduser()
+    for warning in export(Path(path).expanduser(), _code_of(config), target, group)[1]:
         warnings.warn(warning, stacklevel=2)
     return target
 

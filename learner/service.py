@@ -5,7 +5,9 @@ Several learners all do the same here, except that only rank 0 publishes.
 
 import time
 from collections.abc import Generator, Iterator
+from typing import Any
 
+from muster.core.data.agents import GroupFragments
 from muster.core.data.file_names import file_name
 from muster.core.protocol.messages import (
     Checkpoint,
@@ -21,6 +23,7 @@ from muster.core.protocol.messages import (
 from muster.core.system.errors import DamagedFile
 from muster.learner.checkpoints import Checkpoints
 from muster.learner.device import choose_device
+from muster.learner.group_trainer import GroupTrainer
 from muster.learner.peers import Peers
 from muster.learner.trainer import Trainer
 from muster.policy.runtime.experiment import Experiment
@@ -45,7 +48,7 @@ class LearnerService:
         self._assignment = assignment
         self._exchange, self._signals = assignment.exchange, assignment.signals
         self._checkpoints = Checkpoints(self._exchange, self._signals)
-        self._trainer: Trainer | None = None
+        self._trainer: Trainer | GroupTrainer | None = None
         self._latest: tuple[Lesson, int, dict[str, float], list[str]] | None = None
         self._job: Iterator[Result] | None = None
 
@@ -121,7 +124,8 @@ class LearnerService:
             return 0
         self._signals.activity = "loading a checkpoint"
         recovery = self._assignment.recovery()
-        self._trainer = trainer = self._trainer_type(self._experiment, recovery.spaces, self._peers.device)
+        kind = GroupTrainer if recovery.spaces.groups else self._trainer_type
+        self._trainer = trainer = kind(self._experiment, recovery.spaces, self._peers.device)
         self._latest = None
         if (state := self._checkpoints.load_newest(recovery.checkpoints)) is not None:
             trainer.load(state)
@@ -154,8 +158,9 @@ class LearnerService:
     def _learn_from(self, lesson: Lesson) -> dict[str, str]:
         """Returns what is wrong with each fragment that had to be dropped."""
         assert self._trainer is not None
-        kind = self._experiment.policy.pacing.unit.data
-        fragments, dropped = [], {}
+        kind = GroupFragments if isinstance(self._trainer, GroupTrainer) else self._experiment.policy.pacing.unit.data
+        fragments: list[Any] = []
+        dropped = {}
         for name in lesson.fragments:
             try:
                 fragments.append(kind.from_bytes(self._exchange.read(name), name))

@@ -32,13 +32,13 @@ from muster.policy.settings import PolicySettings
 class Trainer:
     """A lesson's outcome depends on the state before it and on the lesson, so redoing it gives the same."""
 
-    def __init__(self, experiment: Experiment, spaces: Spaces, device: torch.device) -> None:
-        self.version = -1
+    def __init__(self, experiment: Experiment, spaces: Spaces, device: torch.device, group: str | None = None) -> None:
+        self.version, self._group = -1, group
         self._env_steps = 0
         self._experiment, self._spaces = experiment, spaces
         self._settings = experiment.policy.settings
         self._mode: LearnMode[PolicySettings]
-        with seeded(derive_seed(experiment.settings.seed, "weights"), device):
+        with seeded(derive_seed(experiment.settings.seed, "weights", *filter(None, [group])), device):
             self._mode, _ = experiment.policy.build("learn", spaces, device)
         self._private = PrivateState(self._mode)
         has_own_optimizer = any(not isinstance(each, Optimizer) for each in self._private.optimizers().values())
@@ -113,7 +113,7 @@ class Trainer:
         self._private.load(tree)
 
     def _start_from(self, path: Path) -> None:
-        warm_start(self._mode.state, path, self._experiment, self._spaces)
+        warm_start(self._mode.state, path, self._experiment, self._spaces, self._group)
         # Learn mode may have copied the shared state, as into a target network.
         self._mode = type(self._mode)(self._settings, self._mode.spaces, self._mode.state)
         self._private = PrivateState(self._mode)

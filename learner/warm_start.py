@@ -33,9 +33,16 @@ Changes = dict[str, str]
 """Each key, with "stored, not ours"."""
 
 
-def warm_start(state: SharedState, path: Path, experiment: Experiment, spaces: Spaces) -> None:
+def warm_start(
+    state: SharedState, path: Path, experiment: Experiment, spaces: Spaces, group: str | None = None
+) -> None:
+    """A group starts from the stored group of its name, or from a policy of one agent."""
     try:
         snapshot, policy = Snapshot.read(path), experiment.policy
+        if snapshot.spaces.groups:
+            if group is None:
+                raise MusterError(f"{path} is a policy of several agents, and this env has one.")
+            snapshot = snapshot.of_group(group)
         if found := differences(_describe(snapshot.spaces), _describe(spaces)):
             raise MusterError(f"{path} was trained on other spaces: its {_list(found)}.")
         stored, ours = with_defaults(type(policy.settings), snapshot.config["policy"]), experiment.json["policy"]

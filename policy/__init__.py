@@ -21,7 +21,8 @@ from muster.policy.learning.maths import discounted_sum, generalized_advantages,
 from muster.policy.learning.optimizer import Optimizer
 from muster.policy.observations.preprocess import Preprocessor
 from muster.policy.replay.buffer import Replay, Sample
-from muster.policy.runtime.agent import Agent, load
+from muster.policy.runtime.agent import Agent
+from muster.policy.runtime.loading import load
 from muster.policy.settings import PolicySettings
 from muster.policy.tensors import Inputs
 

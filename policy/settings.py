@@ -12,6 +12,7 @@ from muster.core.protocol.pacing import Counters
 from muster.core.system.errors import ConfigError
 
 Width = Annotated[int, Field(ge=1, le=65_536)]
+GroupName = Annotated[str, Field(pattern=r"^[\w-]{1,50}$")]
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]
 
 
@@ -50,11 +51,15 @@ class ActorCriticModel(Model):
     """The critic's own `head_hidden`. By default the actor's."""
     squash_mean: bool = False
     """For Box actions: the Gaussian's mean goes through tanh, and so stays within the bounds."""
+    central_critic: bool = False
+    """With several agents: the critic also sees `env.state()`, or else all agents' observations. It has no memory."""
 
     @model_validator(mode="after")
     def _check_sharing(self) -> "ActorCriticModel":
         if self.share_encoder and self.critic_hidden not in (None, self.hidden):
             raise ValueError("critic_hidden needs share_encoder=False. To size only the head, use critic_head_hidden.")
+        if self.share_encoder and self.central_critic:
+            raise ValueError("central_critic needs share_encoder=False, since acting does without the env's state.")
         return self
 
 
@@ -98,7 +103,13 @@ class PolicySettings(Section):
     """`[low, high]` for rewards in learning, after scaling. Either may be None."""
     ignore_termination: bool = False
     """Learn as if every episode's end were a time limit, and bootstrap through it."""
+    groups: dict[GroupName, Annotated[list[str], Field(min_length=1)]] = Field(default={})
+    """With several agents: for each set of weights, patterns like `"red_*"`. The rest share by equal spaces."""
     eval: Evaluation = Evaluation()
+
+    @property
+    def has_central_critic(self) -> bool:
+        return isinstance(model := getattr(self, "model", None), ActorCriticModel) and model.central_critic
 
     @property
     def sequence_length(self) -> int | None:

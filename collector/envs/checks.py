@@ -20,7 +20,7 @@ class Arrivals(NamedTuple):
     terminated: Array
     truncated: Array
     numbers: Array
-    """[envs, info keys]"""
+    """[envs, info keys], and with several agents each group's return so far."""
 
     def take(self, rows: Array) -> "Arrivals":
         observation = {name: part[rows] for name, part in self.observation.items()}

@@ -6,13 +6,15 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+from muster.collector.envs.slot import EnvMode
 from muster.core.config.controls import Controls
 from muster.core.system.errors import ConfigError
 
 _ABSENT = object()
 
 
-def apply_controls(env: Any, controls: Controls, key: str) -> None:
+def apply_controls(env: Any, controls: Controls, mode: EnvMode) -> None:
+    key = "env.eval_controls" if mode == "eval" else "env.controls"
     for name, value in controls.items():
         owners = (layer for layer in _layers(env) if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT)
         if (owner := next(owners, None)) is None:
@@ -31,4 +33,5 @@ def _layers(env: Any) -> Iterator[Any]:
     """From the outermost wrapper inwards."""
     while env is not None:
         yield env
-        env = getattr(env, "__dict__", {}).get("env")
+        own = getattr(env, "__dict__", {})
+        env = own.get("env", own.get("aec_env"))

@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
 from types import ModuleType
@@ -39,19 +39,23 @@ class EnvFactory:
     """The id's registration, for a process that has not run the code that registered it."""
     camera: Callable[[Any], Any] | None = None
     """Wraps an env to film it. With one, the env is asked to render to arrays."""
+    groups: dict[str, list[str]] = field(default_factory=dict)
+    """`policy.groups`."""
+    gives_state: bool = False
+    """For a central critic."""
 
     @classmethod
-    def of(cls, settings: EnvSettings, source: ConfigSource | None) -> "EnvFactory":
+    def of(cls, settings: EnvSettings, source: ConfigSource | None, **options: Any) -> "EnvFactory":
         """Controls come with the tasks, so an env's process need not load their function."""
-        return cls(settings.model_copy(update={"controls": None}), source, gymnasium.registry.get(settings.id or ""))
+        return cls(
+            settings.model_copy(update={"controls": None}), source, gymnasium.registry.get(settings.id or ""), **options
+        )
 
     @classmethod
-    def reload(
-        cls, source: ConfigSource, settings_json: Json, camera: Callable[[Any], Any] | None = None
-    ) -> "EnvFactory":
+    def reload(cls, source: ConfigSource, settings_json: Json, **options: Any) -> "EnvFactory":
         """The same factory in another process, with its code taken from the config file."""
         settings = restore_code(settings_json, source.load().config, ("env",))
-        return replace(cls.of(validate(EnvSettings, settings, "env"), source), camera=camera)
+        return cls.of(validate(EnvSettings, settings, "env"), source, **options)
 
     @property
     def settings_json(self) -> Json:
@@ -76,8 +80,11 @@ class EnvFactory:
         settings = self.settings
         factory, kwargs = self._arguments(slot.mode, [])
         env = self._call(factory, kwargs, slot) if settings.id is None else self._make(settings.id, kwargs)
-        _refuse_other_apis(env)
+        _refuse_vector_env(env)
         _check_is_env(env, "env.factory")
+        for key in ("atari", "discrete_actions") if has_several_agents(env) else ():
+            if getattr(settings, key):
+                raise ConfigError(f"env.{key} is for an env of one agent. Use one of PettingZoo's in env.wrappers.")
         if settings.atari:
             try:
                 env = gymnasium.wrappers.AtariPreprocessing(env)
@@ -138,6 +145,10 @@ class EnvFactory:
             raise ConfigError(f"{key} not fit {name}: {error}") from None
 
 
+def has_several_agents(env: Any) -> bool:
+    return callable(getattr(env, "observation_space", None))
+
+
 def attribute_of(env: Any, name: str) -> Any:
     """From the env or any that it wraps. None if none has it."""
     with suppress(AttributeError):
@@ -182,6 +193,11 @@ def _copy(value: Any, key: str, memo: dict[int, Any], shared: list[str]) -> Any:
 def _check_is_env(env: Any, key: str) -> None:
     if missing := [name for name in ("reset", "step", "observation_space", "action_space") if not hasattr(env, name)]:
         raise ConfigError(f"{key} gave a {type(env).__name__}, which has no {', '.join(missing)}.")
+    if has_several_agents(env) and not getattr(env, "possible_agents", None):
+        raise ConfigError(
+            f"{key} gave a {type(env).__name__}, whose observation_space is a method, as in PettingZoo. It then needs "
+            "possible_agents, a list of all that may ever take part. For one agent, make it a space."
+        )
 
 
 def _wrap(env: Any, wrapper: Any, key: str) -> Any:
@@ -193,7 +209,7 @@ def _wrap(env: Any, wrapper: Any, key: str) -> Any:
     return wrapped
 
 
-def _refuse_other_apis(env: Any) -> None:
+def _refuse_vector_env(env: Any) -> None:
     kind = type(env).__name__
     if {"VectorEnv", "VecEnv"} & {base.__name__ for base in type(env).__mro__} or (
         hasattr(env, "num_envs") and hasattr(env, "single_observation_space")
@@ -201,13 +217,6 @@ def _refuse_other_apis(env: Any) -> None:
         raise ConfigError(
             f"env.factory gave a {kind}, which is a vector env. It must build a single env: Muster calls it once "
             "for each of system.envs_per_collector."
-        )
-    if inspect.ismethod(getattr(env, "observation_space", None)) or (
-        hasattr(env, "possible_agents") and callable(getattr(env, "observation_space", None))
-    ):
-        raise ConfigError(
-            f"env.factory gave a {kind}, whose observation_space is a method, as in a PettingZoo env of several "
-            "agents. It must build an env of one agent, whose observation_space and action_space are spaces."
         )
 
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from muster.collector.envs.controls import apply_controls
 from muster.collector.envs.factory import EnvFactory, attribute_of, time_limit_of
-from muster.collector.envs.generators import seed_generators
 from muster.collector.envs.info import InfoReader
 from muster.collector.envs.slot import Slot
 from muster.core.config.controls import Controls
@@ -40,15 +39,10 @@ class Crash(NamedTuple):
 
 
 class GymAdapter:
-    def __init__(self, factory: EnvFactory, slot: Slot, build_seed: int = 0) -> None:
-        """The global generators are seeded after the env's import and again after its constructor, since either
-        may seed them with a number of its own."""
-        factory.import_code()
-        seed_generators(build_seed)
-        self.env = factory.build(slot)
-        seed_generators(slot.seed)
-        self._seed = slot.seed
-        self._controls_key = "env.eval_controls" if slot.mode == "eval" else "env.controls"
+    def __init__(self, env: Any, factory: EnvFactory, slot: Slot) -> None:
+        if key := "policy.groups" if factory.groups else "policy.model.central_critic" if factory.gives_state else "":
+            raise ConfigError(f"{key} is for an env of several agents, and this one has one. Remove it.")
+        self.env, self._seed, self._mode = env, slot.seed, slot.mode
         self._read_info = InfoReader(factory.settings.info_keys) if factory.settings.info_keys else None
         self._limit = factory.settings.max_episode_steps
         self._steps = 0
@@ -67,7 +61,7 @@ class GymAdapter:
 
     def reset(self, seed: int | None, controls: Controls) -> Outcome:
         if controls:
-            apply_controls(self.env, controls, self._controls_key)
+            apply_controls(self.env, controls, self._mode)
         return self._first(*self._reset(seed))
 
     def step(self, action: Any) -> Outcome:
@@ -81,10 +75,10 @@ class GymAdapter:
         info = result[-1] if type(result[-1]) is dict else _info(result[-1], "step")
         if len(result) == 5:
             observation, reward, terminated, truncated, _ = result
-            terminated, truncated = _flag(terminated, "terminated"), _flag(truncated, "truncated")
+            terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
         else:
             observation, reward, done, _ = result
-            truncated = (done := _flag(done, "done")) and _was_time_limit(info)
+            truncated = (done := as_flag(done, "done")) and _was_time_limit(info)
             terminated = done and not truncated
         self._steps += 1
         numbers, names = self._read_info(info) if self._read_info else ([], [])
@@ -94,7 +88,7 @@ class GymAdapter:
             info = {} if terminated else {MASK: self._mask_method()}
         return (
             self._flatten(observation, info),
-            float(reward if isinstance(reward, float | int) else _number(reward, "reward", "one number")),
+            float(reward if isinstance(reward, float | int) else as_number(reward, "reward")),
             terminated,
             truncated or self._steps == self._limit,
             numbers,
@@ -155,11 +149,11 @@ def _info(value: Any, call: str) -> Mapping[str, Any]:
     return value or {}
 
 
-def _flag(value: Any, field: str) -> bool:
-    return bool(value if value is None or isinstance(value, _FLAGS) else _number(value, field, "True or False"))
+def as_flag(value: Any, field: str) -> bool:
+    return bool(value if value is None or isinstance(value, _FLAGS) else as_number(value, field, "True or False"))
 
 
-def _number(value: Any, field: str, wanted: str) -> Any:
+def as_number(value: Any, field: str, wanted: str = "one number") -> Any:
     with suppress(TypeError, ValueError):
         if not isinstance(item := np.asarray(value).item(), str | bytes):
             return float(item)

@@ -9,8 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from muster.collector.envs.adapters import build_adapter
 from muster.collector.envs.generators import seed_generators
-from muster.collector.envs.gym_adapter import Crash, GymAdapter
+from muster.collector.envs.gym_adapter import Crash
 from muster.collector.managers import wire
 from muster.collector.managers.manager import Reply
 from muster.core.system.logs import redirect_output
@@ -34,7 +35,7 @@ def main(log: Path, parent_pid: int) -> None:
             if name == "start":
                 sys.path[:], packed_factory, slot, build_seed = argument
                 seed_generators(build_seed)
-                env = GymAdapter(pickle.loads(packed_factory)(), slot, build_seed)
+                env = build_adapter(pickle.loads(packed_factory)(), slot, build_seed)
                 reply = env.start()
             elif name == "reset":
                 if argument[0] is not None:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from muster.collector.envs.adapters import Adapter, build_adapter
 from muster.collector.envs.factory import EnvFactory
 from muster.collector.envs.generators import States, get_states, seed_generators, set_states
-from muster.collector.envs.gym_adapter import Crash, GymAdapter, Outcome, Started
+from muster.collector.envs.gym_adapter import Crash, Outcome, Started
 from muster.collector.envs.slot import Slot
 from muster.collector.managers.manager import Reply
 from muster.core.config.controls import Controls
@@ -25,14 +26,14 @@ class InlineManager:
     def __init__(self, factory: EnvFactory) -> None:
         self.current = 0
         self._factory = factory
-        self._envs: dict[int, GymAdapter] = {}
+        self._envs: dict[int, Adapter] = {}
         self._calls: deque[tuple[int, Callable[[Any], Reply], Any]] = deque()
         self._separate: set[str] = set()
         self._states: dict[int, States] = {}
 
     def start(self, env: int, slot: Slot, build_seed: int) -> None:
         def build(slot: Slot) -> Started:
-            adapter = GymAdapter(self._factory, slot, build_seed)
+            adapter = build_adapter(self._factory, slot, build_seed)
             if any(adapter.env is other.env for other in self._envs.values()):
                 raise ConfigError("env.factory gave the same object twice. It must build a new env on each call.")
             self._envs[env] = adapter
@@ -41,7 +42,7 @@ class InlineManager:
         self._calls.append((env, build, slot))
 
     def reset(self, env: int, seed: int | None, controls: Controls) -> None:
-        def reset(adapter: GymAdapter) -> Outcome:
+        def reset(adapter: Adapter) -> Outcome:
             if seed is not None:
                 seed_generators(seed, self._separate)
             return adapter.reset(seed, controls)

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from muster.collector.envs.adapters import build_adapter
 from muster.collector.envs.factory import EnvFactory
-from muster.collector.envs.gym_adapter import GymAdapter, Started
+from muster.collector.envs.gym_adapter import Started
 from muster.collector.envs.info import lookup, names_in
 from muster.collector.envs.slot import Slot
 from muster.collector.managers.manager import Reply
@@ -42,7 +43,7 @@ class PoolManager:
 
     def start(self, env: int, slot: Slot, build_seed: int) -> None:
         if self._spaces is None:  # Gymnasium's env has the last word, as evaluation and deployment use it
-            with closing(GymAdapter(self._factory, slot, build_seed)) as original:
+            with closing(build_adapter(self._factory, slot, build_seed)) as original:
                 self._spaces, self._time_limit, _ = original.start()
         self._starting.add(env)
         self.reset(env, slot.seed, {})

@@ -11,7 +11,7 @@ from muster.coordinator.records.history import History, Series
 
 _POINTS = 512
 _READ_SECONDS = 0.5
-_NOT_DRAWN = ("kind", "version", "updates", "episodes", "seeds", "returns")
+_NOT_DRAWN = ("kind", "version", "updates", "episodes", "agent_steps", "seeds", "returns")
 
 
 class Curves:

@@ -45,6 +45,7 @@ def summarize(commander: Commander, folder: RunFolder) -> Summary:
         version=ledger.version,
         best_eval_return=best.mean_return if best else None,
         best_version=best.version if best else None,
+        agent_steps=ledger.agent_steps or None,
         eval_score=commander.plan.eval_score,
         best_eval_score=best.score if best else None,
         final_eval_return=final["eval_return"] if final else None,

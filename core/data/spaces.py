@@ -17,6 +17,7 @@ from muster.core.system.errors import BadValue, ConfigError
 
 MASK = "action_mask"
 PLAIN = "observation"
+STATE = "$state"
 
 _ARRAY_KINDS = {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}
 _WIDER = {"bool": "int8", "uint16": "int32", "uint32": "int64", "uint64": "int64", "float16": "float32"}
@@ -114,6 +115,10 @@ class Spaces(BaseModel):
     action: Space
     mask_in: Literal["observation", "info"] | None = None
     """Where the env gives its legal-action mask. One from its `action_masks` method is put in `info`."""
+    state: Space | None = None
+    """What a central critic sees besides. Only learn mode gets it, as the part `STATE`."""
+    groups: "dict[str, Group]" = Field(default_factory=dict)
+    """Of an env with several agents, whose `observation` is then all groups' arrays, a row to an agent."""
 
     @classmethod
     def of(cls, observation_space: Any, action_space: Any, info: Mapping[str, Any]) -> "Spaces":
@@ -149,6 +154,18 @@ class Spaces(BaseModel):
         """[rows]: whether each mask leaves a choice for every entry of the action."""
         starts = np.cumsum([0, *self.action.choices[:-1]])
         return np.asarray(np.logical_or.reduceat(masks, starts, axis=1).all(axis=1))
+
+
+class Group(BaseModel):
+    """Agents that share one set of weights."""
+
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+    agents: list[str]
+    spaces: Spaces
+
+
+Spaces.model_rebuild()
 
 
 class Flattener:

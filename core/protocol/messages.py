@@ -139,6 +139,8 @@ class Collected(Report):
     kind: Literal["collected"] = "collected"
     fragment: FileName | None
     steps: Natural
+    agent_steps: Natural = 0
+    """With several agents: the actions whose outcomes these env steps brought."""
     episodes: Natural = 0
     tallies: Tallies = Field(default_factory=dict)
 

@@ -56,6 +56,8 @@ class Summary(BaseModel):
     cut_eval_episodes: int = 0
     warnings: list[str] = Field(default_factory=list)
     """What a user must not miss, though the run may have ended well."""
+    agent_steps: int | None = None
+    """With several agents: their actions. `env_steps` counts calls of the env's `step`."""
     eval_score: str = "eval_return"
     """`policy.eval.score`: the metric that picked the best policy."""
     best_eval_score: float | None = None

@@ -17,9 +17,10 @@ def new(
     name: Annotated[str, Argument(metavar="NAME", help="The file to write is NAME.py.")],
     algorithm: Annotated[str, Option(metavar="TYPE", help=f"One of {', '.join(STARTS)}.")] = "ppo",
     with_env: Annotated[bool, Option("--with-env", help="Include an env class to turn into your own.")] = False,
+    agents: Annotated[bool, Option("--agents", help="The same, for an env of several agents.")] = False,
 ) -> None:
     """Write a short config to start from."""
-    print(create(name, algorithm, with_env))
+    print(create(name, algorithm, with_env or agents, agents))
 
 
 @app.command()

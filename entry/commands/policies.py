@@ -59,11 +59,12 @@ def export(
     policy: Policy,
     output: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
     config: Code = None,
+    group: Annotated[str | None, Option(metavar="NAME", help="With several agents: whose weights.")] = None,
 ) -> None:
     """Write a policy as one ONNX file."""
     from muster.entry.tools.export import export
 
-    listing, warnings = export(policy.expanduser(), code_of(config), output.expanduser())
+    listing, warnings = export(policy.expanduser(), code_of(config), output.expanduser(), group)
     print(f"Wrote {output}.\n{listing}", flush=True)
     for warning in warnings:
         print(f"Warning: {warning}", file=sys.stderr)

@@ -4,7 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from muster.collector.envs.factory import EnvFactory
+from muster.collector.env_set import env_factory
 from muster.core.config.code import Json
 from muster.core.config.source import ConfigSource
 from muster.core.system.errors import error_for
@@ -22,7 +22,7 @@ def check(source: ConfigSource) -> int:
     display = Display(quiet=True)
     with tempfile.TemporaryDirectory(prefix="muster-check-") as scratch:
         experiment = Experiment.parse(source.load().config)
-        config, factory = experiment.json, EnvFactory.of(experiment.settings.env, source)
+        config, factory = experiment.json, env_factory(experiment, source)
         summary = start_run(Request(shortened(source, experiment), Path(scratch)), display).wait()
         if summary.error is not None:
             raise error_for(summary.exit_status, summary.error)

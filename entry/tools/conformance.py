@@ -28,7 +28,7 @@ from muster.entry.terminal.display import Display
 from muster.learner.checkpoints import FORMAT
 from muster.learner.service import LearnerService
 from muster.learner.trainer import Trainer
-from muster.policy.runtime.agent import load
+from muster.policy.runtime.loading import load
 from muster.worker.worker import WorkerOptions
 
 _STEPS, _EPISODES = 8, 8

@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
-from muster.collector.env_set import EnvSet
+from muster.collector.env_set import EnvSet, env_factory
 from muster.collector.envs.factory import EnvFactory
 from muster.collector.episodes import Episodes
 from muster.collector.evaluation import Evaluator
@@ -54,7 +54,7 @@ def evaluate(
         warnings = list(_other_code(stored, config))
         experiment = Experiment.parse(config := _changed(config, changes or {}))
         warnings += _unused(local, config, changes or {}) if local else []
-        factory = EnvFactory.of(experiment.settings.env, source and source.changed(changes or {}))
+        factory = env_factory(experiment, source and source.changed(changes or {}))
         if video is not None:
             log.info("Filming the episode with seed %d.", seed)
             _play(snapshot, experiment, _filming(factory, video, experiment), range(seed, seed + 1), WorkerSignals())
@@ -70,7 +70,7 @@ def evaluate(
         "returns": returns,
         "lengths": lengths,
         "cut_episodes": cut,
-        **{name: total / count for name, (total, count) in info.tallies("eval_").items() if count},
+        **{name: total / count for name, (total, count) in info.tallies().items() if count},
         "sample": experiment.policy.settings.eval.sample,
         "seed": seed,
         "version": snapshot.version,

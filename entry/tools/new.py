@@ -13,27 +13,30 @@ from muster.entry.terminal.output import new_file
 from muster.entry.tools import templates
 
 
-def create(name: str, algorithm: str, with_env: bool) -> str:
+def create(name: str, algorithm: str, with_env: bool, with_agents: bool = False) -> str:
     """Writes `NAME.py`, and returns what to tell the user."""
     if algorithm not in templates.STARTS:
         raise ConfigError(f"--algorithm: {algorithm!r} is not one of {', '.join(templates.STARTS)}.")
+    if with_agents and algorithm == "es":
+        raise ConfigError("--agents: 'es' cannot have several agents. Choose another --algorithm.")
     path = Path(name.removesuffix(".py") + ".py").expanduser()
     if not path.name.removesuffix(".py").strip(". "):
         raise ConfigError(f"{name!r} does not name a file. Try: muster new my_experiment")
     with new_file(path, (".py",)) as draft:
         if _hides_a_module(path.stem):
             raise ConfigError(f"{path.name} would hide the Python module of that name. Try my_{path.stem}.")
-        draft.write_text(_config_text(algorithm, with_env), "utf-8")
+        draft.write_text(_config_text(algorithm, with_env, with_agents), "utf-8")
     file, run = _quoted(path), _quoted(Path("runs", path.stem))
     code = f" --config {file}" if with_env else ""
     return f"Wrote {path}. Next:\n  muster check {file}\n  muster run {file} --dir {run}\n  muster eval {run}{code}"
 
 
-def _config_text(algorithm: str, with_env: bool) -> str:
+def _config_text(algorithm: str, with_env: bool, with_agents: bool) -> str:
     start = templates.STARTS[algorithm]
     actions = templates.CONTINUOUS if start.is_continuous else templates.DISCRETE
+    definitions = templates.AGENTS_DEFINITIONS if with_agents else templates.OWN_DEFINITIONS
     return templates.CONFIG.format(
-        definitions=templates.OWN_DEFINITIONS.format(**actions) if with_env else "",
+        definitions=definitions.format(**actions) if with_env else "",
         env=templates.OWN_ENV if with_env else templates.GYMNASIUM_ENV.format(env_id=start.env_id),
         algorithm=algorithm,
         lines=textwrap.indent(start.lines, " " * 8),

@@ -12,7 +12,9 @@ import numpy as np
 from muster.collector.env_set import EnvSet
 from muster.collector.envs.checks import Arrivals
 from muster.collector.envs.factory import EnvFactory
-from muster.core.data.spaces import MASK, Space
+from muster.core.data.agents import ACTS, FLAGS, part_name
+from muster.core.data.archive import Arrays
+from muster.core.data.spaces import MASK, Space, Spaces
 from muster.worker.service import WorkerSignals
 
 _SECONDS = 2.0
@@ -49,8 +51,8 @@ def _episode(envs: EnvSet, seed: int, leaning: float | None) -> tuple[int, bool]
     envs.reset(0, seed)
     arrival, draws, deadline = _answer(envs), np.random.default_rng(seed), time.monotonic() + _SECONDS
     for length in count(1):
-        mask = arrival.observation[MASK][0] if MASK in arrival.observation else None
-        envs.step(arrival.envs, [_action(envs.spaces.action, mask, draws.random() if leaning is None else leaning)])
+        answer = {name: part[0] for name, part in arrival.observation.items()}
+        envs.step(arrival.envs, [_actions(envs.spaces, answer, draws.random() if leaning is None else leaning)])
         arrival = _answer(envs)
         if arrival.terminated[0] or arrival.truncated[0]:
             return length, bool(arrival.truncated[0])
@@ -64,6 +66,17 @@ def _answer(envs: EnvSet) -> Arrivals:
         news = envs.receive()
         if arrival := news.steps or news.resets:
             return arrival
+
+
+def _actions(spaces: Spaces, answer: Arrays, leaning: float) -> Any:
+    if not spaces.groups:
+        return _action(spaces.action, answer.get(MASK), leaning)
+    actions = {}
+    for name, group in spaces.groups.items():
+        masks = answer.get(part_name(name, MASK))
+        for row in np.flatnonzero(answer[part_name(name, FLAGS)] & ACTS).tolist():
+            actions[group.agents[row]] = _action(group.spaces.action, None if masks is None else masks[row], leaning)
+    return actions
 
 
 def _action(space: Space, mask: Any, leaning: float) -> Any:

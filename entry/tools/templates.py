@@ -131,5 +131,43 @@ class MyEnv(gymnasium.Env):
 
 '''
 
+AGENTS_DEFINITIONS = '''
+import gymnasium
+import numpy as np
+
+
+class MyEnv:
+    """Two agents on a line are paid for being together. This is PettingZoo's parallel API, without its package."""
+
+    def __init__(self, speed):
+        self.speed = speed
+        self.possible_agents = ["walker_0", "walker_1"]  # with equal spaces they share weights: see policy.groups
+
+    def observation_space(self, agent):
+        return gymnasium.spaces.Box(-1, 1, (2,), np.float32)
+
+    def action_space(self, agent):
+        return gymnasium.spaces.{action_space}
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.random = np.random.default_rng(seed)
+        self.agents = list(self.possible_agents)  # those in play: remove one when it has ended
+        self.positions = dict(zip(self.agents, self.random.uniform(-1, 1, 2)))
+        return self.observe(), {{}}
+
+    def step(self, actions):
+        for agent, action in actions.items():
+            self.positions[agent] = np.clip(self.positions[agent] + self.speed * {push}, -1, 1)
+        rewards = dict.fromkeys(self.agents, 1 - np.ptp(list(self.positions.values())))
+        no = dict.fromkeys(self.agents, False)
+        return self.observe(), rewards, no, no, {{}}  # observations, rewards, terminations, truncations, infos
+
+    def observe(self):
+        first, second = self.positions.values()
+        return {{"walker_0": np.float32([first, second]), "walker_1": np.float32([second, first])}}
+
+'''
+
 DISCRETE = {"action_space": "Discrete(3)  # left, stay, right", "push": "(action - 1)"}
 CONTINUOUS = {"action_space": "Box(-1, 1, (1,), np.float32)", "push": "action[0]"}

@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from muster.collector.envs.factory import longest_episode, time_limit_of
+from muster.collector.envs.factory import has_several_agents, longest_episode, time_limit_of
 from muster.core.data.archive import Array
 from muster.core.system.errors import ConfigError
 
@@ -52,14 +52,22 @@ class Camera:
 
     def step(self, action: Any) -> Any:
         result = self._env.step(action)
+        if action is None:  # of an agent that has ended
+            return result
         if self._film is None:
             self._film = _Film(self._path, self._first_frame, self._rate)
         self._film.add(self._frame())
         self._steps += 1
-        if any(result[2:-1]) or self._steps == self._limit:
+        if self._is_over(result) or self._steps == self._limit:
             self._film.finish()
             self._film = None
         return result
+
+    def _is_over(self, result: Any) -> bool:
+        if not has_several_agents(env := self._env):
+            return any(result[2:-1])
+        ends = (env.terminations, env.truncations) if result is None else result[2:4]
+        return all(any(end.get(agent) for end in ends) for agent in env.agents)
 
     def _frame(self) -> Array:
         is_old_gym = "mode" in inspect.signature(getattr(self._innermost, "render", self._env.render)).parameters

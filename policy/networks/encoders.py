@@ -119,7 +119,8 @@ class _CustomEncoder(Encoder):
             raise ConfigError(f"policy.model.encoder: {custom!r} does not give a torch.nn.Module.")
 
     def forward(self, observation: Tensors) -> Any:
-        parts = {name: part.float() if part.is_floating_point() else part for name, part in observation.items()}
+        own = ((name, observation[name]) for name in self._spaces)
+        parts = {name: part.float() if part.is_floating_point() else part for name, part in own}
         return self.module(parts[PLAIN] if list(parts) == [PLAIN] else parts)
 
 

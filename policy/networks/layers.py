@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from muster.core.data.spaces import Spaces
+from muster.core.data.spaces import STATE, Spaces
 from muster.core.system.errors import ConfigError
 from muster.policy.networks.distributions import Distribution, DistributionHead
 from muster.policy.networks.encoders import build_encoder
@@ -89,11 +89,19 @@ class Torso(nn.Module):
         return (features if inputs.keep is None else features[inputs.keep]), memory
 
 
+def _critic_torso(spaces: Spaces, model: ActorCriticModel) -> Torso:
+    """A central one has no memory, which acting would have to keep up."""
+    if spaces.state is not None:
+        spaces = spaces.model_copy(update={"observation": spaces.observation | {STATE: spaces.state}})
+        model = model.model_copy(update={"encoder": None, "recurrent": None})
+    return Torso(spaces, model, model.critic_hidden)
+
+
 class ActorCritic(nn.Module):
     def __init__(self, spaces: Spaces, model: ActorCriticModel, initial_std: float = 1.0) -> None:
         super().__init__()
         self.actor_torso = Torso(spaces, model)
-        self.critic_torso = None if model.share_encoder else Torso(spaces, model, model.critic_hidden)
+        self.critic_torso = None if model.share_encoder else _critic_torso(spaces, model)
         self.distribution = DistributionHead(spaces.action, initial_std, model.squash_mean)
         sizes = [self.actor_torso.size, *model.head_hidden]
         self.actor_head = Dense([*sizes, self.distribution.inputs], model.activation, output_gain=0.01)
@@ -102,14 +110,14 @@ class ActorCritic(nn.Module):
             [(self.critic_torso or self.actor_torso).size, *head, 1], model.activation, output_gain=1.0
         )
         self.feature_size = self.actor_torso.size
-        self.memory_size = self.actor_torso.memory_size * (1 if model.share_encoder else 2)
+        self.memory_size = sum(torso.memory_size for torso in (self.actor_torso, self.critic_torso) if torso)
 
     def forward(self, inputs: Inputs) -> tuple[Distribution, Tensor, Tensor]:
         """The action distribution, the value [outputs] and the new memory."""
         if self.critic_torso is None:
             actor, memory = self.actor_torso.forward(inputs)
             critic = actor
-        elif not self.memory_size:
+        elif not self.critic_torso.memory_size:
             actor, memory = self.actor_torso.forward(inputs)
             critic, _ = self.critic_torso.forward(inputs)
         else:
@@ -122,7 +130,7 @@ class ActorCritic(nn.Module):
 
     def act(self, inputs: Inputs) -> tuple[Distribution, Tensor]:
         """The distribution and the new memory. The critic runs only if it has a memory to keep up."""
-        if self.memory_size:
+        if self.memory_size > self.actor_torso.memory_size:
             distribution, _, memory = self.forward(inputs)
             return distribution, memory
         features, memory = self.actor_torso.forward(inputs)

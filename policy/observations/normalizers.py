@@ -87,6 +87,7 @@ class ObservationNormalizer(nn.Module):
         return observation | {
             name: normalizer.forward(observation[name]).clamp_(-self._clip, self._clip)
             for name, normalizer in self._by_name().items()
+            if name in observation  # a central critic's state is not, when acting
         }
 
     def update(self, observation: Tensors) -> None:

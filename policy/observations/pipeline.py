@@ -9,7 +9,7 @@ from torch import Tensor
 
 from muster.core.config.code import resolve
 from muster.core.config.section import Positive, Section, validate
-from muster.core.data.spaces import Space, Spaces
+from muster.core.data.spaces import STATE, Space, Spaces
 from muster.core.system.errors import ConfigError
 from muster.policy.observations.normalizers import ObservationNormalizer
 from muster.policy.observations.preprocess import BUILT_IN, Preprocessor, is_vector
@@ -102,7 +102,8 @@ class Pipeline:
         if self._normalize is None:
             return None
         parts, options = self._normalize
-        return ObservationNormalizer(parts, **options)
+        state = {} if self.spaces.state is None else {STATE: self.spaces.state}
+        return ObservationNormalizer(parts | state, **options)
 
     def __call__(self, raw: Tensors, memories: list[Tensor] | None) -> tuple[Tensors, list[Tensor]]:
         """Process some envs' observations. `memories` is None where they start an episode."""

@@ -57,8 +57,8 @@ class Actor:
         self.episode = np.zeros((envs, 2), np.int64) if self._labels_episodes else None
         """For `Inputs.episode`. The caller keeps it up to date."""
 
-    def load(self, snapshot: bytes, name: str) -> None:
-        self.mode.state.load(Snapshot.from_bytes(snapshot, name).state)
+    def load(self, snapshot: Snapshot) -> None:
+        self.mode.state.load(snapshot.state)
 
     def observe(self, envs: Array, raw: Arrays, *, first: bool) -> Arrays:
         """Take in observations, the `first` of their episodes or not. Returns them as they are stored."""
@@ -89,14 +89,14 @@ class Actor:
         return decision.action.clone().numpy(), record, to_arrays(decision.memory) if self.mode.memory_size else None
 
     @torch.no_grad()
-    def peek(self, raw: Arrays, *, first: bool) -> Inputs:
+    def peek(self, raw: Arrays, state: Arrays, *, first: bool) -> Inputs:
         """What the first env's mode would be given for this observation. Nothing is remembered."""
         trial, envs = copy.copy(self), np.zeros(1, np.int64)
         trial._observation, trial._memory, trial._pipeline_memory = copy.deepcopy(
             (self._observation, self._memory, self._pipeline_memory)
         )
         stored = trial.observe(envs, raw, first=first)
-        return self.mode.state.inputs(to_tensors(stored), torch.from_numpy(trial._memory[envs]))
+        return self.mode.state.inputs(to_tensors(stored | state), torch.from_numpy(trial._memory[envs]))
 
     def try_once(self, command: Command) -> None:
         """Act once on made-up observations, so that a mode that cannot work is refused before any training."""

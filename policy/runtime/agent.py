@@ -1,23 +1,18 @@
 """A trained policy in a user's own program."""
 
-import os
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from muster.core.config.code import restore_code
-from muster.core.config.source import ConfigLike, ConfigSource
 from muster.core.data.archive import Array, Arrays
-from muster.core.data.spaces import MASK, Flattener
+from muster.core.data.spaces import MASK, STATE, Flattener
 from muster.core.system.errors import MusterError
 from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.snapshot import Snapshot
-from muster.policy.tensors import Inputs
 
 
 class Agent:
@@ -34,7 +29,7 @@ class Agent:
             self._eval = Actor(policy, "eval", snapshot.spaces, envs=1, in_agent=True)
             self._collect = Actor(policy, "collect", snapshot.spaces, envs=1, in_agent=True)
         for actor in (self._eval, self._collect):
-            actor.mode.state.load(snapshot.state)
+            actor.load(snapshot)
         self._is_first = np.ones(1, bool)
 
     def reset(self, envs: ArrayLike | None = None) -> None:
@@ -71,15 +66,27 @@ class Agent:
         """Of each Discrete action. Like `value`, it does not advance the memory, so ask before `act`."""
         if (action := self._spaces.action).kind != "discrete" or action.shape:
             raise MusterError(f"probabilities is for Discrete actions, and this policy has {action}.")
-        mode, inputs = self._eval.mode, self._peek(observation, action_mask)
+        mode, inputs = (
+            self._eval.mode,
+            self._eval.peek(self._raw([observation], [action_mask]), {}, first=self._is_first[0]),
+        )
         if not self._is_stochastic:
             return np.asarray(np.arange(action.choices[0]) == int(mode.act(inputs, {}).action[0]), np.float32)
         return np.array(mode.probabilities(inputs)[0].numpy())
 
     @torch.no_grad()
-    def value(self, observation: Any, action_mask: Any = None) -> float:
-        """The critic's estimate of the discounted return, in the env's own rewards but for any `reward_clip`."""
-        return float(self._eval.mode.value(self._peek(observation, action_mask))[0]) / self._reward_scale
+    def value(self, observation: Any, action_mask: Any = None, *, state: Any = None) -> float:
+        """The critic's estimate of the discounted return, in the env's own rewards but for any `reward_clip`.
+
+        A central critic also needs the `state` that it was trained on.
+        """
+        raw, size = self._raw([observation], [action_mask]), self._spaces.state.size if self._spaces.state else 0
+        if size != (0 if state is None else np.size(state)):
+            wanted = f"state=env.state(), of {size} numbers" if size else "no state"
+            raise MusterError(f"This policy's critic takes {wanted}.")
+        extra = {STATE: np.array(state, np.float32).reshape(1, -1)} if size else {}
+        inputs = self._eval.peek(raw, extra, first=self._is_first[0])
+        return float(self._eval.mode.value(inputs)[0]) / self._reward_scale
 
     def _act(self, observations: list[Any], masks: list[Any], deterministic: bool | None) -> list[Any]:
         raw, envs = self._raw(observations, masks), np.arange(len(observations))
@@ -93,9 +100,6 @@ class Agent:
         if other.mode.memory_size:  # its memory must follow too, in case the next call chooses it
             other.act(envs, self._command)
         return actor.act(envs, self._command).env_action
-
-    def _peek(self, observation: Any, mask: Any) -> Inputs:
-        return self._eval.peek(self._raw([observation], [mask]), first=self._is_first[0])
 
     def _raw(self, observations: list[Any], masks: list[Any]) -> Arrays:
         if len(observations) != len(self._is_first):
@@ -129,14 +133,3 @@ def _stack(rows: Sequence[Any]) -> Any:
     if isinstance(rows[0], dict):
         return {key: _stack([row[key] for row in rows]) for key in rows[0]}
     return tuple(map(_stack, zip(*rows, strict=True))) if isinstance(rows[0], tuple) else np.array(rows)
-
-
-def load(path: str | os.PathLike[str], config: ConfigLike | None = None) -> Agent:
-    """Load a snapshot, or a run folder's best one. `config` supplies your own code, if the policy has any."""
-    return Agent(*read_policy(Path(path), None if config is None else ConfigSource.of(config)))
-
-
-def read_policy(path: Path, source: ConfigSource | None) -> tuple[Snapshot, ConfiguredPolicy]:
-    snapshot = Snapshot.read(path)
-    local = None if source is None else source.load().config
-    return snapshot, ConfiguredPolicy.parse(restore_code(snapshot.config["policy"], local, ("policy",)))

@@ -96,7 +96,7 @@ def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:
         )
     metrics = ["eval_return", "eval_return_std", "eval_length"]
     metrics += [f"eval_{kind}/{key}" for key in settings.env.info_keys for kind in ("final", "info")]
-    if evaluation.score.removeprefix("-") not in metrics:
+    if (score := evaluation.score.removeprefix("-")) not in metrics and not score.startswith("eval_return/"):
         raise ConfigError(
             f"policy.eval.score: {evaluation.score!r} is not one of {', '.join(metrics)}. "
             "Each KEY of env.info_keys adds eval_final/KEY and eval_info/KEY."

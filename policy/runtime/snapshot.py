@@ -1,6 +1,6 @@
 """One version of a policy, as the single file that collectors, evaluation and users all load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from muster.core.config.code import Json
@@ -23,6 +23,14 @@ class Snapshot:
     """The env's own, before preprocessing."""
     state: dict[str, Arrays]
     """Every declared component."""
+
+    def of_group(self, name: str) -> "Snapshot":
+        """As if that group were all that there is. In the whole, its components are named `GROUP/NAME`."""
+        if name not in self.spaces.groups:
+            has = f"Its groups are {', '.join(self.spaces.groups)}" if self.spaces.groups else "It has one agent"
+            raise ConfigError(f"The policy has no group {name!r}. {has}.")
+        state = {key.partition("/")[2]: arrays for key, arrays in self.state.items() if key.startswith(f"{name}/")}
+        return replace(self, spaces=self.spaces.groups[name].spaces, state=state)
 
     def to_bytes(self) -> bytes:
         return _FORMAT.dump(vars(self) | {"spaces": self.spaces.model_dump_json()})

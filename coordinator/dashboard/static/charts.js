@@ -10,7 +10,7 @@ const RETURNS = [
 // Any other metric goes to the first place whose pattern its name matches.
 const PLACES = [
   { id: "env-charts", pattern: /^eval_(return|info|final)\//, color: "second" },
-  { id: "env-charts", pattern: /^(info|final|controls)\//, color: "first" },
+  { id: "env-charts", pattern: /^(episode_return|info|final|controls)\//, color: "first" },
   { id: "loss-charts", pattern: /loss/, color: "first" },
   { id: "other-charts", pattern: /^eval_/, color: "second" },
   { id: "other-charts", pattern: /^/, color: "first" },

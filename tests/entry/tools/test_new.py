@@ -42,6 +42,12 @@ def test_every_config_gets_through_the_run_that_check_makes(algorithm, options):
     assert summary["updates"] > 0
 
 
+def test_the_template_for_several_agents_is_learned_as_written():
+    new("newcomer", "--agents")
+    summary = train("newcomer.py", dir="run", serial=True)
+    assert (summary["stop_reason"], summary["agent_steps"]) == ("eval_return", 2 * summary["env_steps"])
+
+
 def test_the_env_template_is_sound_and_is_learned_as_written():
     new("newcomer.py", "--with-env")
     check_env(runpy.run_path("newcomer.py")["MyEnv"](0.1, "rgb_array"), skip_render_check=True)

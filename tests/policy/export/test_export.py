@@ -25,8 +25,8 @@ from muster.policy import ActMode, Decision, Preprocessor, Shared, load
 from muster.policy.algorithms import ppo
 from muster.policy.export.onnx_model import to_onnx
 from muster.policy.observations.normalizers import Normalizer
-from muster.policy.runtime.agent import read_policy
 from muster.policy.runtime.experiment import Experiment
+from muster.policy.runtime.loading import read_policy
 from muster.policy.runtime.snapshot import Snapshot
 from tests.support.runs import ROOT
 

@@ -1,0 +1,128 @@
+"""Keeps track of one env's agents, and writes what each is owed into arrays with a row for each."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from muster.core.data.agents import ACTS, CLOSES, FIRST, TERMINATED, TRUNCATED
+from muster.core.data.archive import Array
+from muster.core.data.spaces import MASK, Flattener, Group, Spaces
+from muster.core.system.errors import BadValue, ConfigError
+
+
+@dataclass(eq=False)
+class _Agent:
+    name: str
+    spaces: Spaces
+    flatten: Flattener
+    parts: list[Array]
+    """Its group's arrays."""
+    row: int
+    is_open: bool = False
+    """It has acted, and has yet to see what came of that."""
+    owed: float = 0.0
+    """The reward since then."""
+    total: float = 0.0
+    takes_part: bool = False
+    flags: int = 0
+    reward: float = 0.0
+
+
+class AgentTable:
+    """An agent's step lasts from one of its actions to the next, or to its end, whatever the others do between."""
+
+    def __init__(self, groups: dict[str, Group], ids: Mapping[str, Any]) -> None:
+        """`ids` are the env's own for each name."""
+        self._groups: list[list[_Agent]] = []
+        self._agents: dict[Any, _Agent] = {}
+        self.has_stray_mask = False
+        for group in groups.values():
+            flatten, count = Flattener(group.spaces), len(group.agents)
+            parts = [
+                np.stack([np.clip(0, *space.bounds).astype(space.dtype)] * count)
+                for space in group.spaces.stored.values()
+            ]
+            self._groups.append(
+                [_Agent(name, group.spaces, flatten, parts, row) for row, name in enumerate(group.agents)]
+            )
+            self._agents |= {ids[agent.name]: agent for agent in self._groups[-1]}
+
+    def clear(self) -> None:
+        for agent in self._agents.values():
+            agent.is_open = agent.takes_part = False
+            agent.total, agent.flags = 0.0, 0
+
+    def count_in(self, agents: Iterable[Any]) -> None:
+        for agent in agents:
+            if agent not in self._agents:
+                raise ConfigError(f"env: {agent!r} is in its agents, but not in its possible_agents. List all there.")
+            self._agents[agent].takes_part = True
+
+    def open_agents(self) -> list[Any]:
+        return [key for key, agent in self._agents.items() if agent.is_open]
+
+    def has_just_ended(self, key: Any) -> bool:
+        return bool(self._agents[key].flags & (TERMINATED | TRUNCATED))
+
+    def pay(self, key: Any, reward: float) -> None:
+        """One that has not acted yet has no step to hold it, so it counts only in the return."""
+        if (agent := self._agents.get(key)) is not None:
+            agent.owed += reward
+            agent.total += reward
+
+    def ask(self, key: Any, observation: Any, info: Mapping[str, Any]) -> None:
+        """It is to act on this."""
+        agent = self._agents[key]
+        parts = self._write(agent, observation, info)
+        if agent.spaces.mask_in is None:
+            self.has_stray_mask |= MASK in info
+        elif not agent.spaces.has_legal_action(parts[-1][None])[0]:
+            raise BadValue(f"the {MASK} of {agent.name} is missing, or allows no action.")
+        agent.flags, agent.reward = ACTS | (CLOSES if agent.is_open else FIRST), agent.owed
+        agent.is_open, agent.owed = True, 0.0
+
+    def end(self, key: Any, observation: Any, info: Mapping[str, Any], *, terminated: bool) -> None:
+        """Without a final observation, its last one stands in."""
+        if (agent := self._agents[key]).is_open:
+            if observation is not None:
+                self._write(agent, observation, info)
+            if agent.spaces.mask_in and not agent.spaces.has_legal_action(agent.parts[-1][agent.row][None])[0]:
+                agent.parts[-1][agent.row] = True
+            agent.flags, agent.reward = CLOSES | (TERMINATED if terminated else TRUNCATED), agent.owed
+            agent.is_open = False
+
+    def take_arrays(self) -> list[Array]:
+        """In the order of `whole_spaces`."""
+        arrays = []
+        for agents in self._groups:
+            arrays += [part.copy() for part in agents[0].parts]
+            arrays += [np.array([agent.reward for agent in agents]), np.array([agent.flags for agent in agents], "u1")]
+            for agent in agents:
+                agent.flags, agent.reward = 0, 0.0
+        return arrays
+
+    def returns(self) -> tuple[float, list[float]]:
+        """So far: the mean over the agents that have taken part, and that of each group, which may be NaN."""
+        totals = [[agent.total for agent in agents if agent.takes_part] for agents in self._groups]
+        mean = sum(map(sum, totals)) / sum(map(len, totals))
+        return mean, [sum(own) / len(own) if own else np.nan for own in totals]
+
+    def observations(self) -> Array:
+        """Each agent's latest, end to end. Zeros stand for one that is not in play."""
+        rows = []
+        for agents in self._groups:
+            is_here = np.array([agent.is_open or bool(agent.flags) for agent in agents])[:, None]
+            parts = agents[0].parts[: len(agents[0].spaces.observation)]
+            rows += [(part.reshape(len(agents), -1) * is_here).ravel() for part in parts]
+        return np.concatenate(rows).astype(np.float32)
+
+    def _write(self, agent: _Agent, observation: Any, info: Mapping[str, Any]) -> list[Array]:
+        try:
+            parts = agent.flatten(observation, info)
+        except BadValue as error:
+            raise BadValue(f"for {agent.name}, {error}") from None
+        for rows, part in zip(agent.parts, parts, strict=True):
+            rows[agent.row] = part
+        return parts

@@ -1,0 +1,66 @@
+"""Sorts an env's agents into groups that share weights."""
+
+import re
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from muster.core.data.agents import FLAGS, REWARD, part_name
+from muster.core.data.spaces import STATE, Group, Space, Spaces
+from muster.core.system.errors import ConfigError
+
+
+def group_agents(agents: dict[str, Spaces], patterns: Mapping[str, list[str]]) -> dict[str, Group]:
+    """Those that no pattern of `policy.groups` names go with all that have equal spaces."""
+    groups: dict[str, list[str]] = {}
+    left = sorted(agents)
+    for name, own in patterns.items():
+        for pattern in own:
+            if not any(_matches(agent, pattern) for agent in agents):
+                raise ConfigError(f"policy.groups.{name}: {pattern!r} matches none of {', '.join(sorted(agents))}.")
+        groups[name] = [agent for agent in sorted(agents) if any(_matches(agent, pattern) for pattern in own)]
+        for agent in groups[name]:
+            if agent not in left:
+                raise ConfigError(f"policy.groups.{name}: {agent} is in another group already.")
+            if found := agents[agent].differences(agents[first := groups[name][0]]):
+                raise ConfigError(f"policy.groups.{name}: {agent} cannot share the weights of {first}: its {found}.")
+            left.remove(agent)
+    while left:
+        alike = [agent for agent in left if agents[agent] == agents[left[0]]]
+        groups[_name_for(alike, taken=groups)] = alike
+        left = [agent for agent in left if agent not in alike]
+    return {name: Group(agents=groups[name], spaces=agents[groups[name][0]]) for name in sorted(groups)}
+
+
+def whole_spaces(groups: dict[str, Group], state: Space | None) -> Spaces:
+    """Of the env's answer: each group's arrays with a row for each of its agents, and the state."""
+    parts: dict[str, Space] = {}
+    for name, group in groups.items():
+        count = len(group.agents)
+        for part, space in group.spaces.stored.items():
+            parts[part_name(name, part)] = Space.of(space.kind, (count, *space.shape), *space.bounds, space.dtype)
+        parts[part_name(name, REWARD)] = Space.box((count,), dtype=np.float64)
+        parts[part_name(name, FLAGS)] = Space.box((count,), 0, 255, np.uint8)
+    if state is not None:
+        parts[STATE] = state
+        groups = {
+            name: Group(agents=group.agents, spaces=group.spaces.model_copy(update={"state": state}))
+            for name, group in groups.items()
+        }
+    return Spaces(observation=parts, routes={}, action=Space.box((0,)), groups=groups)
+
+
+def _matches(agent: str, pattern: str) -> bool:
+    return agent == pattern or fnmatchcase(agent, pattern)
+
+
+def _name_for(agents: list[str], taken: Mapping[str, object]) -> str:
+    """`agent_0` and `agent_1` are the group `agent`."""
+    stem, *others = {re.sub(r"[\W\d_]+$", "", agent) for agent in agents}
+    names = (
+        stem if stem and not others else "agents",
+        agents[0],
+        *(f"{agents[0]}_{number}" for number in range(len(taken) + 1)),
+    )
+    return next(name for name in (re.sub(r"[^\w-]+", "_", name)[:50] for name in names) if name not in taken)

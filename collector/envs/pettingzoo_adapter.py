@@ -1,0 +1,188 @@
+"""An env of several agents, in either of PettingZoo's APIs, behind the calling convention of a single one.
+
+Its answer is one observation that holds all agents' rows, and its action a dict for those that were flagged to act.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from muster.collector.envs.agent_table import AgentTable
+from muster.collector.envs.controls import apply_controls
+from muster.collector.envs.factory import EnvFactory
+from muster.collector.envs.grouping import group_agents, whole_spaces
+from muster.collector.envs.gym_adapter import Outcome, Started, as_flag, as_number
+from muster.collector.envs.info import InfoReader
+from muster.collector.envs.slot import Slot
+from muster.core.config.controls import Controls
+from muster.core.data.archive import Array
+from muster.core.data.spaces import MASK, Space, Spaces, show
+from muster.core.system.errors import BadValue, ConfigError
+
+Infos = Mapping[Any, Any]
+
+
+class PettingZooAdapter:
+    def __init__(self, env: Any, factory: EnvFactory, slot: Slot) -> None:
+        self.env, self._factory, self._slot = env, factory, slot
+        self._ids = {str(agent): agent for agent in env.possible_agents}
+        self._read_info = InfoReader(factory.settings.info_keys)
+        self._steps, self._return = 0, 0.0
+        self._state: Array | None = None
+
+    def start(self) -> Started:
+        """The first reset also shows which API the env has, and where it gives masks."""
+        first = self.env.reset(seed=self._slot.seed)
+        self._takes_turns = hasattr(self.env, "agent_selection")
+        infos = self._infos_after_reset(first)
+        groups = group_agents(
+            {name: self._describe(agent, infos) for name, agent in self._ids.items()}, self._factory.groups
+        )
+        self._table = AgentTable(groups, self._ids)
+        self._has_own_state = self._factory.gives_state and _has_state(self.env)
+        outcome = self._begin(first)
+        state = None if self._state is None else Space.box(self._state.shape)
+        return Started(whole_spaces(groups, state), self._time_limit(), outcome)
+
+    def reset(self, seed: int | None, controls: Controls) -> Outcome:
+        apply_controls(self.env, controls, self._slot.mode)
+        return self._begin(self.env.reset(seed=seed))
+
+    def step(self, actions: dict[str, Any]) -> Outcome:
+        self._steps += 1
+        is_cut = self._steps == self._factory.settings.max_episode_steps
+        own = {self._ids[name]: action for name, action in actions.items()}
+        infos, is_over = self._take_turn(own, is_cut) if self._takes_turns else self._step_together(own, is_cut)
+        before, (self._return, group_returns) = self._return, self._table.returns()
+        numbers, names = self._numbers(infos)
+        names += [MASK] * self._table.has_stray_mask
+        return self._arrays(is_over), self._return - before, is_over, is_cut, numbers + group_returns, names
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def _begin(self, result: Any) -> Outcome:
+        self._steps, self._return, infos = 0, 0.0, self._infos_after_reset(result)
+        if not self.env.agents:
+            raise BadValue("reset left its agents empty.")
+        self._table.clear()
+        self._table.count_in(self.env.agents)
+        if self._takes_turns:
+            self._next_turn(is_cut=False)
+        else:
+            for agent in (agent for agent in self.env.agents if agent in result[0]):
+                self._table.ask(agent, result[0][agent], infos.get(agent) or {})
+        return self._arrays(is_over=False), 0.0, False, False, [], []
+
+    def _step_together(self, actions: dict[Any, Any], is_cut: bool) -> tuple[Infos, bool]:
+        """An agent that gets no observation sits the next step out, and its own step goes on."""
+        result, table = self.env.step(actions), self._table
+        if not (isinstance(result, tuple | list) and len(result) == 5 and all(isinstance(x, Mapping) for x in result)):
+            raise BadValue(
+                f"step returned {show(result)}, not five dicts by agent: observations, rewards, terminations, "
+                "truncations and infos."
+            )
+        observations, rewards, terminations, truncations, infos = result
+        self._pay(rewards)
+        live = [agent for agent in self.env.agents if not _has_ended(agent, terminations, truncations)]
+        for agent in table.open_agents():
+            if is_cut or agent not in live:
+                terminated = as_flag(terminations.get(agent), "terminated")
+                table.end(agent, observations.get(agent), infos.get(agent) or {}, terminated=terminated)
+        for agent in () if is_cut else live:
+            if observations.get(agent) is not None:
+                table.ask(agent, observations[agent], infos.get(agent) or {})
+        return infos, not live
+
+    def _take_turn(self, actions: dict[Any, Any], is_cut: bool) -> tuple[Infos, bool]:
+        for action in actions.values():  # there is one, unless the agent has only just come back
+            self.env.step(action)
+            self._pay(self.env.rewards)
+        infos = dict(self.env.infos)  # an agent's is removed with it
+        return infos, self._next_turn(is_cut)
+
+    def _next_turn(self, is_cut: bool) -> bool:
+        """Lets those that have ended step with None, until one is to act. True if none is left."""
+        env, table = self.env, self._table
+        for _ in range(2 * len(self._ids)):
+            if not env.agents or not _has_ended(agent := env.agent_selection, env.terminations, env.truncations):
+                break
+            self._end_in_turn(agent)
+            env.step(None)
+        table.count_in(env.agents)
+        live = [agent for agent in env.agents if not _has_ended(agent, env.terminations, env.truncations)]
+        for agent in table.open_agents():
+            if is_cut or not live or agent not in env.agents:
+                self._end_in_turn(agent)
+        if live and not is_cut:
+            if (agent := env.agent_selection) not in live:
+                raise BadValue(f"its agent_selection stays on {agent}, which has ended. step(None) must move it on.")
+            if not table.has_just_ended(agent):  # or else its row holds the final observation of its last life
+                table.ask(agent, env.observe(agent), env.infos.get(agent) or {})
+        return not live
+
+    def _end_in_turn(self, agent: Any) -> None:
+        env = self.env
+        observation = env.observe(agent) if agent in env.agents else None
+        terminated = as_flag(env.terminations.get(agent), "terminated")
+        self._table.end(agent, observation, env.infos.get(agent) or {}, terminated=terminated)
+
+    def _pay(self, rewards: Mapping[Any, Any]) -> None:
+        self._table.count_in(self.env.agents)
+        for agent, reward in rewards.items():
+            self._table.pay(agent, float(reward if isinstance(reward, float | int) else as_number(reward, "reward")))
+
+    def _arrays(self, is_over: bool) -> list[Array]:
+        if self._has_own_state:
+            with suppress(*[Exception] * is_over):  # an env without agents may have none, and the last stands in
+                state = np.array(self.env.state(), np.float32).ravel()
+                if self._state is not None and state.shape != self._state.shape:
+                    raise BadValue(f"state() gave {state.size} numbers, and earlier {self._state.size}.")
+                self._state = state
+        elif self._factory.gives_state:
+            self._state = self._table.observations()
+        return self._table.take_arrays() + ([] if self._state is None else [self._state])
+
+    def _numbers(self, infos: Infos) -> tuple[list[float], list[str]]:
+        """Each of `env.info_keys`, as the mean over the agents that have it."""
+        if not (keys := self._factory.settings.info_keys):
+            return [], []
+        read = [self._read_info(info) for info in infos.values() if isinstance(info, Mapping)]
+        given = [[own[at] for own, _ in read if not np.isnan(own[at])] for at in range(len(keys))]
+        return [fmean(values) if values else np.nan for values in given], [name for _, new in read for name in new]
+
+    def _infos_after_reset(self, result: Any) -> Infos:
+        if self._takes_turns:
+            return dict(self.env.infos)
+        if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(x, Mapping) for x in result)):
+            raise BadValue(f"reset returned {show(result)}, not two dicts by agent: observations and infos.")
+        return dict(result[1])
+
+    def _describe(self, agent: Any, infos: Infos) -> Spaces:
+        """Only one that is to act need have a mask in its `info`, so each is taken to be like those with its spaces."""
+        own = self.env.observation_space(agent), self.env.action_space(agent)
+        masked = [other for other in self._ids.values() if MASK in (infos.get(other) or {})]
+        has_mask = any((self.env.observation_space(other), self.env.action_space(other)) == own for other in masked)
+        try:
+            return Spaces.of(*own, {MASK: None} if has_mask else {})
+        except ConfigError as error:
+            raise ConfigError(f"{error} This is for the agent {agent}.") from None
+
+    def _time_limit(self) -> int | None:
+        cycles = getattr(getattr(self.env, "unwrapped", self.env), "max_cycles", None)
+        own = cycles * (len(self._ids) if self._takes_turns else 1) if isinstance(cycles, int) else None
+        return self._factory.settings.max_episode_steps or own
+
+
+def _has_ended(agent: Any, terminations: Mapping[Any, Any], truncations: Mapping[Any, Any]) -> bool:
+    return as_flag(terminations.get(agent), "terminated") or as_flag(truncations.get(agent), "truncated")
+
+
+def _has_state(env: Any) -> bool:
+    with suppress(NotImplementedError):
+        return callable(getattr(env, "state", None)) and env.state() is not None
+    return False
