@@ -9,6 +9,7 @@ short, the same command on the same source goes on where it was. The table of it
 import argparse
 import hashlib
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.games import JUDGES
 from muster.core.config.code import strip_code
 from muster.core.config.source import BUNDLED, ConfigSource, parse_change
 from muster.core.data.folder import read_json, write_json
@@ -35,6 +37,8 @@ class Target(NamedTuple):
     floor: float
     seeds: tuple[int, ...] = (0, 1, 2)
     passing: int | None = None
+    is_loss: bool = False
+    """A lower score is better."""
 
 
 def halfway(score: float, env_steps: int, random_play: float) -> Target:
@@ -55,6 +59,10 @@ TARGETS = {
     "minigrid_ppo": halfway(0.9, 200_000, random_play=0.3),
     "spread_mappo": halfway(-18, 2_000_000, random_play=-27),
     "speaker_listener_mappo": halfway(-14, 2_000_000, random_play=-40),
+    "tictactoe_league": Target(0, 2_000_000, floor=math.inf, is_loss=True),
+    "kuhn_league": Target(0.05, 2_000_000, floor=math.inf, is_loss=True),
+    "leduc_league": Target(0.3, 8_000_000, floor=math.inf, is_loss=True),
+    "connect_four_league": Target(0.5, 10_000_000, floor=0),
     "lunarlander_ppo": halfway(200, 1_000_000, random_play=-192),
     "lunarlander_dqn": halfway(200, 300_000, random_play=-192),
     "hopper_ppo": halfway(2300, 1_000_000, random_play=17),
@@ -77,8 +85,11 @@ def run_seed(name: str, changes: list[str], seed: int, folder: Path) -> dict[str
     """A run that has ended repeats its outcome."""
     options = [f"--seed={seed}", f"--dir={folder}", "--resume", *(f"--set={change}" for change in changes)]
     subprocess.run([sys.executable, "-m", "muster.entry", "run", name, *options], check=True, stdout=subprocess.DEVNULL)
-    scored = evaluate(folder, ConfigSource.of(name), EPISODES, seed=0)
-    return {"score": round(scored["mean_return"], 2), "env_steps": read_json(folder / "summary.json")["env_steps"]}
+    return JUDGES.get(name, mean_return)(name, folder) | {"env_steps": read_json(folder / "summary.json")["env_steps"]}
+
+
+def mean_return(name: str, folder: Path) -> dict[str, float]:
+    return {"score": round(evaluate(folder, ConfigSource.of(name), EPISODES, seed=0)["mean_return"], 2)}
 
 
 def measure(names: list[str], changes: list[str], results: Path) -> dict[str, dict[str, dict[str, float]]]:
@@ -100,9 +111,12 @@ def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
         runs = [results[label][str(seed)] for seed in target.seeds if str(seed) in results[label]]
         scores, steps = [run["score"] for run in runs], [run["env_steps"] for run in runs]
         passing = target.passing or len(target.seeds) // 2 + 1
-        is_met = sum(score >= target.score for score in scores) >= passing and min(scores) >= target.floor
+        sign = -1 if target.is_loss else 1
+        is_met = sum(sign * score >= sign * target.score for score in scores) >= passing
+        is_met &= all(sign * score >= sign * target.floor for score in scores)
         verdict = "yes" if is_met and max(steps) <= target.env_steps else "no"
-        shown = ", ".join(f"{score:.{2 * (abs(target.score) < 1)}f}" for score in scores)
+        decimals = 2 if 0 < abs(target.score) < 1 else 1 if -20 < target.score < -10 else 0
+        shown = ", ".join(f"{score:.{decimals}f}" for score in scores)
         lines.append(
             f"| `{label}` | {target.score:,} | {target.env_steps / 1000:,.0f}k "
             f"| {shown} | {', '.join(f'{n / 1000:.0f}k' for n in steps)} "

@@ -46,9 +46,12 @@ def _manager_for(factory: EnvFactory, mode: EnvMode, workspace: Path) -> Manager
     return PoolManager(factory) if is_pooled else InlineManager(factory)
 
 
-def env_factory(experiment: Experiment, source: ConfigSource | None) -> EnvFactory:
-    policy = experiment.policy.settings
-    return EnvFactory.of(experiment.settings.env, source, groups=policy.groups, gives_state=policy.has_central_critic)
+def env_factory(experiment: Experiment, source: ConfigSource | None, mode: EnvMode = "eval") -> EnvFactory:
+    settings, policy = experiment.settings, experiment.policy.settings
+    key = "league" if settings.league else "policy.eval.opponents" if policy.eval.opponents and mode == "eval" else None
+    return EnvFactory.of(
+        settings.env, source, groups=policy.groups, gives_state=policy.has_central_critic, gives_returns=key
+    )
 
 
 class EnvSet:

@@ -3,21 +3,35 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from muster.collector.env_set import EnvSet
 from muster.collector.envs import generators
+from muster.collector.envs.checks import Arrivals
 from muster.collector.info_metrics import InfoMeans
-from muster.core.data.archive import Array
-from muster.policy.runtime.actor import Actor
-from muster.policy.runtime.group_actor import GroupActor
+from muster.core.data.archive import Array, Arrays
+from muster.core.protocol.messages import Command, Tallies
 from muster.worker.service import GaveUp, WorkerSignals
 
 Act = Callable[[Array, Array, Array], list[object]]
 """From envs, the episodes that they are playing and the steps taken in those, to their actions."""
+
+
+class Acting(Protocol):
+    def observe(self, envs: Array, answer: Arrays, /, *, first: bool) -> object: ...
+    def act(self, envs: Array, command: Command) -> Any: ...
+
+
+class Referee(Protocol):
+    """Of games against opponents."""
+
+    def begin(self, env: int, episode: int) -> None: ...
+
+    def judge(self, steps: Arrivals, episodes: Array) -> Arrivals:
+        """The steps as they count for the policy's side."""
 
 
 class Episodes(NamedTuple):
@@ -27,16 +41,17 @@ class Episodes(NamedTuple):
     lengths: list[int]
     cut: int
     """How many had not ended by `max_steps`."""
-    info: InfoMeans
+    tallies: Tallies
 
 
 def play(
-    actor: Actor | GroupActor,
+    actor: Acting,
     envs: EnvSet,
     seeds: Sequence[int],
     signals: WorkerSignals,
     max_steps: float | None,
     act: Act | None = None,
+    referee: Referee | None = None,
 ) -> Episodes:
     """The same episode for each seed, whatever the number of envs and their speed.
 
@@ -45,17 +60,18 @@ def play(
     while True:
         torch.default_generator.manual_seed(seeds[0])
         limit = envs.longest_episode if max_steps is None else max_steps
-        if (episodes := _play(actor, envs, seeds, signals, limit, act)) is not None:
+        if (episodes := _play(actor, envs, seeds, signals, limit, act, referee)) is not None:
             return episodes
 
 
 def _play(
-    actor: Actor | GroupActor,
+    actor: Acting,
     envs: EnvSet,
     seeds: Sequence[int],
     signals: WorkerSignals,
     max_steps: float,
     act: Act | None,
+    referee: Referee | None,
 ) -> Episodes | None:
     """None if the envs turn out to share a global generator. They then have one each, and must start again."""
     returns, lengths, cut = np.zeros(len(seeds)), np.zeros(len(seeds), np.int64), 0
@@ -79,6 +95,8 @@ def _play(
             returns[number] = lengths[number] = 0
             info.clear(number)
             envs.reset(env, seeds[number])
+            if referee is not None:
+                referee.begin(env, number)
         signals.stopwatch.lap("acting")
         news = envs.receive()
         signals.stopwatch.lap("env")
@@ -92,6 +110,8 @@ def _play(
             actor.observe(steps.envs, steps.observation, first=False)
             if (numbers := episode[steps.envs]).min() < 0:
                 steps, numbers = steps.take(numbers >= 0), numbers[numbers >= 0]
+            if referee is not None:
+                steps = referee.judge(steps, numbers)
             returns[numbers] += steps.reward
             lengths[numbers] += 1
             info.add(numbers, steps.numbers)
@@ -105,4 +125,4 @@ def _play(
         if len(acting := ready[episode[ready] >= 0]):
             own = episode[acting]
             envs.step(acting, act(acting, own, lengths[own]) if act else actor.act(acting, {}).env_action)
-    return Episodes(returns.tolist(), lengths.tolist(), cut, info)
+    return Episodes(returns.tolist(), lengths.tolist(), cut, info.tallies())

@@ -46,7 +46,7 @@ def play_generation(
     envs.set_controls(task.controls)
     env_seeds = [derive_seed(seed, "env") for seed in task.seeds]  # the policy draws its noise from the task's
     limit = task.command.get("max_episode_steps")
-    returns, lengths, cut, info = play(actor, envs, env_seeds, signals, limit, act)
+    returns, lengths, cut, tallies = play(actor, envs, env_seeds, signals, limit, act)
     if cut and limit is None:
         signals.warn(
             f"Training episodes that have not ended after {envs.longest_episode:,} steps are cut, and episode_cut in "
@@ -63,6 +63,6 @@ def play_generation(
         fragment=name,
         steps=sum(lengths),
         episodes=len(returns),
-        tallies={name: (total, len(returns)) for name, total in totals.items()} | info.tallies(),
+        tallies={name: (total, len(returns)) for name, total in totals.items()} | tallies,
         seconds=signals.stopwatch.drain(),
     )

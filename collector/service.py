@@ -8,14 +8,20 @@ from muster.collector.envs.generators import seed_generators
 from muster.collector.envs.slot import EnvMode
 from muster.collector.evaluation import Evaluator
 from muster.collector.generation import play_generation
+from muster.collector.league.players import Player, fixed_player
+from muster.collector.league.seating import Seating
+from muster.collector.league.sides import find_sides
+from muster.collector.league.steps import LeagueStepsRunner
 from muster.collector.steps import StepsRunner
+from muster.core.data.opponents import FixedOpponent
+from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import EpisodesTask, Played, Result, StepsTask, Task
 from muster.core.protocol.pacing import Counters
 from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
 from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.experiment import Experiment
-from muster.policy.runtime.group_actor import actor_for
+from muster.policy.runtime.group_actor import GroupActor, actor_for
 from muster.policy.runtime.snapshot import Snapshot
 from muster.worker.service import Assignment
 
@@ -39,21 +45,38 @@ class CollectorService:
 
     def _set_up(self) -> None:
         """Both modes act once before the collector calls itself ready, so a bad policy stops no run halfway."""
-        seat, policy, assignment = self._seat, self._experiment.policy, self._assignment
+        seat, experiment, policy = self._seat, self._experiment, self._experiment.policy
         if seat.envs:
             envs = self._build_envs("collect", seat.slots[: seat.envs])
             actor = actor_for(policy, "collect", envs.spaces, seat.envs)
             actor.try_once(policy.command(Counters(env_steps=0, version=0)))
             self._envs, self._actor = envs, actor
             if policy.pacing.unit.has_steps:
-                runner = AgentStepsRunner if envs.spaces.groups else StepsRunner
-                self._steps = runner(self._experiment, envs, actor, assignment.exchange, assignment.signals)
+                self._steps = self._runner(envs, actor)
         elif seat.eval_envs:
             envs = self._eval_envs = self._build_envs("eval", seat.slots)
         else:
             raise ConfigError("This collector is --eval-only, but policy.eval.every_steps is None.")
         self.spaces = envs.spaces
-        self._evaluator = Evaluator(policy, self.spaces, max(1, seat.eval_envs))
+        opponents = self._players(experiment.eval_opponents, self.spaces, eval_envs := max(1, seat.eval_envs))
+        self._evaluator = Evaluator(experiment, self.spaces, eval_envs, opponents)
+
+    def _runner(self, envs: EnvSet, actor: Actor | GroupActor) -> StepsRunner:
+        experiment, exchange, signals = self._experiment, self._assignment.exchange, self._assignment.signals
+        if isinstance(actor, Actor):
+            return StepsRunner(experiment, envs, actor, exchange, signals)
+        if (league := experiment.settings.league) is None:
+            return AgentStepsRunner(experiment, envs, actor, exchange, signals)
+        seating = Seating(actor, envs.spaces, find_sides(envs.spaces, league), len(envs))
+        fixed = self._players(experiment.league_opponents, envs.spaces, len(envs))
+        return LeagueStepsRunner(experiment, envs, seating, exchange, signals, fixed)
+
+    def _players(self, opponents: dict[str, FixedOpponent], spaces: Spaces, envs: int) -> dict[str, Player]:
+        def read(opponent: FixedOpponent) -> Snapshot:
+            return Snapshot.from_bytes(self._assignment.exchange.read(opponent.copy), opponent.copy)
+
+        local = self._assignment.config
+        return {name: fixed_player(each, spaces, envs, read, local) for name, each in opponents.items()}
 
     @property
     def wants_task(self) -> bool:
@@ -88,9 +111,8 @@ class CollectorService:
             self._eval_envs = self._build_envs("eval", self._seat.slots[self._seat.envs :])
             if found := self._eval_envs.spaces.differences(self.spaces):
                 raise ConfigError(f"env.eval_kwargs: the evaluation envs have other spaces: {found}.")
-        returns, lengths, cut, info = self._evaluator.play(self._snapshot(task), self._eval_envs, task.seeds, signals)
-        tallies, seconds = info.tallies(), signals.stopwatch.drain()
-        return Played(task=task.id, returns=returns, lengths=lengths, cut=cut, tallies=tallies, seconds=seconds)
+        episodes = self._evaluator.play(self._snapshot(task), self._eval_envs, task.seeds, signals)
+        return Played(task=task.id, seconds=signals.stopwatch.drain(), **episodes._asdict())
 
     def _play_share(self, task: EpisodesTask) -> Result:
         assignment = self._assignment
@@ -106,7 +128,7 @@ class CollectorService:
     def _build_envs(self, mode: EnvMode, indices: range) -> EnvSet:
         assignment, settings = self._assignment, self._experiment.settings
         envs = EnvSet(
-            env_factory(self._experiment, assignment.source),
+            env_factory(self._experiment, assignment.source, mode),
             indices,
             mode,
             seed=derive_seed(self._seed, mode),

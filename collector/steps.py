@@ -134,16 +134,19 @@ class StepsRunner:
                 for key, numbers in zip(self._envs.info_keys, its.numbers.T, strict=False):
                     job.recorder.tally(f"info/{key}", numbers[np.isfinite(numbers)])
                 if len(ended) and len(own := envs[is_over & is_its]):
-                    job.recorder.tally("episode_return", self._returns[own])
-                    job.recorder.tally("episode_length", self._lengths[own])
+                    self._note_ends(job, own)
                     if is_cut is not None:
                         job.recorder.tally("episode_cut", is_cut[is_over & is_its])
-                    for name, values in self._info.finals(own):
-                        job.recorder.tally(name, values)
         self._sender[envs] = 0
         for env in ended.tolist():
             self._envs.reset(env)
         self._idle = np.concatenate([self._idle, envs[~is_over]])
+
+    def _note_ends(self, job: Job, envs: Array) -> None:
+        job.recorder.tally("episode_return", self._returns[envs])
+        job.recorder.tally("episode_length", self._lengths[envs])
+        for name, values in self._info.finals(envs):
+            job.recorder.tally(name, values)
 
     def _cut_endless(self, envs: Array, is_over: Array) -> Array:
         is_cut: Array = (self._lengths[envs] >= self._envs.longest_episode) & ~is_over

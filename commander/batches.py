@@ -7,7 +7,7 @@ from muster.commander.leases import Leases, WorkerState
 from muster.commander.ledger import Ledger, OpenBatch, Receipt, add_up
 from muster.commander.plan import Plan
 from muster.commander.speeds import CollectorSpeeds
-from muster.core.protocol.messages import EpisodesTask, StepsTask, Task
+from muster.core.protocol.messages import EpisodesTask, Record, StepsTask, Task
 from muster.core.system.seeding import derive_seed
 
 THIN_STEPS_PER_ENV = 16
@@ -56,10 +56,11 @@ def share_for(
 def task_for(share: Sequence[int], state: WorkerState, batch: OpenBatch, ledger: Ledger, plan: Plan, task: str) -> Task:
     assert batch.orders is not None
     terms: dict[str, Any] = {"id": task, "version": batch.version, "snapshot": ledger.snapshots[batch.version]}
-    seed, terms = plan.settings.seed, terms | dict(batch.orders)
+    seed, terms = plan.settings.seed, terms | {"command": batch.command, "controls": batch.orders.controls}
     if plan.pacing.unit.has_steps:
         turn = (batch.number, str(state.rank), batch.done_by_rank.get(state.rank or 0, 0), len(state.leases))
-        return StepsTask(steps=len(share), seed=derive_seed(seed, "collect", *turn), **terms)
+        seed = derive_seed(seed, "collect", *turn)
+        return StepsTask(steps=len(share), seed=seed, opponents=batch.orders.opponents, **terms)
     seeds = [derive_seed(seed, "episode", batch.number, number // plan.pacing.episodes_per_seed) for number in share]
     return EpisodesTask(kind="episodes", numbers=list(share), seeds=seeds, **terms)
 
@@ -90,6 +91,8 @@ def credit(ledger: Ledger, receipt: Receipt) -> None:
     batch.agent_steps += result.agent_steps
     ledger.agent_steps += result.agent_steps
     add_up(batch.seconds, result.seconds)
+    for name, games in result.games.items():
+        batch.games[name] = batch.games.get(name, Record()) + games
     for name, (total, count) in result.tallies.items():
         before = batch.tallies.get(name, (0.0, 0))
         batch.tallies[name] = (before[0] + total, before[1] + count)

@@ -161,7 +161,7 @@ class Commander:
 
     def lose_snapshot(self, version: int) -> None:
         for lease in self.leases.of_kind("evaluation", *COLLECTING):
-            if isinstance(lease.task, StepsTask | EpisodesTask) and lease.task.version == version:
+            if self.ledger.snapshots.get(version) in messages.snapshots_of(lease.task):
                 self.leases.end(lease)
         for lease in self.leases.of_kind("learn") if version == self.ledger.version else ():
             self.leases.end(lease)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from muster.commander import ending, evaluations, rows
+from muster.commander import ending, evaluations, league, rows, snapshots
 from muster.commander.ledger import Ledger
 from muster.commander.plan import Plan
 from muster.core.protocol.messages import Checkpoint, Learned, LearnTask, Lesson, Saved, SaveTask
@@ -27,11 +27,12 @@ def record(ledger: Ledger, plan: Plan, lesson: Lesson, result: Learned) -> tuple
     if result.checkpoint is not None:
         _add_checkpoint(ledger, plan, result.checkpoint)
     if lesson.version == 0:
+        league.begin(ledger, plan)
         return None, None
     batch = ledger.batches.pop(0)
     ledger.learned_steps += batch.steps
     ledger.dropped_steps += sum(batch.fragments.get(name, 0) for name in result.dropped)
-    row = rows.learn_row(ledger, batch, lesson, result)
+    row = rows.learn_row(ledger, batch, lesson, result) | league.record(ledger, plan, batch)
     if plan.settings.system.deterministic:  # how far collecting has run ahead is a matter of timing
         row["episodes"] -= sum(later.episodes for later in ledger.batches)
     every = plan.settings.checkpoint.policy_every_steps
@@ -50,7 +51,7 @@ def record_saved(ledger: Ledger, plan: Plan, result: Saved) -> None:
         ledger.dropped_steps += max(0, steps - counted)
         ledger.dropped_in_redo[version] = max(steps, counted)
     if result.snapshot is not None and result.checkpoint.version == ledger.version:
-        ledger.snapshots[ledger.version], ledger.is_snapshot_lost = result.snapshot, False
+        snapshots.take_remade(ledger, result.snapshot)
     _add_checkpoint(ledger, plan, result.checkpoint)
 
 

@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field
 
 from muster.core.config.controls import Controls
 from muster.core.data.spaces import Spaces
-from muster.core.protocol.messages import Checkpoint, Collected, Command, Failure, Message
+from muster.core.protocol.league import League
+from muster.core.protocol.messages import Checkpoint, Collected, Command, Failure, Message, Opponent, Record
 from muster.core.protocol.status import Change, StopReason
 
 
@@ -16,6 +17,7 @@ class Orders(Message):
 
     command: Command = Field(default_factory=dict)
     controls: Controls = Field(default_factory=dict)
+    opponents: list[Opponent] = Field(default_factory=list)
 
 
 class OpenBatch(BaseModel):
@@ -41,6 +43,7 @@ class OpenBatch(BaseModel):
     episodes: int = 0
     tallies: dict[str, tuple[float, int]] = Field(default_factory=dict)
     seconds: dict[str, float] = Field(default_factory=dict)
+    games: dict[str, Record] = Field(default_factory=dict)
 
     @property
     def command(self) -> Command:
@@ -121,6 +124,7 @@ class Ledger(BaseModel):
     """Those of the newest batch."""
     latest_rows: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """By kind, in a run that has controls."""
+    league: League | None = None
 
     env_steps: int = 0
     agent_steps: int = 0

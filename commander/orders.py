@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 
+from muster.commander.league import draw_opponents
 from muster.commander.ledger import Ledger, OpenBatch, Orders
 from muster.commander.plan import Plan
 from muster.core.config.controls import Controls, Progress, check_controls
@@ -12,7 +13,8 @@ from muster.core.system.errors import ConfigError, MusterError, explain
 def decide(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Orders:
     steps = batch.size if plan.pacing.unit.has_steps else 0
     command = plan.command(Counters(env_steps=batch.env_steps, version=batch.number - 1, steps=steps))
-    return Orders(command=command, controls=_controls(batch, ledger, plan))
+    opponents = draw_opponents(batch, ledger, plan)
+    return Orders(command=command, controls=_controls(batch, ledger, plan), opponents=opponents)
 
 
 def _controls(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Controls:

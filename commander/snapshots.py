@@ -1,5 +1,6 @@
 """Which snapshots a run still needs, and how it goes on without one."""
 
+from muster.commander import league
 from muster.commander.ledger import Ledger, Score
 from muster.commander.plan import Plan
 
@@ -8,7 +9,10 @@ def forget_unused(ledger: Ledger, plan: Plan) -> None:
     needed = {*ledger.evaluations_due, *ledger.policies_due, *(batch.version for batch in ledger.batches)}
     needed |= {*range(ledger.version - plan.pacing.max_lag, ledger.version + 1)}
     needed |= {ledger.best_score.version} if ledger.best_score else set()
-    ledger.snapshots = {version: name for version, name in ledger.snapshots.items() if version in needed}
+    pool = league.needed_snapshots(ledger)
+    ledger.snapshots = {
+        version: name for version, name in ledger.snapshots.items() if version in needed or name in pool
+    }
 
 
 def lose(ledger: Ledger, version: int) -> None:
@@ -16,7 +20,9 @@ def lose(ledger: Ledger, version: int) -> None:
     if version == ledger.version:
         ledger.is_snapshot_lost = True
         return
-    del ledger.snapshots[version]
+    _replace_opponent(ledger, ledger.snapshots.pop(version), None)
+    if ledger.league is not None:
+        league.remove(ledger.league, version)
     ledger.policies_due.pop(version, None)
     for batch in ledger.batches:
         if batch.version == version:
@@ -24,6 +30,23 @@ def lose(ledger: Ledger, version: int) -> None:
     if version in ledger.evaluations_due:
         ledger.evaluations_due.remove(version)
         ledger.skipped_evaluations += 1
+
+
+def take_remade(ledger: Ledger, name: str) -> None:
+    """The snapshot of the newest version, which was lost."""
+    _replace_opponent(ledger, ledger.snapshots[ledger.version], name)
+    ledger.snapshots[ledger.version], ledger.is_snapshot_lost = name, False
+    for member in ledger.league.members if ledger.league else ():
+        member.snapshot = ledger.snapshots[member.version]
+
+
+def _replace_opponent(ledger: Ledger, lost: str, name: str | None) -> None:
+    """Without another file, its share of the games goes to self-play."""
+    for batch in ledger.batches:
+        if batch.orders is not None:
+            kept = [each for each in batch.orders.opponents if name or each.snapshot != lost]
+            kept = [each.model_copy(update={"snapshot": name}) if each.snapshot == lost else each for each in kept]
+            batch.orders = batch.orders.model_copy(update={"opponents": kept})
 
 
 def replace_best(ledger: Ledger, earlier: tuple[Score, str] | None) -> None:

@@ -29,7 +29,9 @@ from muster.core.protocol import messages
 from muster.core.protocol.messages import Dispatch, Failure, Forgotten
 from muster.core.protocol.status import Status
 from muster.core.system.errors import ConfigError, explain
+from muster.core.system.files import write_whole
 from muster.policy.runtime.experiment import Experiment
+from muster.policy.runtime.snapshot import read_opponent
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +59,16 @@ class Coordinator:
             final_episodes=experiment.final_episodes,
             curriculum=experiment.curriculum(),
         )
+        fixed = (*experiment.league_opponents.values(), *experiment.eval_opponents.values())
+        copies = {each.copy: read_opponent(each, folder if resume else None) for each in fixed if each.is_snapshot}
         self._journal, self.ledger, changes = open_run(folder, experiment, resume=resume)
         self._clock = Clock(self._plan.lease_seconds)
         accepted = self.ledger.model_copy(deep=True)
         self._commander = Commander(self._plan, self.ledger, self._clock.now(), changes)
         self._journal.begin(self.ledger, experiment.json)
+        for name, snapshot in copies.items():  # where every collector can reach them
+            write_whole(folder.path / name, snapshot.to_bytes(), durable=True)
+        self._copies = set(copies)
         self._roster = Roster(self._commander, experiment.eval_envs if evaluation.every_steps else 0)
         self._metrics = Metrics(folder, accepted, self._journal.rows())
         self.store = Store(folder)
@@ -236,7 +243,7 @@ class Coordinator:
             ledger = self.ledger
             files = {*ledger.snapshots.values(), *(name for saved in ledger.checkpoints for name in saved.files)}
             return Needs(
-                files | (self._fragments(after=-1) if with_lessons else set()),
+                files | self._copies | (self._fragments(after=-1) if with_lessons else set()),
                 tasks=set() if ledger.ended else {lease.task.id for lease in self._commander.leases},
                 best=ledger.snapshots[ledger.best_score.version] if ledger.best_score else None,
                 newest=None if ledger.is_snapshot_lost else ledger.snapshots.get(ledger.version),
@@ -314,8 +321,8 @@ class Coordinator:
             assert lease is not None
             self._pace.record(self._clock.now(), lease.task.kind, result)
             self._commit(accepted)
-            if result.kind == "failed" and isinstance(lease.task, messages.StepsTask | messages.EpisodesTask):
-                self.repair([lease.task.snapshot])
+            if result.kind == "failed":
+                self.repair(messages.snapshots_of(lease.task))
         return accepted is not None and self.is_journalling
 
     def _check_spaces(self, member: Member, message: messages.Ready) -> None:

@@ -57,7 +57,7 @@ class Housekeeper:
                 coordinator.sync_metrics()
             if is_due or status.notices != self._written_notices:  # after a crash, the next coordinator shows them
                 self._written_notices = status.notices
-                write_json(self._folder.status, status.model_dump())
+                self._write_status(status)
         except (OSError, sqlite3.Error) as error:
             coordinator.fail(error)
             return coordinator.status()
@@ -80,9 +80,14 @@ class Housekeeper:
         status = coordinator.status()
         with suppress(OSError):  # on a full disk, the cause still reaches the terminal
             remove(self._folder.probe(coordinator.incarnation))
-            write_json(self._folder.status, status.model_dump())
+            self._write_status(status)
             write_json(self._folder.summary, status.model_dump(include=set(Summary.model_fields)))
         return status
+
+    def _write_status(self, status: Status) -> None:
+        write_json(self._folder.status, status.model_dump())
+        if status.league is not None:
+            write_json(self._folder.league, status.league.model_dump())
 
     def _settle(self, *, is_final: bool = False) -> bool:
         """Sync, then publish, then remove. False if a network disk does not show a snapshot to publish yet.

@@ -60,38 +60,45 @@ def train(
 
 
 class _Episodes(Section):
-    episodes: Annotated[int, Field(ge=1, le=1_000_000)]
+    episodes: Annotated[int, Field(ge=1, le=1_000_000)] | None
     seed: Annotated[int, Field(ge=0, le=2**30)]
     set: dict[str, Any]
 
 
 def evaluate(
     path: PathLike,
-    episodes: int = 10,
+    episodes: int | None = None,
     seed: int = 0,
     *,
     sample: bool | None = None,
     set: Mapping[str, Any] | None = None,
     config: ConfigLike | None = None,
+    against: PathLike | Callable[[Any, Any], Any] | None = None,
 ) -> dict[str, Any]:
     """Score a snapshot, or a run folder's best one. Returns what `muster eval --json` prints."""
     from muster.entry.tools.evaluate import evaluate
 
     asked = validate(_Episodes, {"episodes": episodes, "seed": seed, "set": set or {}})
     changes = asked.set | ({} if sample is None else {"policy.eval.sample": sample})
-    scores = evaluate(Path(path).expanduser(), _code_of(config), asked.episodes, asked.seed, changes=changes)
+    scores = evaluate(Path(path).expanduser(), _code_of(config), asked.episodes, asked.seed, None, changes, against)
     for warning in scores["warnings"]:
         warnings.warn(warning, stacklevel=2)
     return scores
 
 
-def export(path: PathLike, output: PathLike, *, config: ConfigLike | None = None, group: str | None = None) -> Path:
+def export(
+    path: PathLike,
+    output: PathLike,
+    *,
+    config: ConfigLike | None = None,
+    group: str | None = None,
+    sample: bool | None = None,
+) -> Path:
     """Write a snapshot, or a run folder's best one, as a new ONNX file. Returns its path."""
     from muster.entry.tools.export import export
 
     target = Path(output).expanduser()
-    for warning in export(Path(path).expanduser(), _code_of(config), target, group)[1]:
-        warnings.warn(warning, stacklevel=2)
+    export(Path(path).expanduser(), _code_of(config), target, group, sample)
     return target
 
 

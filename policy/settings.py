@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
+from muster.core.config.league import Opponents
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import MAY_CHANGE, Count, Positive, Section
 from muster.core.protocol.messages import Command
@@ -65,7 +66,7 @@ class ActorCriticModel(Model):
 
 class Evaluation(Section):
     episodes: Annotated[int, Field(ge=1, le=100_000)] = 10
-    """Episodes in an evaluation, on the same seeds each time."""
+    """Episodes in an evaluation, on the same seeds each time. Against opponents, by default 50 a seat against each."""
     envs: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, MAY_CHANGE] = None
     """Envs that play them. By default one per episode, up to `system.envs_per_collector`."""
     every_steps: Annotated[Count | None, MAY_CHANGE] = 10_000
@@ -73,7 +74,9 @@ class Evaluation(Section):
     max_episode_steps: Annotated[Count | None, MAY_CHANGE] = None
     """Cuts evaluation episodes, which is counted and announced. By default 30,000 where the env has no limit."""
     sample: bool = False
-    """Sample actions as collect mode does, in place of taking the likeliest."""
+    """Sample actions as collect mode does, in place of taking the likeliest. In a league, the default if it can."""
+    opponents: Opponents = Field(default=[])
+    """For a game of two sides: whom to play, from both seats. As `league.opponents`; in a league, `["random"]`."""
     score: str = "eval_return"
     """The metric whose highest value picks the best policy, as `"eval_final/is_success"`. A leading `-` negates it."""
     final_episodes: Annotated[Annotated[int, Field(ge=0, le=100_000)] | None, MAY_CHANGE] = None

@@ -109,6 +109,9 @@ class AgentTable:
         mean = sum(map(sum, totals)) / sum(map(len, totals))
         return mean, [sum(own) / len(own) if own else np.nan for own in totals]
 
+    def agent_returns(self) -> list[float]:
+        return [agent.total if agent.takes_part else np.nan for agents in self._groups for agent in agents]
+
     def observations(self) -> Array:
         """Each agent's latest, end to end. Zeros stand for one that is not in play."""
         rows = []

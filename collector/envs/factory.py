@@ -43,6 +43,8 @@ class EnvFactory:
     """`policy.groups`."""
     gives_state: bool = False
     """For a central critic."""
+    gives_returns: str | None = None
+    """The setting for whose sake each agent's return is reported, so that a game's winner is known."""
 
     @classmethod
     def of(cls, settings: EnvSettings, source: ConfigSource | None, **options: Any) -> "EnvFactory":

@@ -17,9 +17,9 @@ def group_agents(agents: dict[str, Spaces], patterns: Mapping[str, list[str]]) -
     left = sorted(agents)
     for name, own in patterns.items():
         for pattern in own:
-            if not any(_matches(agent, pattern) for agent in agents):
+            if not any(matches(agent, pattern) for agent in agents):
                 raise ConfigError(f"policy.groups.{name}: {pattern!r} matches none of {', '.join(sorted(agents))}.")
-        groups[name] = [agent for agent in sorted(agents) if any(_matches(agent, pattern) for pattern in own)]
+        groups[name] = [agent for agent in sorted(agents) if any(matches(agent, pattern) for pattern in own)]
         for agent in groups[name]:
             if agent not in left:
                 raise ConfigError(f"policy.groups.{name}: {agent} is in another group already.")
@@ -51,13 +51,17 @@ def whole_spaces(groups: dict[str, Group], state: Space | None) -> Spaces:
     return Spaces(observation=parts, routes={}, action=Space.box((0,)), groups=groups)
 
 
-def _matches(agent: str, pattern: str) -> bool:
+def matches(agent: str, pattern: str) -> bool:
     return agent == pattern or fnmatchcase(agent, pattern)
+
+
+def stem_of(agent: str) -> str:
+    return re.sub(r"[\W\d_]+$", "", agent)
 
 
 def _name_for(agents: list[str], taken: Mapping[str, object]) -> str:
     """`agent_0` and `agent_1` are the group `agent`."""
-    stem, *others = {re.sub(r"[\W\d_]+$", "", agent) for agent in agents}
+    stem, *others = set(map(stem_of, agents))
     names = (
         stem if stem and not others else "agents",
         agents[0],

@@ -40,6 +40,8 @@ class Crash(NamedTuple):
 
 class GymAdapter:
     def __init__(self, env: Any, factory: EnvFactory, slot: Slot) -> None:
+        if factory.gives_returns:
+            raise ConfigError(f"{factory.gives_returns}: this is not a game of two sides. The env has one agent.")
         if key := "policy.groups" if factory.groups else "policy.model.central_critic" if factory.gives_state else "":
             raise ConfigError(f"{key} is for an env of several agents, and this one has one. Remove it.")
         self.env, self._seed, self._mode = env, slot.seed, slot.mode

@@ -59,7 +59,8 @@ class PettingZooAdapter:
         before, (self._return, group_returns) = self._return, self._table.returns()
         numbers, names = self._numbers(infos)
         names += [MASK] * self._table.has_stray_mask
-        return self._arrays(is_over), self._return - before, is_over, is_cut, numbers + group_returns, names
+        numbers += group_returns + (self._table.agent_returns() if self._factory.gives_returns else [])
+        return self._arrays(is_over), self._return - before, is_over, is_cut, numbers, names
 
     def close(self) -> None:
         if hasattr(self.env, "close"):

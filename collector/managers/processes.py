@@ -142,5 +142,5 @@ def _pack(factory: EnvFactory) -> bytes:
                 f"env.factory cannot be sent to an env's process: {error}. Create such objects inside the "
                 "factory, or put the factory in a module or a config file."
             ) from None
-        options = {name: getattr(factory, name) for name in ("camera", "groups", "gives_state")}
+        options = {name: getattr(factory, name) for name in ("camera", "groups", "gives_state", "gives_returns")}
         return pickle.dumps(functools.partial(EnvFactory.reload, factory.source, factory.settings_json, **options))

@@ -97,6 +97,7 @@ def present(commander: Commander, roster: Roster, pace: ProgressClock, now: floa
         "progress": _progress(commander),
         "episode_return": ledger.episode_return,
         "eval_return": ledger.last_score.mean_return if ledger.last_score else None,
+        "league": ledger.league and ledger.league.model_copy(deep=True),
         "workers": [_describe_worker(member, commander, roster, now) for member in roster.members.values()],
     }
 

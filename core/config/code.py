@@ -26,11 +26,15 @@ _CODE, _FINGERPRINT, _TUPLE = "$code", "$fingerprint", "$tuple"
 _IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 
+def is_import_path(text: str) -> bool:
+    return _IMPORT_PATH.fullmatch(text) is not None
+
+
 def resolve(code: Any, key: str) -> Any:
     """Import `"module:name"`. Anything but a string is already the object itself."""
     if not isinstance(code, str):
         return code
-    if not _IMPORT_PATH.fullmatch(code):
+    if not is_import_path(code):
         raise ConfigError(f"{key}: {code!r} is not an import path. Write it as 'module:name'.")
     module, _, name = code.partition(":")
     try:
@@ -53,7 +57,7 @@ def strip_code(value: Any, at: Place = ()) -> Any:
         items = [strip_code(item, (*at, index)) for index, item in enumerate(value)]
         return {_TUPLE: items} if isinstance(value, tuple) else items
     if isinstance(value, str):
-        return {_CODE: value} if _is_import_path(value, at) else value
+        return {_CODE: value} if _names_code(value, at) else value
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     return {_CODE: name_of(value), _FINGERPRINT: fingerprint(value, with_weights=at[:1] != ("policy",))}
@@ -69,7 +73,7 @@ def restore_code(value: Any, local: Json | None, at: Place = ()) -> Any:
         return {key: restore_code(item, local, (*at, key)) for key, item in value.items()}
     if isinstance(value, list):
         return [restore_code(item, local, (*at, index)) for index, item in enumerate(value)]
-    if isinstance(value, str) and _is_import_path(value, at):
+    if isinstance(value, str) and _names_code(value, at):
         return _local_code(local, at, value)
     return value
 
@@ -116,10 +120,10 @@ def _show(value: Any) -> str:
     return f"{value[_CODE] if _is_code(value) else json.dumps(value):.200}"
 
 
-def _is_import_path(text: str, at: Place) -> bool:
+def _names_code(text: str, at: Place) -> bool:
     if at == ("env", "id"):  # Gymnasium imports whatever stands before a colon
         return ":" in text.removeprefix("ale_py:")
-    return _IMPORT_PATH.fullmatch(text) is not None and _may_hold_code(Settings, at)
+    return is_import_path(text) and _may_hold_code(Settings, at)
 
 
 def _may_hold_code(section: type[Section], at: Place) -> bool:
@@ -146,6 +150,6 @@ def _local_code(local: Any, at: Place, name: object) -> Any:
         code = functools.reduce(lambda section, step: section[step], at, local)
     except (LookupError, TypeError):
         raise ConfigError(f"{key} is your own code ({name}), but the --config file has no {key}.") from None
-    if at[-1] == "type" and isinstance(code, str) and not _is_import_path(code, at):
+    if at[-1] == "type" and isinstance(code, str) and not _names_code(code, at):
         raise ConfigError(f"{key} is your own code ({name}), but the --config file has {code!r}. Give the run's file.")
     return code

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import Field, field_validator, model_validator
 
 from muster.core.config.controls import check_controls
+from muster.core.config.league import LeagueSettings
 from muster.core.config.section import MAY_CHANGE, Count, Positive, Section, validate
 
 MAX_ENVS = 65_536
@@ -171,6 +172,8 @@ class Settings(Section):
     """The root of every random stream in the run."""
     env: EnvSettings
     policy: dict[str, Any]
+    league: LeagueSettings | None = None
+    """Turns self-play on, for a game of two sides. `dict()` has defaults that work."""
     stop: Annotated[StopSettings, MAY_CHANGE] = StopSettings()
     checkpoint: Annotated[CheckpointSettings, MAY_CHANGE] = CheckpointSettings()
     system: Annotated[SystemSettings, MAY_CHANGE] = SystemSettings()

@@ -47,6 +47,10 @@ class RunFolder:
         return self.path / "status.json"
 
     @property
+    def league(self) -> Path:
+        return self.path / "league.json"
+
+    @property
     def address(self) -> Path:
         """The run's id, and the URL of its latest coordinator."""
         return self.path / "coordinator.json"

@@ -145,6 +145,11 @@ class Spaces(BaseModel):
             return self.observation
         return self.observation | {MASK: Space.of("binary", (sum(self.action.choices),), 0, 1, bool)}
 
+    def nest(self, parts: Mapping[str, Array]) -> Any:
+        """Undoes `Flattener`: an observation in the env's own dicts and tuples."""
+        leaves = [(route, parts[name]) for name, route in self.routes.items()]
+        return _nest([*leaves, ((MASK,), parts[MASK].astype(np.int8))] if self.mask_in == "observation" else leaves)
+
     def differences(self, expected: "Spaces") -> str:
         """Empty if the two are the same."""
         found = differences(self.model_dump(), expected.model_dump())

@@ -38,7 +38,34 @@ class Forgotten(MusterError):
     """The coordinator does not know this worker: one was cut off, or the other restarted."""
 
 
+class Record(Message):
+    """Of games against one opponent. The side whose agents have the higher mean return wins."""
+
+    wins: Natural = 0
+    draws: Natural = 0
+    losses: Natural = 0
+
+    def __add__(self, other: "Record") -> "Record":
+        return Record(wins=self.wins + other.wins, draws=self.draws + other.draws, losses=self.losses + other.losses)
+
+    @property
+    def games(self) -> int:
+        return self.wins + self.draws + self.losses
+
+    @property
+    def points(self) -> float:
+        return self.wins + self.draws / 2
+
+
 # Tasks
+
+
+class Opponent(Message):
+    name: str
+    share: float
+    """Of the games that begin during a task."""
+    snapshot: FileName | None = None
+    """Of a member of the pool. Any other is one of `league.opponents`."""
 
 
 class StepsTask(Message):
@@ -53,6 +80,8 @@ class StepsTask(Message):
     seed: int
     controls: Controls = Field(default_factory=dict)
     """For the envs' resets from here on."""
+    opponents: list[Opponent] = Field(default_factory=list)
+    """Likewise. In the share of games that they leave, the policy plays both sides."""
 
 
 class EpisodesTask(Message):
@@ -123,6 +152,13 @@ class SaveTask(LearnerTask):
 Task = StepsTask | EpisodesTask | LearnTask | SaveTask
 
 
+def snapshots_of(task: Task) -> list[str]:
+    """The versions' files that a collector reads for it."""
+    opponents = task.opponents if isinstance(task, StepsTask) else []
+    own = [task.snapshot] if isinstance(task, StepsTask | EpisodesTask) else []
+    return own + [opponent.snapshot for opponent in opponents if opponent.snapshot]
+
+
 # Results
 
 
@@ -143,6 +179,8 @@ class Collected(Report):
     """With several agents: the actions whose outcomes these env steps brought."""
     episodes: Natural = 0
     tallies: Tallies = Field(default_factory=dict)
+    games: dict[Label, Record] = Field(default_factory=dict)
+    """Those of the episodes that were against an opponent, by its name."""
 
 
 class Played(Report):

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, model_validator
 
 from muster.core.data.versions import Versioned
+from muster.core.protocol.league import League
 from muster.core.protocol.messages import Phase, Role
 
 StopReason = Literal["eval_return", "eval_score", "env_steps", "episodes", "seconds", "interrupted", "failed"]
@@ -119,6 +120,7 @@ class Status(Summary):
     eval_return: float | None
     workers: list[WorkerStatus]
     notices: list[Notice]
+    league: League | None = None
 
     @model_validator(mode="before")
     @classmethod

@@ -16,17 +16,24 @@ from muster.entry.terminal.output import new_file
 app = Typer()
 
 Policy = Annotated[Path, Argument(metavar="POLICY_OR_DIR", help="A snapshot, or a run folder for its best.")]
+Sample = Annotated[
+    bool | None, Option(help="Sample actions, or take the likeliest. By default as the run's evaluations did.")
+]
 
 
 @app.command("eval")
 def evaluate(
     policy: Policy,
     config: Code = None,
-    episodes: Annotated[int, Option(min=1, max=1_000_000)] = 10,
-    seed: Annotated[int, Option(min=0, max=2**30, help="The first episode's seed. The others count up.")] = 0,
-    sample: Annotated[
-        bool | None, Option(help="Sample actions, or take the likeliest. By default as the run's evaluations did.")
+    episodes: Annotated[
+        int | None, Option(min=1, max=1_000_000, help="By default 10, or 100 against each opponent.")
     ] = None,
+    against: Annotated[
+        str | None,
+        Option(metavar="OPPONENT", help="Play a match from both seats: a snapshot, a run, random or module:function."),
+    ] = None,
+    seed: Annotated[int, Option(min=0, max=2**30, help="The first episode's seed. The others count up.")] = 0,
+    sample: Sample = None,
     as_json: AsJson = False,
     video: Annotated[Path | None, Option(metavar="FILE", help="Film the first episode, as a .gif or .mp4.")] = None,
     changes: Annotated[
@@ -44,9 +51,13 @@ def evaluate(
         logging.basicConfig(format="%(message)s")
         logging.getLogger("muster").setLevel(logging.INFO)
         changed = dict(map(parse_change, changes or [])) | ({} if sample is None else {"policy.eval.sample": sample})
-        result = evaluate(policy.expanduser(), code_of(config), episodes, seed, draft, changed)
+        result = evaluate(policy.expanduser(), code_of(config), episodes, seed, draft, changed, against)
+    episodes = len(result["returns"])
     words = f"Mean return {result['mean_return']:.2f} (deviation {result['std_return']:.2f}) over {episodes} episodes."
-    words += "".join(f"\n{name}: {mean:.4g}" for name, mean in result.items() if name.startswith("eval_"))
+    if "wins" in result:
+        words += "\n{wins} wins, {draws} draws and {losses} losses, with as many games from each seat.".format(**result)
+    shown = [name for name in result if name.startswith("eval_") and name.removeprefix("eval_") not in result]
+    words += "".join(f"\n{name}: {result[name]:.4g}" for name in shown)
     if video is not None:
         words += f"\nWrote {video}, which shows the episode with seed {seed}."
     print(json.dumps(result) if as_json else words, flush=True)
@@ -60,11 +71,10 @@ def export(
     output: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
     config: Code = None,
     group: Annotated[str | None, Option(metavar="NAME", help="With several agents: whose weights.")] = None,
+    sample: Sample = None,
 ) -> None:
     """Write a policy as one ONNX file."""
     from muster.entry.tools.export import export
 
-    listing, warnings = export(policy.expanduser(), code_of(config), output.expanduser(), group)
+    listing = export(policy.expanduser(), code_of(config), output.expanduser(), group, sample)
     print(f"Wrote {output}.\n{listing}", flush=True)
-    for warning in warnings:
-        print(f"Warning: {warning}", file=sys.stderr)

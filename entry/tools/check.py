@@ -51,8 +51,14 @@ def _small(experiment: Experiment) -> Json:
         "system.collectors": 1,
         "system.envs_per_collector": min(2, settings.system.envs_per_collector),
         "env.max_episode_steps": min(_BATCH_STEPS // 2, settings.env.max_episode_steps or _BATCH_STEPS),
-        "policy.eval": {"episodes": 1, "final_episodes": 0, "sample": experiment.policy.settings.eval.sample},
+        "policy.eval.episodes": max(1, 2 * len(experiment.eval_opponents)),
+        "policy.eval.final_episodes": 0,
+        "policy.eval.every_steps": 10_000,
+        "policy.eval.score": "eval_return",
+        "policy.eval.max_episode_steps": None,
     }
+    if settings.league is not None:
+        changes |= {"league.latest_share": 0, "league.opponents_per_batch": 16}  # so that opponents get to play
     collect, learn = (getattr(experiment.policy.settings, section, None) for section in ("collect", "learn"))
     for key, most in {"steps": _BATCH_STEPS, "warmup_steps": 0, "population": 2}.items():
         if hasattr(collect, key):

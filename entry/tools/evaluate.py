@@ -4,7 +4,7 @@ import logging
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, redirect_stdout
 from dataclasses import replace
 from functools import partial
@@ -16,16 +16,20 @@ from muster.collector.env_set import EnvSet, env_factory
 from muster.collector.envs.factory import EnvFactory
 from muster.collector.episodes import Episodes
 from muster.collector.evaluation import Evaluator
+from muster.collector.league.players import Player, fixed_player
 from muster.core.config.code import Json, differences, other_code, restore_code, strip_code
 from muster.core.config.settings import EnvSettings
 from muster.core.config.source import ConfigSource, parse_change
 from muster.core.config.stored import may_change, with_defaults
+from muster.core.data.folder import RunFolder
+from muster.core.data.opponents import name_opponents
+from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import ENV_RESTART
 from muster.core.system.errors import ConfigError
 from muster.entry.tools.video import Camera
 from muster.policy.inspection.seeded import seeded
 from muster.policy.runtime.experiment import Experiment
-from muster.policy.runtime.snapshot import Snapshot
+from muster.policy.runtime.snapshot import Snapshot, read_opponent
 from muster.worker.service import WorkerSignals
 
 log = logging.getLogger(__name__)
@@ -37,28 +41,42 @@ _SETTABLE = (_LIMIT, "policy.eval.envs", "policy.eval.sample")
 def evaluate(
     path: Path,
     source: ConfigSource | None,
-    episodes: int,
+    episodes: int | None,
     seed: int,
     video: Path | None = None,
     changes: Mapping[str, Any] | None = None,
+    against: Any = None,
 ) -> Json:
     """Play the seeds `seed`, `seed + 1` and so on. The first is also filmed if there is a `video` to write.
 
-    `changes` are new values for the env's settings, by dotted key.
+    `changes` are new values for the env's settings, by dotted key. `against` takes the place of the run's opponents.
     """
     snapshot, signals = Snapshot.read(path), WorkerSignals()
-    stored = snapshot.config | {"env": snapshot.config["env"] | {"controls": None}}  # which only training needs
+    stored = _without_training(snapshot.config, has_other_opponent=against is not None)
     with redirect_stdout(sys.stderr), seeded(0):  # the caller's random generators stay as they are
         local = source.load().config if source else None
         config = restore_code(stored, local)
         warnings = list(_other_code(stored, config))
+        if against is not None:
+            config["policy"]["eval"]["opponents"] = [against]
         experiment = Experiment.parse(config := _changed(config, changes or {}))
+        opponents = (
+            experiment.eval_opponents
+            if against is None
+            else name_opponents(experiment.policy.settings.eval.opponents, "--against")
+        )
+        episodes = episodes or (100 * len(opponents) if opponents else 10)
+        if opponents and episodes % (turn := 2 * len(opponents)):
+            raise ConfigError(f"--episodes: each opponent is played from both seats. Give a multiple of {turn}.")
+        folder = RunFolder(path if path.is_dir() else path.parent) if against is None else None
+        seat = partial(fixed_player, read=partial(read_opponent, folder=folder), local=local)
+        play = partial(_play, snapshot, experiment, {name: partial(seat, each) for name, each in opponents.items()})
         warnings += _unused(local, config, changes or {}) if local else []
         factory = env_factory(experiment, source and source.changed(changes or {}))
         if video is not None:
             log.info("Filming the episode with seed %d.", seed)
-            _play(snapshot, experiment, _filming(factory, video, experiment), range(seed, seed + 1), WorkerSignals())
-        returns, lengths, cut, info = _play(snapshot, experiment, factory, range(seed, seed + episodes), signals)
+            play(_filming(factory, video, experiment), range(seed, seed + 1), WorkerSignals())
+        returns, lengths, cut, tallies = play(factory, range(seed, seed + episodes), signals)
     if cut:
         warnings.append(
             f"{cut} of {episodes} episodes had not ended after {max(lengths):,} steps, and were cut. "
@@ -70,11 +88,26 @@ def evaluate(
         "returns": returns,
         "lengths": lengths,
         "cut_episodes": cut,
-        **{name: total / count for name, (total, count) in info.tallies().items() if count},
+        **{name: round(tallies[f"eval_{name}"][0]) for name in ("wins", "draws", "losses") if opponents},
+        **{name: total / count for name, (total, count) in tallies.items() if count},
         "sample": experiment.policy.settings.eval.sample,
         "seed": seed,
         "version": snapshot.version,
         "warnings": [*warnings, *_told(signals)],
+    }
+
+
+def _without_training(config: Json, *, has_other_opponent: bool) -> Json:
+    """So that no --config is needed for code that would not be called."""
+    evaluation = config["policy"].get("eval", {})
+    if has_other_opponent:
+        evaluation = evaluation | {"opponents": [], "score": "eval_return", "final_episodes": 0}
+        evaluation["episodes"] = 2 * evaluation.get("episodes", 1)  # which is even, and bounds the number of envs
+    league = config.get("league") and config["league"] | {"opponents": []}
+    return config | {
+        "env": config["env"] | {"controls": None},
+        "policy": config["policy"] | {"eval": evaluation},
+        "league": league,
     }
 
 
@@ -146,7 +179,12 @@ def _filming(factory: EnvFactory, video: Path, experiment: Experiment) -> EnvFac
 
 
 def _play(
-    snapshot: Snapshot, experiment: Experiment, factory: EnvFactory, seeds: range, signals: WorkerSignals
+    snapshot: Snapshot,
+    experiment: Experiment,
+    opponents: Mapping[str, Callable[[Spaces, int], Player]],
+    factory: EnvFactory,
+    seeds: range,
+    signals: WorkerSignals,
 ) -> Episodes:
     slots, limit = range(min(len(seeds), experiment.eval_envs)), experiment.policy.settings.eval.max_episode_steps
     with (
@@ -161,4 +199,5 @@ def _play(
             raise ConfigError(f"The env's spaces are not those that the policy was trained on: {found}.")
         if envs.time_limit is None and limit is None and factory.camera is not None:
             log.info("If it does not end, that takes %d frames. --set %s=STEPS cuts it.", envs.longest_episode, _LIMIT)
-        return Evaluator(experiment.policy, envs.spaces, len(envs)).play(snapshot, envs, seeds, signals)
+        players = {name: build(envs.spaces, len(envs)) for name, build in opponents.items()}
+        return Evaluator(experiment, envs.spaces, len(envs), players).play(snapshot, envs, seeds, signals)

@@ -8,8 +8,8 @@ from muster.core.system.extras import require_extra
 from muster.entry.terminal.output import new_file
 
 
-def export(path: Path, source: ConfigSource | None, output: Path, group: str | None) -> tuple[str, list[str]]:
-    """Returns the model's inputs and outputs in words, and any warnings."""
+def export(path: Path, source: ConfigSource | None, output: Path, group: str | None, sample: bool | None) -> str:
+    """Returns the model's inputs and outputs in words."""
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
     with new_file(output, (".onnx",)) as draft:
         from muster.policy.export.onnx_model import describe, to_onnx
@@ -23,6 +23,8 @@ def export(path: Path, source: ConfigSource | None, output: Path, group: str | N
             )
         if group is not None or groups:
             snapshot = snapshot.of_group(groups[0] if group is None else group)
-        draft.write_bytes(model := to_onnx(snapshot, policy))
-    warning = "The run was evaluated with sampled actions (policy.eval.sample), but the model takes the likeliest."
-    return describe(model), [warning] * policy.settings.eval.sample
+        if sample and not (policy.declaration.is_stochastic and policy.pacing.unit.has_steps):
+            raise ConfigError("--sample: this policy has no distribution to sample from.")
+        samples = policy.settings.eval.sample if sample is None else sample
+        draft.write_bytes(model := to_onnx(snapshot, policy, samples=samples))
+    return describe(model)

@@ -48,8 +48,8 @@ _ADVICE = (
 )
 
 
-def to_onnx(snapshot: Snapshot, policy: ConfiguredPolicy) -> bytes:
-    graph = TraceablePolicy(snapshot, policy).eval()
+def to_onnx(snapshot: Snapshot, policy: ConfiguredPolicy, *, samples: bool = False) -> bytes:
+    graph = TraceablePolicy(snapshot, policy, samples=samples).eval()
     try:
         model = _trace(graph)
         model.doc_string = _DESCRIPTION
@@ -173,9 +173,10 @@ def _count_differences(session: Any, graph: TraceablePolicy, snapshot: Snapshot,
         for memory in state.values():
             memory[is_first] = 0
         outputs = session.run(None, {graph.part_names[name]: part for name, part in raw.items()} | state)
-        state = dict(zip(state, outputs[len(routes) :], strict=True))
+        state = dict(zip(state, outputs[len(routes) :], strict=False))
+        likeliest = outputs[len(routes) + len(state) :] or outputs
         acted, is_close = actor.act(envs, {}).env_action, np.ones(_TRIAL_ROWS, bool)
-        for route, action in zip(routes, outputs, strict=False):
+        for route, action in zip(routes, likeliest, strict=False):
             expected = np.array([reduce(getitem, route, each) for each in acted])  # type: ignore[arg-type]
             close = np.isclose(action, expected, _TRIAL_TOLERANCE, _TRIAL_TOLERANCE, equal_nan=True)
             is_close &= close.reshape(_TRIAL_ROWS, -1).all(1)

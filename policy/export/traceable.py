@@ -18,11 +18,16 @@ _STARTED, _MEMORY = "state.started", "state.memory"
 class TraceablePolicy(nn.Module):
     """Observation parts, the mask and the state in; the action and the next state out. Zeros start an episode."""
 
-    def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy) -> None:
+    def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy, *, samples: bool = False) -> None:
+        """If it `samples`, the action is collect mode's, and eval mode's is the last output."""
         super().__init__()
         self._spaces = spaces = snapshot.spaces
-        self._mode, self._pipeline = policy.build("eval", spaces)
+        self._mode, self._pipeline = policy.build("eval", spaces, reads_all=samples)
         self._mode.state.load(snapshot.state)
+        self._sampler = (
+            policy.declaration.collect(policy.settings, self._mode.spaces, self._mode.state) if samples else None
+        )
+        self._command = policy.sampling_command(snapshot.env_steps, snapshot.version)
         spans = spaces.action.spans or [((), spaces.action, slice(None))]
         self._actions = {path_of(("action", *route)): (_EnvActions(part), span) for route, part, span in spans}
         self.part_names = {
@@ -39,6 +44,7 @@ class TraceablePolicy(nn.Module):
             self._state[_MEMORY] = torch.zeros(1, self._mode.memory_size)
         self.input_names = [*self.part_names.values(), *self._state]
         self.output_names = [*self._actions, *(f"next_{name}" for name in self._state)]
+        self.output_names += [f"likeliest_{name}" for name in self._actions] * samples
 
     def first_state(self, rows: int) -> Tensors:
         return {name: row.new_zeros(rows, *row.shape[1:]) for name, row in self._state.items()}
@@ -51,13 +57,16 @@ class TraceablePolicy(nn.Module):
         given, rows = dict(zip(self.input_names, tensors, strict=True)), tensors[0].shape[0]
         stored, after = self._preprocess({part: given[name] for part, name in self.part_names.items()}, given, rows)
         memory = given[_MEMORY] if _MEMORY in given else torch.zeros(rows, 0)
-        decision = self._mode.act(self._mode.state.inputs(stored, memory), {})
+        inputs = self._mode.state.inputs(stored, memory)
+        decision = self._mode.act(inputs, {})
         after[_MEMORY] = (memory if decision.memory is None else decision.memory).float()
-        action = decision.action.reshape(rows, -1)
-        return [
-            *(to_env(action[:, span]) for to_env, span in self._actions.values()),
-            *(after[name].clone() for name in self._state),
-        ]
+        likeliest, state = self._for_env(decision.action, rows), [after[name].clone() for name in self._state]
+        if self._sampler is None:
+            return likeliest + state
+        return self._for_env(self._sampler.act(inputs, self._command).action, rows) + state + likeliest
+
+    def _for_env(self, action: Tensor, rows: int) -> list[Tensor]:
+        return [to_env(action.reshape(rows, -1)[:, span]) for to_env, span in self._actions.values()]
 
     def _preprocess(self, raw: Tensors, state: Tensors, rows: int) -> tuple[Tensors, Tensors]:
         """Rows are at different points of their episodes, so both cases are worked out and each row takes its own."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from muster.core.config.code import Json, resolve
+from muster.core.config.code import Json, resolve, restore_code
 from muster.core.config.section import validate
 from muster.core.data.archive import Arrays
 from muster.core.data.spaces import Spaces
@@ -51,6 +51,12 @@ class ConfiguredPolicy:
                 "policy.eval.sample: this policy has no distribution to sample from. 'ppo', 'impala' and 'sac' have."
             )
         return cls(policy, settings)
+
+    @classmethod
+    def stored(cls, config: Json, local: Json | None) -> "ConfiguredPolicy":
+        """From a snapshot's whole config, with the `local` config's code. To act takes no opponents."""
+        section = config["policy"] | {"eval": config["policy"].get("eval", {}) | {"opponents": []}}
+        return cls.parse(restore_code(section, local, ("policy",)))
 
     @property
     def pacing(self) -> Pacing:

@@ -1,17 +1,22 @@
 """A whole config, validated: the run's settings and its policy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from muster.core.config.code import Json, differences, resolve, restore_code, strip_code
 from muster.core.config.controls import Curriculum, scheduled
+from muster.core.config.league import RANDOM
 from muster.core.config.section import validate
 from muster.core.config.settings import Settings
 from muster.core.config.stored import as_dict, may_change, with_defaults
+from muster.core.data.opponents import FixedOpponent, name_opponents
 from muster.core.system.errors import ConfigError
 from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
 from muster.policy.runtime.cores import available_cores, fit_to_cores
 from muster.policy.settings import Evaluation, PolicySettings
+
+_GAMES_PER_OPPONENT = 100
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Experiment:
     @classmethod
     def parse(cls, config: Json) -> "Experiment":
         settings = validate(Settings, config)
-        policy = ConfiguredPolicy.parse(settings.policy)
+        policy = _with_game_defaults(ConfiguredPolicy.parse(settings.policy), settings)
         _check_evaluation(settings, policy.settings.eval)
         if settings.system.learners > 1 and not policy.pacing.unit.has_steps:
             raise ConfigError("system.learners: this policy sees only returns, so it has no minibatch to share. Use 1.")
@@ -72,6 +77,14 @@ class Experiment:
             return 0
         return evaluation.episodes if evaluation.final_episodes is None else evaluation.final_episodes
 
+    @property
+    def league_opponents(self) -> dict[str, FixedOpponent]:
+        return name_opponents(self.settings.league.opponents if self.settings.league else [], "league.opponents")
+
+    @property
+    def eval_opponents(self) -> dict[str, FixedOpponent]:
+        return name_opponents(self.policy.settings.eval.opponents, "policy.eval.opponents")
+
     def curriculum(self) -> Curriculum | None:
         controls = resolve(self.settings.env.controls, "env.controls")
         if isinstance(self.settings.env.controls, str) and not callable(controls):
@@ -84,6 +97,19 @@ class Experiment:
         return may_change(Settings, key)
 
 
+def _with_game_defaults(policy: ConfiguredPolicy, settings: Settings) -> ConfiguredPolicy:
+    """Self-play's own return says nothing, and the likeliest action ruins a mixed strategy."""
+    evaluation, defaults = policy.settings.eval, dict[str, Any]()
+    if settings.league is not None:
+        defaults["sample"] = policy.declaration.is_stochastic and policy.pacing.unit.has_steps
+    if not (opponents := evaluation.opponents or [RANDOM] * (settings.league is not None)):
+        return policy
+    defaults["episodes"] = _GAMES_PER_OPPONENT * len(opponents)
+    defaults = {key: value for key, value in defaults.items() if key not in evaluation.model_fields_set}
+    evaluation = evaluation.model_copy(update=defaults | {"opponents": opponents})
+    return replace(policy, settings=policy.settings.model_copy(update={"eval": evaluation}))
+
+
 def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:
     needs = {
         "stop.eval_return": settings.stop.eval_return is not None,
@@ -94,7 +120,13 @@ def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:
         raise ConfigError(
             f"{max(needs, key=needs.__getitem__)} needs evaluations, but policy.eval.every_steps is None."
         )
+    turn = 2 * len(evaluation.opponents)
+    for key in ("episodes", "final_episodes") if turn else ():
+        if (getattr(evaluation, key) or 0) % turn:
+            raise ConfigError(f"policy.eval.{key}: each opponent is played from both seats. Give a multiple of {turn}.")
     metrics = ["eval_return", "eval_return_std", "eval_length"]
+    metrics += ["eval_wins", "eval_draws", "eval_losses", "eval_points"] * bool(turn)
+    metrics += [f"eval_against/{name}" for name in name_opponents(evaluation.opponents, "")]
     metrics += [f"eval_{kind}/{key}" for key in settings.env.info_keys for kind in ("final", "info")]
     if (score := evaluation.score.removeprefix("-")) not in metrics and not score.startswith("eval_return/"):
         raise ConfigError(

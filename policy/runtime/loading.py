@@ -6,7 +6,6 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from muster.core.config.code import restore_code
 from muster.core.config.source import ConfigLike, ConfigSource
 from muster.core.data.archive import Array
 from muster.core.system.errors import MusterError
@@ -58,4 +57,4 @@ def load(path: str | os.PathLike[str], config: ConfigLike | None = None) -> Agen
 def read_policy(path: Path, source: ConfigSource | None) -> tuple[Snapshot, ConfiguredPolicy]:
     snapshot = Snapshot.read(path)
     local = None if source is None else source.load().config
-    return snapshot, ConfiguredPolicy.parse(restore_code(snapshot.config["policy"], local, ("policy",)))
+    return snapshot, ConfiguredPolicy.stored(snapshot.config, local)

@@ -1,13 +1,15 @@
 """One version of a policy, as the single file that collectors, evaluation and users all load."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from muster.core.config.code import Json
 from muster.core.data.archive import Arrays, Format
 from muster.core.data.folder import RunFolder
+from muster.core.data.opponents import FixedOpponent
 from muster.core.data.spaces import Spaces
-from muster.core.system.errors import ConfigError
+from muster.core.system.errors import ConfigError, MusterError
 from muster.core.system.files import read_whole
 
 _FORMAT = Format("snapshot", 1)
@@ -51,3 +53,14 @@ class Snapshot:
         if folder.journal.exists():
             raise ConfigError(f"The run in {path} has no policy until it is evaluated or ends. Wait, or --resume it.")
         raise ConfigError(f"There is no policy at {path}. Give a .safetensors file, or a run folder with one.")
+
+
+def read_opponent(opponent: FixedOpponent, folder: RunFolder | None) -> Snapshot:
+    """A run goes on with the copy in its `folder`, whatever has become of the original."""
+    if folder is not None:
+        with suppress(MusterError):
+            return Snapshot.read(folder.path / opponent.copy)
+    try:
+        return Snapshot.read(Path(opponent.given).expanduser())
+    except MusterError as error:
+        raise ConfigError(f"{opponent.key}: {error} An opponent may also be 'random', or a function.") from None

@@ -11,6 +11,8 @@ const RETURNS = [
 const PLACES = [
   { id: "env-charts", pattern: /^eval_(return|info|final)\//, color: "second" },
   { id: "env-charts", pattern: /^(episode_return|info|final|controls)\//, color: "first" },
+  { id: "env-charts", pattern: /^league\/(rating|points)$/, color: "first" },
+  { id: "env-charts", pattern: /^eval_(against\/|wins$|losses$)/, color: "second" },
   { id: "loss-charts", pattern: /loss/, color: "first" },
   { id: "other-charts", pattern: /^eval_/, color: "second" },
   { id: "other-charts", pattern: /^/, color: "first" },

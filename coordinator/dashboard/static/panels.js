@@ -5,6 +5,7 @@ import { byId, count, element, fill, table } from "./dom.js";
 const PANELS = [
   { id: "workers", title: "Workers", width: "wide", content: workers },
   { id: "roles", title: "Where the time goes", width: "narrow", content: timeShares },
+  { id: "league", title: "League", width: "full", content: league },
   { id: "notices", title: "Recent errors and notices", width: "full", content: notices },
 ];
 
@@ -54,6 +55,27 @@ function timeBar([role, shares]) {
     legend.append(entry);
   }
   return element("div", [legend, bar]);
+}
+
+// A row for each player, and in it the share of the points that it took from each opponent.
+function league({ status: { league } }) {
+  if (!league) return [];
+  const share = (opponent) => (player) => {
+    const { wins = 0, draws = 0, losses = 0 } = league.payoffs[player.name]?.[opponent.name] ?? {};
+    const games = wins + draws + losses;
+    if (!games) return "";
+    const title = `${count(wins)} wins, ${count(draws)} draws, ${count(losses)} losses`;
+    return Object.assign(element("span", `${Math.round((100 * (wins + draws / 2)) / games)}%`), { title });
+  };
+  const columns = [
+    ["Player", (player) => player.name, "name"],
+    ["Rating", (player) => count(player.rating), "number"],
+    ["Games", (player) => count(player.games), "number"],
+    ...[...league.opponents, ...league.members].map((opponent) => [opponent.name, share(opponent), "number"]),
+  ];
+  const note = "The share of points against each column. A member's games are those since the member before it.";
+  const rows = [league.latest, ...league.members.toReversed(), ...league.opponents];
+  return [table(columns, rows), element("p", note, "quiet footnote")];
 }
 
 function notices({ status }) {

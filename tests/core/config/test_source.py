@@ -54,6 +54,8 @@ def test_a_config_as_people_save_it_reads_like_a_clean_one(tmp_path, data):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in BUNDLED.glob("[!_]*.py")))
 def test_a_bundled_config_survives_the_way_to_a_worker(name):
+    if name.endswith(("mappo", "league")):
+        pytest.importorskip("pettingzoo", reason="it needs Python 3.11")
     sent = json.loads(json.dumps(parse(name).json))
     assert sent["name"] == name
     assert Experiment.parse(restore_code(sent, ConfigSource.of(name).load().config)).json == sent
