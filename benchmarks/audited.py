@@ -9,12 +9,13 @@ import gymnasium
 import numpy as np
 
 from benchmarks.power_cut import Disk
+from muster.core.data.agents import GroupFragments
 from muster.core.data.fragment import Fragment
 from muster.core.http.client import Client
 from muster.policy.runtime.configured import BUILT_IN
 
 FOLDER = Path(os.environ["CHAOS_FOLDER"])
-ALGORITHM = os.environ["CHAOS_ALGORITHM"]
+ALGORITHM, GAME = os.environ["CHAOS_ALGORITHM"], os.environ["CHAOS_GAME"]
 
 
 class Counter(gymnasium.Env):
@@ -35,8 +36,46 @@ class Counter(gymnasium.Env):
         return self.name.copy(), float(action), self.np_random.random() < 0.05, False, {}
 
 
+class Turns:
+    """Two agents take turns on one `Counter`, so a batch often ends while a step is open."""
+
+    possible_agents = ("first", "second")
+
+    def __init__(self):
+        self.counter = Counter()
+
+    def observation_space(self, agent):
+        return Counter.observation_space
+
+    def action_space(self, agent):
+        return Counter.action_space
+
+    def observe(self, agent):
+        return self.counter.name.copy()
+
+    def reset(self, seed=None, options=None):
+        self.counter.reset(seed=seed)
+        self.agents, self.agent_selection = list(self.possible_agents), "first"
+        self.terminations, self.truncations, self.infos = {}, {}, {}
+
+    def step(self, action):
+        if action is None:
+            self.agents.pop(0)
+        else:
+            _, reward, is_over, *_ = self.counter.step(action)
+            self.rewards, self.terminations = {self.agents[0]: reward}, dict.fromkeys(self.agents, is_over)
+            self.agents.reverse()
+        self.agent_selection = self.agents[0] if self.agents else None
+
+
 def names_in(fragment):
     return (fragment.observation["observation"][fragment.rows] * 2**30).astype(np.int32)
+
+
+def names_in_file(path):
+    data = path.read_bytes()
+    fragments = [Fragment.from_bytes(data)] if GAME == "single" else GroupFragments.from_bytes(data).groups.values()
+    return np.concatenate([np.zeros((0, 3), np.int32), *map(names_in, fragments)])
 
 
 class Learn(BUILT_IN[ALGORITHM].learn):
@@ -55,7 +94,7 @@ def poll_and_take_note(client, message, poll=Client.poll):
     """Each collector keeps its own record of the steps that the coordinator told it were accepted."""
     files = [getattr(result, "fragment", None) for result in message.results]
     try:
-        steps = [name and names_in(Fragment.from_bytes((FOLDER / "run" / name).read_bytes())) for name in files]
+        steps = [name and names_in_file(FOLDER / "run" / name) for name in files]
     except FileNotFoundError:  # its lease ran out during a pause, and the file was cleaned up
         return poll(client, message)
     dispatch = poll(client, message)
@@ -75,7 +114,8 @@ if os.environ.get("CHAOS_POWER_CUTS"):
 LEARN = {"ppo": dict(epochs=1), "dqn": dict(updates_per_step=0.02, replay=dict(size=20_000, prioritized=True))}
 
 config = dict(
-    env=dict(factory=Counter),
+    env=dict(factory=Counter if GAME == "single" else Turns),
+    league=dict(latest_share=0, add_every_steps=4096, size=64, opponents=["random"]) if GAME == "league" else None,
     policy=dict(
         type=dataclasses.replace(BUILT_IN[ALGORITHM], learn=Learn),
         collect=dict(steps=256),

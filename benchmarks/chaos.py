@@ -1,6 +1,6 @@
 """Kills and pauses random roles of a real run, and then checks what became of it.
 
-python -m benchmarks.chaos audit [--algorithm ppo|dqn] [--kills 50]
+python -m benchmarks.chaos audit [--algorithm ppo|dqn] [--game single|agents|league] [--kills 50]
     Compares the steps that the learner's final state has seen with those that were accepted.
 python -m benchmarks.chaos cut [--algorithm ppo|dqn] [--kills 50]
     Kills every process at once, takes back what was not synced, and resumes. For Linux.
@@ -108,12 +108,24 @@ def audit(scratch: Path, algorithm: str, kills: int, seed: int) -> bool:
     records = [np.fromfile(path, np.int32) for path in scratch.glob("accepted-*.bin")]
     told = {tuple(name) for record in records for name in record[: len(record) // 3 * 3].reshape(-1, 3).tolist()}
 
-    lost = max(len(told - seen.keys()), summary["env_steps"] - len(seen))
+    accepted = summary["agent_steps"] or summary["env_steps"]
+    lost = max(len(told - seen.keys()), accepted - len(seen))
     duplicated = seen.total() - len(seen)
     print(f"{algorithm}: {victim.kills.total()} kills {dict(victim.kills)} and {victim.pauses} pauses.")
-    print(f"The journal accepted {summary['env_steps']:,} steps, and collectors noted {len(told):,} of them.")
+    print(f"The journal accepted {accepted:,} steps, and collectors noted {len(told):,} of them.")
     print(f"The learner saw {seen.total():,}: {lost} lost, {duplicated} duplicated.")
-    return lost == duplicated == 0 and 0 < len(told) <= seen.total() == summary["env_steps"]
+    return has_whole_league(folder, summary) and lost == duplicated == 0 and 0 < len(told) <= seen.total() == accepted
+
+
+def has_whole_league(folder: Path, summary: dict) -> bool:
+    """Every episode of this config is a game against an opponent, and a member joins every 4,096 steps."""
+    if not (league := read_json(folder / "league.json")):
+        return True
+    games = sum(sum(record.values()) for row in league["payoffs"].values() for record in row.values())
+    members = sum((folder / member["snapshot"]).exists() for member in league["members"])
+    due = 1 + summary["env_steps"] // 4096
+    print(f"The payoffs hold {games:,} games of {summary['episodes']:,}, and the pool {members} members of {due}.")
+    return (games, members) == (summary["episodes"], due)
 
 
 def cut(scratch: Path, algorithm: str, cuts: int, seed: int) -> bool:
@@ -157,8 +169,9 @@ def finish(victim: Victim) -> tuple[dict, Counter]:
     )
     summary = read_json(folder / "summary.json")
     (final,) = (folder / "checkpoints").glob(f"*-v{summary['version']}.safetensors")
-    seen = FORMAT.load(final.read_bytes(), final)["private"]["seen"]
-    return summary, Counter(map(tuple, seen.tolist()))
+    tree = FORMAT.load(final.read_bytes(), final)
+    learners = tree["groups"].values() if "groups" in tree else [tree]
+    return summary, Counter(tuple(name) for learner in learners for name in learner["private"]["seen"].tolist())
 
 
 def solve(scratch: Path, every_seconds: float, seed: int) -> bool:
@@ -179,12 +192,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("test", choices=["audit", "cut", "solve"])
     parser.add_argument("--algorithm", choices=["ppo", "dqn"], default="ppo")
+    parser.add_argument("--game", choices=["single", "agents", "league"], default="single", help="for audit")
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--every-seconds", type=float, default=15)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="muster-chaos-") as scratch:
-        os.environ.update(CHAOS_FOLDER=scratch, CHAOS_ALGORITHM=options.algorithm)
+        os.environ.update(CHAOS_FOLDER=scratch, CHAOS_ALGORITHM=options.algorithm, CHAOS_GAME=options.game)
         if options.test == "cut":
             passed = cut(Path(scratch), options.algorithm, options.kills, options.seed)
         elif options.test == "audit":

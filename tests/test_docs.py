@@ -150,3 +150,20 @@ def test_an_example_variant_learns_its_part_and_a_new_learner_goes_on_with_the_s
             turns.run()
     whole, replaced = ([row[metric] for row in metrics(tmp_path / name, "learn")] for name in ("whole", "replaced"))
     assert whole == replaced and whole[-1] < whole[0]
+
+
+def test_the_example_of_several_agents_trains_and_acts():
+    pytest.importorskip("mpe2")
+    exec(examples("agents.md")[0], names := {})
+    assert train_briefly(names["config"])["agent_steps"] == 192
+    exec(examples("agents.md")[1], names)
+    assert all(names["truncations"].values())
+
+
+def test_the_example_game_is_learned_and_beats_its_user(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(save_example("league.md", tmp_path / "nim.py").parent)
+    config = ConfigSource.of("nim.py").changed({"stop.env_steps": 10_000, "policy.eval.every_steps": None})
+    train(config.load().config, dir="runs/nim", serial=True)
+    for stones in "123":
+        exec(examples("league.md")[1], {"input": lambda prompt, stones=stones: stones})
+        assert capsys.readouterr().out.endswith("The winner is first\n")
