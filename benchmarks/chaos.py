@@ -6,6 +6,8 @@ python -m benchmarks.chaos cut [--algorithm ppo|dqn] [--kills 50]
     Kills every process at once, takes back what was not synced, and resumes. For Linux.
 python -m benchmarks.chaos solve [--every-seconds 15]
     Trains cartpole_ppo for its whole budget while roles are killed, and scores the best policy.
+python -m benchmarks.chaos sweep [--kills 10]
+    Kills a sweep at random moments, and resumes it.
 """
 
 import argparse
@@ -28,6 +30,7 @@ from benchmarks.power_cut import Disk
 from muster.core.data.folder import read_json
 from muster.core.protocol.status import Status
 from muster.core.system.errors import MusterError
+from muster.core.system.processes import is_alive
 from muster.entry.launch.remote import find_status, stop
 from muster.learner.checkpoints import FORMAT
 
@@ -188,9 +191,38 @@ def solve(scratch: Path, every_seconds: float, seed: int) -> bool:
     return victim.process.returncode == 0 and score >= 475
 
 
+def sweep(scratch: Path, kills: int, seed: int) -> bool:
+    space = {"policy.learn.learning_rate": dict(low=1e-5, high=1e-2, log=True)}
+    changes = {"sweep": dict(trials=kills, final_seeds=1, space=space), "stop": dict(env_steps=20_000)}
+    command = [*MUSTER, "sweep", "cartpole_ppo", f"--dir={scratch}", "--resume", "--parallel=2"]
+    command += [f"--set={key}={value}" for key, value in changes.items()]
+    chance, ended, survivors, made = random.Random(seed), {}, 0, 0
+    while made < kills:
+        process = psutil.Popen(command, stdout=subprocess.DEVNULL)
+        with suppress(psutil.TimeoutExpired):
+            process.wait(chance.uniform(5, 30))
+            break
+        family, made = process.children(recursive=True), made + 1
+        process.kill()
+        survivors += sum(is_alive(each.pid) for each in psutil.wait_procs(family, timeout=10)[1])
+        for trial in read_json(scratch / "sweep.json").get("trials", []):
+            if trial["state"] != "running":
+                ended.setdefault(
+                    trial["number"], (trial, (scratch / f"trial-{trial['number']}/summary.json").read_bytes())
+                )
+    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    trials = read_json(scratch / "sweep.json")["trials"]
+    repeated = sum((trials[n], (scratch / f"trial-{n}/summary.json").read_bytes()) != was for n, was in ended.items())
+    resumed = sum(read_json(path)["restarts"] > 0 for path in scratch.glob("**/summary.json"))
+    states = Counter(trial["state"] for trial in trials)
+    print(f"{made} kills. Trials: {dict(states)}. {resumed} runs went on from where they were.")
+    print(f"{repeated} finished trials were repeated, and {survivors} processes outlived their sweep.")
+    return states["complete"] + states["pruned"] == kills and not repeated and not survivors
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("test", choices=["audit", "cut", "solve"])
+    parser.add_argument("test", choices=["audit", "cut", "solve", "sweep"])
     parser.add_argument("--algorithm", choices=["ppo", "dqn"], default="ppo")
     parser.add_argument("--game", choices=["single", "agents", "league"], default="single", help="for audit")
     parser.add_argument("--kills", type=int, default=50)
@@ -201,6 +233,8 @@ def main() -> None:
         os.environ.update(CHAOS_FOLDER=scratch, CHAOS_ALGORITHM=options.algorithm, CHAOS_GAME=options.game)
         if options.test == "cut":
             passed = cut(Path(scratch), options.algorithm, options.kills, options.seed)
+        elif options.test == "sweep":
+            passed = sweep(Path(scratch), options.kills, options.seed)
         elif options.test == "audit":
             passed = audit(Path(scratch), options.algorithm, options.kills, options.seed)
         else:

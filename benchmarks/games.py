@@ -45,7 +45,7 @@ def exploitability(name: str, folder: Path) -> dict[str, float]:
         player = position.current_player()
         row[:] = agent.probabilities(env.view(position, player), agent=env.possible_agents[player])
         row /= row.sum()
-    return {"score": round(exploitability(env.game, policy), 3)}
+    return {"score": round(float(exploitability(env.game, policy)), 3)}
 
 
 def connect_four_points(name: str, folder: Path) -> dict[str, float]:

@@ -38,9 +38,8 @@ class Game:
 
     def view(self, position: Any, player: int) -> dict[str, Any]:
         seen = (position.information_state_tensor if self._has_secrets else position.observation_tensor)(player)
-        mask = np.zeros(self._actions, bool)
-        mask[position.legal_actions(player)] = True
-        return {"observation": np.array(seen, np.float32), "action_mask": mask}
+        mask = position.legal_actions_mask(player) or [0] * self._actions  # which is empty off its turn
+        return {"observation": np.array(seen, np.float32), "action_mask": np.array(mask, bool)}
 
     def step(self, action: int | None) -> None:
         if action is None:

@@ -5,7 +5,7 @@ Take `final.safetensors`: what wins most from random play is not what is hardest
 
 from muster.configs._openspiel import Game
 
-STEPS = 600_000
+STEPS = 1_200_000
 
 config = dict(
     env=dict(factory=Game, kwargs=dict(name="kuhn_poker")),

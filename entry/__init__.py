@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from muster.core.system.errors import ConfigError, MusterError
-    from muster.entry.api import check_conformance, evaluate, export, parallel_pipeline, start, train
+    from muster.entry.api import check_conformance, derive, evaluate, export, parallel_pipeline, start, sweep, train
     from muster.entry.launch.run import Run
 
 __all__ = [
@@ -23,10 +23,12 @@ __all__ = [
     "MusterError",
     "Run",
     "check_conformance",
+    "derive",
     "evaluate",
     "export",
     "parallel_pipeline",
     "start",
+    "sweep",
     "train",
 ]
 

@@ -9,11 +9,12 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from muster.core.config.section import Section, validate
-from muster.core.config.source import ConfigLike, ConfigSource
+from muster.core.config.source import ConfigLike, ConfigSource, find_config
 from muster.core.system.errors import ConfigError
+from muster.core.system.extras import require_extra
 from muster.entry.launch.local import start_run
 from muster.entry.launch.request import Request
-from muster.entry.launch.run import Run
+from muster.entry.launch.run import Run, signal_error
 from muster.entry.terminal.display import Display
 
 PathLike = str | os.PathLike[str]
@@ -57,6 +58,36 @@ def train(
             for row in run.metrics():
                 on_metrics(row)
         return run.result()
+
+
+def sweep(
+    config: ConfigLike,
+    dir: PathLike | None = None,
+    *,
+    trials: int | None = None,
+    parallel: int = 1,
+    resume: bool = False,
+    quiet: bool = False,
+    engine: Literal["slurm", "ray"] | None = None,
+    sbatch: Sequence[str] = (),
+    address: str = "auto",
+) -> dict[str, Any]:
+    """Search the config's `sweep.space`, as `muster sweep` does. Returns what `sweep.json` holds."""
+    require_extra("sweep", "optuna")
+    from muster.entry.sweeps.launchers import Placement
+    from muster.entry.sweeps.search import Interrupted, run_sweep
+
+    source = ConfigSource.of(config).changed({} if trials is None else {"sweep.trials": trials})
+    request = Request(source, None if dir is None else Path(dir), resume)
+    try:
+        return run_sweep(request, Placement(parallel, engine, sbatch, address), Display(quiet=quiet))
+    except Interrupted as signalled:
+        raise signal_error(signalled.exit_status) from None
+
+
+def derive(path: PathLike, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The config of another file, or a bundled one, with new values by dotted key. A config file may call it."""
+    return ConfigSource(find_config(Path(path))).changed(changes or {}).load().config
 
 
 class _Episodes(Section):

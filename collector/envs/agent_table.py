@@ -29,6 +29,11 @@ class _Agent:
     flags: int = 0
     reward: float = 0.0
 
+    def may_act(self) -> bool:
+        """By its mask. This is asked at every move, so the usual case is one quick call."""
+        mask = self.parts[-1][self.row]
+        return bool(self.spaces.has_legal_action(mask[None])[0] if self.spaces.action.shape else np.count_nonzero(mask))
+
 
 class AgentTable:
     """An agent's step lasts from one of its actions to the next, or to its end, whatever the others do between."""
@@ -75,10 +80,10 @@ class AgentTable:
     def ask(self, key: Any, observation: Any, info: Mapping[str, Any]) -> None:
         """It is to act on this."""
         agent = self._agents[key]
-        parts = self._write(agent, observation, info)
+        self._write(agent, observation, info)
         if agent.spaces.mask_in is None:
             self.has_stray_mask |= MASK in info
-        elif not agent.spaces.has_legal_action(parts[-1][None])[0]:
+        elif not agent.may_act():
             raise BadValue(f"the {MASK} of {agent.name} is missing, or allows no action.")
         agent.flags, agent.reward = ACTS | (CLOSES if agent.is_open else FIRST), agent.owed
         agent.is_open, agent.owed = True, 0.0
@@ -88,7 +93,7 @@ class AgentTable:
         if (agent := self._agents[key]).is_open:
             if observation is not None:
                 self._write(agent, observation, info)
-            if agent.spaces.mask_in and not agent.spaces.has_legal_action(agent.parts[-1][agent.row][None])[0]:
+            if agent.spaces.mask_in and not agent.may_act():
                 agent.parts[-1][agent.row] = True
             agent.flags, agent.reward = CLOSES | (TERMINATED if terminated else TRUNCATED), agent.owed
             agent.is_open = False
@@ -121,11 +126,10 @@ class AgentTable:
             rows += [(part.reshape(len(agents), -1) * is_here).ravel() for part in parts]
         return np.concatenate(rows).astype(np.float32)
 
-    def _write(self, agent: _Agent, observation: Any, info: Mapping[str, Any]) -> list[Array]:
+    def _write(self, agent: _Agent, observation: Any, info: Mapping[str, Any]) -> None:
         try:
             parts = agent.flatten(observation, info)
         except BadValue as error:
             raise BadValue(f"for {agent.name}, {error}") from None
         for rows, part in zip(agent.parts, parts, strict=True):
             rows[agent.row] = part
-        return parts

@@ -180,7 +180,10 @@ class PettingZooAdapter:
 
 
 def _has_ended(agent: Any, terminations: Mapping[Any, Any], truncations: Mapping[Any, Any]) -> bool:
-    return as_flag(terminations.get(agent), "terminated") or as_flag(truncations.get(agent), "truncated")
+    terminated, truncated = terminations.get(agent, False), truncations.get(agent, False)
+    if type(terminated) is type(truncated) is bool:
+        return terminated or truncated
+    return as_flag(terminated, "terminated") or as_flag(truncated, "truncated")
 
 
 def _has_state(env: Any) -> bool:

@@ -7,6 +7,7 @@ from pydantic import Field, field_validator, model_validator
 from muster.core.config.controls import check_controls
 from muster.core.config.league import LeagueSettings
 from muster.core.config.section import MAY_CHANGE, Count, Positive, Section, validate
+from muster.core.config.sweep import SweepSettings
 
 MAX_ENVS = 65_536
 MAX_COLLECTORS = 4096
@@ -177,6 +178,8 @@ class Settings(Section):
     stop: Annotated[StopSettings, MAY_CHANGE] = StopSettings()
     checkpoint: Annotated[CheckpointSettings, MAY_CHANGE] = CheckpointSettings()
     system: Annotated[SystemSettings, MAY_CHANGE] = SystemSettings()
+    sweep: SweepSettings | None = None
+    """What `muster sweep` searches. Every other command takes the config's own values."""
 
 
 class Outline(NamedTuple):

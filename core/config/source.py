@@ -49,7 +49,7 @@ class ConfigSource:
         """From a path, a bundled config's name, a dict, or the list of a DI-engine config's dicts."""
         if (path := _loading.get()) is not None:
             raise ConfigError(f'{path} starts a run when it is loaded. Put that under `if __name__ == "__main__":`.')
-        return cls(path=_find(Path(config))) if isinstance(config, str | os.PathLike) else cls(given=config)
+        return cls(path=find_config(Path(config))) if isinstance(config, str | os.PathLike) else cls(given=config)
 
     def changed(self, changes: Mapping[str, Any]) -> "ConfigSource":
         return replace(self, changes=self.changes | dict(changes))
@@ -104,7 +104,7 @@ def _assign(config: Json, key: str, value: Any) -> None:
         raise ConfigError(f"--set {key}: the config has no such place.") from None
 
 
-def _find(path: Path) -> Path:
+def find_config(path: Path) -> Path:
     bundled = {file.stem: file for file in sorted(BUNDLED.glob("[!_]*.py"))}
     if path.expanduser().is_file():
         return path.expanduser().resolve()
@@ -156,7 +156,7 @@ def _place(path: Path, error: BaseException) -> str:
 
 def _plain(value: Any, at: str = "") -> Any:
     """A copy in built-in containers. What is passed on to the env keeps its tuples and its arrays."""
-    is_for_env = at.startswith(("env.kwargs.", "env.eval_kwargs."))
+    is_for_env = at.removeprefix("sweep.space.").startswith(("env.kwargs.", "env.eval_kwargs."))
     if type(value) is dict or isinstance(value, EasyDict) or (isinstance(value, Mapping) and not is_for_env):
         items = dict.items(value) if isinstance(value, dict) else value.items()  # a key may hide `items`
         return {key: _plain(item, f"{at}.{key}" if at else str(key)) for key, item in items}

@@ -4,8 +4,10 @@ However nested an observation is, inside Muster it is a flat dict of arrays, its
 by its path, as in `"camera.left"`. A plain observation is the one part `"observation"`.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import cycle, islice
 from typing import Any, Literal
 
 import numpy as np
@@ -76,8 +78,8 @@ class Space(BaseModel):
     @property
     def choices(self) -> list[int]:
         """How many values each entry of a discrete space can take."""
-        low, high = self.bounds
-        return [int(count) for count in (high - low + 1).ravel()]
+        counts = (int(high - low + 1) for low, high in zip(cycle(self.low), cycle(self.high), strict=False))
+        return list(islice(counts, math.prod(self.shape)))
 
     @property
     def picture_axis(self) -> int | None:
@@ -157,6 +159,8 @@ class Spaces(BaseModel):
 
     def has_legal_action(self, masks: Array) -> Array:
         """[rows]: whether each mask leaves a choice for every entry of the action."""
+        if not self.action.shape:
+            return np.asarray(masks.any(axis=1))
         starts = np.cumsum([0, *self.action.choices[:-1]])
         return np.asarray(np.logical_or.reduceat(masks, starts, axis=1).all(axis=1))
 

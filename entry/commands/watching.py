@@ -1,5 +1,6 @@
 """Commands that look at a run from outside."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
@@ -69,3 +70,19 @@ def plot(
         comparison = compare(dirs, metric, against)
         draw(comparison.groups, draft, comparison.x_label, comparison.y_label)
     print(printable("\n".join([*comparison.remarks, f"Drew {'; '.join(comparison.groups)} in {output}"])))
+
+
+@app.command()
+def compare(
+    dirs: Annotated[list[Path], Argument(metavar="DIR...", help="Run folders, or folders of them.")],
+    metric: Annotated[
+        str | None, Option(metavar="NAME", help="Its last value in metrics.jsonl. By default the final evaluation.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Tell which settings score higher, and whether there are enough seeds to say so."""
+    from muster.entry.terminal.display import printable
+    from muster.entry.tools.ranking import describe, rank
+
+    ranking = rank(dirs, metric)
+    print(json.dumps(ranking, indent=2) if as_json else printable(describe(ranking)))

@@ -63,6 +63,7 @@ class Actors(Roles):
         self._job, self._url, self._display = job, url, display
         self._arguments = job, ray.put(bundle), ensure_token(job.folder.path)
         self.folder, self.coordinator = job.folder, Client(url, job.folder.path)
+        self.metrics_offset = job.folder.progress()
         self._restarts = RestartPolicy(job.folder)
         self._running: dict[Any, tuple[_Order, object]] = {}
         """By its call's result: what an actor is, and the handle that keeps it alive."""
@@ -90,9 +91,10 @@ class Actors(Roles):
         return gone
 
     def close(self) -> None:
-        """Give dismissed workers a moment to close their envs. The actors end with the connection to Ray."""
+        """Give dismissed workers a moment to close their envs. An actor ends with its handle."""
         if self._running:
             ray.wait(list(self._running), num_returns=len(self._running), timeout=DISMISSAL_SECONDS)
+        self._running.clear()
 
     def _needs(self, options: WorkerOptions) -> dict[str, int]:
         """Only collectors hold a CPU, so a full cluster still has room for the roles that a run cannot do without."""

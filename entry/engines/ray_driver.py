@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import ray
 
+from muster.core.config.source import ConfigSource
 from muster.core.http.server import listen, url_of
 from muster.core.protocol.status import Summary
 from muster.core.system.errors import ConfigError
@@ -15,28 +16,38 @@ from muster.entry.engines.ray_actors import Actors
 from muster.entry.launch.request import Request
 from muster.entry.launch.run import Run
 from muster.entry.terminal.display import Display
+from muster.policy.runtime.experiment import Experiment
 
 
 def submit(request: Request, address: str, display: Display) -> Summary:
-    assert request.source.path is not None
-    experiment = request.experiment(display)
-    bundle = Bundle.around(request.source.path)
+    experiment, bundle = request.experiment(display), bundle_of(request.source, display)
+    with connection(address, display):
+        return start(request, experiment, bundle, display).wait()
+
+
+def bundle_of(source: ConfigSource, display: Display) -> Bundle:
+    assert source.path is not None
+    bundle = Bundle.around(source.path)
     for name in bundle.too_large:
         display.say(f"{name} is not sent to the nodes: it is larger than {MAX_FILE_BYTES >> 20} MB.")
-    with _connection(address, display):
-        cpus = int(ray.cluster_resources().get("CPU", 0))
-        job = Job.of(request, experiment, cpus)
-        job.check_folder(resume=request.resume)
-        if (collectors := job.outline.system.collectors) > cpus:
-            display.say(f"Ray has {cpus} CPUs for {collectors} collectors. The rest start when it has more.")
-        host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
-        with listen(host, 0) as free:
-            port, url = free.getsockname()[1], url_of(free)
-        return Run(Actors(job, bundle, host, port, url, display), display).wait()
+    return bundle
+
+
+def start(request: Request, experiment: Experiment, bundle: Bundle, display: Display, *, among: int = 1) -> Run:
+    """`among` runs share the cluster's CPUs."""
+    cpus = int(ray.cluster_resources().get("CPU", 0))
+    job = Job.of(request, experiment, cpus // among)
+    job.check_folder(resume=request.resume)
+    if (collectors := job.outline.system.collectors) > cpus:
+        display.say(f"Ray has {cpus} CPUs for {collectors} collectors. The rest start when it has more.")
+    host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
+    with listen(host, 0) as free:
+        port, url = free.getsockname()[1], url_of(free)
+    return Run(Actors(job, bundle, host, port, url, display), display)
 
 
 @contextmanager
-def _connection(address: str, display: Display) -> Iterator[None]:
+def connection(address: str, display: Display) -> Iterator[None]:
     display.announce(f"Connecting to the Ray cluster at {address}.")
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.WARNING)

@@ -23,6 +23,10 @@ _ASSUMED_CPUS_PER_NODE = 4
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
 
 
+class SlurmError(ConfigError):
+    """One of Slurm's commands has failed."""
+
+
 @dataclass(frozen=True)
 class Resources:
     nodes: int = 1
@@ -44,10 +48,15 @@ class Resources:
         return [*(f"--{name}={value}" for name, value in named.items() if value is not None), *self.extra]
 
 
+def require_slurm() -> None:
+    if shutil.which("sbatch") is None:
+        raise ConfigError("There is no sbatch here. Submit from a Slurm login node, or see the script with --dry-run.")
+
+
 def submit(request: Request, resources: Resources, display: Display, *, dry_run: bool) -> str:
     """Returns what to print: the script in a dry run, and otherwise how to follow the job."""
-    if not dry_run and shutil.which("sbatch") is None:
-        raise ConfigError("There is no sbatch here. Submit from a Slurm login node, or see the script with --dry-run.")
+    if not dry_run:
+        require_slurm()
     cores = resources.nodes * (resources.cpus_per_node or _ASSUMED_CPUS_PER_NODE) - 1  # one is the coordinator's
     job = Job.of(request, request.experiment(display), cores)
     number = None
@@ -69,6 +78,14 @@ def submit(request: Request, resources: Resources, display: Display, *, dry_run:
         f"  Its output:    slurm-{number}.out\n"
         f"  To stop it:    scancel {number}"
     )
+
+
+def ask(*command: str) -> str:
+    """What another of Slurm's commands prints."""
+    answer = subprocess.run(command, capture_output=True, encoding="utf-8", env=_environment())
+    if answer.returncode:
+        raise SlurmError(f"{command[0]} failed: {answer.stderr.strip()}")
+    return answer.stdout.strip()
 
 
 def _options(job: Job, resources: Resources) -> list[str]:
@@ -117,7 +134,7 @@ def _queue(job: Job, resources: Resources) -> str:
     text = script(job, resources) + "\n"
     answer = subprocess.run(command, input=text, stdout=subprocess.PIPE, encoding="utf-8", env=_environment())
     if answer.returncode:
-        raise ConfigError("sbatch refused the job, for the reason above. --dry-run prints the script.")
+        raise SlurmError("sbatch refused the job, for the reason above. --dry-run prints the script.")
     return answer.stdout.strip().partition(";")[0]
 
 

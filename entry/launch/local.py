@@ -6,6 +6,7 @@ import pickle
 import queue
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -42,26 +43,60 @@ class Order:
     parent_pid: int
 
 
+class Supervisor(Spawned):
+    """It alone imports torch, and checks the policy's settings. A sweep keeps one, so that the import is paid once."""
+
+    def __init__(self) -> None:
+        super().__init__("muster.entry.launch.supervisor")
+        self.answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        for work in (self._write, self._read):
+            threading.Thread(target=work, name="supervisor", daemon=True).start()
+
+    def give(self, order: Order) -> None:
+        self._orders.put(order)
+
+    def end(self) -> None:
+        self._orders.put(None)
+        super().end()
+
+    def _write(self) -> None:
+        assert self.stdin is not None
+        with suppress(OSError), self.stdin as pipe:
+            for order in iter(self._orders.get, None):
+                pipe.write(pickle.dumps(order))
+                pipe.flush()
+
+    def _read(self) -> None:
+        assert self.stdout is not None
+        with self.stdout as pipe:
+            for line in pipe:
+                self.answers.put(json.loads(line))
+        self.answers.put({"exit_status": 1, "text": f"The supervisor {describe_exit(self.wait())}."})
+
+
 def start_run(request: Request, display: Display, *, serial: bool = False) -> Run:
     if serial:
         from muster.entry.launch.serial import SerialRoles
 
         return Run(SerialRoles(request, display), display)
-    supervisor = Spawned("muster.entry.launch.supervisor")  # it alone imports torch, and checks the policy's settings
+    supervisor = Supervisor()
     try:
-        return Run(_LocalRoles(supervisor, request, display), display)
+        return Run(LocalRoles(supervisor, request, display, on_close=supervisor.end), display)
     except BaseException:
         supervisor.end()
         raise
 
 
-class _LocalRoles(Roles):
-    def __init__(self, supervisor: Spawned, request: Request, display: Display) -> None:
+class LocalRoles(Roles):
+    def __init__(
+        self, supervisor: Supervisor, request: Request, display: Display, on_close: Callable[[], None]
+    ) -> None:
         given = request.load(display)
         code = _pack(request.source, validate(Settings, given))
         place = replace(request, source=ConfigSource())
-        self._supervisor = supervisor
-        self._answers = _give_order(supervisor, Order(strip_code(given), code, sys.path, sys.argv, place, os.getpid()))
+        self._answers, self._on_close = supervisor.answers, on_close
+        supervisor.give(Order(strip_code(given), code, sys.path, sys.argv, place, os.getpid()))
         if "url" not in (opened := self._answers.get()):
             raise error_for(opened["exit_status"], opened["text"])
         self.folder, self.metrics_offset = RunFolder(Path(opened["folder"])), opened["metrics_offset"]
@@ -78,7 +113,7 @@ class _LocalRoles(Roles):
         return {}
 
     def close(self) -> None:
-        self._supervisor.end()
+        self._on_close()
 
 
 def _pack(source: ConfigSource, settings: Settings) -> bytes:
@@ -93,19 +128,3 @@ def _pack(source: ConfigSource, settings: Settings) -> bytes:
             f"The config cannot be sent to the workers: {error}. Create such objects inside the env's factory, "
             "or put the config in a file and pass its path."
         ) from None
-
-
-def _give_order(supervisor: Spawned, order: Order) -> "queue.SimpleQueue[dict[str, Any]]":
-    answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-
-    def converse() -> None:
-        assert supervisor.stdin is not None and supervisor.stdout is not None
-        with suppress(OSError), supervisor.stdin as pipe:
-            pipe.write(pickle.dumps(order))
-        with supervisor.stdout as pipe:
-            for line in pipe:
-                answers.put(json.loads(line))
-        answers.put({"exit_status": 1, "text": f"The supervisor {describe_exit(supervisor.wait())}."})
-
-    threading.Thread(target=converse, name="supervisor", daemon=True).start()
-    return answers

@@ -52,6 +52,11 @@ class Roles(ABC):
         """Called from a signal handler, before the stop is sent."""
 
 
+def signal_error(exit_status: int) -> BaseException:
+    """What a caller gets for a signal, once the run is checkpointed."""
+    return KeyboardInterrupt() if exit_status == 128 + signal.SIGINT else SystemExit(exit_status)
+
+
 class Run:
     """A run in progress. Leaving its `with` block stops it, with a checkpoint, if it has not ended."""
 
@@ -95,7 +100,7 @@ class Run:
         if summary.error is not None:
             raise error_for(summary.exit_status, summary.error)
         if summary.exit_status:
-            raise KeyboardInterrupt if summary.exit_status == 128 + signal.SIGINT else SystemExit(summary.exit_status)
+            raise signal_error(summary.exit_status)
         result: dict[str, Any] = EasyDict(summary.model_dump())
         return result
 
@@ -158,7 +163,7 @@ class Run:
 
     def _read_rows(self) -> bool:
         """Whole lines only. A coordinator that was killed in the middle of one finishes it when it is back."""
-        with self._roles.folder.metrics.open("rb") as file:
+        with suppress(FileNotFoundError), self._roles.folder.metrics.open("rb") as file:  # a job may still be queued
             file.seek(self._offset)
             self._rows += (line for line in file.readlines(2**20) if line.endswith(b"\n"))
         self._offset += sum(map(len, self._rows))

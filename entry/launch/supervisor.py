@@ -1,7 +1,7 @@
 """The process behind `muster run`: it starts each role, and brings back any that crashes.
 
-It reads one pickled `Order` from its parent, and answers in lines of JSON: the run's folder, config and URLs
-once the coordinator is up, and the coordinator's exit report at the end.
+It reads pickled orders from its parent, one run at a time, and answers each in lines of JSON: the run's folder, config
+and URLs once the coordinator is up, and the coordinator's exit report at the end.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ from muster.core.data.folder import RunFolder
 from muster.core.http.server import listen, url_of
 from muster.core.protocol.status import Status
 from muster.core.system.errors import MusterError
-from muster.core.system.processes import abandon, is_alive, own_mark
+from muster.core.system.processes import abandon, is_alive, kill_tree, own_mark
 from muster.entry.launch.children import COORDINATOR, Child, ExitReport, wait_for_any
 from muster.entry.launch.failures import report_failure
 from muster.entry.launch.layout import local_workers
@@ -102,18 +102,21 @@ def _unpack(order: Order) -> ConfigSource:
 def main() -> None:
     gc.freeze()
     gc.enable()
-    answers = os.fdopen(os.dup(1), "w")
+    orders, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # or an env that reads it would wait for ever
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # the config may print, and each role loads it again
 
     def answer(fields: Json) -> None:
         print(json.dumps(fields), file=answers, flush=True)
 
     try:
-        if data := sys.stdin.buffer.read():
+        while orders.peek(1):
             try:
-                answer(supervise(pickle.loads(data), answer)._asdict())
+                report = supervise(pickle.load(orders), answer)
             except MusterError as error:
-                answer(ExitReport.of(error)._asdict())
+                report = ExitReport.of(error)
+            kill_tree(os.getpid(), own_mark())
+            answer(report._asdict())
     except BrokenPipeError:  # the parent has gone
         pass
     except Exception:

@@ -3,6 +3,7 @@
 import re
 import sys
 import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rich.console import Console, Group
@@ -77,6 +78,13 @@ class Display:
 def printable(text: str) -> str:
     """Names and messages come from users and envs, and must not steer the terminal."""
     return _CONTROL_CHARACTERS.sub("?", text)
+
+
+def table_text(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Nothing is cut or wrapped to fit a terminal."""
+    lines = [list(map(str, row)) for row in (titles, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
 def headline(status: Status) -> str:

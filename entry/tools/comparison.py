@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from numpy.typing import ArrayLike
+
 from muster.coordinator.records.history import AXES, History, Series
 from muster.core.config.dotted import dotted
 from muster.core.data.folder import RunFolder, read_json
 from muster.core.system.errors import ConfigError, DamagedFile
 from muster.entry.terminal.display import printable
-from muster.entry.tools.plot import Curve
+
+Curve = tuple[ArrayLike, ArrayLike]
+"""Its x and its y, with at least one point."""
 
 _POINTS = 2048
 _SETTINGS_IN_A_LABEL = 4
@@ -31,6 +35,8 @@ class Comparison:
     y_label: str
     remarks: list[str]
     """About runs that were left out, or that repeat a seed."""
+    folders: dict[str, list[Path]]
+    """Of each group's curves."""
 
 
 @dataclass(frozen=True)
@@ -69,17 +75,18 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
     chosen = [max(wanted, key=lambda name: any(name in run.series for run in group)) for group in alike.values()]
     is_mixed = len(set(chosen)) > 1
     groups: dict[str, list[Curve]] = {}
-    drawn = set()
+    drawn: dict[str, list[Path]] = {}
     for group, name in zip(alike.values(), chosen, strict=True):
         members = [run for run in group if name in run.series]
         notes = [f"{len(members)} runs"] * (len(members) > 1) + [_LABELS.get(name, name)] * is_mixed
         label = _title(group[0], [other[0] for other in alike.values()]) + (f" ({', '.join(notes)})" if notes else "")
         groups[printable(label)] = [(getattr(run.series[name], against), run.series[name].mean) for run in members]
-        drawn |= {run.path for run in members}
+        drawn[printable(label)] = [run.path for run in members]
         remarks += _repeats(members)
-    remarks += [f"Left out {run.path}, which has no values to draw." for run in runs if run.path not in drawn]
+    used = set().union(*drawn.values())
+    remarks += [f"Left out {run.path}, which has no values to draw." for run in runs if run.path not in used]
     y_label = "return" if is_mixed else _LABELS.get(chosen[0], printable(chosen[0]))
-    return Comparison(groups, _LABELS[against], y_label, remarks)
+    return Comparison(groups, _LABELS[against], y_label, remarks, drawn)
 
 
 def _fill_in_defaults(runs: list[_Run]) -> None:

@@ -12,19 +12,18 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
+
+from muster.entry.tools.comparison import Curve
 
 SUFFIXES = (".png", ".svg", ".pdf")
-
-Curve = tuple[ArrayLike, ArrayLike]
-"""Its x and its y, with at least one point."""
 
 Points = NDArray[np.float64]
 """A row of rising x, then rows of y."""
 
 _LINE_STYLES = ("-", "--", ":", "-.")
 _LABEL_WIDTH = 90
-_STYLE: dict[Any, Any] = {
+STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # labels are users' text
     "text.usetex": False,
     "axes.spines.top": False,
@@ -41,7 +40,7 @@ def draw(groups: Mapping[str, Sequence[Curve]], output: Path, x_label: str, y_la
     """
     labels = [textwrap.fill(label, _LABEL_WIDTH) for label in groups]
     legend_inches = 0.22 * sum(label.count("\n") + 1 for label in labels)
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(8, 4.5 + legend_inches), dpi=150, layout="constrained")
         axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
         axes.xaxis.set_major_formatter(lambda x, _: EngFormatter(sep="")(x) if abs(x) >= 1000 else f"{x:g}")

@@ -32,7 +32,7 @@ class Experiment:
         if settings.system.learners > 1 and not policy.pacing.unit.has_steps:
             raise ConfigError("system.learners: this policy sees only returns, so it has no minibatch to share. Use 1.")
         system = fit_to_cores(settings.system, policy.pacing, available_cores())
-        return cls(settings.model_copy(update={"system": system}), policy)
+        return cls(settings.model_copy(update={"system": system, "sweep": None}), policy)
 
     @classmethod
     def stored(cls, config: Json, local: Json | None) -> "Experiment":

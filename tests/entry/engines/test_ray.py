@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from muster.core.data.folder import read_json
 from tests.entry.engines.machines import (
     BROKEN,
     checkpointed_version,
@@ -15,6 +16,7 @@ from tests.entry.engines.machines import (
     wait_for,
     write_project,
 )
+from tests.entry.sweeps.test_sweep import DIAL
 from tests.support.runs import summary
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(1800)]
@@ -119,3 +121,11 @@ def test_a_role_that_always_crashes_fails_the_run(cluster):
     )
     command = hub.muster("submit", "ray", "crashing.py", "--set", "policy.eval.every_steps=None", cwd=project)
     assert "collector-0: Its actor cannot start, or keeps dying" in command.finish(1, seconds=400)
+
+
+def test_a_sweep_runs_its_trials_as_actors(cluster):
+    hub, _, disk = cluster
+    (project := disk / "swept").mkdir()
+    (project / "dial.py").write_text(DIAL.replace("None, 5, 3, 4, 0.5", "5, 3").replace("seeds=1", "seeds=0"))
+    hub.muster("sweep", "dial.py", "--dir=sweep", "--engine=ray", "--parallel=2", cwd=project).finish(seconds=600)
+    assert [trial["score"] for trial in read_json(project / "sweep" / "sweep.json")["trials"]] == [2, 5, 3]

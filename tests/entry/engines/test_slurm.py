@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from muster.core.data.folder import read_json
 from tests.entry.engines.machines import (
     BROKEN,
     checkpointed_version,
@@ -16,6 +17,7 @@ from tests.entry.engines.machines import (
     wait_for,
     write_project,
 )
+from tests.entry.sweeps.test_sweep import DIAL
 from tests.support.runs import metrics, summary, wait_until
 
 pytestmark = [pytest.mark.slurm, pytest.mark.timeout(900)]
@@ -153,3 +155,16 @@ def test_what_sbatch_refuses_leaves_no_run_behind(slurm, tmp_path):
     output = slurm.hub.muster("submit", "slurm", "cartpole_ppo", "--partition=nowhere", cwd=tmp_path).finish(2)
     assert "invalid partition" in output
     assert not list(tmp_path.glob("runs/*"))
+
+
+def test_a_sweep_queues_each_trial_as_a_job_and_follows_those_that_a_killed_one_left(slurm, tmp_path):
+    (tmp_path / "dial.py").write_text(DIAL.replace("None, ", "").replace("final_seeds=1", "final_seeds=0"))
+    arguments = ["sweep", "dial.py", "--dir=sweep", "--engine=slurm", "--parallel=2", "--sbatch=--time=9", "--resume"]
+    killed = slurm.hub.muster(*arguments, cwd=tmp_path)
+    wait_until(lambda: slurm.hub.run("squeue", "--noheader").count("trial-") == 2, 120, "two jobs")
+    killed.process.children()[0].kill()
+    slurm.hub.muster(*arguments, cwd=tmp_path).finish(seconds=600)
+    trials = read_json(tmp_path / "sweep" / "sweep.json")["trials"]
+    assert [trial["state"] for trial in trials] == ["complete"] * 4 + ["pruned"]
+    assert [summary(tmp_path / "sweep" / f"trial-{number}")["restarts"] for number in (0, 1)] == [0, 0]
+    assert not slurm.hub.run("squeue", "--noheader")

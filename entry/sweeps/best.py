@@ -1,0 +1,61 @@
+"""Writes a sweep's winner as a config file."""
+
+import ast
+import keyword
+import re
+from contextlib import suppress
+from typing import Any
+
+from muster.core.config.code import Json, restore_code, strip_code
+from muster.core.config.source import ConfigSource
+from muster.core.system.errors import ConfigError
+from muster.entry.sweeps.space import Space
+from muster.entry.terminal.display import Display
+
+_WIDTH = 100
+
+
+def best_config(source: ConfigSource, space: Space, params: Json, verdict: str, display: Display) -> str:
+    """The whole config if it is plain values. One with code stays in its file, and this names the changes to it."""
+    values = space.values(params)
+    config = source.changed(values).load().config
+    del config["sweep"]
+    if source.path is None or _is_plain(config, source):
+        text = f"config = {_source_of(config)}"
+        if not _is_plain(config, source):
+            display.say("The config has code and no file, so best.py has `...` in each place of it. Fill those in.")
+    else:
+        changes = {key: repr(value) for key, value in source.changes.items() if not key.startswith("sweep")}
+        for key, value in values.items():
+            changes[key] = (
+                repr(value) if _is_literal(value) else f"derive(BASE)['sweep']['space'][{key!r}][{params[key]}]"
+            )
+        lines = "".join(f"    {key!r}: {value},\n" for key, value in (changes | {"sweep": "None"}).items())
+        text = f"from muster.entry import derive\n\nBASE = {str(source.path)!r}\n\nconfig = derive(BASE, {{\n{lines}}})"
+    return f"# {' '.join(verdict.split())}\n\n{text}\n"
+
+
+def _is_plain(config: Json, source: ConfigSource) -> bool:
+    """A file that imports anything may register its env."""
+    imports = re.findall(r"(?m)^\s*(?:import|from) (\w+)", source.path.read_text("latin-1")) if source.path else []
+    with suppress(ConfigError):
+        restore_code(strip_code(config), None)
+        return set(imports) <= {"easydict"}
+    return False
+
+
+def _is_literal(value: Any) -> bool:
+    with suppress(SyntaxError, ValueError):
+        return bool(ast.literal_eval(repr(value)) == value)
+    return False
+
+
+def _source_of(value: Any, indent: str = "") -> str:
+    if isinstance(value, dict) and all(str(key).isidentifier() and not keyword.iskeyword(key) for key in value):
+        items = [f"{key}={_source_of(item, indent + '    ')}" for key, item in value.items()]
+        if indent and len(line := f"dict({', '.join(items)})") + len(indent) < _WIDTH and "\n" not in line:
+            return line
+        return "dict(\n" + "".join(f"{indent}    {item},\n" for item in items) + f"{indent})"
+    if isinstance(value, list):
+        return f"[{', '.join(_source_of(item, indent) for item in value)}]"
+    return repr(value) if _is_literal(value) else "..."

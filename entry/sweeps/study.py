@@ -1,0 +1,132 @@
+"""A sweep's folder, and in it Optuna's study: the one record of which trials there are and how they ended."""
+
+import shutil
+import sqlite3
+import threading
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+from muster.core.config.code import differences, strip_code
+from muster.core.data.folder import EXCHANGE, RunFolder
+from muster.core.data.versions import Versioned
+from muster.core.system.errors import ConfigError
+from muster.core.system.seeding import derive_seed
+from muster.entry.sweeps.space import Space
+from muster.policy.runtime.experiment import Experiment
+
+FORMAT = Versioned("sweep", 1)
+STUDY = "study.sqlite"
+
+_RANDOM_TRIALS, _UNPRUNED_TRIALS = 8, 4
+_UNPRUNED_SHARE = 0.2
+"""Of `stop.env_steps`. Early scores say little."""
+_MAY_CHANGE = ("name", "system.", "checkpoint.", "env.manager")
+
+
+class Study:
+    """Any thread may call it."""
+
+    def __init__(self, path: Path, experiment: Experiment, space: Space, *, resume: bool) -> None:
+        self.path, self._space, self._seed = path, space, experiment.settings.seed
+        RunFolder(path).make()
+        if not (path / STUDY).exists() and (RunFolder(path).journal.exists() or any(path.glob("trial-*"))):
+            raise ConfigError(f"{path} holds runs, but no {STUDY} to resume a sweep from. Choose another --dir.")
+        self._lock, self._asking = _lock(path), threading.Lock()
+        try:
+            self._open(experiment, resume)
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, experiment: Experiment, resume: bool) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        connect = {"creator": lambda: sqlite3.connect(self.path / STUDY, timeout=60, check_same_thread=False)}
+        self._storage = optuna.storages.RDBStorage(f"sqlite:///{STUDY}", engine_kwargs=connect)  # for any path's text
+        warmup = int(_UNPRUNED_SHARE * (experiment.settings.stop.env_steps or 0))
+        pruner = optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, warmup) if self._space.settings.prune else None
+        self._study = study = optuna.create_study(
+            storage=self._storage,
+            pruner=pruner or optuna.pruners.NopPruner(),
+            study_name="sweep",
+            direction="maximize",
+            load_if_exists=True,
+        )
+        space = strip_code(self._space.settings.space, ("sweep", "space"))
+        if not study.trials:
+            study.set_user_attr("sweep", {"version": FORMAT.version, "config": experiment.json, "space": space})
+        elif not resume:
+            raise ConfigError(f"{self.path} already holds a sweep. Continue it with --resume, or choose another --dir.")
+        stored = study.user_attrs["sweep"]
+        FORMAT.check(stored["version"], self.path)
+        changes = experiment.changes_from(stored["config"]) | differences(space, stored["space"], "sweep.space")
+        if listing := "".join(f"\n  {key} is {new}" for key, new in changes.items() if not key.startswith(_MAY_CHANGE)):
+            raise ConfigError(f"The sweep in {self.path} cannot be resumed with this config:{listing}")
+
+        grid = self._space.grid(self._space.settings.trials)
+        self.size = len(grid) if grid else self._space.settings.trials
+        for params in grid[len(study.trials) :] if grid and self._is_grid() else ():
+            study.enqueue_trial(params)
+        self._in_hand = [trial.number for trial in study.trials if trial.state == TrialState.RUNNING]
+        for trial in study.get_trials(states=[TrialState.PRUNED]):
+            self._free_disk(trial.number)
+
+    def _is_grid(self) -> bool:
+        """Not if the sweep began with fewer trials than that."""
+        return all("fixed_params" in trial.system_attrs for trial in self._study.trials)
+
+    @property
+    def trials(self) -> list[FrozenTrial]:
+        return [trial for trial in self._study.get_trials(deepcopy=False) if trial.state != TrialState.WAITING]
+
+    def folder(self, number: int) -> RunFolder:
+        return RunFolder(self.path / f"trial-{number}")
+
+    def next_trial(self) -> optuna.Trial | None:
+        """Those that were in hand come first. Each new one has its own seed, so that a resume draws none twice."""
+        with self._asking:
+            number = self._in_hand.pop(0) if self._in_hand else len(self.trials)
+            seed = derive_seed(self._seed, "sweep", number)
+            self._study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
+            if number < len(self.trials):
+                study = self._storage.get_study_id_from_name(self._study.study_name)
+                trial = optuna.Trial(self._study, self._storage.get_trial_id_from_study_id_trial_number(study, number))
+            elif number < self.size:
+                trial = self._study.ask()
+            else:
+                return None
+            self._space.suggest(trial)
+            return trial
+
+    def finish(self, trial: optuna.Trial, state: TrialState, score: float | None = None, **notes: Any) -> None:
+        for name, value in notes.items():
+            trial.set_user_attr(name, value)
+        self._study.tell(trial, score, state)
+        if state == TrialState.PRUNED:
+            self._free_disk(trial.number)
+
+    def close(self) -> None:
+        if hasattr(self, "_storage"):
+            self._storage.engine.dispose()
+        self._lock.close()
+
+    def _free_disk(self, number: int) -> None:
+        """Its config, metrics, logs and summary stay."""
+        folder = self.folder(number)
+        for name in (*EXCHANGE, "policies", "slots", folder.tensorboard.name):
+            shutil.rmtree(folder.path / name, ignore_errors=True)
+        for path in (folder.best, folder.final, *folder.path.glob(f"{folder.journal.name}*")):
+            path.unlink(missing_ok=True)
+
+
+def _lock(path: Path) -> sqlite3.Connection:
+    """SQLite's lock is portable, and goes with its process."""
+    lock = sqlite3.connect(path / "sweep.lock", timeout=1)
+    try:
+        lock.execute("BEGIN EXCLUSIVE")
+    except sqlite3.OperationalError:
+        lock.close()
+        raise ConfigError(f"Another sweep is running in {path}.") from None
+    return lock

@@ -1,0 +1,59 @@
+"""`muster compare`."""
+
+import json
+from itertools import product
+from statistics import fmean
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from muster.core.data.folder import write_json
+from muster.entry import ConfigError
+from muster.entry.tools.ranking import chance_of_beating, describe, interquartile_mean, interval, rank
+
+SCORES = st.lists(st.integers(-5, 5), min_size=1, max_size=12)
+
+
+@given(SCORES, SCORES)
+def test_the_statistics_are_those_of_the_paper(first, second):
+    middle = sorted(first)
+    for _ in range(len(first) // 4):
+        middle = middle[1:-1]
+    assert interquartile_mean(np.array(first)) == pytest.approx(fmean(middle))
+    wins = fmean(1 if x > y else 0.5 if x == y else 0 for x, y in product(first, second))
+    assert chance_of_beating(np.array(first), np.array(second)) == pytest.approx(wins)
+
+
+def test_most_intervals_hold_the_true_value():
+    draws = np.random.default_rng(1).normal(size=(200, 12))
+    assert 0.88 < fmean(low < 0 < high for low, high in (interval(interquartile_mean, each) for each in draws)) < 0.99
+
+
+def write_runs(folder, gamma, scores, stop_reason="env_steps"):
+    for seed, score in enumerate(scores):
+        (run := folder / f"gamma-{gamma}" / f"seed-{seed}").mkdir(parents=True)
+        write_json(run / "config.json", dict(name="pole", seed=seed, policy=dict(gamma=gamma)))
+        write_json(run / "summary.json", dict(stop_reason=stop_reason, final_eval_score=score, best_eval_return=999))
+        (run / "metrics.jsonl").write_text(
+            json.dumps(dict(kind="eval", env_steps=1, seconds=1, eval_return=-score)) + "\n"
+        )
+
+
+def test_groups_are_ranked_by_their_final_evaluations_with_a_verdict_for_each_pair(tmp_path):
+    write_runs(tmp_path, 0.9, [1, 2, 3, 4, 100, 2, 3, 3])
+    write_runs(tmp_path, 0.95, [10, 11, 12, 13, 14, 15, 16, 17])
+    write_runs(tmp_path, 0.99, [50, 60])
+    write_runs(tmp_path, 0.5, [70], "interrupted")
+    ranking = rank([tmp_path], None)
+    assert [(group["name"][-4:], group["iqm"]) for group in ranking["groups"]] == [
+        ("0.99", 55),
+        ("0.95", 13.5),
+        ("=0.9", 2.75),
+    ]
+    assert [pair["verdict"] for pair in ranking["pairs"]] == ["too few seeds to tell"] * 2 + ["a clear difference"]
+    assert ranking["pairs"][2]["probability"] == 7 / 8 and "has not run to its end" in describe(ranking)
+    assert rank([tmp_path], "eval_return")["groups"][0]["iqm"] == -2.75
+    with pytest.raises(ConfigError, match="No run has ended"):
+        rank([tmp_path / "gamma-0.5"], None)
