@@ -10,9 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from muster.collector.envs.checks import Arrivals, check_declared_shapes, find_faults
-from muster.collector.envs.factory import EnvFactory, longest_episode
 from muster.collector.envs.gym_adapter import Crash, Outcome, Started
-from muster.collector.envs.slot import EnvMode, Slot, free_port
 from muster.collector.info_metrics import InfoWarnings
 from muster.collector.managers.inline import InlineManager
 from muster.collector.managers.manager import Manager
@@ -25,7 +23,9 @@ from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError, Fatal
 from muster.core.system.seeding import derive_seed
 from muster.policy.runtime.experiment import Experiment
+from muster.worker.env_factory import EnvFactory, longest_episode
 from muster.worker.service import GaveUp, WorkerSignals
+from muster.worker.slot import EnvMode, Slot, free_port
 
 _RECEIVE_SECONDS = 0.1
 _HEALTHY_STEPS = 10_000

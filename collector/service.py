@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from muster.collector.agent_steps import AgentStepsRunner
 from muster.collector.env_set import EnvSet, env_factory
 from muster.collector.envs.generators import seed_generators
-from muster.collector.envs.slot import EnvMode
 from muster.collector.evaluation import Evaluator
 from muster.collector.generation import play_generation
 from muster.collector.league.players import Player, fixed_player
@@ -24,6 +23,7 @@ from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.group_actor import GroupActor, actor_for
 from muster.policy.runtime.snapshot import Snapshot
 from muster.worker.service import Assignment
+from muster.worker.slot import EnvMode
 
 
 class CollectorService:

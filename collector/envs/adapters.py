@@ -1,10 +1,10 @@
 """Builds an env, and puts it behind the adapter for its API."""
 
-from muster.collector.envs.factory import EnvFactory, has_several_agents
 from muster.collector.envs.generators import seed_generators
 from muster.collector.envs.gym_adapter import GymAdapter
 from muster.collector.envs.pettingzoo_adapter import PettingZooAdapter
-from muster.collector.envs.slot import Slot
+from muster.worker.env_factory import EnvFactory, has_several_agents
+from muster.worker.slot import Slot
 
 Adapter = GymAdapter | PettingZooAdapter
 

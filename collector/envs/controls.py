@@ -6,9 +6,9 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from muster.collector.envs.slot import EnvMode
 from muster.core.config.controls import Controls
 from muster.core.system.errors import ConfigError
+from muster.worker.slot import EnvMode
 
 _ABSENT = object()
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from muster.collector.envs.controls import apply_controls
-from muster.collector.envs.factory import EnvFactory, attribute_of, time_limit_of
 from muster.collector.envs.info import InfoReader
-from muster.collector.envs.slot import Slot
 from muster.core.config.controls import Controls
 from muster.core.data.archive import Array
 from muster.core.data.spaces import MASK, Flattener, Spaces, show
 from muster.core.system.errors import BadValue, ConfigError, explain
+from muster.worker.env_factory import EnvFactory, attribute_of, time_limit_of
+from muster.worker.slot import Slot
 
 Outcome = tuple[list[Array], float, bool, bool, list[float], list[str]]
 """The observation's parts, the reward, terminated, truncated, and what an `InfoReader` gives."""

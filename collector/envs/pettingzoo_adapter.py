@@ -12,15 +12,15 @@ import numpy as np
 
 from muster.collector.envs.agent_table import AgentTable
 from muster.collector.envs.controls import apply_controls
-from muster.collector.envs.factory import EnvFactory
 from muster.collector.envs.grouping import group_agents, whole_spaces
 from muster.collector.envs.gym_adapter import Outcome, Started, as_flag, as_number
 from muster.collector.envs.info import InfoReader
-from muster.collector.envs.slot import Slot
 from muster.core.config.controls import Controls
 from muster.core.data.archive import Array
 from muster.core.data.spaces import MASK, Space, Spaces, show
 from muster.core.system.errors import BadValue, ConfigError
+from muster.worker.env_factory import EnvFactory
+from muster.worker.slot import Slot
 
 Infos = Mapping[Any, Any]
 

@@ -7,13 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 from muster.collector.envs.adapters import Adapter, build_adapter
-from muster.collector.envs.factory import EnvFactory
 from muster.collector.envs.generators import States, get_states, seed_generators, set_states
 from muster.collector.envs.gym_adapter import Crash, Outcome, Started
-from muster.collector.envs.slot import Slot
 from muster.collector.managers.manager import Reply
 from muster.core.config.controls import Controls
 from muster.core.system.errors import ConfigError
+from muster.worker.env_factory import EnvFactory
+from muster.worker.slot import Slot
 
 
 class InlineManager:

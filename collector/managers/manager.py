@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from muster.collector.envs.gym_adapter import Crash, Outcome, Started
-from muster.collector.envs.slot import Slot
 from muster.core.config.controls import Controls
+from muster.worker.slot import Slot
 
 Reply = Outcome | Started | Crash
 

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from muster.collector.envs.adapters import build_adapter
-from muster.collector.envs.factory import EnvFactory
 from muster.collector.envs.gym_adapter import Started
 from muster.collector.envs.info import lookup, names_in
-from muster.collector.envs.slot import Slot
 from muster.collector.managers.manager import Reply
 from muster.core.config.controls import Controls
 from muster.core.data.spaces import PLAIN, Spaces, as_declared
 from muster.core.system.errors import ConfigError
 from muster.core.system.extras import require_extra
 from muster.core.system.processes import maths_threads
+from muster.worker.env_factory import EnvFactory
+from muster.worker.slot import Slot
 
 _RESET = object()
 

@@ -15,9 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from muster.collector.envs.factory import EnvFactory
 from muster.collector.envs.gym_adapter import Crash
-from muster.collector.envs.slot import Slot
 from muster.collector.managers import wire
 from muster.collector.managers.manager import Reply
 from muster.core.config.controls import Controls
@@ -25,6 +23,8 @@ from muster.core.system.errors import ConfigError
 from muster.core.system.logs import log_ending
 from muster.core.system.pickle_for_child import pickle_for_child
 from muster.core.system.processes import Spawned, describe_exit
+from muster.worker.env_factory import EnvFactory
+from muster.worker.slot import Slot
 
 _START_SECONDS = 60.0
 """Starting may take this much longer than a step may."""

@@ -13,7 +13,6 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from muster.collector.env_set import EnvSet, env_factory
-from muster.collector.envs.factory import EnvFactory
 from muster.collector.episodes import Episodes
 from muster.collector.evaluation import Evaluator
 from muster.collector.league.players import Player, fixed_player
@@ -30,6 +29,7 @@ from muster.entry.tools.video import Camera
 from muster.policy.inspection.seeded import seeded
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot, read_opponent
+from muster.worker.env_factory import EnvFactory
 from muster.worker.service import WorkerSignals
 
 log = logging.getLogger(__name__)

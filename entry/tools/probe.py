@@ -11,10 +11,10 @@ import numpy as np
 
 from muster.collector.env_set import EnvSet
 from muster.collector.envs.checks import Arrivals
-from muster.collector.envs.factory import EnvFactory
 from muster.core.data.agents import ACTS, FLAGS, part_name
 from muster.core.data.archive import Arrays
 from muster.core.data.spaces import MASK, Space, Spaces
+from muster.worker.env_factory import EnvFactory
 from muster.worker.service import WorkerSignals
 
 _SECONDS = 2.0

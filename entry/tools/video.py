@@ -13,9 +13,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from muster.collector.envs.factory import has_several_agents, longest_episode, time_limit_of
 from muster.core.data.archive import Array
 from muster.core.system.errors import ConfigError
+from muster.worker.env_factory import has_several_agents, longest_episode, time_limit_of
 
 _DEFAULT_RATE = 30
 _FASTEST_GIF_RATE = 50

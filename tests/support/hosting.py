@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from muster.collector.env_set import EnvSet
-from muster.collector.envs.factory import EnvFactory
 from muster.core.config.section import validate
 from muster.core.config.settings import EnvSettings
+from muster.worker.env_factory import EnvFactory
 from muster.worker.service import WorkerSignals
 
 

@@ -12,14 +12,14 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from muster.collector.envs.factory import EnvFactory
 from muster.collector.envs.gym_adapter import GymAdapter
-from muster.collector.envs.slot import Slot
 from muster.core.config.settings import EnvSettings
 from muster.core.system.errors import ConfigError
 from muster.entry.cli import app
 from muster.entry.tools.video import Camera
 from muster.policy.runtime.snapshot import Snapshot
+from muster.worker.env_factory import EnvFactory
+from muster.worker.slot import Slot
 from tests.support.runs import ROOT
 
 STORED_RUN = ROOT / "tests" / "formats" / "1" / "run"

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from muster.collector.envs.slot import Slot
 from muster.core.data.fragment import Fragment
 from muster.entry import train
 from muster.policy import load
+from muster.worker.slot import Slot
 from tests.support.hosting import small_config
 from tests.support.probes import RECOMPUTING_PPO
 from tests.support.puzzles import Cue

@@ -5,13 +5,13 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from muster.collector.envs.slot import Slot
 from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError
 from muster.entry import train
 from muster.policy import Preprocessor, Space, load
 from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.configured import ConfiguredPolicy
+from muster.worker.slot import Slot
 from tests.support.envs import Bandit
 from tests.support.hosting import small_config
 from tests.support.probes import ECHO

@@ -16,13 +16,13 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from muster.collector.envs.slot import EnvMode, Slot
 from muster.core.config.code import Json, resolve, restore_code, strip_code
 from muster.core.config.section import validate
 from muster.core.config.settings import EnvSettings
 from muster.core.config.source import ConfigSource
 from muster.core.system.errors import ConfigError
 from muster.core.system.extras import extra_advice
+from muster.worker.slot import EnvMode, Slot
 
 DEFAULT_EPISODE_STEPS = 30_000
 
