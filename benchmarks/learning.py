@@ -18,14 +18,12 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks.games import JUDGES
+from benchmarks.judges import JUDGES, mean_return
 from muster.core.config.code import strip_code
 from muster.core.config.source import BUNDLED, ConfigSource, parse_change
 from muster.core.data.folder import read_json, write_json
-from muster.entry.tools.evaluate import evaluate
 
 RESULTS = Path(__file__).parent / "results" / "learning.json"
-EPISODES = 100
 SOURCE = BUNDLED.parent
 
 
@@ -63,6 +61,10 @@ TARGETS = {
     "kuhn_league": Target(0.05, 2_000_000, floor=math.inf, is_loss=True),
     "leduc_league": Target(0.3, 8_000_000, floor=math.inf, is_loss=True),
     "connect_four_league": Target(0.5, 10_000_000, floor=0),
+    "bitflip_her": halfway(0.9, 100_000, random_play=0),
+    "reach_her": halfway(0.95, 30_000, random_play=0),
+    "lunarlander_bc": halfway(0.85, 6000, random_play=0),
+    "halfcheetah_sac": Target(5000, 100_000, floor=5000, seeds=(0,)),
     "lunarlander_ppo": halfway(200, 1_000_000, random_play=-192),
     "lunarlander_dqn": halfway(200, 300_000, random_play=-192),
     "hopper_ppo": halfway(2300, 1_000_000, random_play=17),
@@ -86,10 +88,6 @@ def run_seed(name: str, changes: list[str], seed: int, folder: Path) -> dict[str
     options = [f"--seed={seed}", f"--dir={folder}", "--resume", *(f"--set={change}" for change in changes)]
     subprocess.run([sys.executable, "-m", "muster.entry", "run", name, *options], check=True, stdout=subprocess.DEVNULL)
     return JUDGES.get(name, mean_return)(name, folder) | {"env_steps": read_json(folder / "summary.json")["env_steps"]}
-
-
-def mean_return(name: str, folder: Path) -> dict[str, float]:
-    return {"score": round(evaluate(folder, ConfigSource.of(name), EPISODES, seed=0)["mean_return"], 2)}
 
 
 def measure(names: list[str], changes: list[str], results: Path) -> dict[str, dict[str, dict[str, float]]]:

@@ -44,7 +44,7 @@ class StepsRunner:
         self._is_deterministic = experiment.settings.system.deterministic
         self._info = InfoMeans(envs.info_keys, envs.spaces.groups, len(envs))
         stop = experiment.settings.stop
-        self._waits_for_episodes = stop.episodes is not None and stop.env_steps is None and stop.seconds is None
+        self._waits_for_episodes = stop.episodes is not None and not (stop.env_steps or stop.updates or stop.seconds)
         self._envs, self._actor, self._exchange, self._signals = envs, actor, exchange, signals
         self._snapshot: str | None = None
         self._jobs: list[Job] = []

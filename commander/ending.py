@@ -6,7 +6,7 @@ from muster.commander.plan import Plan
 from muster.core.protocol.status import StopReason
 
 TARGETS = ("eval_return", "eval_score")
-BUDGETS = ("env_steps", "episodes", "seconds")
+BUDGETS = ("env_steps", "episodes", "updates", "seconds")
 
 INTERRUPT_SECONDS = 4.0
 """How long an interrupted run waits for reports. The journal has all that was accepted, either way."""
@@ -24,6 +24,7 @@ def conditions_met(ledger: Ledger, plan: Plan) -> list[StopReason]:
         "eval_score": ledger.best_score.score if ledger.best_score else None,
         "env_steps": ledger.learned_steps,
         "episodes": episodes,
+        "updates": ledger.updates,
         "seconds": ledger.seconds,
     }
     return [

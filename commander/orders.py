@@ -13,6 +13,9 @@ from muster.core.system.errors import ConfigError, MusterError, explain
 def decide(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Orders:
     steps = batch.size if plan.pacing.unit.has_steps else 0
     command = plan.command(Counters(env_steps=batch.env_steps, version=batch.number - 1, steps=steps))
+    if (budget := plan.settings.stop.updates) is not None and "round_updates" in command:  # so it is met exactly
+        planned = sum(each.command.get("round_updates", 0) for each in ledger.batches if each.orders)
+        command["round_updates"] = float(max(0, min(command["round_updates"], budget - ledger.updates - planned)))
     opponents = draw_opponents(batch, ledger, plan)
     return Orders(command=command, controls=_controls(batch, ledger, plan), opponents=opponents)
 

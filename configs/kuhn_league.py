@@ -5,7 +5,7 @@ Take `final.safetensors`: what wins most from random play is not what is hardest
 
 from muster.configs._openspiel import Game
 
-STEPS = 1_200_000
+STEPS = 800_000
 
 config = dict(
     env=dict(factory=Game, kwargs=dict(name="kuhn_poker")),
@@ -19,11 +19,11 @@ config = dict(
             batch_size=600,
             gae_lambda=1,
             learning_rate=dict(start=1e-3, end=0, env_steps=STEPS),
-            entropy_weight=dict(start=0.2, end=0.05, env_steps=STEPS),
+            entropy_weight=dict(start=0.2, end=0.03, env_steps=STEPS),
         ),
         eval=dict(every_steps=STEPS // 10),
     ),
-    league=dict(add_every_steps=STEPS // 40),
+    league=dict(latest_share=0.95, add_every_steps=STEPS // 40),
     system=dict(envs_per_collector=256),
     stop=dict(env_steps=STEPS),
 )

@@ -18,15 +18,19 @@ from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command, Lesson
 from muster.core.system.errors import ConfigError, MusterError
 from muster.core.system.seeding import derive_seed
+from muster.learner.demonstrations import checksum, read_demonstrations
+from muster.learner.goals import hindsight_of, with_goal_functions
 from muster.learner.private_state import PrivateState
 from muster.learner.warm_start import warm_start
 from muster.policy.contract import LearnMode
 from muster.policy.inspection.seeded import seeded
 from muster.policy.learning.batch import Batch
 from muster.policy.learning.optimizer import Optimizer
+from muster.policy.replay.hindsight import ACHIEVED, DESIRED, GoalFunction, check_rewards
+from muster.policy.replay.rounds import HINDSIGHT
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
-from muster.policy.settings import PolicySettings
+from muster.policy.settings import DemonstrationSettings, PolicySettings
 
 
 class Trainer:
@@ -38,8 +42,13 @@ class Trainer:
         self._experiment, self._spaces = experiment, spaces
         self._settings = experiment.policy.settings
         self._mode: LearnMode[PolicySettings]
+        self._policy = with_goal_functions(experiment.policy, experiment.settings.env, spaces)
+        hindsight = hindsight_of(self._policy)
+        self._goal_reward = GoalFunction(hindsight.reward, f"{HINDSIGHT}.reward") if hindsight else None
+        shown = self._read_demonstrations()
+        self._shown_checksum = shown and checksum(shown)
         with seeded(derive_seed(experiment.settings.seed, "weights", *filter(None, [group])), device):
-            self._mode, _ = experiment.policy.build("learn", spaces, device)
+            self._mode, _ = self._policy.build("learn", spaces, device, demonstrations=shown and self._shape(shown))
         self._private = PrivateState(self._mode)
         has_own_optimizer = any(not isinstance(each, Optimizer) for each in self._private.optimizers().values())
         if has_own_optimizer and experiment.settings.system.learners > 1:
@@ -52,6 +61,8 @@ class Trainer:
         with seeded(lesson.seed, self._mode.state.device):
             if lesson.version == 0 and self._settings.init_from is not None:
                 self._start_from(Path(self._settings.init_from))
+            if lesson.version == 0 and (shown := self._mode.state.demonstrations) is not None:
+                self._fit_statistics(Batch(shown, self._mode.state))
             if not fragments:
                 return 0, {}
             with self._counting_steps() as steps:
@@ -81,18 +92,35 @@ class Trainer:
         """Learn with the observation statistics that the task began with, and then merge the new samples."""
         state, pacing = self._mode.state, self._experiment.policy.pacing
         joined = pacing.unit.data.join(fragments)
+        if self._goal_reward is not None and isinstance(joined, Fragment):
+            check_rewards(self._goal_reward, joined)
         batch = Batch(self._shape(joined), state) if isinstance(joined, Fragment) else joined
-        if (normalizer := state.observation_normalizer) is None:
+        if (normalizer := state.observation_normalizer) is None or pacing.is_offline:
             return self._mode.learn(batch, command)
         is_first = not normalizer.is_fitted
         metrics = {} if is_first else self._mode.learn(batch, command)
         if isinstance(batch, Batch):
-            normalizer.update({name: part[batch.rows] for name, part in batch.stored.items()})
+            self._fit_statistics(batch)
         else:
             for statistics in batch.statistics:
                 normalizer.merge(statistics)
         # The first batch only fits the statistics. A replay takes it too, as it normalizes when it samples.
         return self._mode.learn(batch, command) if is_first and pacing.is_replayed else metrics
+
+    def _fit_statistics(self, batch: Batch) -> None:
+        """In hindsight any achieved goal may be a desired one, so both get the statistics of both."""
+        if (normalizer := self._mode.state.observation_normalizer) is not None:
+            parts = {name: part[batch.rows] for name, part in batch.stored.items()}
+            if self._goal_reward is not None:
+                parts[ACHIEVED] = parts[DESIRED] = torch.cat([parts[ACHIEVED], parts[DESIRED]])
+            normalizer.update(parts)
+
+    def _read_demonstrations(self) -> Fragment | None:
+        if not isinstance(settings := self._settings, DemonstrationSettings) or settings.demonstrations is None:
+            return None
+        if self._group is not None:
+            raise ConfigError("policy.demonstrations is for an env of one agent, as Minari's datasets are.")
+        return read_demonstrations(settings.demonstrations, self._policy, self._spaces)
 
     def snapshot(self) -> Snapshot:
         state = self._mode.state.dump()
@@ -104,25 +132,24 @@ class Trainer:
 
     def dump(self) -> dict[str, Any]:
         """The learner's whole state. It needs no RNG state, since each lesson has its seed."""
-        counters = {"version": self.version, "env_steps": self._env_steps}
+        counters = {"version": self.version, "env_steps": self._env_steps, "demonstrations": self._shown_checksum}
         return counters | {"shared": self._mode.state.dump()} | self._private.dump()
 
     def load(self, tree: dict[str, Any]) -> None:
         self.version, self._env_steps = tree["version"], tree["env_steps"]
+        if tree.get("demonstrations") != self._shown_checksum:
+            raise ConfigError("policy.demonstrations: these are not the ones that the run began with. Put those back.")
         self._mode.state.load(tree["shared"])
         self._private.load(tree)
 
     def _start_from(self, path: Path) -> None:
         warm_start(self._mode.state, path, self._experiment, self._spaces, self._group)
         # Learn mode may have copied the shared state, as into a target network.
-        self._mode = type(self._mode)(self._settings, self._mode.spaces, self._mode.state)
+        self._mode = type(self._mode)(self._policy.settings, self._mode.spaces, self._mode.state)
         self._private = PrivateState(self._mode)
 
     def _shape(self, fragment: Fragment) -> Fragment:
-        low, high = self._settings.reward_clip
-        reward = fragment.reward * np.float32(self._settings.reward_scale)
-        if low is not None or high is not None:
-            reward = np.clip(reward, low, high)
+        reward = self._settings.shaped(fragment.reward)
         is_ignored = self._settings.ignore_termination & (fragment.end == End.TERMINATED)
         return dataclasses.replace(fragment, reward=reward, end=np.where(is_ignored, End.TRUNCATED, fragment.end))
 

@@ -43,13 +43,14 @@ def warm_start(
             if group is None:
                 raise MusterError(f"{path} is a policy of several agents, and this env has one.")
             snapshot = snapshot.of_group(group)
-        if found := differences(_describe(snapshot.spaces), _describe(spaces)):
+        if found := differences(describe_spaces(snapshot.spaces), describe_spaces(spaces)):
             raise MusterError(f"{path} was trained on other spaces: its {_list(found)}.")
         stored, ours = with_defaults(type(policy.settings), snapshot.config["policy"]), experiment.json["policy"]
         found = _other_type(stored, policy) or _other_model(stored, ours, policy)
         found |= _other_preprocessing(stored["preprocess"], policy, snapshot.spaces, spaces)
         if not found:
             state.load(snapshot.state)
+            state.is_cloned = stored["type"] == "bc"
             found = _other_own_settings(stored, ours, policy, snapshot)
         if found:
             raise MusterError(
@@ -60,7 +61,7 @@ def warm_start(
         raise ConfigError(f"policy.init_from: {error}") from None
 
 
-def _describe(spaces: Spaces) -> Json:
+def describe_spaces(spaces: Spaces) -> Json:
     """An observation's bounds matter only to `rescale`, but for where a discrete one starts."""
     described: Json = {"action": str(spaces.action), "action bounds": _bounds(spaces.action)}
     for name, space in spaces.observation.items():

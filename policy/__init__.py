@@ -9,6 +9,7 @@ from muster.core.data.outcomes import Outcomes
 from muster.core.data.spaces import Space, Spaces
 from muster.core.protocol.pacing import Counters, Pacing
 from muster.core.system.errors import ConfigError
+from muster.policy.algorithms.bc import BC
 from muster.policy.algorithms.dqn import DQN
 from muster.policy.algorithms.es import ES
 from muster.policy.algorithms.impala import IMPALA
@@ -27,6 +28,7 @@ from muster.policy.settings import PolicySettings
 from muster.policy.tensors import Inputs
 
 __all__ = [
+    "BC",
     "DQN",
     "ES",
     "IMPALA",

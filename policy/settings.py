@@ -3,11 +3,13 @@
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from muster.core.config.league import Opponents
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import MAY_CHANGE, Count, Positive, Section
+from muster.core.data.archive import Array
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Counters
 from muster.core.system.errors import ConfigError
@@ -120,6 +122,12 @@ class PolicySettings(Section):
         model = getattr(self, "model", None)
         return model.recurrent.sequence_length if isinstance(model, Model) and model.recurrent else None
 
+    def shaped(self, reward: Array) -> Array:
+        """The env's rewards, as they are learned from."""
+        reward = reward * np.float32(self.reward_scale)
+        low, high = self.reward_clip
+        return reward if low is None and high is None else np.clip(reward, low, high)
+
     @field_validator("init_from", mode="before")
     @classmethod
     def _path_as_text(cls, path: Any) -> Any:
@@ -136,6 +144,16 @@ class PolicySettings(Section):
 class TapedSettings(PolicySettings):
     tape: Annotated[bool, MAY_CHANGE] = True
     """Dense models on a CPU replay recorded tensor operations. False runs the Python each time, for a debugger."""
+
+
+class DemonstrationSettings(TapedSettings):
+    demonstrations: Annotated[str | None, MAY_CHANGE] = None
+    """A Minari dataset on the learner's machine: its folder, or its id. A resume may move it, but not change it."""
+
+    @field_validator("demonstrations", mode="before")
+    @classmethod
+    def _dataset_as_text(cls, path: Any) -> Any:
+        return str(path) if isinstance(path, PurePath) else path
 
 
 def scheduled_rates(settings: Section, counters: Counters) -> Command:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from muster.core.data.archive import Arrays
+from muster.core.data.fragment import Fragment
 from muster.core.data.spaces import MASK
 from muster.core.system.errors import ConfigError, MusterError
 from muster.policy.inspection.training_mode import prepare_for_learning
@@ -37,6 +38,10 @@ class SharedState:
         self.device = device
         self.sketches = sketches or {}
         """Of the arrays and floats in a user's code that do not travel, and so must be the same in every process."""
+        self.demonstrations: Fragment | None = None
+        """For learn mode: those of `policy.demonstrations`, an episode to a piece. No checkpoint holds them."""
+        self.is_cloned = False
+        """For learn mode, as it is built on `policy.init_from`: the weights are `bc`'s, whose critic is untrained."""
         self._mode = mode
         self._declared = list(declared)
         self._modules = {

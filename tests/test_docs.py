@@ -110,7 +110,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_learning_benchmark_trains_though_a_result_is_on_record(tmp_path, monkeypatch):
     monkeypatch.setitem(learning.TARGETS, "cartpole_ppo", learning.Target(475, 2048, 0, seeds=(0,)))
-    monkeypatch.setattr(learning, "EPISODES", 2)
+    monkeypatch.setattr("benchmarks.judges.EPISODES", 2)
     label, results = "cartpole_ppo stop.env_steps=2048", tmp_path / "results.json"
     write_json(results, {label: {"0": {"score": 500, "env_steps": 1}}})
     learning.measure(["cartpole_ppo"], ["stop.env_steps=2048"], results)

@@ -33,6 +33,8 @@ class LeagueStepsRunner(AgentStepsRunner):
         super().__init__(experiment, envs, seating, exchange, signals)
         self._policy, self._seating, self._fixed = experiment.policy, seating, fixed
         self._members: dict[str, SnapshotPlayer] = {}
+        self._spare: list[SnapshotPlayer] = []
+        """To load weights into one is far quicker than to build another."""
         self._opponents: list[Opponent] = []
         self._names: list[str | None] = [None] * len(envs)
         self._begun: Counter[str] = Counter()
@@ -46,9 +48,9 @@ class LeagueStepsRunner(AgentStepsRunner):
     def _begin(self, task: StepsTask) -> None:
         wanted = {each.name: each.snapshot for each in task.opponents if each.snapshot}
         unused = [name for name, player in self._members.items() if not self._seating.is_playing(player)]
-        spare = [self._members.pop(name) for name in unused if name not in wanted]
+        self._spare += [self._members.pop(name) for name in unused if name not in wanted]
         for name in (name for name in wanted if name not in self._members):
-            player = spare.pop() if spare else self._new_player()
+            player = self._spare.pop() if self._spare else self._new_player()
             player.load(Snapshot.from_bytes(self._exchange.read(wanted[name]), wanted[name]))
             self._members[name] = player
         self._opponents, self._generator = task.opponents, np.random.default_rng(task.seed)

@@ -120,6 +120,8 @@ class StopSettings(Section):
     """Stop once this many env steps are learned from."""
     episodes: Count | None = None
     """Stop once this many training episodes have ended."""
+    updates: Count | None = None
+    """Stop once this many gradient steps are taken. PPO finishes the batch that it is in."""
     seconds: Positive | None = None
     """Stop after this much training time, summed over resumes."""
 

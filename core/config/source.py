@@ -26,7 +26,7 @@ ConfigLike = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | os.PathLike
 BUNDLED = Path(__file__).parents[2] / "configs"
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
-_ALWAYS_TEXT = ("name", "env.id", "policy.init_from")
+_ALWAYS_TEXT = ("name", "env.id", "policy.init_from", "policy.demonstrations")
 _loading: ContextVar[Path | None] = ContextVar("loading", default=None)
 
 

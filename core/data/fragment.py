@@ -1,7 +1,7 @@
 """The steps that a collector sends to the learner."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
@@ -99,6 +99,17 @@ class Fragment:
             record={name: column[steps] for name, column in self.record.items()},
             **{name: getattr(self, name)[pieces] for name in _PER_PIECE},
         )
+
+    def cut(self, longest: int) -> "Fragment":
+        """The same steps in pieces of at most this length, each with the memory of the piece that it was part of."""
+        parts = -(-self.length // longest)
+        piece, offset = np.repeat(np.arange(len(parts)), parts), longest * ranges(np.zeros_like(parts), parts)
+        length = np.minimum(longest, self.length[piece] - offset)
+        rows = ranges(self.first_rows[piece] + offset, length + 1)
+        own = {name: getattr(self, name)[piece] for name in _PER_PIECE}
+        own["end"] = np.where(offset + length < self.length[piece], End.CUT, own["end"]).astype(self.end.dtype)
+        own |= {"length": length, "first_step": own["first_step"] + offset}
+        return replace(self, observation={name: part[rows] for name, part in self.observation.items()}, **own)
 
     @classmethod
     def join(cls, fragments: Sequence["Fragment"]) -> "Fragment":

@@ -97,7 +97,7 @@ class Space(BaseModel):
 
     def nest(self, values: Sequence[Any]) -> Any:
         """A value for each part, in the env's own dicts and tuples."""
-        return _nest([(route, value) for (route, _), value in zip(self.parts, values, strict=True)])
+        return nest([(route, value) for (route, _), value in zip(self.parts, values, strict=True)])
 
     def __str__(self) -> str:
         if self.parts:
@@ -150,7 +150,7 @@ class Spaces(BaseModel):
     def nest(self, parts: Mapping[str, Array]) -> Any:
         """Undoes `Flattener`: an observation in the env's own dicts and tuples."""
         leaves = [(route, parts[name]) for name, route in self.routes.items()]
-        return _nest([*leaves, ((MASK,), parts[MASK].astype(np.int8))] if self.mask_in == "observation" else leaves)
+        return nest([*leaves, ((MASK,), parts[MASK].astype(np.int8))] if self.mask_in == "observation" else leaves)
 
     def differences(self, expected: "Spaces") -> str:
         """Empty if the two are the same."""
@@ -271,14 +271,15 @@ def path_of(route: Route) -> str:
     return ".".join(map(str, route))
 
 
-def _nest(leaves: list[tuple[Route, Any]]) -> Any:
+def nest(leaves: list[tuple[Route, Any]]) -> Any:
+    """Each value at its route, in dicts and tuples."""
     if not leaves[0][0]:
         return leaves[0][1]
     branches: dict[str | int, list[tuple[Route, Any]]] = {}
     for route, value in leaves:
         branches.setdefault(route[0], []).append((route[1:], value))
-    nested = {key: _nest(branch) for key, branch in branches.items()}
-    return nested if isinstance(leaves[0][0][0], str) else tuple(nested.values())
+    nested = {key: nest(branch) for key, branch in branches.items()}
+    return nested if isinstance(leaves[0][0][0], str) else tuple(nested[key] for key in sorted(nested))
 
 
 def _describe_action(space: Any) -> Space:

@@ -46,6 +46,8 @@ class Pacing:
     """
     episodes_per_seed: int = 1
     """How many episodes in a row get the same seed."""
+    is_offline: bool = False
+    """Whether learn mode has its own data. The collected steps then only pace the run, and show how it plays."""
 
     def __post_init__(self) -> None:
         if (self.steps > 0) == (self.episodes > 0) or (self.episodes and self.max_lag):

@@ -8,7 +8,9 @@ from muster.core.data.versions import Versioned
 from muster.core.protocol.league import League
 from muster.core.protocol.messages import Phase, Role
 
-StopReason = Literal["eval_return", "eval_score", "env_steps", "episodes", "seconds", "interrupted", "failed"]
+StopReason = Literal[
+    "eval_return", "eval_score", "env_steps", "episodes", "updates", "seconds", "interrupted", "failed"
+]
 
 State = Literal["starting", "running", "stalled", "stopping", "ended", "not answering"]
 

@@ -11,7 +11,7 @@ from typer import Argument, Option, Typer
 
 from muster.core.system.extras import require_extra
 from muster.entry.commands.options import AsJson, Code, code_of
-from muster.entry.terminal.output import new_file
+from muster.entry.terminal.output import new_dataset, new_file
 
 app = Typer()
 
@@ -36,6 +36,7 @@ def evaluate(
     sample: Sample = None,
     as_json: AsJson = False,
     video: Annotated[Path | None, Option(metavar="FILE", help="Film the first episode, as a .gif or .mp4.")] = None,
+    record: Annotated[Path | None, Option(metavar="DIR", help="Write the episodes as a new Minari dataset.")] = None,
     changes: Annotated[
         list[str] | None, Option("--set", metavar="env.KEY=VALUE", help="Scores it on a changed env. Repeatable.")
     ] = None,
@@ -43,7 +44,8 @@ def evaluate(
     """Score a policy."""
     if video is not None:
         require_extra("video", "av")
-    with nullcontext() if video is None else new_file(video.expanduser(), (".gif", ".mp4")) as draft:
+    film = nullcontext() if video is None else new_file(video.expanduser(), (".gif", ".mp4"))
+    with film as draft, new_dataset(record) as dataset:
         from muster.core.config.source import parse_change
         from muster.entry.terminal.display import printable
         from muster.entry.tools.evaluate import evaluate
@@ -51,7 +53,7 @@ def evaluate(
         logging.basicConfig(format="%(message)s")
         logging.getLogger("muster").setLevel(logging.INFO)
         changed = dict(map(parse_change, changes or [])) | ({} if sample is None else {"policy.eval.sample": sample})
-        result = evaluate(policy.expanduser(), code_of(config), episodes, seed, draft, changed, against)
+        result = evaluate(policy.expanduser(), code_of(config), episodes, seed, draft, changed, against, dataset)
     episodes = len(result["returns"])
     words = f"Mean return {result['mean_return']:.2f} (deviation {result['std_return']:.2f}) over {episodes} episodes."
     if "wins" in result:
@@ -60,6 +62,8 @@ def evaluate(
     words += "".join(f"\n{name}: {result[name]:.4g}" for name in shown)
     if video is not None:
         words += f"\nWrote {video}, which shows the episode with seed {seed}."
+    if record is not None:
+        words += f"\nWrote {record}, a Minari dataset of {sum(result['lengths']):,} steps."
     print(json.dumps(result) if as_json else words, flush=True)
     for warning in result["warnings"]:
         print(f"Warning: {printable(warning)}", file=sys.stderr)

@@ -43,7 +43,13 @@ def run_sweep(request: Request, placement: Placement, display: Display) -> Json:
     stop = experiment.settings.stop
     if experiment.policy.settings.eval.every_steps is None:
         raise ConfigError("A sweep scores trials by their evaluations, but policy.eval.every_steps is None.")
-    if not (stop.env_steps or stop.episodes or stop.seconds or any(key.startswith("stop") for key in space.dimensions)):
+    if not (
+        stop.env_steps
+        or stop.episodes
+        or stop.updates
+        or stop.seconds
+        or any(key.startswith("stop") for key in space.dimensions)
+    ):
         raise ConfigError("A sweep needs a budget for each trial, such as stop=dict(env_steps=100_000).")
     with (
         launcher(placement, request.source, display) as launch,

@@ -3,16 +3,17 @@
 import os
 import tempfile
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from muster.core.system.errors import ConfigError
+from muster.core.system.extras import require_extra
 
 
 @contextmanager
-def new_file(path: Path, suffixes: Collection[str]) -> Iterator[Path]:
-    """Gives a draft of the same name to write, which moves into place if the block succeeds."""
-    if path.suffix.lower() not in suffixes:
+def new_file(path: Path, suffixes: Collection[str] | None) -> Iterator[Path]:
+    """Gives a draft of the same name to write, which moves into place if the block succeeds. None is for a folder."""
+    if suffixes is not None and path.suffix.lower() not in suffixes:
         raise ConfigError(f"Cannot write {path}: its name must end in {' or '.join(suffixes)}.")
     with ExitStack() as stack:
         try:
@@ -20,7 +21,7 @@ def new_file(path: Path, suffixes: Collection[str]) -> Iterator[Path]:
             path.parent.mkdir(parents=True, exist_ok=True)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".muster-", dir=path.parent))
             draft = Path(scratch, path.name).absolute()
-            draft.touch()
+            (draft.mkdir if suffixes is None else draft.touch)()
         except OSError as error:
             raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
         yield draft
@@ -31,3 +32,10 @@ def new_file(path: Path, suffixes: Collection[str]) -> Iterator[Path]:
 def _refuse_existing(path: Path) -> None:
     if os.path.lexists(path):
         raise ConfigError(f"{path} exists already, and was left as it is. Remove it, or choose another name.")
+
+
+def new_dataset(path: Path | None) -> AbstractContextManager[Path | None]:
+    if path is None:
+        return nullcontext()
+    require_extra("minari", "minari", "h5py", "PIL")
+    return new_file(path.expanduser(), None)

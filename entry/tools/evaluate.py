@@ -25,8 +25,10 @@ from muster.core.data.opponents import name_opponents
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import ENV_RESTART
 from muster.core.system.errors import ConfigError
+from muster.entry.tools.recording import RecordedEnvs
 from muster.entry.tools.video import Camera
 from muster.policy.inspection.seeded import seeded
+from muster.policy.runtime.configured import for_acting
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot, read_opponent
 from muster.worker.env_factory import EnvFactory
@@ -46,12 +48,15 @@ def evaluate(
     video: Path | None = None,
     changes: Mapping[str, Any] | None = None,
     against: Any = None,
+    record: Path | None = None,
 ) -> Json:
     """Play the seeds `seed`, `seed + 1` and so on. The first is also filmed if there is a `video` to write.
 
     `changes` are new values for the env's settings, by dotted key. `against` takes the place of the run's opponents.
     """
     snapshot, signals = Snapshot.read(path), WorkerSignals()
+    if record is not None and snapshot.spaces.groups:
+        raise ConfigError("--record is for an env of one agent, as Minari's datasets are.")
     stored = _without_training(snapshot.config, has_other_opponent=against is not None)
     with redirect_stdout(sys.stderr), seeded(0):  # the caller's random generators stay as they are
         local = source.load().config if source else None
@@ -76,7 +81,7 @@ def evaluate(
         if video is not None:
             log.info("Filming the episode with seed %d.", seed)
             play(_filming(factory, video, experiment), range(seed, seed + 1), WorkerSignals())
-        returns, lengths, cut, tallies = play(factory, range(seed, seed + episodes), signals)
+        returns, lengths, cut, tallies = play(factory, range(seed, seed + episodes), signals, record)
     if cut:
         warnings.append(
             f"{cut} of {episodes} episodes had not ended after {max(lengths):,} steps, and were cut. "
@@ -99,16 +104,14 @@ def evaluate(
 
 def _without_training(config: Json, *, has_other_opponent: bool) -> Json:
     """So that no --config is needed for code that would not be called."""
-    evaluation = config["policy"].get("eval", {})
+    policy, league = for_acting(config["policy"]), config.get("league")
     if has_other_opponent:
-        evaluation = evaluation | {"opponents": [], "score": "eval_return", "final_episodes": 0}
-        evaluation["episodes"] = 2 * evaluation.get("episodes", 1)  # which is even, and bounds the number of envs
-    league = config.get("league") and config["league"] | {"opponents": []}
-    return config | {
-        "env": config["env"] | {"controls": None},
-        "policy": config["policy"] | {"eval": evaluation},
-        "league": league,
-    }
+        episodes = 2 * policy["eval"].get("episodes", 1)  # which is even, and bounds the number of envs
+        policy["eval"] |= {"episodes": episodes, "score": "eval_return", "final_episodes": 0}
+    else:
+        policy["eval"] = config["policy"].get("eval", {})
+    env = config["env"] | {"controls": None}
+    return config | {"env": env, "policy": policy, "league": league and league | {"opponents": []}}
 
 
 def _told(signals: WorkerSignals) -> Iterator[str]:
@@ -185,11 +188,13 @@ def _play(
     factory: EnvFactory,
     seeds: range,
     signals: WorkerSignals,
+    record: Path | None = None,
 ) -> Episodes:
+    kind = EnvSet if record is None else RecordedEnvs
     slots, limit = range(min(len(seeds), experiment.eval_envs)), experiment.policy.settings.eval.max_episode_steps
     with (
         tempfile.TemporaryDirectory(prefix="muster-eval-") as scratch,
-        closing(EnvSet(factory, slots, "eval", seed=seeds[0], workspace=Path(scratch), signals=signals)) as envs,
+        closing(kind(factory, slots, "eval", seed=seeds[0], workspace=Path(scratch), signals=signals)) as envs,
     ):
         trained = snapshot.spaces
         if trained.mask_in is None and envs.spaces.mask_in == "info":  # the weights are the same either way
@@ -200,4 +205,7 @@ def _play(
         if envs.time_limit is None and limit is None and factory.camera is not None:
             log.info("If it does not end, that takes %d frames. --set %s=STEPS cuts it.", envs.longest_episode, _LIMIT)
         players = {name: build(envs.spaces, len(envs)) for name, build in opponents.items()}
-        return Evaluator(experiment, envs.spaces, len(envs), players).play(snapshot, envs, seeds, signals)
+        episodes = Evaluator(experiment, envs.spaces, len(envs), players).play(snapshot, envs, seeds, signals)
+        if isinstance(envs, RecordedEnvs) and record is not None:
+            envs.write(record, seeds, f"{experiment.settings.name}, version {snapshot.version}")
+        return episodes

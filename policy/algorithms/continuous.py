@@ -1,4 +1,4 @@
-"""The networks and settings that SAC and TD3 have in common. Their actions lie between -1 and 1."""
+"""The networks and settings that SAC and TD3 have in common. Box actions lie between -1 and 1."""
 
 from typing import Annotated, Any
 
@@ -45,7 +45,7 @@ def check_actions(algorithm: str, spaces: Spaces) -> None:
     if spaces.action.kind != "box" or not np.isfinite(spaces.action.bounds).all():
         raise ConfigError(
             f"policy.type: {algorithm!r} needs Box actions with finite bounds, but the env has {spaces.action}. "
-            "Use 'ppo', or 'dqn' for Discrete actions."
+            "Use 'ppo', or 'dqn' or 'sac' for Discrete actions."
         )
 
 
@@ -71,13 +71,25 @@ class Critics(nn.Module):
         super().__init__()
         self.encoder, features = build_encoder(spaces.observation, model.encoder)
         hidden = model.hidden if model.critic_hidden is None else model.critic_hidden
-        sizes = [features + spaces.action.size, *hidden, 1]
+        self._is_discrete = spaces.action.kind == "discrete"
+        sizes = (
+            [features, *hidden, *spaces.action.choices]
+            if self._is_discrete
+            else [features + spaces.action.size, *hidden, 1]
+        )
         self.members = nn.ModuleList(Dense(sizes, model.activation, output_gain=0.1) for _ in range(count))
 
     def forward(self, inputs: Inputs, action: Tensor, count: int | None = None) -> Tensor:
         """[rows, critics], or the first `count` of those."""
+        if self._is_discrete:
+            return torch.cat([q.gather(1, action.unsqueeze(1)) for q in self.of_all_actions(inputs)[:count]], 1)
         features = torch.cat([self.encoder.forward(inputs.observation), action], 1)
         return torch.cat([member.forward(features) for member in list(self.members)[:count]], 1)
+
+    def of_all_actions(self, inputs: Inputs) -> list[Tensor]:
+        """Each critic's [rows, actions], for a Discrete space."""
+        features = self.encoder.forward(inputs.observation)
+        return [member.forward(features) for member in self.members]
 
 
 class CriticEval(ActMode[Any]):

@@ -6,7 +6,10 @@ optimization": clip against the learner's starting policy, and weight each step 
 the one that collected. Without lag the weight is 1, and this is plain PPO.
 """
 
+from typing import Annotated
+
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from muster.core.config.schedule import Schedule
@@ -26,6 +29,7 @@ from muster.policy.tape import taped
 from muster.policy.tensors import Inputs, Tensors
 
 MAX_LAG_WEIGHT = 10.0
+CLONE_WARMUP_BATCHES = 10
 
 
 class LearnSettings(GradientSettings):
@@ -49,6 +53,8 @@ class LearnSettings(GradientSettings):
     """Estimate advantages anew before every epoch."""
     target_kl: Positive | None = None
     """A batch gets no further epoch once the policy has moved this far on it."""
+    critic_warmup_batches: Annotated[int, Field(ge=0)] | None = None
+    """At first only the critic learns, for this many. By default 10 if `init_from` is a cloned policy, and else 0."""
 
 
 class Settings(ActorCriticSettings):
@@ -56,12 +62,16 @@ class Settings(ActorCriticSettings):
 
 
 class Learn(LearnMode[Settings]):
+    warmup_left = 0
+
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
         self.network: ActorCritic = state["network"]
         self.value_normalizer: ReturnNormalizer = state["value_normalizer"]
         self.optimizer = settings.learn.optimizer(*self.network.parameter_groups())
         self.taped_update = taped(self, self.update)
+        warmup = settings.learn.critic_warmup_batches
+        self.warmup_left = CLONE_WARMUP_BATCHES * state.is_cloned if warmup is None else warmup
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
         check_command(self, command, also_reads=("value_weight",))
@@ -69,6 +79,12 @@ class Learn(LearnMode[Settings]):
         has_scale = settings.value_norm and self.value_normalizer.calibrate(batch.reward)
         if not command["entropy_weight"]:  # a tape takes an int as a constant, so it can leave the entropy out
             command = command | {"entropy_weight": 0}
+        if is_warmup := self.warmup_left > 0:  # an untrained critic's advantages are noise, which would undo a clone
+            rate = command.get("critic_learning_rate", command["learning_rate"])
+            command, self.warmup_left = (
+                command | {"learning_rate": 0.0, "critic_learning_rate": rate},
+                self.warmup_left - 1,
+            )
         start_log_prob, _, advantage, returns = self.assess(batch)
         lag_log_ratio = start_log_prob - batch.record["log_prob"]
         lag_weight = lag_log_ratio.exp().clamp(max=MAX_LAG_WEIGHT)
@@ -104,6 +120,7 @@ class Learn(LearnMode[Settings]):
             "lag_kl": approximate_kl(lag_log_ratio),
             "clip_fraction": (log_ratio.expm1().abs() > command["clip_ratio"]).float().mean(),
             "explained_variance": fit,
+            **({"critic_warmup": torch.ones(())} if is_warmup else {}),
         }
 
     @torch.no_grad()

@@ -1,4 +1,7 @@
-"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018)."""
+"""Soft actor-critic with a learned temperature (Haarnoja et al. 2018).
+
+With Discrete actions, expectations over the policy are sums and need no sample (Christodoulou 2019).
+"""
 
 import math
 
@@ -23,9 +26,9 @@ from muster.policy.algorithms.continuous import (
 )
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
 from muster.policy.learning.batch import Batch
-from muster.policy.learning.maths import mean_metrics
+from muster.policy.learning.maths import best_legal, mean_metrics
 from muster.policy.learning.optimizer import Optimizer
-from muster.policy.networks.distributions import Gaussian
+from muster.policy.networks.distributions import ILLEGAL, Categorical, Gaussian
 from muster.policy.networks.target import Target
 from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
@@ -34,6 +37,7 @@ from muster.policy.tape import taped
 from muster.policy.tensors import Inputs, Tensors
 
 LOG_STD_RANGE = (-20.0, 2.0)
+DISCRETE_ENTROPY_SHARE = 0.4
 
 
 class CollectSettings(ReplayCollect):
@@ -47,7 +51,7 @@ class LearnSettings(ContinuousLearn):
     temperature_learning_rate: Schedule | None = None
     """By default `learning_rate`. 0 keeps the temperature fixed."""
     target_entropy: float | None = None
-    """What the temperature steers the policy's entropy to. By default minus the number of action entries."""
+    """What the temperature steers the policy's entropy to. By default minus a Box's size, or 0.4 of a choice's most."""
 
 
 class Settings(ReplaySettings):
@@ -62,13 +66,23 @@ class Temperature(nn.Module):
         self.log = nn.Parameter(torch.tensor(math.log(initial)))
 
 
+def is_discrete(spaces: Spaces) -> bool:
+    return spaces.action.kind == "discrete" and not spaces.action.shape
+
+
 def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
-    check_actions("sac", spaces)
+    if not is_discrete(spaces):
+        check_actions("sac", spaces)
+    outputs = spaces.action.choices[0] if is_discrete(spaces) else 2 * spaces.action.size
     return {
-        "actor": Shared(ActorNetwork(spaces, settings.model, outputs=2 * spaces.action.size)),
+        "actor": Shared(ActorNetwork(spaces, settings.model, outputs)),
         "critics": Shared(Critics(spaces, settings.model, settings.learn.critics), read_by=[]),
         "temperature": Shared(Temperature(settings.learn.initial_temperature), read_by=[]),
     }
+
+
+def over_legal(logits: Tensor, inputs: Inputs) -> Categorical:
+    return Categorical(logits if inputs.mask is None else torch.where(inputs.mask, logits, ILLEGAL))
 
 
 def before_squashing(actor: ActorNetwork, inputs: Inputs) -> Gaussian:
@@ -85,11 +99,20 @@ def squashed_sample(gaussian: Gaussian) -> tuple[Tensor, Tensor]:
 
 class Eval(CriticEval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
+        if is_discrete(self.spaces):
+            return Decision(best_legal(self.state["actor"].forward(inputs), inputs.mask))
         return Decision(before_squashing(self.state["actor"], inputs).mode().tanh())
+
+    def probabilities(self, inputs: Inputs) -> Tensor:
+        return over_legal(self.state["actor"].forward(inputs), inputs).log_probs.exp()
 
 
 class Collect(ActMode[Settings]):
     def act(self, inputs: Inputs, command: Command) -> Decision:
+        if is_discrete(self.spaces):
+            return Decision(
+                over_legal(self.state["actor"].forward(inputs) * (1 - command["is_warmup"]), inputs).sample()
+            )
         action = before_squashing(self.state["actor"], inputs).sample().tanh()
         return Decision(random_in_warmup(action, command))
 
@@ -105,11 +128,13 @@ class Learn(LearnMode[Settings]):
         self.actor_optimizer = learn.optimizer(self.actor.parameters())
         self.critic_optimizer = learn.optimizer(self.critics.parameters())
         self.temperature_optimizer = Optimizer(self.temperature.parameters())
-        self.target_entropy = -spaces.action.size if learn.target_entropy is None else learn.target_entropy
-        if self.target_entropy > (highest := spaces.action.size * math.log(2)):
+        highest = math.log(spaces.action.choices[0]) if is_discrete(spaces) else spaces.action.size * math.log(2)
+        default = DISCRETE_ENTROPY_SHARE * highest if is_discrete(spaces) else -spaces.action.size
+        self.target_entropy = default if learn.target_entropy is None else learn.target_entropy
+        if self.target_entropy > highest:
             raise ConfigError(
                 f"policy.learn.target_entropy: no policy on these actions has more than {highest:.3f}, so with "
-                f"{self.target_entropy} the temperature would grow without end. The default is {-spaces.action.size}."
+                f"{self.target_entropy} the temperature would grow without end. The default is {default:.3g}."
             )
         self.replay = Replay(settings, spaces, state)
         self.taped_update = taped(self, self.update)
@@ -123,8 +148,7 @@ class Learn(LearnMode[Settings]):
         rate = command["learning_rate"]
         with torch.no_grad():
             temperature = self.temperature.log.exp()
-            next_action, next_log_prob = squashed_sample(before_squashing(self.actor, sample.next_inputs))
-            next_q = self.target.network.forward(sample.next_inputs, next_action).amin(1)
+            next_q, next_log_prob = self.under_policy(self.target.network, sample.next_inputs)
             target = sample.reward + sample.discount * (next_q - temperature * next_log_prob)
 
         error = self.critics.forward(sample.inputs, sample.action) - target.unsqueeze(1)
@@ -133,12 +157,15 @@ class Learn(LearnMode[Settings]):
         self.replay.reprioritize(error[:, 0])
         self.target.follow()
 
-        action, log_prob = squashed_sample(before_squashing(self.actor, sample.inputs))
-        actor_loss = (temperature * log_prob - self.critics.forward(sample.inputs, action).amin(1)).mean()
+        q, log_prob = self.under_policy(self.critics, sample.inputs)
+        actor_loss = (temperature * log_prob - q).mean()
         self.actor_optimizer.step(actor_loss, rate)
 
         entropy = -log_prob.detach().mean()
-        temperature_loss = self.temperature.log * (entropy - command.get("target_entropy", self.target_entropy))
+        wanted: Tensor | float = command.get("target_entropy", self.target_entropy)
+        if (mask := sample.inputs.mask) is not None:  # the same share of what the legal actions allow
+            wanted = wanted * mask.float().sum(1).log().mean() / math.log(max(2, mask.shape[1]))
+        temperature_loss = self.temperature.log * (entropy - wanted)
         self.temperature_optimizer.step(temperature_loss, command.get("temperature_learning_rate", rate))
         return {
             "critic_loss": critic_loss.detach(),
@@ -146,6 +173,15 @@ class Learn(LearnMode[Settings]):
             "entropy": entropy,
             "temperature": temperature,
         }
+
+    def under_policy(self, critics: Critics, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The lowest critic's Q and the log-probability, of an action drawn from the policy or as means over all."""
+        if is_discrete(self.spaces):
+            policy = over_legal(self.actor.forward(inputs), inputs)
+            q = torch.stack(critics.of_all_actions(inputs)).detach().amin(0)
+            return (policy.log_probs.exp() * q).sum(1), -policy.entropy()
+        action, log_prob = squashed_sample(before_squashing(self.actor, inputs))
+        return critics.forward(inputs, action).amin(1), log_prob
 
 
 SAC = Policy(

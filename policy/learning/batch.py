@@ -1,6 +1,6 @@
 """The new steps of one learn task, as learn mode sees them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from muster.core.data.archive import Array
-from muster.core.data.fragment import Fragment, ranges
+from muster.core.data.fragment import End, Fragment, ranges
 from muster.core.system.errors import ConfigError
 from muster.policy.learning import data_parallel
 from muster.policy.state import SharedState
@@ -59,7 +59,7 @@ class Batch:
         rows = self.steps + len(self.fragment.length)
         return self.action.new_zeros(rows, *self.action.shape[1:]).index_copy_(0, self.rows, self.action)
 
-    def minibatches(self, size: int, **columns: Tensor) -> Iterator[tuple[Inputs, Tensors]]:
+    def minibatches(self, size: float, **columns: Tensor) -> Iterator[tuple[Inputs, Tensors]]:
         """One shuffled pass over the steps, in parts of about `size`, each with its rows of the [steps] columns.
 
         With several learners, each gets its own part of every minibatch.
@@ -72,6 +72,21 @@ class Batch:
         pieces = np.arange(len(self.fragment.length))
         own = pieces[data_parallel.own_part(self.fragment.length)]
         return self if len(own) == len(pieces) else Batch(self.fragment.select(own), self._state)
+
+    @torch.no_grad()
+    def memories(self, remember: Callable[[Inputs], Tensor], size: int) -> Array:
+        """[pieces, size]: the memory before each piece, from zeros at each episode's start.
+
+        For whole episodes that were `cut`. `remember` gives a network's memory after some inputs.
+        """
+        fragment = self.fragment
+        memory, pieces = np.zeros((len(fragment.length), size), np.float32), np.flatnonzero(fragment.first_step == 0)
+        while len(pieces := pieces[fragment.end[pieces] == End.CUT]):
+            memory[pieces + 1] = to_arrays(
+                remember(self._sequences(pieces, 0)._replace(memory=self._tensor(memory[pieces])))
+            )
+            pieces = pieces + 1
+        return memory
 
     def _shuffled_steps(self, count: int, columns: Tensors) -> Iterator[tuple[Inputs, Tensors]]:
         order = self._tensor(np.random.permutation(self.steps))

@@ -98,6 +98,10 @@ class Pipeline:
         self._stored = list(self.spaces.stored)
         self.is_identity = not self._chain and self.spaces == spaces
 
+    def treatment(self, part: str) -> tuple[bool, bool]:
+        """Whether a step changes the part before it is stored, and whether it is normalized."""
+        return any(name == part for name, _ in self._chain), self._normalize is not None and part in self._normalize[0]
+
     def normalizer(self) -> ObservationNormalizer | None:
         if self._normalize is None:
             return None

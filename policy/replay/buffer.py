@@ -13,6 +13,7 @@ from muster.core.system.errors import ConfigError
 from muster.policy.learning import data_parallel
 from muster.policy.learning.batch import Batch
 from muster.policy.learning.maths import n_step_sums
+from muster.policy.replay.hindsight import DESIRED, Hindsight, Relabelled
 from muster.policy.replay.ring import Ring
 from muster.policy.replay.rounds import ReplaySettings
 from muster.policy.replay.sum_tree import SumTree
@@ -68,6 +69,8 @@ class Replay:
         self._observation_bytes = 256 + sum(4 * space.size for space in spaces.stored.values())  # with a draw's own
         self._top_priority = 1.0
         self._drawn = self._owners = np.zeros(0, np.int64)
+        self._demonstrated = None if state.demonstrations is None else self._ring.pin(state.demonstrations)
+        self._hindsight = Hindsight(settings, self._ring) if self._buffer.hindsight else None
 
     def add(self, batch: Batch) -> None:
         """New steps get the highest priority so far, so that each is seen soon."""
@@ -81,7 +84,7 @@ class Replay:
     def samples(self, command: Command) -> Iterator[Sample]:
         """One for each update of the round. Uniform transitions are drawn for many updates at once."""
         left, size = int(command["round_updates"]), self._settings.learn.batch_size
-        is_plain = self._is_even and data_parallel.count() == 1
+        is_plain = self._is_even and data_parallel.count() == 1 and self._demonstrated is None and not self._hindsight
         at_once = max(1, _DRAW_BYTES // (size * self._observation_bytes)) if is_plain else 1
         while left:
             count = min(left, at_once)
@@ -93,12 +96,17 @@ class Replay:
         """With several learners, each gets its own part."""
         ring, learn = self._ring, self._settings.learn
         length = self._sequence_length or 1
-        self._drawn = starts = self._draw(minibatches * max(1, learn.batch_size // length))
+        size = minibatches * max(1, learn.batch_size // length)
+        shown = 0 if self._demonstrated is None else round(self._buffer.demonstration_share * size)
+        self._drawn = starts = self._draw(size - shown)
+        weight = self._tree.weights[starts] ** -command["importance_exponent"]
+        if self._demonstrated is not None:  # they are drawn evenly, and need no correction
+            starts = np.append(starts, np.random.choice(self._demonstrated, shown))
+            weight = np.append(weight, np.full(shown, weight.max()))
         span = self._burn_in + length
         chain = ring.follow(starts, span + learn.n_step - 1)
         is_step = chain[1:] != chain[:-1]
         reward, count = n_step_sums(ring.columns["reward"][chain[:-1]], is_step, self._settings.gamma, learn.n_step)
-        weight = self._tree.weights[starts] ** -command["importance_exponent"]
 
         is_trained = is_step[:span]
         if self._burn_in:  # the memory at an episode's start cannot be stale
@@ -109,12 +117,16 @@ class Replay:
         sequence, time = np.nonzero(is_trained[:, own].T)
 
         now, then = (time, sequence), (time + count[time, sequence], sequence)
-        discount = self._settings.gamma ** count[now] * ~ring.columns["terminal"][chain[then]]
-        inputs, next_inputs = self._inputs(chain, now, then)
+        reward, terminal, new = reward[now], ring.columns["terminal"][chain[then]], None
+        if self._hindsight is not None:  # for all learners' parts, so that they draw alike
+            new = self._hindsight.relabel(starts).among(own)
+            reward[new.steps], terminal[new.steps] = new.reward, new.terminal
+        discount = self._settings.gamma ** count[now] * ~terminal
+        inputs, next_inputs = self._inputs(chain, new, now, then)
         return Sample(
             inputs=inputs,
             action=self._tensor(ring.columns["action"][chain[now]]),
-            reward=self._tensor(reward[now]),
+            reward=self._tensor(reward),
             discount=self._tensor(discount.astype(np.float32)),
             next_inputs=next_inputs,
             weight=self._tensor(weight.astype(np.float32)[sequence]),
@@ -128,10 +140,11 @@ class Replay:
         sizes = np.nan_to_num(
             to_arrays(data_parallel.joined(errors).abs()), posinf=0
         )  # the optimizer reports a NaN loss
-        largest = np.zeros(len(self._drawn))
-        np.maximum.at(largest, self._owners, sizes)
-        counts = np.bincount(self._owners, minlength=len(largest)).clip(min=1)
-        mean = np.bincount(self._owners, sizes, len(largest)) / counts
+        largest, is_replayed = np.zeros(len(self._drawn)), self._owners < len(self._drawn)
+        owners, sizes = self._owners[is_replayed], sizes[is_replayed]
+        np.maximum.at(largest, owners, sizes)
+        counts = np.bincount(owners, minlength=len(largest)).clip(min=1)
+        mean = np.bincount(owners, sizes, len(largest)) / counts
         size = _MAX_ERROR_SHARE * largest + (1 - _MAX_ERROR_SHARE) * mean
         priorities = (size + _PRIORITY_FLOOR) ** self._buffer.priority_exponent
         self._top_priority = max(self._top_priority, float(priorities.max()))
@@ -164,18 +177,21 @@ class Replay:
             starts = np.append(starts, places[self._tree.weights[places] > 0])
         return starts
 
-    def _inputs(self, chain: Array, *wanted: tuple[Array, Array]) -> list[Inputs]:
+    def _inputs(self, chain: Array, new: Relabelled | None, *wanted: tuple[Array, Array]) -> list[Inputs]:
         """For each [time, sequence] index, the inputs that make a network give outputs for just those rows."""
         memory = self._tensor(self._ring.columns["memory"][chain[0]])
         if self._sequence_length is None:
-            return [self._state.inputs(self._observations(chain[index]), memory) for index in wanted]
+            return [self._state.inputs(self._observations(chain[index], new), memory) for index in wanted]
         stored = self._observations(chain.ravel())
         whole = self._state.inputs(stored, memory)
         keeps = [self._tensor(np.ravel_multi_index(index, chain.shape)) for index in wanted]
         return [whole._replace(keep=keep, mask=stored[MASK][keep] if MASK in stored else None) for keep in keeps]
 
-    def _observations(self, places: Array) -> dict[str, Tensor]:
-        return {name: self._tensor(part) for name, part in self._ring.observations(places).items()}
+    def _observations(self, places: Array, new: Relabelled | None = None) -> dict[str, Tensor]:
+        parts = self._ring.observations(places)
+        if new is not None:
+            parts[DESIRED][new.steps] = new.goal
+        return {name: self._tensor(part) for name, part in parts.items()}
 
     def _tensor(self, array: Array) -> Tensor:
         return on_device(array, self._state.device)

@@ -18,14 +18,17 @@ class Ring:
     Rows are numbered for ever, and row n lies at n modulo the size. Each links to the next and the previous
     row of its episode, however their fragments were interleaved. A part that is a stack of frames keeps
     only its newest frame, and is put together again along the links.
+
+    Pinned rows are never written over. They are numbered -2, -3 and so on, and lie after the others.
     """
 
     def __init__(self, size: int, parts: dict[str, Space]) -> None:
         self.size = size
         self.columns: Arrays = {}
-        self._frames = {name: space.frames for name, space in parts.items()}
+        self.pinned_rows = range(0)
+        self._parts, self._frames = parts, {name: space.frames for name, space in parts.items()}
         self._history = max(self._frames.values()) - 1
-        self._written = 0
+        self.written = 0
         self._tails: dict[int, list[int]] = {}
         """For each stream that was cut: its next step's number, and the row that has that observation."""
         self._changed_at: dict[int, int] = {}
@@ -33,7 +36,21 @@ class Ring:
 
     @property
     def filled(self) -> int:
-        return min(self._written, self.size)
+        return min(self.written, self.size)
+
+    def place_of(self, rows: Any) -> Any:
+        return np.where(rows < NONE, self.size - 2 - rows, rows % self.size) if self.pinned_rows else rows % self.size
+
+    def pin(self, fragment: Fragment) -> Array:
+        """Before anything is added. Returns the places of its steps."""
+        own = Ring(fragment.steps + len(fragment.length) * (1 + self._history), self._parts)
+        own.add(fragment)
+        self.pinned_rows = range(-2, -2 - own.size, -1)
+        self._allocate_like(own.columns)
+        for name, rows in own.columns.items():
+            is_link = name in ("next", "previous")
+            self.columns[name][self.size :] = np.where(rows == NONE, NONE, -2 - rows) if is_link else rows
+        return self.size + np.flatnonzero(own.columns["can_start"])
 
     def add(self, fragment: Fragment) -> Array:
         """Returns the places that changed."""
@@ -42,7 +59,7 @@ class Ring:
         spans = enumerate(zip(fragment.starts.tolist(), fragment.first_rows.tolist(), strict=True))
         places = np.concatenate([self._add_piece(fragment, piece, *span) for piece, span in spans])
         self._tails = {stream: tail for stream, tail in self._tails.items() if self._holds(tail[1])}
-        self._changed_at |= dict.fromkeys(np.unique(places // self._segment_rows).tolist(), self._written)
+        self._changed_at |= dict.fromkeys(np.unique(places // self._segment_rows).tolist(), self.written)
         return places
 
     def follow(self, starts: Array, steps: int) -> Array:
@@ -50,7 +67,7 @@ class Ring:
         chain = [starts]
         for _ in range(steps):
             following = self.columns["next"][chain[-1]]
-            chain.append(np.where(following == NONE, chain[-1], following % self.size))
+            chain.append(np.where(following == NONE, chain[-1], self.place_of(following)))
         return np.stack(chain)
 
     def starts_for(self, places: Array, burn_in: int) -> Array:
@@ -85,7 +102,7 @@ class Ring:
         past = [places]
         for _ in range(self._history):  # at an episode's start, its first frame fills the stack
             previous = self.columns["previous"][past[0]]
-            past.insert(0, np.where(previous == NONE, past[0], previous % self.size))
+            past.insert(0, np.where(previous == NONE, past[0], self.place_of(previous)))
         return {
             name: self.columns[f"observation/{name}"][places if frames == 1 else np.stack(past[-frames:], axis=1)]
             for name, frames in self._frames.items()
@@ -97,10 +114,10 @@ class Ring:
             index: Segment(stamp, {name: rows[self._span(index)] for name, rows in self.columns.items()})
             for index, stamp in self._changed_at.items()
         }
-        return {"written": self._written, "tails": self._tails, "changed_at": self._changed_at, "segments": segments}
+        return {"written": self.written, "tails": self._tails, "changed_at": self._changed_at, "segments": segments}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._written, self._tails, self._changed_at = state["written"], state["tails"], state["changed_at"]
+        self.written, self._tails, self._changed_at = state["written"], state["tails"], state["changed_at"]
         for index, segment in state["segments"].items():
             if not self.columns:
                 self._allocate_like({name: np.asarray(rows) for name, rows in segment.items()})
@@ -120,8 +137,8 @@ class Ring:
         joins = tail_step == first_step and self._holds(tail_row - length)
         older = 0 if joins or self._is_filled_with_newest(observed) else self._history
 
-        rows = np.arange(older + length + 1) + self._written - joins
-        self._written = int(rows[-1]) + 1
+        rows = np.arange(older + length + 1) + self.written - joins
+        self.written = int(rows[-1]) + 1
         if joins:  # its first observation is stored already, as the last one of the piece before
             rows[0] = tail_row
         if fragment.end[piece] == End.CUT:
@@ -150,7 +167,7 @@ class Ring:
         return all((part[0] == part[0, -1]).all() for name, part in observed.items() if self._frames[name] > 1)
 
     def _holds(self, rows: Any) -> Any:
-        return rows >= self._written - self.size
+        return rows >= self.written - self.size
 
     def _allocate(self, fragment: Fragment) -> None:
         frames = {name: part if self._frames[name] == 1 else part[:, 0] for name, part in fragment.observation.items()}
@@ -162,7 +179,8 @@ class Ring:
         )
 
     def _allocate_like(self, examples: Arrays) -> None:
-        self.columns = {name: np.zeros((self.size, *rows.shape[1:]), rows.dtype) for name, rows in examples.items()}
+        count = self.size + len(self.pinned_rows)
+        self.columns = {name: np.zeros((count, *rows.shape[1:]), rows.dtype) for name, rows in examples.items()}
         self._segment_rows = max(1, _SEGMENT_BYTES // sum(rows[0].nbytes for rows in self.columns.values()))
 
     def _span(self, segment: int) -> slice:

@@ -1,16 +1,27 @@
 """The settings, pacing and command mode of the algorithms that learn from a replay, round by round."""
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from muster.core.config.schedule import FractionSchedule, Schedule
-from muster.core.config.section import Count, Fraction, Positive, Section
+from muster.core.config.section import MAY_CHANGE, Count, Fraction, Positive, Section
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Counters, Pacing
 from muster.policy.learning.gradients import GradientSettings
-from muster.policy.settings import TapedSettings, scheduled_rates
+from muster.policy.settings import DemonstrationSettings, scheduled_rates
+
+HINDSIGHT = "policy.learn.replay.hindsight"
+
+
+class HindsightSettings(Section):
+    goals: Annotated[int, Field(ge=1, le=1000)] = 4
+    """Steps that are drawn with a new goal, for each that keeps its own."""
+    reward: Any = None
+    """A function `(achieved_goal, desired_goal, info)`. By default `compute_reward`, of an env on the learner."""
+    terminated: Any = None
+    """Likewise for its `compute_terminated`. Without either, a step ends its episode if it did for its own goal."""
 
 
 class BufferSettings(Section):
@@ -22,6 +33,15 @@ class BufferSettings(Section):
     """If prioritized: 0 is uniform, and 1 is in proportion to the error. At most 10."""
     importance_exponent: FractionSchedule = Schedule.constant(0.4)
     """If prioritized: how much of the bias the loss corrects, from 0 to 1."""
+    hindsight: HindsightSettings | None = None
+    """True or a dict, for an env with goals: also learn from steps as if what came of them had been the goal."""
+    demonstration_share: Annotated[float, Field(gt=0, lt=1), MAY_CHANGE] = 0.25
+    """With `policy.demonstrations`: their share of every minibatch."""
+
+    @field_validator("hindsight", mode="before")
+    @classmethod
+    def _from_truth_value(cls, given: Any) -> Any:
+        return {} if given is True else None if given is False else given
 
 
 class ReplayCollect(Section):
@@ -43,7 +63,7 @@ class ReplayLearn(GradientSettings):
     replay: BufferSettings = BufferSettings()
 
 
-class ReplaySettings(TapedSettings):
+class ReplaySettings(DemonstrationSettings):
     gamma: Fraction = 0.99
     collect: ReplayCollect = ReplayCollect()
     learn: ReplayLearn = ReplayLearn()
@@ -54,6 +74,22 @@ class ReplaySettings(TapedSettings):
             raise ValueError(f"learn.replay.size must be at least 4 rounds of collect.steps: {4 * self.collect.steps}.")
         return self
 
+    @model_validator(mode="after")
+    def _check_combination(self) -> "ReplaySettings":
+        learn, is_recurrent = self.learn, self.sequence_length is not None
+        unfit = {"learn.n_step": learn.n_step > 1, "learn.replay.prioritized": learn.replay.prioritized}
+        for key, is_on in (unfit | {"model.recurrent": is_recurrent}).items():
+            if is_on and learn.replay.hindsight is not None:
+                raise ValueError(f"learn.replay.hindsight gives single steps new goals, so it cannot go with {key}.")
+        if self.demonstrations is not None and is_recurrent:
+            raise ValueError("demonstrations have no stored memories, so they cannot go with model.recurrent here.")
+        if (
+            self.demonstrations is not None
+            and not 0 < round(learn.replay.demonstration_share * learn.batch_size) < learn.batch_size
+        ):
+            raise ValueError("learn.replay.demonstration_share of learn.batch_size is no step, or all of them.")
+        return self
+
 
 def replay_pacing(settings: ReplaySettings) -> Pacing:
     """Collectors may be one round ahead of the learner, and no more. That is what holds the replay ratio."""
@@ -62,11 +98,13 @@ def replay_pacing(settings: ReplaySettings) -> Pacing:
 
 def replay_command(settings: ReplaySettings, counters: Counters) -> Command:
     """Command mode: the schedules, whether this round is warm-up, and the updates that it earns."""
+    is_warmup = {"is_warmup": float(counters.env_steps < settings.collect.warmup_steps)}
+    updates = round_updates(settings.learn.updates_per_step, settings.collect.warmup_steps, counters)
+    return scheduled_rates(settings, counters) | is_warmup | updates
 
+
+def round_updates(updates_per_step: float, warmup_steps: int, counters: Counters) -> Command:
     def earned(env_steps: int) -> int:
-        return math.floor(settings.learn.updates_per_step * max(0, env_steps - settings.collect.warmup_steps) + 1e-9)
+        return math.floor(updates_per_step * max(0, env_steps - warmup_steps) + 1e-9)
 
-    return scheduled_rates(settings, counters) | {
-        "is_warmup": float(counters.env_steps < settings.collect.warmup_steps),
-        "round_updates": float(earned(counters.env_steps + counters.steps) - earned(counters.env_steps)),
-    }
+    return {"round_updates": float(earned(counters.env_steps + counters.steps) - earned(counters.env_steps))}

@@ -1,5 +1,7 @@
 """A policy together with its validated settings: what each mode is built from."""
 
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +10,12 @@ import torch
 from muster.core.config.code import Json, resolve, restore_code
 from muster.core.config.section import validate
 from muster.core.data.archive import Arrays
+from muster.core.data.fragment import Fragment
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Counters, Pacing
 from muster.core.system.errors import ConfigError
+from muster.policy.algorithms.bc import BC
 from muster.policy.algorithms.dqn import DQN
 from muster.policy.algorithms.es import ES
 from muster.policy.algorithms.impala import IMPALA
@@ -26,7 +30,15 @@ from muster.policy.runtime.footprint import COPIES_TO_ACT, COPIES_TO_LEARN, buil
 from muster.policy.settings import PolicySettings
 from muster.policy.state import OBSERVATION_NORMALIZER, ModeName, SharedState
 
-BUILT_IN: dict[str, Policy[Any]] = {"ppo": PPO, "dqn": DQN, "impala": IMPALA, "sac": SAC, "td3": TD3, "es": ES}
+BUILT_IN: dict[str, Policy[Any]] = {
+    "ppo": PPO,
+    "dqn": DQN,
+    "impala": IMPALA,
+    "sac": SAC,
+    "td3": TD3,
+    "es": ES,
+    "bc": BC,
+}
 
 _ACT_ON_STEPS = ("reward_scale", "reward_clip", "ignore_termination")
 _CPU = torch.device("cpu")
@@ -54,9 +66,8 @@ class ConfiguredPolicy:
 
     @classmethod
     def stored(cls, config: Json, local: Json | None) -> "ConfiguredPolicy":
-        """From a snapshot's whole config, with the `local` config's code. To act takes no opponents."""
-        section = config["policy"] | {"eval": config["policy"].get("eval", {}) | {"opponents": []}}
-        return cls.parse(restore_code(section, local, ("policy",)))
+        """From a snapshot's whole config, with the `local` config's code."""
+        return cls.parse(restore_code(for_acting(config["policy"]), local, ("policy",)))
 
     @property
     def pacing(self) -> Pacing:
@@ -71,7 +82,13 @@ class ConfiguredPolicy:
         return command | {"is_warmup": 0.0} if self.declaration.is_stochastic and "is_warmup" in command else command
 
     def build(
-        self, mode: ModeName, spaces: Spaces, device: torch.device = _CPU, *, reads_all: bool = False
+        self,
+        mode: ModeName,
+        spaces: Spaces,
+        device: torch.device = _CPU,
+        *,
+        reads_all: bool = False,
+        demonstrations: Fragment | None = None,
     ) -> tuple[Any, Pipeline]:
         """The mode with a fresh shared state of its own, and the preprocessing in front of it."""
         copies = COPIES_TO_LEARN if mode == "learn" and device.type == "cpu" else COPIES_TO_ACT
@@ -84,6 +101,7 @@ class ConfiguredPolicy:
         if reads_all:
             declared = {name: Shared(shared.module) for name, shared in declared.items()}
         state, kind = SharedState(declared, mode, device, sketches), getattr(self.declaration, mode)
+        state.demonstrations = demonstrations
         built = kind(self.settings, pipeline.spaces, state)
         if mode != "learn" and package_of(kind) != "muster":  # learn mode's own state is in checkpoints
             name = f"{mode} mode's self"
@@ -112,6 +130,15 @@ class ConfiguredPolicy:
         if encoder is None and all(package_of(each) == "muster" for each in code):
             return {}
         return check_builds(roots(declared, pipeline), build_again, [])
+
+
+def for_acting(stored: Json) -> Json:
+    """A stored `policy` dict without the code that acting never calls: opponents, and the functions of hindsight."""
+    section = deepcopy(stored)
+    section["eval"] = section.get("eval", {}) | {"opponents": []}
+    with suppress(KeyError, TypeError):
+        section["learn"]["replay"]["hindsight"] |= {"reward": None, "terminated": None}
+    return section
 
 
 def _find(name: Any) -> Policy[Any]:

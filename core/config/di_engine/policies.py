@@ -222,6 +222,17 @@ def _sac(keys: Keys) -> Translated:
     return policy | {"type": "sac"}, policy["learn"]["updates_per_step"]
 
 
+def _discrete_sac(keys: Keys) -> Translated:
+    """Its model has an encoder before the heads."""
+    policy, ratio = _sac(keys)
+    encoder = _encoder(keys)["hidden"]
+    actor, critic = (encoder + _head(keys, f"{name}_head", 64) for name in ("actor", "critic"))
+    policy["model"] |= {"hidden": actor, "critic_hidden": None if critic == actor else critic}
+    keys.ignore("the policy's own entropy explores", "policy.other.eps.*")
+    keys.ignore("DI-engine ignores them too", "policy.collect.env_num", "policy.eval.env_num")
+    return policy, ratio
+
+
 def _continuous(keys: Keys, size: int, warmup_steps: int, twin_critic: bool) -> Json:
     size = keys.count("policy.other.replay_buffer.replay_buffer_size", size)
     batch_size = keys.count("policy.learn.batch_size", 256)
@@ -298,4 +309,5 @@ POLICIES: dict[str, Callable[[Keys], Translated]] = {
     "ddpg": lambda keys: _td3(keys, is_ddpg=True),
     "td3": _td3,
     "sac": _sac,
+    "discrete_sac": _discrete_sac,
 }

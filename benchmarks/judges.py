@@ -1,13 +1,48 @@
-"""Judges the league's configs by what self-play itself cannot tell."""
+"""Scores a finished run of the learning benchmark, on episodes that its own evaluations never played."""
 
 from copy import deepcopy
 from pathlib import Path
+
+import gymnasium
 
 from muster.core.config.source import ConfigSource
 from muster.entry import evaluate
 from muster.policy import load
 
-GAMES = 400
+EPISODES, GAMES = 100, 400
+
+
+def mean_return(name: str, folder: Path) -> dict[str, float]:
+    return {"score": round(evaluate(folder, EPISODES, config=name)["mean_return"], 2)}
+
+
+def success(name: str, folder: Path) -> dict[str, float]:
+    return {"score": evaluate(folder, EPISODES, config=name)["eval_final/is_success"]}
+
+
+def share_of_the_teachers_gain(name: str, folder: Path) -> dict[str, float]:
+    """Over random play, with all three on the same seeds."""
+    from gymnasium.envs.box2d.lunar_lander import heuristic
+
+    def played(act) -> float:
+        total = 0.0
+        for seed in range(EPISODES):
+            observation, ends = env.reset(seed=seed)[0], ()
+            while not any(ends):
+                observation, reward, *ends, _ = env.step(act(env, observation))
+                total += float(reward)
+        return round(total / EPISODES, 1)
+
+    env = gymnasium.make("LunarLander-v3")
+    env.action_space.seed(0)
+    teacher, chance = played(heuristic), played(lambda env, _: env.action_space.sample())
+    clone = mean_return(name, folder)["score"]
+    return {
+        "score": round((clone - chance) / (teacher - chance), 3),
+        "clone": clone,
+        "teacher": teacher,
+        "random": chance,
+    }
 
 
 def tictactoe_losses(name: str, folder: Path) -> dict[str, float]:
@@ -56,6 +91,9 @@ def connect_four_points(name: str, folder: Path) -> dict[str, float]:
 
 
 JUDGES = {
+    "bitflip_her": success,
+    "reach_her": success,
+    "lunarlander_bc": share_of_the_teachers_gain,
     "tictactoe_league": tictactoe_losses,
     "kuhn_league": exploitability,
     "leduc_league": exploitability,
