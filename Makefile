@@ -41,6 +41,7 @@ lint: $(VENV)/installed-dev
 	mkdir -p build/typing && ln -sfn ../.. build/typing/muster
 	PYTHONPATH=build/typing $(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy $(addprefix -p muster.,$(PACKAGES))
+	$(BIN)/mypy clients/muster_client.py
 
 bench: $(VENV)/installed-bench
 	$(BIN)/python -m benchmarks.speed

@@ -2,12 +2,11 @@
 
 import dataclasses
 import os
-import secrets
 from pathlib import Path
 
-import gymnasium
 import numpy as np
 
+from benchmarks.counter import Counter, Turns
 from benchmarks.power_cut import Disk
 from muster.core.data.agents import GroupFragments
 from muster.core.data.fragment import Fragment
@@ -16,56 +15,13 @@ from muster.policy.runtime.configured import BUILT_IN
 
 FOLDER = Path(os.environ["CHAOS_FOLDER"])
 ALGORITHM, GAME = os.environ["CHAOS_ALGORITHM"], os.environ["CHAOS_GAME"]
-
-
-class Counter(gymnasium.Env):
-    """Observes two random numbers that name this env, and how many steps it has taken."""
-
-    observation_space = gymnasium.spaces.Box(0, 1, (3,), np.float64)
-    action_space = gymnasium.spaces.Discrete(2)
-
-    def __init__(self):
-        self.name = np.array([secrets.randbits(30), secrets.randbits(30), 0]) / 2**30
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        return self.name.copy(), {}
-
-    def step(self, action):
-        self.name[2] += 1 / 2**30
-        return self.name.copy(), float(action), self.np_random.random() < 0.05, False, {}
-
-
-class Turns:
-    """Two agents take turns on one `Counter`, so a batch often ends while a step is open."""
-
-    possible_agents = ("first", "second")
-
-    def __init__(self):
-        self.counter = Counter()
-
-    def observation_space(self, agent):
-        return Counter.observation_space
-
-    def action_space(self, agent):
-        return Counter.action_space
-
-    def observe(self, agent):
-        return self.counter.name.copy()
-
-    def reset(self, seed=None, options=None):
-        self.counter.reset(seed=seed)
-        self.agents, self.agent_selection = list(self.possible_agents), "first"
-        self.terminations, self.truncations, self.infos = {}, {}, {}
-
-    def step(self, action):
-        if action is None:
-            self.agents.pop(0)
-        else:
-            _, reward, is_over, *_ = self.counter.step(action)
-            self.rewards, self.terminations = {self.agents[0]: reward}, dict.fromkeys(self.agents, is_over)
-            self.agents.reverse()
-        self.agent_selection = self.agents[0] if self.agents else None
+SPACES = dict(observation_space=Counter.observation_space, action_space=Counter.action_space)
+ENVS = {
+    "single": dict(factory=Counter),
+    "agents": dict(factory=Turns),
+    "league": dict(factory=Turns),
+    "external": dict(manager="external", step_timeout_seconds=3, **SPACES),
+}
 
 
 def names_in(fragment):
@@ -74,7 +30,11 @@ def names_in(fragment):
 
 def names_in_file(path):
     data = path.read_bytes()
-    fragments = [Fragment.from_bytes(data)] if GAME == "single" else GroupFragments.from_bytes(data).groups.values()
+    fragments = (
+        [Fragment.from_bytes(data)]
+        if ENVS[GAME].get("factory") is not Turns
+        else GroupFragments.from_bytes(data).groups.values()
+    )
     return np.concatenate([np.zeros((0, 3), np.int32), *map(names_in, fragments)])
 
 
@@ -114,7 +74,7 @@ if os.environ.get("CHAOS_POWER_CUTS"):
 LEARN = {"ppo": dict(epochs=1), "dqn": dict(updates_per_step=0.02, replay=dict(size=20_000, prioritized=True))}
 
 config = dict(
-    env=dict(factory=Counter if GAME == "single" else Turns),
+    env=ENVS[GAME],
     league=dict(latest_share=0, add_every_steps=4096, size=64, opponents=["random"]) if GAME == "league" else None,
     policy=dict(
         type=dataclasses.replace(BUILT_IN[ALGORITHM], learn=Learn),

@@ -107,14 +107,18 @@ def audit(scratch: Path, algorithm: str, kills: int, seed: int) -> bool:
         version = getattr(victim.wait_for(lambda status: True), "version", 0)
     if status is None:
         sys.exit(f"The run ended by itself, with status {victim.process.returncode}.")
-    summary, seen = finish(victim)
-    records = [np.fromfile(path, np.int32) for path in scratch.glob("accepted-*.bin")]
+    return compare(victim, algorithm)
+
+
+def compare(victim: Victim, label: str, before_resume: Callable[[], object] = object) -> bool:
+    folder, (summary, seen) = victim.folder, finish(victim, before_resume)
+    records = [np.fromfile(path, np.int32) for path in folder.parent.glob("accepted-*.bin")]
     told = {tuple(name) for record in records for name in record[: len(record) // 3 * 3].reshape(-1, 3).tolist()}
 
     accepted = summary["agent_steps"] or summary["env_steps"]
     lost = max(len(told - seen.keys()), accepted - len(seen))
     duplicated = seen.total() - len(seen)
-    print(f"{algorithm}: {victim.kills.total()} kills {dict(victim.kills)} and {victim.pauses} pauses.")
+    print(f"{label}: {victim.kills.total()} kills {dict(victim.kills)} and {victim.pauses} pauses.")
     print(f"The journal accepted {accepted:,} steps, and collectors noted {len(told):,} of them.")
     print(f"The learner saw {seen.total():,}: {lost} lost, {duplicated} duplicated.")
     return has_whole_league(folder, summary) and lost == duplicated == 0 and 0 < len(told) <= seen.total() == accepted
@@ -159,11 +163,12 @@ def cut(scratch: Path, algorithm: str, cuts: int, seed: int) -> bool:
     return has_each_row and not uncounted and seen.total() == len(seen)
 
 
-def finish(victim: Victim) -> tuple[dict, Counter]:
+def finish(victim: Victim, before_resume: Callable[[], object] = object) -> tuple[dict, Counter]:
     """Brings the run to a normal end. Returns its summary, and how often the learner has seen each step."""
     folder = victim.folder
     stop(str(folder))
     victim.process.wait()
+    before_resume()
     budget = read_json(folder / "summary.json")["env_steps"] + 1024  # a budget's last step is learned from
     subprocess.run(
         [*MUSTER, "run", CONFIG, "--dir", folder, "--resume", f"--set=stop.env_steps={budget}"],

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from muster.collector.envs.checks import Arrivals
-from muster.collector.recorder import Recorder
+from muster.collector.recorder import OpenSteps, Recorder
 from muster.collector.steps import Job, StepsRunner
 from muster.core.data.agents import FLAGS, REWARD, TERMINATED, TRUNCATED, GroupFragments, part_name
 from muster.core.data.archive import Array, Arrays
@@ -32,32 +32,12 @@ class _GroupRecorder(Recorder):
         return GroupFragments(steps, packed) if steps else None
 
 
-class _OpenSteps:
-    """One group's steps that wait for their outcome, a row for each agent of each env."""
-
-    def __init__(self, rows: int) -> None:
-        self.numbers = np.zeros(rows, np.int64)
-        """Each row's count of steps. An env's reset leaves a gap, so that no learner joins steps across it."""
-        self._tables: tuple[Arrays, ...] = ({}, {}, {})
-
-    def put(self, rows: Array, *tables: Arrays) -> None:
-        for stored, table in zip(self._tables, tables, strict=True):
-            for name, column in table.items():
-                if name not in stored:
-                    stored[name] = np.zeros((len(self.numbers), *column.shape[1:]), column.dtype)
-                stored[name][rows] = column
-        self.numbers[rows] += 1
-
-    def take(self, rows: Array) -> list[Arrays]:
-        return [{name: column[rows] for name, column in table.items()} for table in self._tables]
-
-
 class AgentStepsRunner(StepsRunner):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         spaces, envs = self._envs.spaces, len(self._envs)
         self._sizes = {name: len(group.agents) for name, group in spaces.groups.items()}
-        self._open = {name: _OpenSteps(envs * size) for name, size in self._sizes.items()}
+        self._open = {name: OpenSteps(envs * size) for name, size in self._sizes.items()}
         state = spaces.observation.get(STATE)
         self._state = None if state is None else np.zeros((envs, state.size), np.float32)
         self._closed: dict[str, Closed] = {}

@@ -14,6 +14,8 @@ from muster.collector.envs.checks import Arrivals
 from muster.collector.info_metrics import InfoMeans
 from muster.core.data.archive import Array, Arrays
 from muster.core.protocol.messages import Command, Tallies
+from muster.core.system.seeding import derive_seed
+from muster.policy.inspection.seeded import seeded
 from muster.worker.service import GaveUp, WorkerSignals
 
 Act = Callable[[Array, Array, Array], list[object]]
@@ -42,6 +44,17 @@ class Episodes(NamedTuple):
     cut: int
     """How many had not ended by `max_steps`."""
     tallies: Tallies
+
+
+def seeded_actions(
+    actor: Acting, command: Command, seeds: Sequence[int], envs: Array, episodes: Array, steps: Array
+) -> list[object]:
+    """One env at a time, so that an episode's draws follow from its seed, whatever else is being played."""
+    actions: list[object] = []
+    for env, episode, step in zip(envs.tolist(), episodes.tolist(), steps.tolist(), strict=True):
+        with seeded(derive_seed(seeds[episode], "action", step)):
+            actions += actor.act(np.array([env]), command).env_action
+    return actions
 
 
 def play(

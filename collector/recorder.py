@@ -1,5 +1,6 @@
 """Notes steps down as they finish, in any order, and packs them into a fragment."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -49,6 +50,14 @@ class Recorder:
         total, count = self._tallies.get(name, (0.0, 0))
         self._tallies[name] = (total + float(values.sum()), count + len(values))
 
+    def tally_info(self, keys: Sequence[str], numbers: Array) -> None:
+        for key, column in zip(keys, numbers.T, strict=False):
+            self.tally(f"info/{key}", column[np.isfinite(column)])
+
+    def tally_episodes(self, returns: Array, lengths: Array, finals: Iterable[tuple[str, Array]]) -> None:
+        for name, values in (("episode_return", returns), ("episode_length", lengths), *finals):
+            self.tally(name, values)
+
     def take_tallies(self) -> dict[str, tuple[float, int]]:
         tallies, self._tallies = self._tallies, {}
         return tallies
@@ -93,3 +102,23 @@ class Recorder:
             version=np.full(len(first), self._version) if version is None else version[first],
             memory=actions.columns["memory"][first],
         )
+
+
+class OpenSteps:
+    """Steps that wait for their outcome, which may come during a later task. A row is an agent of an env."""
+
+    def __init__(self, rows: int) -> None:
+        self.numbers = np.zeros(rows, np.int64)
+        """Each row's count of steps. An env's reset leaves a gap, so that no learner joins steps across it."""
+        self._tables: tuple[Arrays, ...] = ({}, {}, {})
+
+    def put(self, rows: Array, *tables: Arrays) -> None:
+        for stored, table in zip(self._tables, tables, strict=True):
+            for name, column in table.items():
+                if name not in stored:
+                    stored[name] = np.zeros((len(self.numbers), *column.shape[1:]), column.dtype)
+                stored[name][rows] = column
+        self.numbers[rows] += 1
+
+    def take(self, rows: Array) -> list[Arrays]:
+        return [{name: column[rows] for name, column in table.items()} for table in self._tables]

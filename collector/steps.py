@@ -131,8 +131,7 @@ class StepsRunner:
         for job in self._jobs:
             if count := np.count_nonzero(is_its := senders == job.serial):
                 self._record(job.recorder, its := steps if count == len(envs) else steps.take(is_its))
-                for key, numbers in zip(self._envs.info_keys, its.numbers.T, strict=False):
-                    job.recorder.tally(f"info/{key}", numbers[np.isfinite(numbers)])
+                job.recorder.tally_info(self._envs.info_keys, its.numbers)
                 if len(ended) and len(own := envs[is_over & is_its]):
                     self._note_ends(job, own)
                     if is_cut is not None:
@@ -143,10 +142,7 @@ class StepsRunner:
         self._idle = np.concatenate([self._idle, envs[~is_over]])
 
     def _note_ends(self, job: Job, envs: Array) -> None:
-        job.recorder.tally("episode_return", self._returns[envs])
-        job.recorder.tally("episode_length", self._lengths[envs])
-        for name, values in self._info.finals(envs):
-            job.recorder.tally(name, values)
+        job.recorder.tally_episodes(self._returns[envs], self._lengths[envs], self._info.finals(envs))
 
     def _cut_endless(self, envs: Array, is_over: Array) -> Array:
         is_cut: Array = (self._lengths[envs] >= self._envs.longest_episode) & ~is_over

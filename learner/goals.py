@@ -32,6 +32,8 @@ def with_goal_functions(policy: ConfiguredPolicy, env: EnvSettings, spaces: Spac
     _check_goals(Pipeline(settings.preprocess, spaces), spaces)
     if hindsight.reward is not None:
         return policy
+    if env.is_external:
+        raise ConfigError(f"{HINDSIGHT}: an external env has no compute_reward here. Give hindsight=dict(reward=...).")
     with ExitStack() as stack:
         workdir = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="muster-goals-")), "env")
         built = EnvFactory.of(env, None).build(Slot(-1, free_port(()), 0, workdir, "collect"))

@@ -100,6 +100,7 @@ class Assignment:
     """Gives notes to the other learners, and waits at most so many seconds for theirs."""
     coordinator_url: str | None
     """None where the coordinator is in this process."""
+    token: Callable[[], str | None]
 
 
 class Service(Protocol):

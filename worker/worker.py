@@ -18,6 +18,7 @@ from muster.core.config.settings import Outline, SystemSettings
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import RunFolder, read_json
 from muster.core.http.client import Client, Unreachable
+from muster.core.http.token import read_token
 from muster.core.protocol import messages
 from muster.core.protocol.messages import Failed, Failure, Forgotten, Link, Phase, Result, Role, Welcome
 from muster.core.system.errors import ConfigError, DamagedFile, Fatal, MusterError, explain
@@ -27,6 +28,7 @@ from muster.worker.service import Assignment, GaveUp, Service, WorkerSignals
 log = logging.getLogger(__name__)
 
 FRESH_POLL_SECONDS = 1.25
+_IDLE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class WorkerOptions:
     eval_only: bool = False
     essential: bool = False
     """Whether a failure to set this worker up should end the run."""
+    listen: tuple[str, int] | None = None
+    """For external simulators, in place of the config's address."""
 
 
 class Worker:
@@ -111,14 +115,17 @@ class Worker:
         results = self._work(self._service) if self.holding else []
         finished = {result.task for result in results if result.done}
         unfinished = tuple(task for task in self.holding if task not in finished)
-        if not unfinished:
+        wants_task = self._service.wants_task and not self._leaving
+        if not unfinished and wants_task:
             self.signals.activity = "waiting for a task"
+        elif not unfinished and not results and not self._leaving:  # it has no envs just now, and says so itself
+            time.sleep(_IDLE_SECONDS)
         self._serial += 1
         poll = messages.Poll(
             worker=worker,
             serial=self._serial,
             results=results,
-            wants_task=self._service.wants_task and not self._leaving,
+            wants_task=wants_task,
             wait_seconds=0 if unfinished or self._leaving else wait_seconds,
             **self._news(),
         )
@@ -242,6 +249,7 @@ class Worker:
                 recovery=lambda: self._link.recovery(messages.FromWorker(worker=self._id or "")),
                 swap_notes=self._swap_notes,
                 coordinator_url=self._link.url if isinstance(self._link, Client) else None,
+                token=lambda: self._link.token if isinstance(self._link, Client) else read_token(folder),
             )
         )
 

@@ -10,6 +10,7 @@ _LARGER_BATCHES = "Larger batches would help: raise {size}."
 _ADVICE = {
     "collector/env": "Add collectors if cores are free, or use env.manager='process' if the env mostly waits.",
     "collector/env in processes": "Raise system.envs_per_collector if cores are free or the env mostly waits.",
+    "collector/env outside": "Connect more simulators, or send more envs with each request.",
     "collector/acting": "Raise system.envs_per_collector, so that each call to the policy serves more envs.",
     "collector/transfer": _LARGER_BATCHES,
     "learner/learning": "Raise system.learner_threads if cores are free, or set system.learner_device to a GPU.",
@@ -36,5 +37,6 @@ def find_bottleneck(phase_seconds: dict[str, float], plan: Plan) -> str | None:
     phase = max(shares[role], key=shares[role].__getitem__)
     subject = "Collectors are" if role == "collector" else "The learner is"
     place = " in processes" if phase == "env" and plan.settings.env.in_processes else ""
+    place = " outside" if phase == "env" and plan.settings.env.is_external else place
     advice = _ADVICE[f"{role}/{phase}{place}"].format(size=size)
     return f"{subject} the bottleneck, mostly {_WORK.get(phase, phase)}. {advice}"

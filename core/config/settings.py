@@ -12,6 +12,7 @@ from muster.core.config.sweep import SweepSettings
 MAX_ENVS = 65_536
 MAX_COLLECTORS = 4096
 
+_BUILT_HERE = ("id", "factory", "kwargs", "eval_kwargs", "atari", "discrete_actions", "wrappers")
 _FACTORY_ADVICE = (
     "Each env is built in the process that steps it, so give a way to build one: "
     "env=dict(factory=lambda: MyEnv(...)), or the class itself."
@@ -45,10 +46,18 @@ class EnvSettings(Section):
     """Attributes to set on training envs at each reset: a dict of values and schedules, or a function of progress."""
     eval_controls: dict[str, Any] = Field(default_factory=dict)
     """Their fixed values in evaluation."""
-    manager: Annotated[Literal["inline", "process", "envpool"] | None, MAY_CHANGE] = None
-    """`"inline"`, the default, steps envs in the collector, `"process"` in a process each, `"envpool"` in C++."""
+    manager: Annotated[Literal["inline", "process", "envpool", "external"] | None, MAY_CHANGE] = None
+    """Envs are in the collector (`"inline"`, the default), in a `"process"` each, in `"envpool"`, or `"external"`."""
+    observation_space: Any = None
+    """For external simulators, in place of `id`: a Gymnasium space."""
+    action_space: Any = None
+    """Likewise."""
+    host: Annotated[str, MAY_CHANGE] = "127.0.0.1"
+    """Where collectors listen for them. `"0.0.0.0"` lets other machines in."""
+    port: Annotated[int, Field(ge=0, le=65_535), MAY_CHANGE] = 7480
+    """The first collector's. The others count up. 0 takes free ones."""
     step_timeout_seconds: Annotated[Positive | None, MAY_CHANGE] = None
-    """After this a step or reset counts as hung, and the env is restarted. Implies `"process"`."""
+    """After this a step or reset counts as hung, and the env is restarted. Implies `"process"`, unless external."""
     max_failures: Annotated[Count, MAY_CHANGE] = 3
     """The run fails once one env has failed this often. 10,000 good steps in a row clear all but its invalid values."""
     info_keys: Annotated[list[str], MAY_CHANGE] = Field(default_factory=list)
@@ -60,7 +69,11 @@ class EnvSettings(Section):
 
     @property
     def in_processes(self) -> bool:
-        return self.manager == "process" or self.step_timeout_seconds is not None
+        return self.manager == "process" or (self.manager is None and self.step_timeout_seconds is not None)
+
+    @property
+    def is_external(self) -> bool:
+        return self.manager == "external"
 
     @model_validator(mode="before")
     @classmethod
@@ -101,6 +114,14 @@ class EnvSettings(Section):
 
     @model_validator(mode="after")
     def _check_combination(self) -> "EnvSettings":
+        for key in _BUILT_HERE if self.is_external else ("observation_space", "action_space", "host", "port"):
+            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
+                advice = "cannot go with" if self.is_external else "needs"
+                raise ValueError(f"{key} {advice} manager='external', whose simulators build their own envs.")
+        if self.is_external:
+            if self.observation_space is None or self.action_space is None:
+                raise ValueError("manager='external' needs observation_space and action_space, as Gymnasium spaces.")
+            return self
         if (self.id is None) == (self.factory is None):
             raise ValueError("give either id or factory, as in env=dict(id='CartPole-v1').")
         if self.manager not in (None, "process") and self.step_timeout_seconds is not None:
@@ -147,7 +168,7 @@ class SystemSettings(Section):
     collectors: Annotated[int, Field(ge=0, le=MAX_COLLECTORS)] = 2
     """Collector processes that a launcher starts. More may join. If not given, it is fitted to the cores."""
     envs_per_collector: Annotated[int, Field(ge=1, le=MAX_ENVS)] = 8
-    """Envs in each collector, unless it is started with `--envs`."""
+    """Envs in each collector, unless it is started with `--envs`. For external simulators, the most: by default 256."""
     learners: Annotated[int, Field(ge=1, le=256)] = 1
     """Learner processes that share each minibatch. Learning waits until that many have joined."""
     learner_threads: Annotated[int, Field(ge=1, le=1024)] = 1
@@ -190,14 +211,18 @@ class Outline(NamedTuple):
     name: str
     stop: StopSettings
     system: SystemSettings
-    evaluates: bool
+    has_evaluator: bool
+    """External simulators play their evaluations where they train."""
+    external_address: tuple[str, int] | None
 
     @classmethod
     def of(cls, config: dict[str, Any]) -> "Outline":
-        evaluation = config["policy"].get("eval")
+        evaluation, env = config["policy"].get("eval"), config.get("env", {})
+        is_external = env.get("manager") == "external"
         return cls(
             config.get("name", ""),
             validate(StopSettings, config.get("stop", {}), "stop"),
             validate(SystemSettings, config.get("system", {}), "system"),
-            evaluates=not isinstance(evaluation, dict) or evaluation.get("every_steps", 1) is not None,
+            not is_external and (not isinstance(evaluation, dict) or evaluation.get("every_steps", 1) is not None),
+            (env["host"], env["port"]) if is_external else None,
         )

@@ -23,7 +23,7 @@ _MAX_CONNECTIONS = 500 if sys.platform == "win32" else 20_000
 """Windows waits on at most 512 sockets at once. Further callers are kept waiting."""
 
 
-def guarded_app(name: str, token: Callable[[], str | None]) -> Flask:
+def guarded_app(name: str, token: Callable[[], str | None], secret: str = "token") -> Flask:
     """An app in which only `/healthz` answers without the token, and every error is JSON."""
     app = Flask(name, static_folder=None)
 
@@ -32,7 +32,7 @@ def guarded_app(name: str, token: Callable[[], str | None]) -> Flask:
         given, expected = request.headers.get("Authorization", ""), token()
         is_right = expected is not None and hmac.compare_digest(given.encode(), f"Bearer {expected}".encode())
         if request.path != "/healthz" and not is_right:
-            abort(401, "The token is missing or wrong. Send it as `Authorization: Bearer TOKEN`.")
+            abort(401, f"The {secret} is missing or wrong. Send it as `Authorization: Bearer {secret.upper()}`.")
 
     @app.errorhandler(HTTPException)
     def as_json(error: HTTPException) -> tuple[Response, int]:

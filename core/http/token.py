@@ -70,3 +70,8 @@ def ensure_token(folder: Path) -> str:
 def viewing_key(token: str) -> str:
     """Opens the dashboard and nothing else, so it may be printed. The token cannot be read back from it."""
     return hmac.new(token.encode(), b"muster dashboard", "sha256").hexdigest()[:32]
+
+
+def simulator_key(token: str) -> str:
+    """Likewise for the route on which a collector serves external simulators."""
+    return hmac.new(token.encode(), b"muster simulator", "sha256").hexdigest()[:32]

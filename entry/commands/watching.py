@@ -43,6 +43,18 @@ def status(
 
 
 @app.command()
+def key(
+    dir: Annotated[Path | None, Argument(help="The run folder, unless the token is in the environment.")] = None,
+) -> None:
+    """Print the key that external simulators need."""
+    from muster.core.http.token import read_token, simulator_key
+
+    if (token := read_token(dir and dir.expanduser())) is None:
+        raise ConfigError(f"There is no token in {dir or 'MUSTER_TOKEN_FILE'} yet. Start the run first.")
+    print(simulator_key(token))
+
+
+@app.command()
 def stop(target: Target) -> None:
     """Checkpoint a run and end it."""
     from muster.entry.launch.remote import stop

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
+from muster.core.system.errors import ConfigError
 from muster.entry.commands.options import Code, code_of
 
 app = Typer()
@@ -47,6 +48,9 @@ def collector(
     envs: Annotated[int | None, Option(min=1, max=65536, help="Envs in each process, if not the config's.")] = None,
     processes: Annotated[int, Option(min=1, max=4096, help="Collector processes to start.")] = 1,
     eval_only: Annotated[bool, Option("--eval-only", help="Take evaluations, and nothing else.")] = False,
+    listen: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="For external simulators, if not the config's.")
+    ] = None,
     stay: Stay = False,
     wait_seconds: Wait = 300,
     status_port: StatusPort = 0,
@@ -58,8 +62,14 @@ def collector(
     from muster.worker.daemon import Contact
     from muster.worker.worker import WorkerOptions
 
+    host, _, port = (listen or "").rpartition(":")
+    if listen is not None and not (host and port.isdecimal() and processes == 1):
+        raise ConfigError("--listen takes HOST:PORT, as in 0.0.0.0:7480, and is for one process.")
+    address = (host.strip("[]"), int(port)) if listen else None
     name = _name("evaluator" if eval_only else "collector")
-    options = WorkerOptions("collector", name, dir and dir.resolve(), code_of(config), envs, eval_only, essential)
+    options = WorkerOptions(
+        "collector", name, dir and dir.resolve(), code_of(config), envs, eval_only, essential, address
+    )
     contact = Contact(url, wait_seconds, stay, status_port)
     sys.exit(run_worker(contact, options) if processes == 1 else run_collectors(contact, options, processes))
 

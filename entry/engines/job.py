@@ -31,6 +31,8 @@ class Job:
         """Collectors are fitted to the engine's cores. Threads are not: the free cores may be on other nodes."""
         given = SystemSettings.model_validate(request.source.load().config.get("system", {}))
         collectors = fit_to_cores(given, experiment.policy.pacing, cores).collectors
+        if experiment.settings.env.is_external:  # whose layout follows from no count of cores
+            return cls(experiment.json, request.source, request.folder(experiment))
         config = experiment.json | {"system": given.model_dump() | {"collectors": collectors}}
         return cls(config, request.source, request.folder(experiment))
 

@@ -14,6 +14,6 @@ def local_workers(outline: Outline, folder: RunFolder, source: ConfigSource | No
     learners = outline.system.learners
     workers = [worker("learner", f"learner-{index}" if learners > 1 else "learner") for index in range(learners)]
     workers += [worker("collector", f"collector-{index}") for index in range(outline.system.collectors)]
-    if outline.evaluates:
+    if outline.has_evaluator:
         workers.append(worker("collector", "evaluator", eval_only=True))
     return workers

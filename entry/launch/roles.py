@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from muster.collector.external.service import ExternalService
 from muster.collector.service import CollectorService
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
@@ -15,6 +16,7 @@ from muster.core.config.settings import Outline
 from muster.core.data.folder import RunFolder
 from muster.core.http.server import listen, url_of
 from muster.core.protocol.status import Summary
+from muster.core.system.errors import ConfigError
 from muster.core.system.logs import redirect_output
 from muster.core.system.processes import maths_threads
 from muster.entry.launch.request import Request
@@ -33,7 +35,11 @@ _LINGER_SECONDS = 3.0
 def service_for(options: WorkerOptions, device: str | None = None) -> Callable[[Assignment], Service]:
     def build(assignment: Assignment) -> Service:
         tape.warn = partial(assignment.signals.warn, topic="tape")
+        if options.role == "collector" and assignment.config["env"].get("manager") == "external":
+            return ExternalService(assignment, options.listen)
         if options.role == "collector":
+            if options.listen is not None:
+                raise ConfigError("--listen is for a run with env.manager='external'.")
             return CollectorService(assignment)
         threads = min(assignment.system.learner_threads, available_cores())
         torch.set_num_threads(max(threads, maths_threads()))

@@ -10,7 +10,7 @@ from muster.core.config.settings import Outline
 from muster.core.config.source import BUNDLED
 from muster.core.data.folder import RunFolder
 from muster.core.http.client import is_loopback
-from muster.core.http.token import ensure_token, token_file, viewing_key
+from muster.core.http.token import ensure_token, simulator_key, token_file, viewing_key
 from muster.core.system.errors import ConfigError
 
 
@@ -18,7 +18,13 @@ def banner(outline: Outline, folder: RunFolder, url: str) -> str:
     """Call it once the coordinator has opened the folder, which may not have its token yet."""
     conditions = [f"{key} {limit:,.10g}" for key, limit in outline.stop if limit is not None]
     until = " or ".join(conditions) or "it is stopped: the config has no stop condition. Use Ctrl-C or `muster stop`"
-    return f"Training {outline.name} in {folder.path}, until {until}.\n{watch_advice(url, ensure_token(folder.path))}"
+    token = ensure_token(folder.path)
+    lines = [f"Training {outline.name} in {folder.path}, until {until}.", watch_advice(url, token)]
+    if outline.external_address is not None:
+        host, port = outline.external_address
+        where = f"port {port} of {host}" if port else "a port that their collector will name"
+        lines.append(f"Simulators dial {where}, with MUSTER_SIMULATOR_KEY={simulator_key(token)}")
+    return "\n".join(lines)
 
 
 def watch_advice(url: str, token: str) -> str:

@@ -2,11 +2,17 @@
 
 import json
 import tempfile
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from muster.collector.env_set import env_factory
 from muster.core.config.code import Json
 from muster.core.config.source import ConfigSource
+from muster.core.data.spaces import MASK
 from muster.core.system.errors import error_for
 from muster.entry.launch.local import start_run
 from muster.entry.launch.request import Request
@@ -17,12 +23,34 @@ from muster.policy.runtime.experiment import Experiment
 _BATCH_STEPS = 32
 
 
+class _MadeUp:
+    """Stands in for an external simulator."""
+
+    def __init__(self, observation_space: Any, action_space: Any) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def reset(self, seed: int | None = None) -> tuple[Any, Json]:
+        observation = self.observation_space.sample()
+        if isinstance(observation, dict) and MASK in observation:
+            observation[MASK] = np.ones_like(observation[MASK])
+        return observation, {}
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        return self.reset()[0], 0.0, False, False, {}
+
+
 def check(source: ConfigSource) -> int:
     """Prints the resolved config, and returns the exit status."""
     display = Display(quiet=True)
     with tempfile.TemporaryDirectory(prefix="muster-check-") as scratch:
         experiment = Experiment.parse(source.load().config)
-        config, factory = experiment.json, env_factory(experiment, source)
+        config, env = experiment.json, experiment.settings.env
+        if env.is_external:
+            stand_in = partial(_MadeUp, env.observation_space, env.action_space)
+            own = {key: value for key, value in source.changes.items() if not key.startswith("env")}
+            source = replace(source, changes=own | {"env": {"factory": stand_in, "max_episode_steps": _BATCH_STEPS}})
+            experiment = Experiment.parse(source.load().config)
+        factory = env_factory(experiment, source)
         summary = start_run(Request(shortened(source, experiment), Path(scratch)), display).wait()
         if summary.error is not None:
             raise error_for(summary.exit_status, summary.error)
@@ -34,6 +62,8 @@ def check(source: ConfigSource) -> int:
                 f"The config works. Each mode was built in a process of its own, and they made "
                 f"{summary.env_steps} env steps, {summary.updates} updates and an evaluation."
             )
+            if env.is_external:
+                display.say("No simulator took part: the observations were drawn from env.observation_space.")
             for warning in dict.fromkeys(warnings):
                 display.say(f"Warning: {warning}")
         return summary.exit_status

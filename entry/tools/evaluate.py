@@ -58,6 +58,14 @@ def evaluate(
     if record is not None and snapshot.spaces.groups:
         raise ConfigError("--record is for an env of one agent, as Minari's datasets are.")
     stored = _without_training(snapshot.config, has_other_opponent=against is not None)
+    if stored["env"].get("manager") == "external":
+        if not {"env.id", "env.factory"} & set(changes or {}):
+            raise ConfigError(
+                "This policy's env is external, so there is none to play here. Name one with --set env.id=ID or "
+                "--set env.factory=module:name, or drive your simulator with muster.policy.load or an ONNX export."
+            )
+        outside = ("manager", "observation_space", "action_space", "host", "port", "step_timeout_seconds")
+        stored["env"] = {key: value for key, value in stored["env"].items() if key not in outside}
     with redirect_stdout(sys.stderr), seeded(0):  # the caller's random generators stay as they are
         local = source.load().config if source else None
         config = restore_code(stored, local)

@@ -8,7 +8,7 @@ from muster.core.config.code import Json, differences, resolve, restore_code, st
 from muster.core.config.controls import Curriculum, scheduled
 from muster.core.config.league import RANDOM
 from muster.core.config.section import validate
-from muster.core.config.settings import Settings
+from muster.core.config.settings import Settings, SystemSettings
 from muster.core.config.stored import as_dict, may_change, with_defaults
 from muster.core.data.opponents import FixedOpponent, name_opponents
 from muster.core.system.errors import ConfigError
@@ -16,7 +16,7 @@ from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
 from muster.policy.runtime.cores import available_cores, fit_to_cores
 from muster.policy.settings import Evaluation, PolicySettings
 
-_GAMES_PER_OPPONENT = 100
+_GAMES_PER_OPPONENT, _EXTERNAL_ENVS = 100, 256
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,8 @@ class Experiment:
         _check_evaluation(settings, policy.settings.eval)
         if settings.system.learners > 1 and not policy.pacing.unit.has_steps:
             raise ConfigError("system.learners: this policy sees only returns, so it has no minibatch to share. Use 1.")
-        system = fit_to_cores(settings.system, policy.pacing, available_cores())
+        system = _external_layout(settings, policy) if settings.env.is_external else settings.system
+        system = fit_to_cores(system, policy.pacing, available_cores())
         return cls(settings.model_copy(update={"system": system, "sweep": None}), policy)
 
     @classmethod
@@ -95,6 +96,19 @@ class Experiment:
         if key.startswith("policy."):
             return may_change(type(self.policy.settings), key.removeprefix("policy."))
         return may_change(Settings, key)
+
+
+def _external_layout(settings: Settings, policy: ConfiguredPolicy) -> SystemSettings:
+    unfit = {
+        "system.deterministic": settings.system.deterministic,
+        "a policy that learns from returns alone, as 'es' does": not policy.pacing.unit.has_steps,
+        "several agents": settings.league or policy.settings.eval.opponents or policy.settings.groups,
+        "policy.model.central_critic": policy.settings.has_central_critic,
+    }
+    if what := next((what for what, is_given in unfit.items() if is_given), None):
+        raise ConfigError(f"env.manager: 'external' cannot go with {what}.")
+    given = settings.system.model_dump(exclude_unset=True)
+    return SystemSettings.model_validate({"collectors": 1, "envs_per_collector": _EXTERNAL_ENVS} | given)
 
 
 def _with_game_defaults(policy: ConfiguredPolicy, settings: Settings) -> ConfiguredPolicy:

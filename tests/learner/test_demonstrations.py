@@ -5,8 +5,12 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from muster.core.data.spaces import Spaces
 from muster.entry import ConfigError, MusterError, evaluate, train
+from muster.learner.demonstrations import read_demonstrations
 from muster.policy import load
+from muster.policy.runtime.actor import Actor
+from muster.policy.runtime.configured import ConfiguredPolicy
 from tests.support.hosting import small_config
 from tests.support.runs import metrics
 from tests.support.turns import Turns
@@ -98,7 +102,7 @@ def test_a_clone_opens_the_lock_and_ppo_keeps_its_actor_while_the_critic_catches
 @pytest.mark.parametrize(
     "policy",
     [
-        dict(model=dict(hidden=[16], recurrent=dict(size=16, sequence_length=2)), preprocess=[dict(type="normalize")]),
+        dict(model=dict(hidden=[16], recurrent=dict(size=16, sequence_length=4)), preprocess=[dict(type="normalize")]),
         dict(preprocess=[dict(type="stack", size=4), dict(type="normalize")]),
     ],
     ids=["recurrent", "stacked"],
@@ -135,6 +139,30 @@ def test_a_sparse_task_is_learned_with_demonstrations_and_by_dqn_not_without(pol
         for name in [recorded(Lock, 3), None][: 1 + (policy["type"] == "dqn")]
     ]
     assert [result.best_eval_return for result in results] == [1, 0][: len(results)]
+
+
+def test_each_cut_piece_starts_from_the_memory_that_acting_would_have(recorded):
+    model = dict(recurrent=dict(size=4, sequence_length=3))
+    policy = ConfiguredPolicy.parse(dict(type="bc", demonstrations=recorded(Lock, 2), model=model))
+    shape = Spaces.of(Lock.observation_space, Lock.action_space, dict(action_mask=None))
+    mode, _ = policy.build("learn", shape, demonstrations=read_demonstrations("shown-v0", policy, shape))
+    actor, env, memories = Actor(policy, "eval", shape, 1), np.zeros(1, int), []
+    actor.mode.state.load(mode.state.dump())
+    for place in range(8):
+        actor.observe(env, dict(observation=np.array([place]), action_mask=np.ones((1, 4), bool)), first=not place)
+        memories.append(actor.act(env, {}).memory[0])
+    pieces = mode.pieces()
+    assert pieces.length.tolist() == [3, 3, 2] * 2 and pieces.observation["observation"][:8].tolist() == [
+        0,
+        1,
+        2,
+        3,
+        3,
+        4,
+        5,
+        6,
+    ]
+    assert pieces.memory == pytest.approx(np.array(memories[::3] * 2), abs=1e-6)
 
 
 class Nested(gymnasium.Env):

@@ -1,0 +1,117 @@
+"""Reads a simulator's request, and refuses all that must not reach the policy. docs/external.md has the protocol."""
+
+import base64
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from muster.collector.envs.checks import Arrivals, find_faults
+from muster.collector.envs.info import InfoReader, names_in
+from muster.core.config.settings import MAX_ENVS
+from muster.core.data.spaces import MASK, Flattener, Route, Spaces
+from muster.core.system.errors import BadValue, MusterError
+
+Asked = Literal["reset", "action"] | None
+"""What an env was last told."""
+
+
+class BadRequest(MusterError):
+    def __init__(self, cause: str, status: int = 400) -> None:
+        super().__init__(cause)
+        self.status = status
+
+
+class Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    observation: Any = None
+    reward: float | None = None
+    terminated: bool | None = None
+    truncated: bool | None = None
+    info: dict[str, Any] | None = None
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    simulator: Annotated[str, Field(min_length=1, max_length=100)]
+    request: Annotated[int, Field(ge=0, lt=2**63)]
+    envs: Annotated[list[Entry], Field(max_length=MAX_ENVS, fail_fast=True)]
+
+    @classmethod
+    def read(cls, body: bytes) -> "Message":
+        try:
+            return cls.model_validate_json(body)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            raise BadRequest(f"{'.'.join(map(str, first['loc'])) or 'The body':.200}: {first['msg']}.") from None
+
+
+class Answers(NamedTuple):
+    """`envs` are places in the request."""
+
+    resets: Arrivals | None
+    steps: Arrivals | None
+    info_names: set[str]
+
+
+class Reader:
+    def __init__(self, spaces: Spaces, info_keys: Sequence[str]) -> None:
+        self._spaces, self._flatten = spaces, Flattener(spaces)
+        self._read_info, self._names = InfoReader(info_keys), list(spaces.stored)
+        self._images = [
+            (spaces.routes[name], part.shape) for name, part in spaces.observation.items() if part.dtype == "uint8"
+        ]
+
+    def read(self, entries: Sequence[Entry], asked: Sequence[Asked]) -> Answers:
+        resets, steps = (self._arrivals(entries, asked, kind) for kind in ("reset", "action"))
+        names = {name for entry in entries[:1] for name in names_in(entry.info or {})}
+        return Answers(resets, steps, names)
+
+    def _arrivals(self, entries: Sequence[Entry], asked: Sequence[Asked], kind: str) -> Arrivals | None:
+        places, rows = [place for place, each in enumerate(asked) if each == kind], []
+        for place in places:
+            try:
+                rows.append(self._row(entries[place], is_step=kind == "action"))
+            except (MusterError, ValueError, TypeError, OverflowError) as error:
+                raise BadRequest(f"envs.{place}: {error}") from None
+        if not rows:
+            return None
+        parts, *columns = zip(*rows, strict=True)
+        observation = dict(zip(self._names, map(np.array, zip(*parts, strict=True)), strict=True))
+        arrivals = Arrivals(np.array(places), observation, *map(np.array, columns))
+        for row, fault in find_faults(arrivals, self._spaces).items():
+            raise BadRequest(f"envs.{places[row]}: {fault.cause}")
+        return arrivals
+
+    def _row(self, entry: Entry, *, is_step: bool) -> tuple[Any, ...]:
+        for name in ("observation", "reward", "terminated", "truncated") if is_step else ("observation",):
+            if getattr(entry, name) is None:
+                raise BadValue(f"{name} is missing. It is required after {'an action' if is_step else 'a reset'}.")
+        if not is_step and (entry.reward or entry.terminated or entry.truncated):
+            raise BadValue("it was told to reset, and a reset has no reward and no end.")
+        info, observation = entry.info or {}, entry.observation
+        if MASK in info and self._spaces.mask_in is None:
+            raise BadValue(
+                f"it has an {MASK}, but the run's first observation had none, or its actions are not discrete."
+            )
+        for route, shape in self._images:
+            observation = _with_image(observation, route, shape)
+        parts = self._flatten(observation, info)
+        return parts, entry.reward or 0.0, bool(entry.terminated), bool(entry.truncated), self._read_info(info)[0]
+
+
+def _with_image(value: Any, route: Route, shape: tuple[int, ...]) -> Any:
+    """With the part at this route decoded, if it came as base64."""
+    if route:
+        try:
+            value[route[0]] = _with_image(value[route[0]], route[1:], shape)
+        except (LookupError, TypeError):  # the flattener names what is missing
+            return value
+    elif isinstance(value, str):
+        if len(data := base64.b64decode(value, validate=True)) != np.prod(shape):
+            raise BadValue(f"an image has {len(data):,} bytes, but its space has the shape {shape}.")
+        return np.frombuffer(data, np.uint8).reshape(shape)
+    return value

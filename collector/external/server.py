@@ -1,0 +1,178 @@
+"""Serves the simulators: who is connected, which envs each has, and that each numbered request counts once.
+
+Requests are read on the server's threads, and reach the collector's own thread as events, in order.
+"""
+
+import json
+import queue
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import flask
+import numpy as np
+
+from muster.collector.external.protocol import Answers, Asked, BadRequest, Message, Reader
+from muster.core.config.settings import EnvSettings
+from muster.core.data.archive import Array
+from muster.core.data.spaces import Spaces
+from muster.core.http.server import Server, guarded_app, listen, url_of
+
+WAIT_SECONDS = 5.0
+"""The longest that a request is held."""
+SILENCE_SECONDS = 30.0
+_FAREWELL_SECONDS = 2.0
+_SPARE_THREADS = 4
+
+
+class Request:
+    """It is answered once each of its envs has an order."""
+
+    def __init__(self, envs: Array, answers: Answers) -> None:
+        self.envs, self.answers = envs, answers
+        self.orders: dict[int, dict[str, Any]] = {}
+        self.answered = threading.Event()
+
+    def order(self, env: int, order: dict[str, Any]) -> None:
+        self.orders[env] = order
+        if len(self.orders) == len(self.envs):
+            self.answered.set()
+
+
+class Gone(NamedTuple):
+    envs: Array
+    notice: str
+
+
+@dataclass
+class _Simulator:
+    envs: Array
+    number: int
+    request: Request
+    heard_at: float = field(default_factory=time.monotonic)
+
+
+class Simulators:
+    def __init__(
+        self, settings: EnvSettings, address: tuple[str, int], capacity: int, key: Callable[[], str | None]
+    ) -> None:
+        self._settings, self._capacity = settings, capacity
+        self.spaces = Spaces.of(settings.observation_space, settings.action_space, {})
+        self.has_spaces = threading.Event()
+        """Whether `info` has masks is known only from the first observation."""
+        if self.spaces.mask_in or self.spaces.action.kind != "discrete":
+            self.has_spaces.set()
+        self.events: queue.SimpleQueue[Request | Gone] = queue.SimpleQueue()
+        self._reader = Reader(self.spaces, settings.info_keys)
+        self._connected: dict[str, _Simulator] = {}
+        self._lock, self._has_ended = threading.Lock(), False
+        app, listener = guarded_app(__name__, key, "key"), listen(*address)
+        app.post("/v1/step")(self._serve)
+        self.url, self._server = url_of(listener, from_outside=True), Server(app, listener, _SPARE_THREADS)
+        self._server.start()
+
+    def __len__(self) -> int:
+        return len(self._connected)
+
+    def drop_silent(self, seconds: float | None = None) -> None:
+        with self._lock:
+            self._drop_silent(seconds or self._settings.step_timeout_seconds or SILENCE_SECONDS)
+
+    def close(self, *, has_run_ended: bool) -> None:
+        with self._lock:
+            self._has_ended = has_run_ended
+            for simulator in self._connected.values():
+                simulator.request.answered.set()
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        while has_run_ended and self._connected and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self._server.close()
+
+    def _serve(self) -> tuple[str, int, dict[str, str]]:
+        try:
+            reply, status = self._answer(Message.read(flask.request.get_data())), 200
+        except BadRequest as error:
+            reply, status = {"error": str(error)}, error.status
+        return json.dumps(reply, default=lambda array: array.tolist()), status, {"Content-Type": "application/json"}
+
+    def _answer(self, message: Message) -> dict[str, Any]:
+        with self._lock:
+            if not message.envs:
+                self._drop(message.simulator, "has left")
+                return {"state": "ended"}
+            if not self.has_spaces.is_set() and not self._take_spaces(message):
+                return {"state": "running", "envs": [{"reset": reset_order(0, {})}] * len(message.envs)}
+            simulator = None if self._has_ended else self._take(message)
+        if simulator is not None:
+            (request := simulator.request).answered.wait(WAIT_SECONDS)
+            simulator.heard_at = time.monotonic()
+        if simulator is None or self._has_ended:
+            with self._lock:
+                self._connected.pop(message.simulator, None)
+            return {"state": "ended"}
+        if len(request.orders) < len(request.envs):
+            return {"state": "wait"}
+        return {"state": "running", "envs": [request.orders[env] for env in request.envs.tolist()]}
+
+    def _take_spaces(self, message: Message) -> bool:
+        if (first := message.envs[0]).observation is None:
+            return False
+        spaces = Spaces.of(self._settings.observation_space, self._settings.action_space, first.info or {})
+        reader = Reader(spaces, self._settings.info_keys)
+        reader.read([first.model_copy(update={"reward": 0.0, "terminated": False, "truncated": False})], ["reset"])
+        self.spaces, self._reader = spaces, reader
+        self.has_spaces.set()
+        return True
+
+    def _take(self, message: Message) -> _Simulator:
+        """One that is not known, or has lost count, starts afresh: whatever it says of its envs is not used."""
+        name, known = message.simulator, self._connected.get(message.simulator)
+        if known is not None:
+            known.heard_at, last = time.monotonic(), known.request
+            if 0 < message.request < known.number:
+                raise BadRequest(f"request: {message.request} is an old one. The last was {known.number}.", 409)
+            if message.request in (known.number, known.number + 1) and len(message.envs) != len(known.envs):
+                raise BadRequest(
+                    f"envs: there are {len(message.envs)}, and this simulator began with {len(known.envs)}."
+                )
+            if message.request == known.number:
+                return known
+            if message.request == known.number + 1:
+                if not last.answered.is_set():
+                    raise BadRequest(f"request: {known.number} has had no orders yet. Send that one again.", 409)
+                asked: list[Asked] = [next(iter(last.orders[env]), None) for env in known.envs.tolist()]  # type: ignore[arg-type]
+                known.request = Request(known.envs, self._reader.read(message.envs, asked))
+                known.number = message.request
+                self.events.put(known.request)
+                return known
+            self._drop(name, "has started again")
+        envs = self._free_envs(len(message.envs))
+        self._connected[name] = new = _Simulator(envs, message.request, Request(envs, Answers(None, None, set())))
+        self._server.ensure_threads(len(self._connected) + _SPARE_THREADS)
+        self.events.put(new.request)
+        return new
+
+    def _free_envs(self, count: int) -> Array:
+        for silence in (np.inf, 2 * WAIT_SECONDS):  # one that has crashed may be back under another name
+            self._drop_silent(silence)
+            taken = [env for simulator in self._connected.values() for env in simulator.envs]
+            if len(free := np.setdiff1d(np.arange(self._capacity), taken)) >= count:
+                return free[:count]
+        room = f"this collector has room for {len(free)} more. system.envs_per_collector is the most"
+        raise BadRequest(f"envs: there are {count}, and {room}.", 429 if count <= self._capacity else 400)
+
+    def _drop_silent(self, seconds: float) -> None:
+        for name, simulator in list(self._connected.items()):
+            silence = time.monotonic() - simulator.heard_at
+            if silence > seconds + WAIT_SECONDS * (not simulator.request.answered.is_set()):
+                self._drop(name, f"has been silent for {silence:.0f} s (env.step_timeout_seconds)")
+
+    def _drop(self, name: str, why: str) -> None:
+        if (simulator := self._connected.pop(name, None)) is not None:
+            self.events.put(Gone(simulator.envs, f"The simulator {name} {why}. Its episodes in progress are cut."))
+
+
+def reset_order(seed: int, controls: dict[str, Any], *, is_evaluation: bool = False) -> dict[str, Any]:
+    return {"seed": seed, "evaluation": is_evaluation, "controls": controls}
