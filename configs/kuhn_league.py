@@ -12,6 +12,7 @@ config = dict(
     policy=dict(
         type="ppo",
         gamma=1,
+        max_lag=0,  # with lag, the strategies circle around the equilibrium
         model=dict(hidden=[128, 128], activation="relu"),
         collect=dict(steps=2400),
         learn=dict(
@@ -19,7 +20,7 @@ config = dict(
             batch_size=600,
             gae_lambda=1,
             learning_rate=dict(start=1e-3, end=0, env_steps=STEPS),
-            entropy_weight=dict(start=0.2, end=0.03, env_steps=STEPS),
+            entropy_weight=dict(start=0.2, end=0.1, env_steps=STEPS),
         ),
         eval=dict(every_steps=STEPS // 10),
     ),
