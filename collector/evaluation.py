@@ -40,6 +40,12 @@ class Evaluator:
         sample = partial(seeded_actions, actor, command, seeds)
         if not isinstance(actor, Seating):
             return play(actor, envs, seeds, signals, limit, sample if self._settings.sample else None)
+        if len(seeds) % (turn := 2 * len(self._opponents)):
+            signals.warn(
+                f"{len(seeds)} games cannot be shared out evenly over both seats against each opponent, so some count "
+                f"for more. That takes a multiple of {turn}.",
+                topic="uneven games",
+            )
         matches = Matches(actor, self._opponents, len(seeds))
         episodes = play(actor, envs, seeds, signals, limit, sample, matches)
         return episodes._replace(tallies=episodes.tallies | matches.tallies(episodes.returns))

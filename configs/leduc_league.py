@@ -5,22 +5,23 @@ Take `final.safetensors`: what wins most from random play is not what is hardest
 
 from muster.configs._openspiel import Game
 
-STEPS = 3_000_000
+STEPS = 5_000_000
 
 config = dict(
     env=dict(factory=Game, kwargs=dict(name="leduc_poker")),
     policy=dict(
         type="ppo",
         gamma=1,
+        max_lag=0,  # with lag, the strategies circle around the equilibrium
         model=dict(hidden=[128, 128], activation="relu"),
         collect=dict(steps=4800),
         learn=dict(
-            epochs=2,
-            batch_size=1200,
-            gae_lambda=1,
+            epochs=1,
+            batch_size=600,
+            gae_lambda=0.3,
             advantage_norm=False,
-            learning_rate=dict(start=1e-3, end=0, env_steps=STEPS),
-            entropy_weight=dict(start=0.2, end=0.05, env_steps=STEPS),
+            learning_rate=dict(start=2e-3, end=0, env_steps=STEPS),
+            entropy_weight=dict(start=0.5, end=0.15, env_steps=STEPS),
         ),
         eval=dict(every_steps=STEPS // 10),
     ),

@@ -15,11 +15,12 @@ class Matches:
     def __init__(self, seating: Seating, opponents: dict[str, Player], games: int) -> None:
         self._seating, self._opponents = seating, opponents
         self._players = list(opponents.values())
-        self._against = np.arange(games) // 2 % len(opponents)
+        rounds, self._against = np.divmod(np.arange(games), len(opponents))
+        self._seats = (rounds + self._against) % 2
         self._margins = np.zeros(games)
 
     def begin(self, env: int, episode: int) -> None:
-        self._seating.seat(env, self._players[self._against[episode]], episode % 2)
+        self._seating.seat(env, self._players[self._against[episode]], self._seats[episode])
 
     def judge(self, steps: Arrivals, episodes: Array) -> Arrivals:
         steps = self._seating.own_side(steps)

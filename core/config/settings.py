@@ -12,6 +12,7 @@ from muster.core.config.sweep import SweepSettings
 MAX_ENVS = 65_536
 MAX_COLLECTORS = 4096
 
+_HOST, _PORT = "127.0.0.1", 7480
 _BUILT_HERE = ("id", "factory", "kwargs", "eval_kwargs", "atari", "discrete_actions", "wrappers")
 _FACTORY_ADVICE = (
     "Each env is built in the process that steps it, so give a way to build one: "
@@ -52,9 +53,9 @@ class EnvSettings(Section):
     """For external simulators, in place of `id`: a Gymnasium space."""
     action_space: Any = None
     """Likewise."""
-    host: Annotated[str, MAY_CHANGE] = "127.0.0.1"
+    host: Annotated[str, MAY_CHANGE] = _HOST
     """Where collectors listen for them. `"0.0.0.0"` lets other machines in."""
-    port: Annotated[int, Field(ge=0, le=65_535), MAY_CHANGE] = 7480
+    port: Annotated[int, Field(ge=0, le=65_535), MAY_CHANGE] = _PORT
     """The first collector's. The others count up. 0 takes free ones."""
     step_timeout_seconds: Annotated[Positive | None, MAY_CHANGE] = None
     """After this a step or reset counts as hung, and the env is restarted. Implies `"process"`, unless external."""
@@ -224,5 +225,5 @@ class Outline(NamedTuple):
             validate(StopSettings, config.get("stop", {}), "stop"),
             validate(SystemSettings, config.get("system", {}), "system"),
             not is_external and (not isinstance(evaluation, dict) or evaluation.get("every_steps", 1) is not None),
-            (env["host"], env["port"]) if is_external else None,
+            (env.get("host", _HOST), env.get("port", _PORT)) if is_external else None,
         )

@@ -57,7 +57,7 @@ def evaluate(
     episodes = len(result["returns"])
     words = f"Mean return {result['mean_return']:.2f} (deviation {result['std_return']:.2f}) over {episodes} episodes."
     if "wins" in result:
-        words += "\n{wins} wins, {draws} draws and {losses} losses, with as many games from each seat.".format(**result)
+        words += "\n{wins} wins, {draws} draws and {losses} losses, from both seats.".format(**result)
     shown = [name for name in result if name.startswith("eval_") and name.removeprefix("eval_") not in result]
     words += "".join(f"\n{name}: {result[name]:.4g}" for name in shown)
     if video is not None:

@@ -21,9 +21,11 @@ def best_config(source: ConfigSource, space: Space, params: Json, verdict: str, 
     config = source.changed(values).load().config
     del config["sweep"]
     if source.path is None or _is_plain(config, source):
-        text = f"config = {_source_of(config)}"
-        if not _is_plain(config, source):
-            display.say("The config has code and no file, so best.py has `...` in each place of it. Fill those in.")
+        modules: set[str] = set()
+        text = f"config = {_source_of(config, modules)}"
+        text = "".join(f"import {module}\n" for module in sorted(modules - {""})) + "\n" * bool(modules - {""}) + text
+        if "" in modules:
+            display.say("The config has no file, and code that cannot be imported. In best.py, fill in each `...`.")
     else:
         changes = {key: repr(value) for key, value in source.changes.items() if not key.startswith("sweep")}
         for key, value in values.items():
@@ -50,12 +52,17 @@ def _is_literal(value: Any) -> bool:
     return False
 
 
-def _source_of(value: Any, indent: str = "") -> str:
+def _source_of(value: Any, modules: set[str], indent: str = "") -> str:
+    """Adds the modules that it names, and "" if it has to leave anything out."""
     if isinstance(value, dict) and all(str(key).isidentifier() and not keyword.iskeyword(key) for key in value):
-        items = [f"{key}={_source_of(item, indent + '    ')}" for key, item in value.items()]
+        items = [f"{key}={_source_of(item, modules, indent + '    ')}" for key, item in value.items()]
         if indent and len(line := f"dict({', '.join(items)})") + len(indent) < _WIDTH and "\n" not in line:
             return line
         return "dict(\n" + "".join(f"{indent}    {item},\n" for item in items) + f"{indent})"
     if isinstance(value, list):
-        return f"[{', '.join(_source_of(item, indent) for item in value)}]"
-    return repr(value) if _is_literal(value) else "..."
+        return f"[{', '.join(_source_of(item, modules, indent) for item in value)}]"
+    if _is_literal(value):
+        return repr(value)
+    module, name = getattr(value, "__module__", "__"), getattr(value, "__qualname__", "<")
+    modules.add(module if (is_importable := not module.startswith("__") and "<" not in name) else "")
+    return f"{module}.{name}" if is_importable else "..."

@@ -29,6 +29,7 @@ from muster.policy.runtime.experiment import Experiment
 
 _FINALISTS = 3
 _FAILURES_ALIKE = 3
+_ATTEMPTS = 3
 
 
 class Interrupted(Exception):
@@ -171,6 +172,14 @@ class _Search:
         return error_for(notes.get("exit_status", 1), f"{words} {notes.get('error', '')}")
 
     def _train(self, values: Json, folder: RunFolder, should_stop: Callable[[Json], bool]) -> Summary | MusterError:
+        """A run that has lost its supervisor or its job has not failed, and is resumed."""
+        for _ in range(_ATTEMPTS):
+            outcome = self._attempt(values, folder, should_stop)
+            if not isinstance(outcome, MusterError) or isinstance(outcome, ConfigError) or folder.summary.exists():
+                break
+        return outcome
+
+    def _attempt(self, values: Json, folder: RunFolder, should_stop: Callable[[Json], bool]) -> Summary | MusterError:
         """Goes on with whatever is in the folder."""
         is_stopped = any(map(should_stop, _rows_so_far(folder)))
         if has_finished(folder) and folder.summary.exists():

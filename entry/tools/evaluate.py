@@ -79,8 +79,6 @@ def evaluate(
             else name_opponents(experiment.policy.settings.eval.opponents, "--against")
         )
         episodes = episodes or (100 * len(opponents) if opponents else 10)
-        if opponents and episodes % (turn := 2 * len(opponents)):
-            raise ConfigError(f"--episodes: each opponent is played from both seats. Give a multiple of {turn}.")
         folder = RunFolder(path if path.is_dir() else path.parent) if against is None else None
         seat = partial(fixed_player, read=partial(read_opponent, folder=folder), local=local)
         play = partial(_play, snapshot, experiment, {name: partial(seat, each) for name, each in opponents.items()})
@@ -114,8 +112,7 @@ def _without_training(config: Json, *, has_other_opponent: bool) -> Json:
     """So that no --config is needed for code that would not be called."""
     policy, league = for_acting(config["policy"]), config.get("league")
     if has_other_opponent:
-        episodes = 2 * policy["eval"].get("episodes", 1)  # which is even, and bounds the number of envs
-        policy["eval"] |= {"episodes": episodes, "score": "eval_return", "final_episodes": 0}
+        policy["eval"]["score"] = "eval_return"
     else:
         policy["eval"] = config["policy"].get("eval", {})
     env = config["env"] | {"controls": None}

@@ -134,12 +134,11 @@ def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:
         raise ConfigError(
             f"{max(needs, key=needs.__getitem__)} needs evaluations, but policy.eval.every_steps is None."
         )
-    turn = 2 * len(evaluation.opponents)
-    for key in ("episodes", "final_episodes") if turn else ():
-        if (getattr(evaluation, key) or 0) % turn:
-            raise ConfigError(f"policy.eval.{key}: each opponent is played from both seats. Give a multiple of {turn}.")
+    for key in ("episodes", "final_episodes"):
+        if 0 < (getattr(evaluation, key) or 0) < len(evaluation.opponents):
+            raise ConfigError(f"policy.eval.{key}: that is not even one game against each of policy.eval.opponents.")
     metrics = ["eval_return", "eval_return_std", "eval_length"]
-    metrics += ["eval_wins", "eval_draws", "eval_losses", "eval_points"] * bool(turn)
+    metrics += ["eval_wins", "eval_draws", "eval_losses", "eval_points"] * bool(evaluation.opponents)
     metrics += [f"eval_against/{name}" for name in name_opponents(evaluation.opponents, "")]
     metrics += [f"eval_{kind}/{key}" for key in settings.env.info_keys for kind in ("final", "info")]
     if (score := evaluation.score.removeprefix("-")) not in metrics and not score.startswith("eval_return/"):

@@ -126,6 +126,8 @@ def test_a_match_is_played_from_both_seats_with_each_policys_own_way_of_acting(r
     assert [match[name] for name in ("wins", "draws", "losses")] == pytest.approx([100] * 3, abs=25)
     assert match == evaluate(runs / "mixed", 300, config=config, against=runs / "paper", set={"policy.eval.envs": 1})
     assert len(evaluate(runs / "mixed", config=config)["returns"]) == 100
+    with pytest.warns(UserWarning, match="3 games cannot be shared out evenly"):
+        evaluate(runs / "mixed", 3, config=config)
 
 
 def test_the_command_counts_the_outcomes(runs, tmp_path):
@@ -187,7 +189,10 @@ def test_a_member_whose_file_is_lost_leaves_the_pool_with_a_notice(tmp_path):
         (dict(league=dict(opponents=[3])), "league.opponents.0: 3 is no opponent"),
         (dict(league=dict(opponents="random")), "league.opponents: should be a valid list"),
         (dict(league=True), "league: should be a dict"),
-        (dict(policy=dict(type="ppo", eval=dict(episodes=5))), "policy.eval.episodes: .* multiple of 2"),
+        (
+            dict(policy=dict(type="ppo", eval=dict(episodes=1, opponents=[rock, paper]))),
+            "episodes: that is not even one",
+        ),
         (
             dict(league=dict(opponents=[lambda observation, mask: 3], latest_share=0, opponents_per_batch=16)),
             "league.opponents.0 picked the illegal action 3 for",

@@ -6,6 +6,7 @@ import re
 import optuna
 import psutil
 import pytest
+from gymnasium.wrappers import TimeLimit
 
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import read_json
@@ -121,7 +122,7 @@ def test_any_kind_of_value_is_drawn_and_comes_back_from_best_py(in_file, tmp_pat
     (tmp_path / "base.py").write_text(
         f"from gymnasium.wrappers import TimeLimit\nWRAPPERS = [TimeLimit]\nconfig = {text}"
     )
-    source = ConfigSource.of("base.py" if in_file else eval(text, {"WRAPPERS": []})).changed({"seed": 4})
+    source = ConfigSource.of("base.py" if in_file else eval(text, {"WRAPPERS": [TimeLimit]})).changed({"seed": 4})
     space, trial = Space(source.load().config), optuna.create_study(sampler=optuna.samplers.RandomSampler(0)).ask()
     space.suggest(trial)
     values = space.values(trial.params)
