@@ -55,6 +55,7 @@ TARGETS = {
     "cartpole_es": halfway(475, 500_000, random_play=24),
     "corridor_curriculum": halfway(0.9, 500_000, random_play=0),
     "minigrid_ppo": halfway(0.9, 200_000, random_play=0.3),
+    "catch_pixels_ppo": halfway(0.9, 200_000, random_play=0.25),
     "spread_mappo": halfway(-18, 2_000_000, random_play=-27),
     "speaker_listener_mappo": halfway(-14, 2_000_000, random_play=-40),
     "tictactoe_league": Target(0, 2_000_000, floor=math.inf, is_loss=True),
@@ -113,7 +114,9 @@ def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
         is_met = sum(sign * score >= sign * target.score for score in scores) >= passing
         is_met &= all(sign * score >= sign * target.floor for score in scores)
         verdict = "yes" if is_met and max(steps) <= target.env_steps else "no"
-        decimals = 2 if 0 < abs(target.score) < 1 else 1 if -20 < target.score < -10 else 0
+        decimals = (
+            3 if 0 < target.score < 0.1 else 2 if 0 < abs(target.score) < 1 else 1 if -20 < target.score < -10 else 0
+        )
         shown = ", ".join(f"{score:.{decimals}f}" for score in scores)
         lines.append(
             f"| `{label}` | {target.score:,} | {target.env_steps / 1000:,.0f}k "

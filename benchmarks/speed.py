@@ -1,6 +1,6 @@
-"""Every speed and scale figure, beside Stable-Baselines3 and RLlib on the same cores.
+"""Every speed and scale figure, beside Stable-Baselines3, SBX and RLlib on the same cores.
 
-python -m benchmarks.speed [ROW ...] [--rllib PYTHON]
+python -m benchmarks.speed [ROW ...] [--sbx PYTHON] [--rllib PYTHON]
 
 Run it on an idle machine. The contenders take turns, each in a fresh process, and a result is the median of
 the ratios. Figures are kept in benchmarks/results, and the tables of all of them are printed at the end.
@@ -20,7 +20,7 @@ import numpy as np
 
 from benchmarks import scale
 from benchmarks.contenders.report import RESULT_FILE, Measured
-from benchmarks.workloads import SOLVED_CHECK_STEPS, SOLVED_EPISODES, SOLVED_RETURN, WORKLOADS
+from benchmarks.workloads import SOLVED_CHECK_STEPS, SOLVED_EPISODES, SOLVED_RETURN, WORKLOADS, Target
 from muster.core.config.code import Json
 from muster.core.data.folder import read_json, write_json
 
@@ -28,15 +28,10 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results" / "speed.json"
 PICTURE = ROOT / "docs" / "images" / "race.png"
 
-SOLVE, SOLVE_REQUIRED, SOLVE_GOAL = "solve-cartpole", 0.8, 0.4
+SOLVE, SOLVE_TARGET = "solve-cartpole", Target(0.55, 0.3)
 REPEATS, SOLVE_SEEDS = 3, 5
-NAMES = {
-    "muster": "Muster",
-    "muster-lag-0": "Muster, lag 0",
-    "muster-envpool": "Muster, EnvPool",
-    "sb3": "SB3",
-    "rllib": "RLlib",
-}
+NAMES = {"muster": "Muster", "muster-inline": "Muster, inline", "sb3": "SB3", "sbx": "SBX", "rllib": "RLlib"}
+OTHER_WAYS = {"sb3": "sb3-2-threads", "sbx": "sbx-1-core"}
 
 _ENVIRONMENT = {"PYTHONPATH": str(ROOT), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """The last two keep Ray on loopback."""
@@ -53,9 +48,10 @@ def run(python: str, module: str, *arguments: object, folder: str) -> None:
 
 def measure(name: str, contender: str, seed: int, python: str) -> Measured:
     workload = WORKLOADS[name]
+    rounds = workload.rounds.get(contender) or workload.rounds[contender.partition("-")[0]]
     module, *variant = contender.replace("muster", "ours").split("-", 1)
     with tempfile.TemporaryDirectory() as folder:
-        run(python, f"benchmarks.contenders.{module}", name, seed, workload.rounds[contender], *variant, folder=folder)
+        run(python, f"benchmarks.contenders.{module}", name, seed, rounds, *variant, folder=folder)
         measured = Measured(*json.loads(Path(folder, RESULT_FILE).read_text()))
     due = measured.env_steps * workload.round_updates / workload.round_steps
     if abs(measured.updates / due - 1) > (_RLLIB_EXCESS if contender == "rllib" else 0):
@@ -63,17 +59,19 @@ def measure(name: str, contender: str, seed: int, python: str) -> Measured:
     return measured
 
 
-def race(name: str, rllib: str | None) -> Json:
-    """By contender, each seed's steps per second. SB3's are those of its better thread count."""
+def race(name: str, pythons: dict[str, str | None]) -> Json:
+    """By contender, each seed's steps per second. A peer that can be run in two ways has those of the better."""
     runs: Json = {}
     for seed in range(REPEATS):
         for contender in WORKLOADS[name].rounds:
-            if python := rllib if contender == "rllib" else sys.executable:
-                measured = measure(name, contender, seed, python)
+            ways = [contender, OTHER_WAYS.get(contender)] if (python := pythons.get(contender, sys.executable)) else []
+            for way in filter(None, ways):
+                measured = measure(name, way, seed, python)
                 rate = measured.env_steps / measured.seconds
-                runs.setdefault(contender, []).append({"rate": round(rate, 1), "curve": measured.curve})
-                print(f"{name}, seed {seed}: {contender} {rate:,.0f} steps/s", flush=True)
-    runs["sb3"] = max(runs["sb3"], runs.pop("sb3-2-threads"), key=lambda own: median(one["rate"] for one in own))
+                runs.setdefault(way, []).append({"rate": round(rate, 1), "curve": measured.curve})
+                print(f"{name}, seed {seed}: {way} {rate:,.0f} steps/s", flush=True)
+    for peer in OTHER_WAYS.keys() & runs.keys():
+        runs[peer] = max(runs[peer], runs.pop(OTHER_WAYS[peer]), key=lambda own: median(one["rate"] for one in own))
     if name == "ppo-cartpole":
         draw_race(runs)
     return {contender: [one["rate"] for one in own] for contender, own in runs.items()}
@@ -118,27 +116,24 @@ def ratio(row: Json, contender: str) -> float:
 
 
 def table(results: Json) -> str:
-    lines = [
-        "| Workload | " + " | ".join(NAMES.values()) + " | Result | Required | Goal |",
-        "|---" * (len(NAMES) + 4) + "|",
-    ]
-    for name in (name for name in (*WORKLOADS, SOLVE) if name in results):
-        row, cell = results[name], "{:.1f} s" if name == SOLVE else "{:,.0f}"
-        if name == SOLVE:
-            share = median(row["muster"]) / median(row["sb3"])
-            result = f"{share:.2f} of SB3's time"
-            targets = [(f"{limit}", share <= limit) for limit in (SOLVE_REQUIRED, SOLVE_GOAL)]
-        else:
-            workload = WORKLOADS[name]
-            result = ", ".join(f"{ratio(row, peer):.2f}x {NAMES[peer]}" for peer in ("sb3", "rllib") if peer in row)
-            score, form = (median(row["muster"]) / workload.ideal, ".0%") if workload.ideal else (ratio(row, "sb3"), "")
-            result += f", {score:.1%} of the ideal" if workload.ideal else ""
-            targets = [
-                (f"{low:{form}}{'' if form else 'x'}", score >= low) for low in (workload.required, workload.goal)
-            ]
-        cells = ["<br>".join(map(cell.format, row.get(key, []))) for key in NAMES]
-        verdicts = [f"{target}: {'met' if is_met else 'missed'}" for target, is_met in targets]
-        lines.append("| " + " | ".join([f"`{name}`", *cells, result, *verdicts]) + " |")
+    """A line for each workload and peer."""
+    lines = ["| Workload | Muster | Against | Theirs | Result | Required | Goal |", "|---" * 7 + "|"]
+
+    def add(name: str, peer: str, theirs: list[float], result: float, target: Target | None, form: str) -> None:
+        cell, sign = ("{:.1f} s", -1) if name == SOLVE else ("{:,.0f}", 1)
+        ours, others = (", ".join(map(cell.format, each)) for each in (results[name]["muster"], theirs))
+        verdicts = [f"{form.format(low)}: {'met' if sign * result >= sign * low else 'missed'}" for low in target or ()]
+        cells = [f"`{name}`", ours, peer, others, form.format(result), *(verdicts or ["", ""])]
+        lines.append(f"| {' | '.join(cells)} |")
+
+    for name, workload in WORKLOADS.items():
+        row = results.get(name, {})
+        for peer in (peer for peer in row if peer != "muster"):
+            add(name, NAMES[peer], row[peer], ratio(row, peer), workload.targets.get(peer), "{:.2f}x")
+        if row and (ideal := workload.ideal):
+            add(name, "The ideal", [ideal], median(row["muster"]) / ideal, workload.targets["ideal"], "{:.1%}")
+    if row := results.get(SOLVE):
+        add(SOLVE, NAMES["sb3"], row["sb3"], median(row["muster"]) / median(row["sb3"]), SOLVE_TARGET, "{:.2f}")
     return "\n".join(lines)
 
 
@@ -146,7 +141,8 @@ def main() -> None:
     rows = [*WORKLOADS, SOLVE, *scale.ROWS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", default=rows, help=", ".join(rows))
-    parser.add_argument("--rllib", type=os.path.abspath, metavar="PYTHON", help="an interpreter that has RLlib")
+    for peer in ("sbx", "rllib"):
+        parser.add_argument(f"--{peer}", type=os.path.abspath, metavar="PYTHON", help=f"one that has {NAMES[peer]}")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(rows):
         parser.error(f"There is no row {', '.join(unknown)}. Choose from {', '.join(rows)}.")
@@ -154,7 +150,7 @@ def main() -> None:
         if name in scale.ROWS:
             scale.run([name])
         else:
-            figures = solve() if name == SOLVE else race(name, arguments.rllib)
+            figures = solve() if name == SOLVE else race(name, {"sbx": arguments.sbx, "rllib": arguments.rllib})
             write_json(RESULTS, read_json(RESULTS) | {name: figures})
     print(table(read_json(RESULTS)), scale.table(read_json(scale.RESULTS)), sep="\n\n")
 

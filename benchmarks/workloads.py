@@ -1,8 +1,9 @@
 """The speed workloads, each defined once for every contender. This file imports none of them."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 import numpy as np
@@ -30,12 +31,24 @@ class Uneven(gymnasium.Wrapper):
         return super().step(action)
 
 
+def pong() -> gymnasium.Env:
+    """Single frames of 84 x 84. Each contender stacks four in its own way."""
+    return gymnasium.wrappers.AtariPreprocessing(gymnasium.make("ale_py:ALE/Pong-v5", frameskip=1))
+
+
+class Target(NamedTuple):
+    """Ratios to a peer, or shares of a workload's `ideal`."""
+
+    required: float
+    goal: float
+
+
 @dataclass(frozen=True)
 class Workload:
     """Collect `round_steps`, take `round_updates` gradient steps of `batch_size`, and repeat."""
 
     algorithm: str
-    env: str | type[gymnasium.Env]
+    env: str | Callable[[], gymnasium.Env]
     envs: int
     round_steps: int
     round_updates: int
@@ -43,20 +56,22 @@ class Workload:
     width: int
     """Of both hidden layers. PPO has tanh, and separate actor and critic. The others have ReLU."""
     rounds: dict[str, int]
-    """For each contender that runs it: as many as take each about as long, 10 to 20 seconds."""
-    required: float
-    """The least ratio to Stable-Baselines3, or share of `ideal`, that meets the target."""
-    goal: float
+    """For each contender that runs it: as many as take each about as long."""
+    targets: dict[str, Target]
+    """By peer, or for the "ideal"."""
     normalize: bool = False
     ideal: float | None = None
     """Steps per second if nothing but the env's sleep took any time. Such envs get a process each."""
-    collectors: int = 1
-    threads: int = 1
-    """Of Muster's learner."""
+    manager: str = "inline"
 
     @property
     def epochs(self) -> int:
         return self.round_updates * self.batch_size // self.round_steps
+
+    @property
+    def has_pixels(self) -> bool:
+        """Then actor and critic share the convolutions of Mnih et al. 2015, and one ReLU layer of `width`."""
+        return self.env is pong
 
     def make_env(self) -> gymnasium.Env:
         return gymnasium.make(self.env) if isinstance(self.env, str) else self.env()
@@ -69,31 +84,27 @@ WORKLOADS = {
         **_PPO,
         env="CartPole-v1",
         round_updates=32,
-        rounds={"muster": 200, "muster-lag-0": 130, "muster-envpool": 200, "sb3": 60, "sb3-2-threads": 60, "rllib": 24},
-        required=2.5,
-        goal=5,
+        rounds={"muster": 120, "sb3": 30, "sbx": 30, "rllib": 12},
+        targets={"sb3": Target(3.5, 6), "sbx": Target(2, 4)},
     ),
     "ppo-cheetah": Workload(
         **_PPO,
         env="HalfCheetah-v5",
         normalize=True,
         round_updates=80,
-        rounds={"muster": 75, "muster-lag-0": 60, "sb3": 25, "sb3-2-threads": 25, "rllib": 12},
-        collectors=2,
-        required=2,
-        goal=3,
+        rounds={"muster": 30, "sb3": 10, "sbx": 10, "rllib": 6},
+        targets={"sb3": Target(2.8, 3.5), "sbx": Target(2, 4)},
     ),
     "dqn-cartpole": Workload(
         algorithm="dqn",
         env="CartPole-v1",
         envs=8,
-        round_steps=256,
-        round_updates=32,
+        round_steps=128,
+        round_updates=16,
         batch_size=64,
         width=64,
-        rounds={"muster": 500, "sb3": 200, "sb3-2-threads": 200},
-        required=2,
-        goal=4,
+        rounds={"muster": 700, "sb3": 200, "sbx": 500},
+        targets={"sb3": Target(3, 5), "sbx": Target(1, 1.5)},
     ),
     "sac-pendulum": Workload(
         algorithm="sac",
@@ -103,18 +114,39 @@ WORKLOADS = {
         round_updates=32,
         batch_size=256,
         width=256,
-        rounds={"muster": 50, "sb3": 30, "sb3-2-threads": 30},
-        threads=2,
-        required=1.3,
-        goal=2,
+        rounds={"muster": 60, "sb3": 15, "sbx": 30},
+        targets={"sb3": Target(2, 4), "sbx": Target(1, 1.5)},
+    ),
+    "ppo-vector": Workload(
+        algorithm="ppo",
+        env="CartPole-v1",
+        envs=256,
+        round_steps=32_768,
+        round_updates=32,
+        batch_size=4096,
+        width=64,
+        manager="vector",
+        rounds={"muster": 30, "muster-inline": 12},
+        targets={"muster-inline": Target(2.5, 5)},
+    ),
+    "ppo-pixels": Workload(
+        algorithm="ppo",
+        env=pong,
+        envs=8,
+        round_steps=1024,
+        round_updates=16,
+        batch_size=256,
+        width=512,
+        rounds={"muster": 10, "sb3": 3},
+        targets={"sb3": Target(1.2, 2)},
     ),
     "ppo-uneven": Workload(
         **_PPO,
         env=Uneven,
         round_updates=32,
-        rounds={"muster": 10, "sb3": 1, "sb3-2-threads": 1},
+        manager="process",
+        rounds={"muster": 10, "sb3": 1},
         ideal=16 / (RARE_SHARE * RARE_SLEEP + (1 - RARE_SHARE) * USUAL_SLEEP),
-        required=0.85,
-        goal=0.95,
+        targets={"ideal": Target(0.9, 0.97)},
     ),
 }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from muster.collector.envs.checks import Arrivals, check_declared_shapes, find_faults
+from muster.collector.envs.failures import Failures
 from muster.collector.envs.gym_adapter import Crash, Outcome, Started
 from muster.collector.info_metrics import InfoWarnings
 from muster.collector.managers.inline import InlineManager
@@ -20,7 +21,7 @@ from muster.core.config.controls import Controls
 from muster.core.config.source import ConfigSource
 from muster.core.data.archive import Array
 from muster.core.data.spaces import Spaces
-from muster.core.system.errors import ConfigError, Fatal
+from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
 from muster.policy.runtime.experiment import Experiment
 from muster.worker.env_factory import EnvFactory, longest_episode
@@ -28,8 +29,6 @@ from muster.worker.service import GaveUp, WorkerSignals
 from muster.worker.slot import EnvMode, Slot, free_port
 
 _RECEIVE_SECONDS = 0.1
-_HEALTHY_STEPS = 10_000
-"""A life this long clears an env's crashes. A bad value is a bug, which stays on its record."""
 
 
 class News(NamedTuple):
@@ -79,11 +78,9 @@ class EnvSet:
         self._controls: Controls = factory.settings.eval_controls if mode == "eval" else {}
         self._slots: dict[int, Slot] = {}
         self._lives = [0] * len(indices)
-        self._failures: list[list[Crash]] = [[] for _ in indices]
+        self._failures = Failures(factory.settings.max_failures, signals)
         self.info_keys = factory.settings.info_keys
         self._info_warnings = InfoWarnings(self.info_keys, signals)
-        self._last_cause = ""
-        """When it recurs, its traceback is left out."""
         self._is_resetting = [True] * len(indices)
         self._called_at = np.full(len(indices), math.inf)
         self._early: list[tuple[int, Outcome]] = []
@@ -248,22 +245,8 @@ class EnvSet:
             self._info_warnings.note_numbers(numbers, has_ended=bool((steps.terminated | steps.truncated).any()))
 
     def _restart(self, env: int, crash: Crash) -> None:
-        if crash.is_config_error:
-            raise ConfigError(crash.cause)
-        slot, failures, steps = self._slots[env], self._failures[env], self.step_count[env]
-        if steps >= _HEALTHY_STEPS:
-            failures[:] = [failure for failure in failures if failure.is_bad_value]
-        moment = "in a reset" if self._is_resetting[env] else f"at step {steps + 1}"
-        told = f"env {slot.index} (seed {slot.seed}) failed {moment}: {crash.cause}"
-        failures.append(crash._replace(cause=told))
-        if len(failures) >= self._settings.max_failures:
-            raise Fatal(
-                f"{failures[0].cause}\nThis env has now failed {len(failures)} times (env.max_failures). "
-                "The policy never sees a step that fails, so it learns nothing of what led to it."
-            )
-        told = told.partition("\n")[0] if crash.cause == self._last_cause else told
-        self._last_cause = crash.cause
-        self._signals.warn(f"{told}\nIt is being restarted.", env_restart=True)
+        steps = int(self.step_count[env])
+        self._failures.note(self._slots[env], crash, steps, in_reset=self._is_resetting[env])
         self._manager.stop(env)
         self._start(env, failed_to_start=not steps and self._is_resetting[env])
 

@@ -6,7 +6,6 @@ from itertools import count
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-import torch
 
 from muster.collector.env_set import EnvSet
 from muster.collector.envs import generators
@@ -15,7 +14,7 @@ from muster.collector.info_metrics import InfoMeans
 from muster.core.data.archive import Array, Arrays
 from muster.core.protocol.messages import Command, Tallies
 from muster.core.system.seeding import derive_seed
-from muster.policy.inspection.seeded import seeded
+from muster.policy.inspection.seeded import seed_torch, seeded
 from muster.worker.service import GaveUp, WorkerSignals
 
 Act = Callable[[Array, Array, Array], list[object]]
@@ -71,7 +70,7 @@ def play(
     Episodes are cut at `max_steps`, or else at `envs.longest_episode`. `act` stands in for the actor's plain actions.
     """
     while True:
-        torch.default_generator.manual_seed(seeds[0])
+        seed_torch(seeds[0])
         limit = envs.longest_episode if max_steps is None else max_steps
         if (episodes := _play(actor, envs, seeds, signals, limit, act, referee)) is not None:
             return episodes

@@ -12,6 +12,9 @@ from muster.collector.league.seating import Seating
 from muster.collector.league.sides import find_sides
 from muster.collector.league.steps import LeagueStepsRunner
 from muster.collector.steps import StepsRunner
+from muster.collector.training import Training
+from muster.collector.vector.envs import VectorEnvs
+from muster.collector.vector.steps import VectorStepsRunner
 from muster.core.data.opponents import FixedOpponent
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import EpisodesTask, Played, Result, StepsTask, Task
@@ -30,11 +33,11 @@ class CollectorService:
     def __init__(self, assignment: Assignment) -> None:
         assert assignment.seat is not None
         self._assignment, self._seat = assignment, assignment.seat
-        self._experiment = experiment = Experiment.parse(assignment.config)
+        self._experiment = experiment = Experiment.parse(assignment.config).for_collector(assignment.signals.warn)
         self._seed = derive_seed(experiment.settings.seed, "envs", str(self._seat.rank), self._seat.life)
         self._episodes: EpisodesTask | None = None
         self._eval_envs: EnvSet | None = None
-        self._steps: StepsRunner | None = None
+        self._steps: StepsRunner | VectorStepsRunner | None = None
         self._open = ExitStack()
         seed_generators(self._seed)
         try:
@@ -46,7 +49,10 @@ class CollectorService:
     def _set_up(self) -> None:
         """Both modes act once before the collector calls itself ready, so a bad policy stops no run halfway."""
         seat, experiment, policy = self._seat, self._experiment, self._experiment.policy
-        if seat.envs:
+        envs: EnvSet | VectorEnvs
+        if seat.envs and experiment.settings.env.is_vector:
+            envs = self._set_up_vector(seat.slots[: seat.envs])
+        elif seat.envs:
             envs = self._build_envs("collect", seat.slots[: seat.envs])
             actor = actor_for(policy, "collect", envs.spaces, seat.envs)
             actor.try_once(policy.command(Counters(env_steps=0, version=0)))
@@ -60,6 +66,15 @@ class CollectorService:
         self.spaces = envs.spaces
         opponents = self._players(experiment.eval_opponents, self.spaces, eval_envs := max(1, seat.eval_envs))
         self._evaluator = Evaluator(experiment, self.spaces, eval_envs, opponents)
+
+    def _set_up_vector(self, indices: range) -> VectorEnvs:
+        experiment, assignment, seed = self._experiment, self._assignment, derive_seed(self._seed, "collect")
+        factory = env_factory(experiment, assignment.source, "collect")
+        envs = VectorEnvs(factory, indices, seed, assignment.workspace, assignment.signals)
+        self._open.enter_context(closing(envs))
+        training = Training(experiment, envs.spaces, len(indices), seed, assignment.exchange)
+        self._steps = VectorStepsRunner(experiment, envs, training, assignment.signals)
+        return envs
 
     def _runner(self, envs: EnvSet, actor: Actor | GroupActor) -> StepsRunner:
         experiment, exchange, signals = self._experiment, self._assignment.exchange, self._assignment.signals

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from muster.collector.env_set import EnvSet
 from muster.collector.envs.checks import Arrivals
@@ -14,6 +13,7 @@ from muster.collector.recorder import Recorder
 from muster.core.data.archive import Array
 from muster.core.data.file_names import file_name
 from muster.core.protocol.messages import Collected, Result, StepsTask
+from muster.policy.inspection.seeded import seed_torch
 from muster.policy.runtime.actor import Acted
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
@@ -43,8 +43,7 @@ class StepsRunner:
         self._max_length = experiment.policy.settings.sequence_length
         self._is_deterministic = experiment.settings.system.deterministic
         self._info = InfoMeans(envs.info_keys, envs.spaces.groups, len(envs))
-        stop = experiment.settings.stop
-        self._waits_for_episodes = stop.episodes is not None and not (stop.env_steps or stop.updates or stop.seconds)
+        self._waits_for_episodes = experiment.settings.stop.waits_for_episodes
         self._envs, self._actor, self._exchange, self._signals = envs, actor, exchange, signals
         self._snapshot: str | None = None
         self._jobs: list[Job] = []
@@ -108,7 +107,7 @@ class StepsRunner:
             self._actor.load(Snapshot.from_bytes(self._exchange.read(task.snapshot), task.snapshot))
             self._snapshot = task.snapshot
         self._envs.set_controls(task.controls)
-        torch.default_generator.manual_seed(task.seed)
+        seed_torch(task.seed)
         self._signals.stopwatch.lap("transfer")
 
     def _send(self, job: Job) -> None:
@@ -197,7 +196,7 @@ class StepsRunner:
     def _new_recorder(self, task: StepsTask) -> Recorder:
         return Recorder(task.version, self._max_length)
 
-    def _act(self, job: Job, envs: Array) -> list[Any]:
+    def _act(self, job: Job, envs: Array) -> Any:
         acted: Acted = self._actor.act(envs, job.task.command)
         self._tickets[envs] = tickets = self._new_tickets(len(envs))
         job.recorder.add_actions(

@@ -24,14 +24,18 @@ class ScalableServer(Server):
         changed: deque[Any] = deque()
 
         class Caller:
-            """The server as one connection sees it. A thread that has changed the connection pulls the trigger."""
+            """The server as one connection sees it. A thread that has changed the connection pulls the trigger.
+
+            Mostly it has sent its whole reply and the connection is still watched, so there is nobody to wake.
+            """
 
             def __init__(self, channel: HTTPChannel) -> None:
                 self._channel = channel
 
             def pull_trigger(self) -> None:
-                changed.append(self._channel)
-                server.pull_trigger()
+                if not _wishes(self._channel) == _watched(selector, self._channel) == selectors.EVENT_READ:
+                    changed.append(self._channel)
+                    server.pull_trigger()
 
             def __getattr__(self, name: str) -> Any:
                 return getattr(server, name)
@@ -46,6 +50,7 @@ class ScalableServer(Server):
                 super().del_channel(map)
 
         server.channel_class = Channel
+        server.adj.channel_request_lookahead = 1  # so a connection stays watched while its request is answered
         with selectors.DefaultSelector() as selector:
             while not self._closing:
                 if time.monotonic() >= ask_all_at:
@@ -66,11 +71,16 @@ def _wishes(channel: Any) -> int:
     return selectors.EVENT_READ * bool(channel.readable()) | selectors.EVENT_WRITE * bool(writes)
 
 
+def _watched(selector: selectors.BaseSelector, channel: Any) -> int:
+    descriptor = channel._fileno
+    key = None if descriptor is None else (selector.get_map() or {}).get(descriptor)
+    return 0 if key is None else key.events
+
+
 def _watch(selector: selectors.BaseSelector, channel: Any, events: int) -> None:
-    if (descriptor := channel._fileno) is None:  # it is closed
+    if (descriptor := channel._fileno) is None or (watched := _watched(selector, channel)) == events:
         return
-    key = (selector.get_map() or {}).get(descriptor)
-    if key is not None and key.events != events:
+    if watched:
         selector.unregister(descriptor)
-    if events and (key is None or key.events != events):
+    if events:
         selector.register(descriptor, events, channel)

@@ -22,10 +22,11 @@ from muster.core.protocol.messages import (
 )
 from muster.core.system.errors import DamagedFile
 from muster.learner.checkpoints import Checkpoints
-from muster.learner.device import choose_device
 from muster.learner.group_trainer import GroupTrainer
 from muster.learner.peers import Peers
+from muster.learner.threads import ThreadTuner
 from muster.learner.trainer import Trainer
+from muster.policy.runtime.device import choose_device
 from muster.policy.runtime.experiment import Experiment
 from muster.worker.service import Assignment, GaveUp
 
@@ -42,10 +43,12 @@ class LearnerService:
         system = self._experiment.settings.system
         self._peers = Peers(
             assignment,
-            choose_device(device or system.learner_device, assignment.signals),
+            choose_device(device or system.learner_device, "learner", assignment.signals.warn),
             system.heartbeat_timeout_seconds,
         )
         self._assignment = assignment
+        is_free = system.learners == 1 and not system.deterministic and assignment.coordinator_url is not None
+        self._threads = ThreadTuner() if system.tune_threads and is_free else None
         self._exchange, self._signals = assignment.exchange, assignment.signals
         self._checkpoints = Checkpoints(self._exchange, self._signals)
         self._trainer: Trainer | GroupTrainer | None = None
@@ -97,6 +100,8 @@ class LearnerService:
             return
         assert self._latest is not None
         _, updates, metrics, dropped = self._latest
+        if self._threads is not None:
+            self._threads.note(updates, time.monotonic())
         name = self._publish(task.id)
         checkpoint = self._checkpoint(task.id) if task.checkpoint else None
         yield Learned(

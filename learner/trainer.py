@@ -47,7 +47,7 @@ class Trainer:
         self._goal_reward = GoalFunction(hindsight.reward, f"{HINDSIGHT}.reward") if hindsight else None
         shown = self._read_demonstrations()
         self._shown_checksum = shown and checksum(shown)
-        with seeded(derive_seed(experiment.settings.seed, "weights", *filter(None, [group])), device):
+        with seeded(derive_seed(experiment.settings.seed, "weights", *filter(None, [group])), device), _no_denormals():
             self._mode, _ = self._policy.build("learn", spaces, device, demonstrations=shown and self._shape(shown))
         self._private = PrivateState(self._mode)
         has_own_optimizer = any(not isinstance(each, Optimizer) for each in self._private.optimizers().values())
@@ -58,7 +58,7 @@ class Trainer:
         """Returns the number of gradient steps, and the metrics."""
         assert lesson.version == self.version + 1
         self.version, self._env_steps = lesson.version, lesson.env_steps
-        with seeded(lesson.seed, self._mode.state.device):
+        with seeded(lesson.seed, self._mode.state.device), _no_denormals():
             if lesson.version == 0 and self._settings.init_from is not None:
                 self._start_from(Path(self._settings.init_from))
             if lesson.version == 0 and (shown := self._mode.state.demonstrations) is not None:
@@ -152,6 +152,19 @@ class Trainer:
         reward = self._settings.shaped(fragment.reward)
         is_ignored = self._settings.ignore_termination & (fragment.end == End.TERMINATED)
         return dataclasses.replace(fragment, reward=reward, end=np.where(is_ignored, End.TRUNCATED, fragment.end))
+
+
+@contextmanager
+def _no_denormals() -> Iterator[None]:
+    """Adam's moments for a dead ReLU decay into such numbers, on which an Intel CPU takes 17 times as long.
+
+    The setting is this thread's own. torch's threads inherit it as they start, which may be while a network is built.
+    """
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def _metric_prefix(path: str) -> str:

@@ -21,13 +21,15 @@ class Inputs(NamedTuple):
     keep: Tensor | None = None
     """[outputs]: the rows to give outputs for, the rest being padding. None for all."""
     episode: Tensor | None = None
-    """[B, 2], when collecting a batch of episodes: each one's number in the batch, and its seed."""
+    """[B, 2], on the CPU, when collecting a batch of episodes: each one's number in the batch, and its seed."""
 
 
 def on_device(array: Any, device: torch.device) -> Tensor:
-    """The copy to a GPU does not wait for the work that is queued there."""
+    """From pinned memory, the copy to a GPU does not wait for the work that is queued there."""
     tensor = torch.from_numpy(array)
-    return tensor if device.type == "cpu" else tensor.to(device, non_blocking=True)
+    if device.type == "cpu":
+        return tensor
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def to_arrays(tree: Any) -> Any:

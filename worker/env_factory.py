@@ -23,6 +23,7 @@ from muster.core.config.source import ConfigSource
 from muster.core.system.errors import ConfigError
 from muster.core.system.extras import extra_advice
 from muster.worker.slot import EnvMode, Slot
+from muster.worker.vector_env import OneRow
 
 DEFAULT_EPISODE_STEPS = 30_000
 
@@ -79,6 +80,28 @@ class EnvFactory:
         return shared
 
     def build(self, slot: Slot) -> Any:
+        env = OneRow(self.build_vector(slot, rows=1)) if self.settings.is_vector else self._build_single(slot)
+        return env if self.camera is None else self.camera(env)
+
+    def build_vector(self, slot: Slot, rows: int) -> Any:
+        """It is told of `max_episode_steps` if it takes that."""
+        settings, (factory, kwargs) = self.settings, self._arguments(slot.mode, [])
+        limit = {} if settings.max_episode_steps is None else {"max_episode_steps": settings.max_episode_steps}
+        if settings.id is not None:
+            kwargs |= limit if self.spec and self.spec.max_episode_steps else {}
+            unshaped = {"reward_clipping": False} if "ALE/" in settings.id else {}  # or no return would be the game's
+            env = self._make(settings.id, unshaped | kwargs, rows)
+        else:
+            with suppress(ValueError):
+                kwargs |= (
+                    limit
+                    if limit.keys() <= inspect.signature(resolve(factory, "env.factory")).parameters.keys()
+                    else {}
+                )
+            env = self._call(factory, kwargs | {"num_envs": rows}, slot)
+        return self._wrapped(env)
+
+    def _build_single(self, slot: Slot) -> Any:
         settings = self.settings
         factory, kwargs = self._arguments(slot.mode, [])
         env = self._call(factory, kwargs, slot) if settings.id is None else self._make(settings.id, kwargs)
@@ -92,11 +115,15 @@ class EnvFactory:
                 env = gymnasium.wrappers.AtariPreprocessing(env)
             except (gymnasium.error.Error, AttributeError, ValueError) as error:
                 raise ConfigError(f"env.atari: {error}{_advice(error)}") from None
-        for index, wrapper in enumerate(settings.wrappers):
+        env = self._wrapped(env)
+        return env if settings.discrete_actions is None else _with_discrete_actions(env, settings.discrete_actions)
+
+    def _wrapped(self, env: Any) -> Any:
+        for index, wrapper in enumerate(self.settings.wrappers):
             env = _wrap(env, resolve(wrapper, key := f"env.wrappers.{index}"), key)
-        if settings.discrete_actions is not None:
-            env = _with_discrete_actions(env, settings.discrete_actions)
-        return env if self.camera is None else self.camera(env)
+            if not self.settings.is_vector:
+                _check_is_env(env, key)
+        return env
 
     def _arguments(self, mode: EnvMode, shared: list[str]) -> tuple[Any, dict[str, Any]]:
         """The factory and the kwargs, copied so that one env cannot change another's."""
@@ -124,7 +151,7 @@ class EnvFactory:
             raise ConfigError(f"env.kwargs do not fit env.factory{signature}: {error}.") from None
         return factory(**kwargs)
 
-    def _make(self, name: str, kwargs: dict[str, Any]) -> Any:
+    def _make(self, name: str, kwargs: dict[str, Any], rows: int | None = None) -> Any:
         options: dict[str, Any] = {"disable_env_checker": True}
         if self.settings.max_episode_steps is not None:
             options["max_episode_steps"] = -1  # lifts the registered limit; ours counts steps, not Atari frames
@@ -132,10 +159,11 @@ class EnvFactory:
             options["frameskip"] = 1  # the wrapper skips frames, so that it can take their maximum
         if self.camera:
             kwargs = kwargs | _TO_ARRAYS
+        known = self.spec or (f"ale_py:{name}" if name.startswith("ALE/") else name)
         try:
-            return gymnasium.make(
-                self.spec or (f"ale_py:{name}" if name.startswith("ALE/") else name), **options | kwargs
-            )
+            if rows is None:
+                return gymnasium.make(known, **options | kwargs)
+            return gymnasium.make_vec(known, rows, "vector_entry_point", **kwargs)
         except (gymnasium.error.Error, ImportError) as error:
             raise ConfigError(f"env.id: cannot make {name!r}: {error}{_advice(error)}") from None
         except TypeError as error:
@@ -204,11 +232,9 @@ def _check_is_env(env: Any, key: str) -> None:
 
 def _wrap(env: Any, wrapper: Any, key: str) -> Any:
     try:
-        wrapped = wrapper(env)
+        return wrapper(env)
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise ConfigError(f"{key} cannot wrap the env: {type(error).__name__}: {error}") from None
-    _check_is_env(wrapped, key)
-    return wrapped
 
 
 def _refuse_vector_env(env: Any) -> None:
@@ -218,7 +244,7 @@ def _refuse_vector_env(env: Any) -> None:
     ):
         raise ConfigError(
             f"env.factory gave a {kind}, which is a vector env. It must build a single env: Muster calls it once "
-            "for each of system.envs_per_collector."
+            "for each of system.envs_per_collector. For a factory that takes num_envs, set env.manager='vector'."
         )
 
 
@@ -234,6 +260,8 @@ def _advice(error: Exception) -> str:
     for word, extra in _EXTRAS.items():
         if word in str(error).lower() and isinstance(error, gymnasium.error.DependencyNotInstalled | ImportError):
             return f"\n{extra_advice(extra)}"
+    if "vector entry point" in str(error):
+        return "\nIt has no batched version. Leave env.manager out, or use 'process' or 'envpool'."
     if isinstance(error, gymnasium.error.NameNotFound | gymnasium.error.NamespaceNotFound):
         return "\nIf your config file registers this id, give that file to each collector with --config."
     return ""

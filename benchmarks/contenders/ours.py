@@ -1,4 +1,4 @@
-"""A workload on Muster, as real processes over HTTP and files. A further argument is `lag-0` or `envpool`."""
+"""A workload on Muster, as real processes over HTTP and files. A further argument replaces its env manager."""
 
 import json
 import sys
@@ -10,9 +10,8 @@ from muster.entry import train
 
 
 def env_for(workload: Workload) -> dict:
-    if workload.ideal:
-        return dict(factory=workload.env, manager="process")
-    return dict(id=workload.env, manager="envpool" if "envpool" in sys.argv else "inline")
+    key = "id" if isinstance(workload.env, str) else "factory"
+    return {key: workload.env, "manager": sys.argv[4] if sys.argv[4:] else workload.manager}
 
 
 def policy_for(workload: Workload) -> dict:
@@ -20,13 +19,15 @@ def policy_for(workload: Workload) -> dict:
     learn = dict(batch_size=workload.batch_size)
     policy = dict(type=workload.algorithm, model=model, collect=collect, learn=learn, eval=dict(every_steps=None))
     if workload.algorithm == "ppo":
-        policy["max_lag"] = 0 if "lag-0" in sys.argv else 1
         learn["epochs"] = workload.epochs
     else:
         collect["warmup_steps"] = 0
         learn["updates_per_step"] = workload.round_updates / workload.round_steps
     if workload.algorithm == "dqn":  # Stable-Baselines3 has neither
         model["dueling"] = learn["double"] = False
+    if workload.has_pixels:
+        model |= dict(hidden=[workload.width], activation="relu", share_encoder=True)
+        return policy | dict(preprocess=[dict(type="stack", size=4)])
     return policy | dict(preprocess=[dict(type="normalize")] * workload.normalize)
 
 
@@ -38,11 +39,7 @@ def measure(workload: Workload, seed: int, rounds: int) -> Measured:
             env=env_for(workload),
             policy=policy_for(workload),
             stop=dict(env_steps=(rounds + workload.normalize) * workload.round_steps),
-            system=dict(
-                collectors=workload.collectors,
-                envs_per_collector=workload.envs // workload.collectors,
-                learner_threads=workload.threads,
-            ),
+            system=dict(collectors=1, envs_per_collector=workload.envs),
         ),
         dir="run",
     )

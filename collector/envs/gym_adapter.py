@@ -19,7 +19,7 @@ from muster.worker.slot import Slot
 Outcome = tuple[list[Array], float, bool, bool, list[float], list[str]]
 """The observation's parts, the reward, terminated, truncated, and what an `InfoReader` gives."""
 
-_FLAGS = (bool, np.bool_)
+_FLAGS, _NUMBERS, _SEQUENCES = (bool, np.bool_), (float, int), (tuple, list)
 
 
 class Started(NamedTuple):
@@ -68,7 +68,7 @@ class GymAdapter:
 
     def step(self, action: Any) -> Outcome:
         result = self.env.step(action)
-        if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+        if not isinstance(result, _SEQUENCES) or len(result) not in (4, 5):
             given = f"{len(result)} values" if isinstance(result, tuple | list) else show(result)
             raise BadValue(
                 f"step returned {given}, not five: (observation, reward, terminated, truncated, info). "
@@ -77,7 +77,8 @@ class GymAdapter:
         info = result[-1] if type(result[-1]) is dict else _info(result[-1], "step")
         if len(result) == 5:
             observation, reward, terminated, truncated, _ = result
-            terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
+            if terminated is not False or truncated is not False:
+                terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
         else:
             observation, reward, done, _ = result
             truncated = (done := as_flag(done, "done")) and _was_time_limit(info)
@@ -90,7 +91,7 @@ class GymAdapter:
             info = {} if terminated else {MASK: self._mask_method()}
         return (
             self._flatten(observation, info),
-            float(reward if isinstance(reward, float | int) else as_number(reward, "reward")),
+            float(reward if isinstance(reward, _NUMBERS) else as_number(reward, "reward")),
             terminated,
             truncated or self._steps == self._limit,
             numbers,

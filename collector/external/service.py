@@ -11,8 +11,8 @@ import torch
 from muster.collector.envs.checks import Arrivals, check_declared_shapes
 from muster.collector.external.evaluation import Evaluation
 from muster.collector.external.server import Gone, Request, Simulators, reset_order
-from muster.collector.external.training import Training
 from muster.collector.info_metrics import InfoWarnings
+from muster.collector.training import Training
 from muster.core.data.archive import Array
 from muster.core.http.token import simulator_key
 from muster.core.protocol.messages import EpisodesTask, Result, StepsTask, Task
@@ -33,7 +33,7 @@ class ExternalService:
     def __init__(self, assignment: Assignment, address: tuple[str, int] | None) -> None:
         if (seat := assignment.seat) is None or seat.rank is None:
             raise ConfigError("External simulators evaluate where they train, so this run has no use for --eval-only.")
-        self._experiment = experiment = Experiment.parse(assignment.config)
+        self._experiment = experiment = Experiment.parse(assignment.config).for_collector(assignment.signals.warn)
         self._env, self._exchange, self._signals = experiment.settings.env, assignment.exchange, assignment.signals
         self._seed, self._episodes = (
             derive_seed(experiment.settings.seed, "envs", seat.rank, seat.life),
@@ -193,8 +193,8 @@ class ExternalService:
     def _give_orders(self) -> None:
         training, evaluation, is_stopping = self._training, self._evaluation, self._signals.stopping
         going, ended = training.record()
-        self._to_act.update(going)
-        self._to_reset.update(ended)
+        self._to_act.update(going.tolist())
+        self._to_reset.update(ended.tolist())
         playing = evaluation.playing if evaluation else {}
         if evaluation is not None and is_stopping:  # training is over, and its episodes give way
             self._abandon(np.array([env for env in self._requests if env not in playing], np.int64))

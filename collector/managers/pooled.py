@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from muster.collector.envs.adapters import build_adapter
@@ -88,7 +89,8 @@ class PoolManager:
         else:
             observation, *ends, info = pool.step(np.array([self._calls[env] for env in envs.values()]), numbers)
             columns = [*(column.tolist() for column in ends), *self._read_info(info, count)]
-        observation = as_declared(observation, np.dtype(self._spaces.observation[PLAIN].dtype), PLAIN)
+        space = self._spaces.observation[PLAIN]
+        observation = as_declared(observation, np.dtype(space.dtype), PLAIN).reshape(count, *space.shape)
         outcomes: Iterator[Any] = zip(([row] for row in observation), *columns, strict=True)
         for number, outcome in zip(info["env_id"].tolist(), outcomes, strict=True):
             env = envs[number]
@@ -112,14 +114,23 @@ class PoolManager:
         require_extra("envpool", "envpool")
         import envpool
 
-        limit = {} if settings.max_episode_steps is None else {"max_episode_steps": settings.max_episode_steps}
+        name, options = _atari(settings.id) if settings.atari else (settings.id, {})
+        options |= {} if settings.max_episode_steps is None else {"max_episode_steps": settings.max_episode_steps}
         try:
             pool = envpool.make_gymnasium(
-                settings.id, num_envs=len(seeds), seed=seeds, num_threads=maths_threads(), **limit | settings.kwargs
+                name, num_envs=len(seeds), seed=seeds, num_threads=maths_threads(), **options | settings.kwargs
             )
         except (AssertionError, TypeError, ValueError) as error:
             raise ConfigError(f"env.manager: EnvPool cannot make {settings.id!r}: {error}") from None
         shapes = {name: space.shape for name, space in self._spaces.stored.items()}
-        if shapes != {PLAIN: pool.observation_space.shape}:
+        if shapes != {PLAIN: pool.observation_space.shape[settings.atari :]}:
             raise ConfigError(f"env.manager: EnvPool's {settings.id} has other observations than Gymnasium's.")
         return pool
+
+
+def _atari(name: str) -> tuple[str, dict[str, Any]]:
+    """EnvPool's name for the game, and the options under which it plays as Gymnasium's does with `env.atari`."""
+    registered = gymnasium.spec(name.rpartition(":")[2]).kwargs
+    options = {key: registered[key] for key in ("repeat_action_probability", "full_action_space")}
+    options |= {"max_episode_steps": registered["max_num_frames_per_episode"] // 4}
+    return f"{registered['game'].title().replace('_', '')}-v5", options | {"stack_num": 1, "use_fire_reset": False}

@@ -47,8 +47,8 @@ class EnvSettings(Section):
     """Attributes to set on training envs at each reset: a dict of values and schedules, or a function of progress."""
     eval_controls: dict[str, Any] = Field(default_factory=dict)
     """Their fixed values in evaluation."""
-    manager: Annotated[Literal["inline", "process", "envpool", "external"] | None, MAY_CHANGE] = None
-    """Envs are in the collector (`"inline"`, the default), in a `"process"` each, in `"envpool"`, or `"external"`."""
+    manager: Annotated[Literal["inline", "process", "vector", "envpool", "external"] | None, MAY_CHANGE] = None
+    """Envs are `"inline"` (the default), in a `"process"` each, one `"vector"` env, `"envpool"`, or `"external"`."""
     observation_space: Any = None
     """For external simulators, in place of `id`: a Gymnasium space."""
     action_space: Any = None
@@ -71,6 +71,10 @@ class EnvSettings(Section):
     @property
     def in_processes(self) -> bool:
         return self.manager == "process" or (self.manager is None and self.step_timeout_seconds is not None)
+
+    @property
+    def is_vector(self) -> bool:
+        return self.manager == "vector"
 
     @property
     def is_external(self) -> bool:
@@ -127,7 +131,12 @@ class EnvSettings(Section):
             raise ValueError("give either id or factory, as in env=dict(id='CartPole-v1').")
         if self.manager not in (None, "process") and self.step_timeout_seconds is not None:
             raise ValueError("step_timeout_seconds needs manager='process': an inline env cannot be ended.")
-        for key in ("factory", "atari", "discrete_actions", "wrappers", "controls"):
+        for key in ("atari", "discrete_actions") if self.is_vector else ():
+            if getattr(self, key):
+                raise ValueError(f"{key} wraps a single env, so it cannot go with manager='vector'.")
+        if self.is_vector and "num_envs" in self.kwargs | self.eval_kwargs:
+            raise ValueError("with manager='vector', num_envs is system.envs_per_collector. Take it out of kwargs.")
+        for key in ("factory", "discrete_actions", "wrappers", "controls"):
             if self.manager == "envpool" and getattr(self, key):
                 raise ValueError(f"manager='envpool' needs a plain id, without {key}.")
         return self
@@ -146,6 +155,11 @@ class StopSettings(Section):
     """Stop once this many gradient steps are taken. PPO finishes the batch that it is in."""
     seconds: Positive | None = None
     """Stop after this much training time, summed over resumes."""
+
+    @property
+    def waits_for_episodes(self) -> bool:
+        """Then an episode that never ends would keep the run from ending."""
+        return self.episodes is not None and not (self.env_steps or self.updates or self.seconds)
 
 
 class CheckpointSettings(Section):
@@ -174,8 +188,12 @@ class SystemSettings(Section):
     """Learner processes that share each minibatch. Learning waits until that many have joined."""
     learner_threads: Annotated[int, Field(ge=1, le=1024)] = 1
     """Maths threads in each learner. If not given, it is fitted to the cores that collectors leave free."""
+    tune_threads: bool = True
+    """A learner also tries more threads, and keeps what trains faster. Off by default if `learner_threads` is given."""
     learner_device: str = "cpu"
     """The learner's torch device. `"auto"` is CUDA where there is one."""
+    collector_device: str = "cpu"
+    """Likewise for the networks of collectors, in training and in evaluation."""
     deterministic: bool = False
     """The same seed and layout give the same weights, bit for bit, at some cost in speed."""
     transport: Literal["auto", "files", "http"] = "auto"

@@ -31,9 +31,10 @@ class GroupFragments:
         return sum(fragment.steps for fragment in self.groups.values())
 
     def to_bytes(self) -> bytes:
-        return _FORMAT.dump({"steps": self.steps, "groups": {name: vars(own) for name, own in self.groups.items()}})
+        groups = {name: own.to_tree() for name, own in self.groups.items()}
+        return _FORMAT.dump({"steps": self.steps, "groups": groups})
 
     @classmethod
     def from_bytes(cls, data: bytes, name: object = "the fragments") -> "GroupFragments":
         tree = _FORMAT.load(data, name)
-        return cls(tree["steps"], {group: Fragment(**own) for group, own in tree["groups"].items()})
+        return cls(tree["steps"], {group: Fragment.from_tree(own) for group, own in tree["groups"].items()})

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
 from muster.core.data.archive import Array, Arrays, Format
+from muster.core.data.frames import is_stacked, pack_frames, unpack_frames
 
-_FORMAT = Format("fragment", 1)
+_FORMAT = Format("fragment", 2, upgrades={1: lambda tree: tree | {"stacks": {}}})
 
 
 class End(IntEnum):
@@ -125,11 +127,21 @@ class Fragment:
         return whole.select(np.lexsort((whole.first_step, whole.stream)))
 
     def to_bytes(self) -> bytes:
-        return _FORMAT.dump(vars(self))
+        return _FORMAT.dump(self.to_tree())
 
     @classmethod
     def from_bytes(cls, data: bytes, name: object = "the fragment") -> "Fragment":
-        return cls(**_FORMAT.load(data, name))
+        return cls.from_tree(_FORMAT.load(data, name))
+
+    def to_tree(self) -> dict[str, Any]:
+        """Parts that are stacks of frames have each frame once."""
+        stacks = {name: pack_frames(part) for name, part in self.observation.items() if is_stacked(part)}
+        return vars(self) | {"observation": self.observation | dict.fromkeys(stacks), "stacks": stacks}
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> "Fragment":
+        unpacked = {name: unpack_frames(**packed) for name, packed in tree.pop("stacks").items()}
+        return cls(**tree | {"observation": tree["observation"] | unpacked})
 
 
 _PER_PIECE = ("length", "end", "stream", "first_step", "version", "memory")

@@ -224,6 +224,8 @@ class Flattener:
 
 def as_declared(value: Any, dtype: np.dtype[Any], name: str) -> Array:
     """The value as an array of that type, which may round it to a float but not change it otherwise."""
+    if type(value) is np.ndarray and value.dtype == dtype:  # as nearly always, and `suppress` takes its time
+        return value
     with suppress(TypeError, ValueError):
         array = np.asarray(value)
         if array.dtype == dtype:

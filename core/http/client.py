@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 
 import requests
 from pydantic import BaseModel, ValidationError
+from requests.adapters import HTTPAdapter
+from requests.utils import get_environ_proxies, requote_uri
 
 from muster.core.http.token import BadToken, read_token, token_file
 from muster.core.protocol import messages
@@ -52,6 +54,10 @@ class Client:
         self._patience_seconds = patience_seconds
         self._pause = pause
         self._local = threading.local()
+        self._options: dict[str, Any] = {
+            "verify": os.environ.get("REQUESTS_CA_BUNDLE") or True,
+            "proxies": get_environ_proxies(self.url) if _may_use_proxy(self.url) else {},
+        }
 
     def join(self, message: messages.Join) -> messages.Welcome:
         return self._post("join", message, messages.Welcome)
@@ -123,14 +129,9 @@ class Client:
         if self.token is None:
             raise Unreachable(f"there is no token file {token_file(self._folder)} yet")
         try:
-            response = self._session().request(
-                method,
-                f"{self.url}/v1/{route}",
-                # Bytes must be sent whole within the first timeout. A stream gets it anew for each block.
-                data=io.BytesIO(body) if body and method == "PUT" else body,
-                timeout=(_CONNECT_SECONDS, wait_seconds + _REPLY_SECONDS),
-                allow_redirects=False,
-            )
+            timeout = (_CONNECT_SECONDS, wait_seconds + _REPLY_SECONDS)
+            response = self._adapter().send(self._prepare(method, route, body), timeout=timeout, **self._options)
+            content = response.content
         except requests.RequestException as error:
             if isinstance(error, requests.exceptions.SSLError) and "CERTIFICATE" in str(error):
                 raise ConfigError(
@@ -141,9 +142,9 @@ class Client:
         except OSError as error:  # requests could not open the certificates
             raise ConfigError(f"{error}. Check REQUESTS_CA_BUNDLE.") from None
         if response.raw.length_remaining:  # urllib3 1.26 does not raise
-            raise Unreachable(f"its reply was cut short after {len(response.content):,} bytes")
+            raise Unreachable(f"its reply was cut short after {len(content):,} bytes")
         if response.status_code == 200:
-            return response.content
+            return content
         raise self._refusal(response, route)
 
     def _refusal(self, response: requests.Response, route: str) -> Exception:
@@ -166,17 +167,21 @@ class Client:
                 return Unreachable(reason)
         return MusterError(f"{self.url}/v1/{route} answered: {reason}")
 
-    def _session(self) -> requests.Session:
-        """One per thread, so that a heartbeat never queues behind a parked poll."""
-        if not hasattr(self._local, "session"):
-            session = self._local.session = requests.Session()
-            session.auth = self._authorize
-            session.trust_env = _may_use_proxy(self.url)
-            session.verify = os.environ.get("REQUESTS_CA_BUNDLE") or True
-        return self._local.session  # type: ignore[no-any-return]
+    def _adapter(self) -> HTTPAdapter:
+        """One per thread, so that a heartbeat never queues behind a parked poll.
 
-    def _authorize(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        request.headers["Authorization"] = f"Bearer {self.token}"
+        A `Session` would add only what is unwanted here, such as cookies and redirects, and cost a third more.
+        """
+        if not hasattr(self._local, "adapter"):
+            self._local.adapter = HTTPAdapter()
+        return self._local.adapter  # type: ignore[no-any-return]
+
+    def _prepare(self, method: str, route: str, body: bytes | None) -> requests.PreparedRequest:
+        request = requests.PreparedRequest()
+        request.method, request.url = method, requote_uri(f"{self.url}/v1/{route}")
+        request.prepare_headers({"Authorization": f"Bearer {self.token}"})
+        # Bytes must be sent whole within the first timeout. A stream gets it anew for each block.
+        request.prepare_body(io.BytesIO(body) if body and method == "PUT" else body, None)
         return request
 
 

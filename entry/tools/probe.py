@@ -28,7 +28,8 @@ def probe(factory: EnvFactory, workspace: Path) -> list[str]:
     signals, settings = WorkerSignals(), factory.settings
     if not settings.info_keys and (settings.max_episode_steps or (factory.spec and factory.spec.max_episode_steps)):
         return []
-    factory = replace(factory, settings=settings.model_copy(update={"manager": "process"}))
+    if not settings.is_vector:
+        factory = replace(factory, settings=settings.model_copy(update={"manager": "process"}))
     with closing(EnvSet(factory, [0], "collect", seed=0, workspace=workspace, signals=signals)) as envs:
         if envs.time_limit is not None and not settings.info_keys:
             return []

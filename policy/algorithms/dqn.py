@@ -109,7 +109,7 @@ class Eval(ActMode[Settings]):
 class Collect(Eval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         q, memory = self.network.forward(inputs)
-        explores = torch.rand(len(q), 1) < command["epsilon"] + command["is_warmup"]
+        explores = torch.rand(len(q), 1, device=q.device) < command["epsilon"] + command["is_warmup"]
         return Decision(best_legal(torch.where(explores, torch.rand_like(q), q), inputs.mask), memory)
 
 

@@ -126,7 +126,11 @@ class Learn(LearnMode[Settings]):
     @torch.no_grad()
     def assess(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Each step's log-probability, entropy, advantage and return, under the network as it is now."""
-        distribution, value, _ = self.network(batch.inputs)
+        chunks = []
+        for inputs, own in batch.chunks(self.settings.learn.batch_size):
+            distribution, value, _ = self.network(inputs)
+            chunks.append((distribution.log_prob(batch.action_by_row[own]), distribution.entropy(), value))
+        log_prob, entropy, value = map(torch.cat, zip(*chunks, strict=True))
         value, rows = self.value_normalizer.restore(value), batch.rows
         advantage = generalized_advantages(
             batch.reward,
@@ -137,8 +141,7 @@ class Learn(LearnMode[Settings]):
             self.settings.gamma,
             self.settings.learn.gae_lambda,
         )
-        log_prob = distribution.log_prob(batch.action_by_row)[rows]
-        return log_prob, distribution.entropy()[rows], advantage, advantage + value[rows]
+        return log_prob[rows], entropy[rows], advantage, advantage + value[rows]
 
     def columns(self, batch: Batch) -> Tensors:
         """For a subclass: further [steps, ...] tensors, of which `loss` gets each minibatch's rows."""

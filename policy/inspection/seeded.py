@@ -8,13 +8,19 @@ import numpy as np
 import torch
 
 
+def seed_torch(seed: int, device: torch.device | None = None) -> None:
+    """Seeding every device is slow, so it is done only where one is named, or CUDA is in use."""
+    is_cpu = (device is None or device.type == "cpu") and not torch.cuda.is_initialized()
+    (torch.default_generator.manual_seed if is_cpu else torch.manual_seed)(seed)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Afterwards those of the CPU are as they were, for the envs of a serial run."""
     before = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed)
-    (torch.default_generator.manual_seed if device is None or device.type == "cpu" else torch.manual_seed)(seed)
+    seed_torch(seed, device)
     try:
         yield
     finally:

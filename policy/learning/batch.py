@@ -15,6 +15,8 @@ from muster.policy.learning import data_parallel
 from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs, Tensors, on_device, to_arrays
 
+_CHUNK_ROWS, _CHUNK_BYTES = 4096, 2**20
+
 
 class Batch:
     """Tensors on the learner's device. The steps lie end to end, each env's in order."""
@@ -66,6 +68,23 @@ class Batch:
         """
         count = max(1, round(self.steps / size))
         return self._shuffled_pieces(count, columns) if self._is_recurrent else self._shuffled_steps(count, columns)
+
+    def chunks(self, size: int) -> Iterator[tuple[Inputs, slice]]:
+        """`inputs` in parts, each with its rows, for a pass whose memory follows a minibatch of `size`.
+
+        Small observations come in larger parts, for speed.
+        """
+        rows, flat = self.steps + len(self.fragment.length), self._flat
+        row_bytes = sum(part[:1].nbytes for part in self.fragment.observation.values())
+        size = max(size, min(_CHUNK_ROWS, _CHUNK_BYTES // max(1, row_bytes)))
+        if self._is_recurrent:
+            first = np.append(self.fragment.first_rows, rows)
+            for pieces in np.split(np.arange(len(first) - 1), np.flatnonzero(np.diff(first[:-1] // size)) + 1):
+                yield self._sequences(pieces, extra_rows=1), slice(first[pieces[0]], first[pieces[-1] + 1])
+            return
+        for own in (slice(start, start + size) for start in range(0, rows, size)):
+            observation = {name: part[own] for name, part in flat.observation.items()}
+            yield Inputs(observation, flat.memory, None if flat.mask is None else flat.mask[own]), own
 
     def own_part(self) -> "Batch":
         """This learner's pieces, for an algorithm that takes one gradient step on the whole batch."""

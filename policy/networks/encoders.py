@@ -92,14 +92,16 @@ class _Convolutions(nn.Module):
         is_large = min(self._picture) >= 36
         self.layers = nn.Sequential()
         for width, kernel, stride in [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if is_large else [(16, 4, 2), (32, 3, 2)]:
-            self.layers.extend([nn.Conv2d(channels, width, kernel, stride), nn.ReLU()])
+            self.layers.extend([nn.Conv2d(channels, width, kernel, stride), nn.ReLU(inplace=True)])
             nn.init.orthogonal_(self.layers[-2].get_parameter("weight"), 2**0.5)
             nn.init.zeros_(self.layers[-2].get_parameter("bias"))
             channels = width
 
     def forward(self, value: Tensor) -> Tensor:
         picture = value.movedim(self._axes, (-2, -1)).reshape(value.shape[0], -1, *self._picture)
-        features: Tensor = self.layers(picture / 255 if picture.dtype == torch.uint8 else picture.float())
+        if torch.is_grad_enabled():  # the backward pass is then far quicker
+            picture = picture.contiguous(memory_format=torch.channels_last)
+        features: Tensor = self.layers(picture.float().div_(255) if picture.dtype == torch.uint8 else picture.float())
         return features.flatten(1)
 
 

@@ -1,7 +1,8 @@
 """Drives collect or eval mode over a set of envs, keeping each env's memory apart."""
 
 import copy
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.settings import PolicySettings
 from muster.policy.state import ModeName
 from muster.policy.tape import taped
-from muster.policy.tensors import Inputs, to_arrays, to_tensors
+from muster.policy.tensors import Inputs, on_device, to_arrays, to_tensors
 
 
 class Acted(NamedTuple):
@@ -37,14 +38,27 @@ class Actor:
     """For any subset of the envs: `observe` what they gave, then `act` on it."""
 
     def __init__(
-        self, policy: ConfiguredPolicy, mode: ModeName, spaces: Spaces, envs: int, *, in_agent: bool = False
+        self,
+        policy: ConfiguredPolicy,
+        mode: ModeName,
+        spaces: Spaces,
+        envs: int,
+        *,
+        in_agent: bool = False,
+        is_vector: bool = False,
     ) -> None:
-        """`in_agent` does without a tape, which cannot be pickled, and lets eval mode read a critic."""
+        """`in_agent` does without a tape, which cannot be pickled, and lets eval mode read a critic.
+
+        With `is_vector`, the env's actions come as arrays with a row for each env, and not in a list.
+        """
         self.mode: ActMode[PolicySettings]
-        self.mode, self._pipeline = policy.build(mode, spaces, reads_all=in_agent and mode == "eval")
+        self.mode, self._pipeline = policy.build(
+            mode, spaces, policy.acting_device, reads_all=in_agent and mode == "eval"
+        )
         self._name, self._spaces = mode, spaces
         self._taped_decide = self._decide if in_agent else taped(self.mode, self._decide)
-        self._to_env = _EnvActions(spaces.action)
+        to_env = _EnvActions(spaces.action)
+        self._to_env: Callable[[Array], Any] = to_env.in_rows if is_vector else to_env.each
         self._labels_episodes = mode == "collect" and not policy.pacing.unit.has_steps
         self.resize(envs)
 
@@ -65,13 +79,13 @@ class Actor:
         observation = raw if self._pipeline.is_identity else self._preprocess(envs, raw, first)
         for name, part in observation.items():
             self._observation[name][envs] = part
-        if first:
+        if first and self._memory.size:
             self._memory[envs] = 0
         return observation
 
     def act(self, envs: Array, command: Command) -> Acted:
-        observation = {name: part[envs] for name, part in self._observation.items()}
-        memory = self._memory[envs]
+        observation = {name: part.take(envs, 0) for name, part in self._observation.items()}
+        memory = self._memory.take(envs, 0)
         episode = None if self.episode is None else self.episode[envs]
         action, record, new_memory = self._taped_decide(observation, memory, episode, command)
         if new_memory is not None:
@@ -83,10 +97,16 @@ class Actor:
         self, observation: Arrays, memory: Array, episode: Array | None, command: Command
     ) -> tuple[Array, Arrays, Array | None]:
         """The results are cloned, since they are kept, and a user's mode may reuse its tensors."""
-        inputs = self.mode.state.inputs(to_tensors(observation), torch.from_numpy(memory))
+        state = self.mode.state
+        parts = {name: on_device(part, state.device) for name, part in observation.items()}
+        inputs = state.inputs(parts, on_device(memory, state.device))
         decision = self.mode.act(inputs._replace(episode=to_tensors(episode)), command)
-        record = {name: column.clone().numpy() for name, column in decision.record.items()}
-        return decision.action.clone().numpy(), record, to_arrays(decision.memory) if self.mode.memory_size else None
+        record = {name: column.clone().cpu().numpy() for name, column in decision.record.items()}
+        return (
+            decision.action.clone().cpu().numpy(),
+            record,
+            to_arrays(decision.memory) if self.mode.memory_size else None,
+        )
 
     @torch.no_grad()
     def peek(self, raw: Arrays, state: Arrays, *, first: bool) -> Inputs:
@@ -141,28 +161,41 @@ class _EnvActions:
         self._parts = [(_EnvActions(part), part, span) for _, part, span in space.spans]
         self._is_whole = np.dtype(space.dtype).kind != "f"
 
-    def __call__(self, action: Array) -> list[object]:
-        space = self._space
-        try:
-            action = action.reshape(len(action), *space.shape)
-        except ValueError:
-            raise ConfigError(
-                f"policy: its actions have the shape {action.shape[1:]}, which does not fit the env's action "
-                f"space {space}. Use a policy that is made for such actions."
-            ) from None
+    def each(self, action: Array) -> list[object]:
         if self._parts:
-            columns = [
-                convert(action[:, span] if part.kind == "box" else action[:, span].astype(np.int64))
-                for convert, part, span in self._parts
-            ]
-            return [space.nest(values) for values in zip(*columns, strict=True)]
+            columns = [convert.each(part) for convert, part in self._split(action)]
+            return [self._space.nest(values) for values in zip(*columns, strict=True)]
+        rows = self.in_rows(action)
+        return list(rows) if self._space.shape or self._space.kind == "box" else rows.tolist()
+
+    def in_rows(self, action: Array) -> Any:
+        space = self._space
+        if self._parts:
+            return space.nest([convert.in_rows(part) for convert, part in self._split(action)])
+        action = self._shaped(action)
         if space.kind != "box":
             if space.kind == "discrete" and action.dtype.kind == "f":
                 raise ConfigError(
                     f"policy: its actions are {action.dtype}, but the env's action space is {space}. "
                     "Use a policy that is made for discrete actions."
                 )
-            action = (action + self._low).astype(space.dtype)
-            return list(action if space.shape else action.tolist())
+            return (action + self._low).astype(space.dtype)
         action = np.minimum(np.maximum(self._centre + self._radius * action, self._low), self._high)
-        return list(np.asarray(action.round() if self._is_whole else action, space.dtype))
+        return np.asarray(action.round() if self._is_whole else action, space.dtype)
+
+    def _split(self, action: Array) -> "list[tuple[_EnvActions, Array]]":
+        action = self._shaped(action)
+        return [
+            (convert, action[:, span] if part.kind == "box" else action[:, span].astype(np.int64))
+            for convert, part, span in self._parts
+        ]
+
+    def _shaped(self, action: Array) -> Array:
+        space = self._space
+        try:
+            return action.reshape(len(action), *space.shape)
+        except ValueError:
+            raise ConfigError(
+                f"policy: its actions have the shape {action.shape[1:]}, which does not fit the env's action "
+                f"space {space}. Use a policy that is made for such actions."
+            ) from None

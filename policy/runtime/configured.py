@@ -48,6 +48,7 @@ _CPU = torch.device("cpu")
 class ConfiguredPolicy:
     declaration: Policy[Any]
     settings: PolicySettings
+    acting_device: torch.device = _CPU
 
     @classmethod
     def parse(cls, section: Json) -> "ConfiguredPolicy":

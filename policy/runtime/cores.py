@@ -7,7 +7,7 @@ from muster.core.protocol.pacing import Pacing
 
 _STEPS_PER_ENV = 64
 """With fewer of each env's steps in a batch, advantages are cut short and a task is mostly overhead."""
-_MAX_THREADS = 4
+MAX_THREADS = 4
 
 
 def available_cores() -> int:
@@ -19,9 +19,11 @@ def fit_to_cores(system: SystemSettings, pacing: Pacing, cores: int) -> SystemSe
     """A deterministic run is left as it is, since its layout decides its result."""
     if system.deterministic:
         return system
+    given = system.model_fields_set
     busy, each = (system.learners, _STEPS_PER_ENV) if pacing.unit.has_steps else (0, 1)
     useful = min(cores - busy, pacing.size // (each * system.envs_per_collector))
-    collectors = system.collectors if "collectors" in system.model_fields_set else max(1, useful)
+    collectors = system.collectors if "collectors" in given else max(1, useful)
     free = (cores - max(1, collectors)) // system.learners
-    threads = system.learner_threads if "learner_threads" in system.model_fields_set else min(free, _MAX_THREADS)
-    return system.model_copy(update={"collectors": collectors, "learner_threads": max(1, threads)})
+    threads = system.learner_threads if "learner_threads" in given else max(1, min(free, MAX_THREADS))
+    tunes = system.tune_threads if "tune_threads" in given else "learner_threads" not in given
+    return system.model_copy(update={"collectors": collectors, "learner_threads": threads, "tune_threads": tunes})

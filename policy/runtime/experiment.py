@@ -14,6 +14,7 @@ from muster.core.data.opponents import FixedOpponent, name_opponents
 from muster.core.system.errors import ConfigError
 from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
 from muster.policy.runtime.cores import available_cores, fit_to_cores
+from muster.policy.runtime.device import Warn, choose_device
 from muster.policy.settings import Evaluation, PolicySettings
 
 _GAMES_PER_OPPONENT, _EXTERNAL_ENVS = 100, 256
@@ -31,7 +32,9 @@ class Experiment:
         _check_evaluation(settings, policy.settings.eval)
         if settings.system.learners > 1 and not policy.pacing.unit.has_steps:
             raise ConfigError("system.learners: this policy sees only returns, so it has no minibatch to share. Use 1.")
-        system = _external_layout(settings, policy) if settings.env.is_external else settings.system
+        if settings.env.is_external or settings.env.is_vector:
+            _check_single_agent_steps(settings, policy)
+        system = _external_layout(settings) if settings.env.is_external else settings.system
         system = fit_to_cores(system, policy.pacing, available_cores())
         return cls(settings.model_copy(update={"system": system, "sweep": None}), policy)
 
@@ -39,6 +42,11 @@ class Experiment:
     def stored(cls, config: Json, local: Json | None) -> "Experiment":
         """From a config that was sent or stored, with the `local` config's code."""
         return cls.parse(restore_code(config, local))
+
+    def for_collector(self, warn: Warn) -> "Experiment":
+        """Its collect and eval modes are built on `system.collector_device`."""
+        device = choose_device(self.settings.system.collector_device, "collector", warn)
+        return replace(self, policy=replace(self.policy, acting_device=device))
 
     @cached_property
     def json(self) -> Json:
@@ -98,15 +106,18 @@ class Experiment:
         return may_change(Settings, key)
 
 
-def _external_layout(settings: Settings, policy: ConfiguredPolicy) -> SystemSettings:
+def _check_single_agent_steps(settings: Settings, policy: ConfiguredPolicy) -> None:
     unfit = {
-        "system.deterministic": settings.system.deterministic,
+        "system.deterministic": settings.system.deterministic and settings.env.is_external,
         "a policy that learns from returns alone, as 'es' does": not policy.pacing.unit.has_steps,
         "several agents": settings.league or policy.settings.eval.opponents or policy.settings.groups,
         "policy.model.central_critic": policy.settings.has_central_critic,
     }
     if what := next((what for what, is_given in unfit.items() if is_given), None):
-        raise ConfigError(f"env.manager: 'external' cannot go with {what}.")
+        raise ConfigError(f"env.manager: {settings.env.manager!r} cannot go with {what}.")
+
+
+def _external_layout(settings: Settings) -> SystemSettings:
     given = settings.system.model_dump(exclude_unset=True)
     return SystemSettings.model_validate({"collectors": 1, "envs_per_collector": _EXTERNAL_ENVS} | given)
 

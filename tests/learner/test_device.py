@@ -1,18 +1,26 @@
-"""Learning on another device than the CPU.
+"""Learning and acting on another device than the CPU.
 
 torch's `meta` device stands in for a GPU. It has shapes and no values, so it shows where each tensor lies and when
 the host would wait for one, and nothing about the numbers.
 """
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from muster.core.data.spaces import Spaces
+from muster.core.protocol.pacing import Counters
 from muster.core.system.errors import ConfigError
 from muster.entry import train
-from muster.learner.device import choose_device
+from muster.policy.runtime.actor import Actor
+from muster.policy.runtime.configured import ConfiguredPolicy
+from muster.policy.runtime.device import choose_device
 from tests.support.lessons import BOX, CHOICES, MASKED, VECTOR, noise_lessons
 
 NORMALIZED = dict(preprocess=[dict(type="normalize")])
@@ -76,12 +84,38 @@ def test_a_prioritized_replay_reads_once_for_each_update(kept_parameters):
     assert many_reads == few_reads + 2
 
 
-def test_auto_says_that_it_took_the_cpu_and_why(monkeypatch, capsys):
+ACTING = CASES | {
+    "es": (dict(type="es") | NORMALIZED, VECTOR, BOX),
+    "pixels": (
+        dict(type="ppo", preprocess=[dict(type="stack", size=2)]),
+        spaces.Box(0, 255, (16, 16), np.uint8),
+        CHOICES,
+    ),
+    "mixed": (dict(type="ppo"), spaces.Discrete(4), spaces.Tuple([BOX, CHOICES, spaces.MultiBinary(2)])),
+}
+
+
+@pytest.mark.parametrize("mode", ["collect", "eval"])
+@pytest.mark.parametrize("case", ACTING)
+def test_a_collector_acts_on_its_device_and_reads_back_only_its_results(case, mode, kept_parameters):
+    section, observation, action = ACTING[case]
+    policy = replace(ConfiguredPolicy.parse(section), acting_device=torch.device("meta"))
+    actor, command = Actor(policy, mode, Spaces.of(observation, action, {}), 3), policy.command(Counters(0, 0))
+    with Watch() as watch:
+        actor.try_once(command)
+        before, acted = watch.reads, actor.act(np.arange(3), command)
+
+    assert all(member.is_meta for member in actor.mode.state.members().values() if isinstance(member, Tensor))
+    assert watch.reads - before == 1 + len(acted.record) + bool(actor.mode.memory_size)
+
+
+@pytest.mark.parametrize(("role", "work"), [("learner", "learning"), ("collector", "acting")])
+def test_auto_says_that_it_took_the_cpu_and_why(role, work, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     policy = dict(type="ppo", eval=dict(every_steps=None))
     config = dict(env=dict(id="CartPole-v1"), policy=policy, stop=dict(env_steps=16))
-    train(config | dict(system=dict(learner_device="auto")), serial=True)
-    assert "'auto': learning on the CPU, since torch" in "".join(capsys.readouterr())
+    train(config | dict(system={f"{role}_device": "auto"}), serial=True)
+    assert f"'auto': {work} on the CPU, since torch" in "".join(capsys.readouterr())
 
 
 class LikeMps(TorchFunctionMode):
@@ -93,4 +127,4 @@ class LikeMps(TorchFunctionMode):
 
 def test_a_device_without_float64_is_refused():
     with LikeMps(), pytest.raises(ConfigError, match=r"system\.learner_device: .*it has no float64"):
-        choose_device("meta", None)
+        choose_device("meta", "learner", None)

@@ -7,7 +7,7 @@ import pytest
 from muster.core.data.fragment import End
 from muster.core.system.errors import ConfigError
 from muster.entry import train
-from tests.support.hosting import answer, open_envs, small_config
+from tests.support.hosting import answer, first_episode, open_envs, small_config
 from tests.support.spy import seen_batches, spy_policy
 
 pytest.importorskip("envpool")
@@ -53,3 +53,16 @@ def test_an_env_that_envpool_lacks_is_named():
     gymnasium.register("OnlyHere-v0", "gymnasium.envs.classic_control:CartPoleEnv")
     with pytest.raises(ConfigError, match="EnvPool cannot make 'OnlyHere-v0'"):
         train(small_config(dict(id="OnlyHere-v0", manager="envpool")), serial=True)
+
+
+def test_atari_frames_are_those_of_gymnasium():
+    pytest.importorskip("ale_py")
+    lengths, frames = [], []
+    for manager in ("envpool", "inline"):
+        with open_envs(id="ALE/Pong-v5", atari=True, manager=manager) as envs:
+            steps = first_episode(envs)
+        assert sum(step.reward[0] for step in steps) == -21 and steps[-1].terminated[0]
+        lengths.append(len(steps))
+        frames.append(np.median([step.observation["observation"][0] for step in steps], axis=0))
+    assert lengths[0] == pytest.approx(lengths[1], abs=10)  # the no-ops at the start differ
+    assert np.abs(frames[0] - frames[1]).mean() < 1

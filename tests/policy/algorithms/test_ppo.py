@@ -5,9 +5,11 @@ from gymnasium import spaces
 
 from muster.entry import train
 from muster.policy import load
+from muster.policy.networks.layers import ActorCritic
 from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.snapshot import Snapshot
 from tests.support.envs import Bandit, Counter
+from tests.support.lessons import CHOICES, MASKED, STEPS, assert_same_state, train_on_noise
 from tests.support.runs import metrics
 
 
@@ -103,3 +105,20 @@ def test_schedules_are_sent_with_each_task_and_a_zero_rate_freezes_the_critic(tm
     assert {name: np.array_equal(early[name], late[name]) for name in early} == {
         name: name.startswith("critic") for name in early
     }
+
+
+@pytest.mark.parametrize("model", [{}, dict(recurrent=dict(size=8))])
+def test_a_pass_over_the_batch_goes_in_chunks_and_gives_the_same(model, monkeypatch):
+    policy = dict(type="ppo", model=model, learn=dict(batch_size=16, epochs=2))
+    whole, _ = train_on_noise(policy, MASKED, CHOICES)
+
+    monkeypatch.setattr("muster.policy.learning.batch._CHUNK_BYTES", 0)
+    outputs, forward = [], ActorCritic.forward
+
+    def counted(network, inputs):
+        outputs.append(len((result := forward(network, inputs))[1]))
+        return result
+
+    monkeypatch.setattr(ActorCritic, "forward", counted)
+    assert_same_state(train_on_noise(policy, MASKED, CHOICES)[0], whole)
+    assert max(outputs) <= 2 * 16 < STEPS

@@ -39,3 +39,11 @@ def test_cores_that_the_process_may_not_use_are_not_counted():
         "from muster.policy.runtime.cores import available_cores; print(available_cores())"
     )
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b"1"
+
+
+@pytest.mark.parametrize(
+    ("given", "tunes"),
+    [({}, True), (dict(learner_threads=1), False), (dict(learner_threads=1, tune_threads=True), True)],
+)
+def test_a_thread_count_that_is_given_stays(given, tunes):
+    assert fit_to_cores(SystemSettings(**given), ROUNDS, 2).tune_threads == tunes

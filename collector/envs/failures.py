@@ -1,0 +1,38 @@
+"""Keeps count of each env's failures, tells of them, and ends the run at `env.max_failures`."""
+
+from collections import defaultdict
+
+from muster.collector.envs.gym_adapter import Crash
+from muster.core.system.errors import ConfigError, Fatal
+from muster.worker.service import WorkerSignals
+from muster.worker.slot import Slot
+
+_HEALTHY_STEPS = 10_000
+"""A life this long clears an env's crashes. A bad value is a bug, which stays on its record."""
+
+
+class Failures:
+    def __init__(self, most: int, signals: WorkerSignals) -> None:
+        self._most, self._signals = most, signals
+        self._by_env: defaultdict[int, list[Crash]] = defaultdict(list)
+        self._last_cause = ""
+        """When it recurs, its traceback is left out."""
+
+    def note(self, slot: Slot, crash: Crash, steps: int, *, in_reset: bool) -> None:
+        """Returns only if the env is to be restarted. `steps` are those of its present life."""
+        if crash.is_config_error:
+            raise ConfigError(crash.cause)
+        failures = self._by_env[slot.index]
+        if steps >= _HEALTHY_STEPS:
+            failures[:] = [failure for failure in failures if failure.is_bad_value]
+        moment = "in a reset" if in_reset else f"at step {steps + 1}"
+        told = f"env {slot.index} (seed {slot.seed}) failed {moment}: {crash.cause}"
+        failures.append(crash._replace(cause=told))
+        if len(failures) >= self._most:
+            raise Fatal(
+                f"{failures[0].cause}\nThis env has now failed {len(failures)} times (env.max_failures). "
+                "The policy never sees a step that fails, so it learns nothing of what led to it."
+            )
+        told = told.partition("\n")[0] if crash.cause == self._last_cause else told
+        self._last_cause = crash.cause
+        self._signals.warn(f"{told}\nIt is being restarted.", env_restart=True)

@@ -1,0 +1,1 @@
+"""`env.manager="vector"`: one batched env steps all of a collector's rows in a call."""
