@@ -5,7 +5,7 @@ Take `final.safetensors`: what wins most from random play is not what is hardest
 
 from muster.configs._openspiel import Game
 
-STEPS = 5_000_000
+STEPS = 6_000_000
 
 config = dict(
     env=dict(factory=Game, kwargs=dict(name="leduc_poker")),
@@ -18,10 +18,10 @@ config = dict(
         learn=dict(
             epochs=1,
             batch_size=600,
-            gae_lambda=0.3,
-            advantage_norm=False,
+            gae_lambda=0.5,
+            adam_betas=[0, 0.999],  # and likewise with momentum
             learning_rate=dict(start=2e-3, end=0, env_steps=STEPS),
-            entropy_weight=dict(start=0.5, end=0.15, env_steps=STEPS),
+            entropy_weight=dict(start=0.25, end=0.15, env_steps=STEPS),
         ),
         eval=dict(every_steps=STEPS // 10),
     ),
