@@ -91,7 +91,7 @@ def samples_of(process: psutil.Popen, folder: RunFolder) -> Iterator[Sample]:
 # The rows
 
 
-def many_collectors(count: int = 32, batches: int = 12) -> Json:
+def many_collectors(count: int = 128, batches: int = 12) -> Json:
     """PPO, with one sleeping env in each collector and 32 steps of each in a batch."""
 
     def speed(collectors: int) -> tuple[float, float]:
@@ -116,7 +116,7 @@ def many_collectors(count: int = 32, batches: int = 12) -> Json:
     }
 
 
-def many_workers(counts: Iterable[int] = (256, 512, 750, 1000, 1500, 2000), seconds: float = 10) -> Json:
+def many_workers(counts: Iterable[int] = (600, 750, 1000, 1500, 2000), seconds: float = 10) -> Json:
     """One coordinator under more and more workers, until it no longer keeps up."""
     allow_many_connections()
     levels = []
@@ -188,7 +188,7 @@ def long_run(usual_steps: int = 100_000) -> Json:
 
 
 def image_replay(steps: int = 20_000) -> Json:
-    """DQN on stacks of four frames: what a step adds to the learner's memory, and to the replay's files."""
+    """DQN on stacks of four frames: what a step adds to the learner's memory, the replay's files and a fragment."""
     config = dict(
         env=dict(factory="benchmarks.scale_envs:Static"),
         policy=dict(
@@ -207,12 +207,14 @@ def image_replay(steps: int = 20_000) -> Json:
         samples = [sample for sample in samples_of(process, folder) if sample.env_steps > steps / 10]
         version = finish(process, folder)["version"]
         stored = sum(path.stat().st_size for path in folder.path.glob(f"checkpoints/*-v{version}-*"))
+        sent = statistics.mean(path.stat().st_size / 128 for path in folder.path.glob("fragments/*"))
     in_memory = statistics.linear_regression(*zip(*((s.env_steps, s.memory["learner"]) for s in samples), strict=True))
     frame_bytes = int(np.prod(FRAME_SHAPE))
     return {
         "env_steps": steps,
         "in_memory": round(in_memory.slope / frame_bytes, 3),
         "in_checkpoint": round(stored / steps / frame_bytes, 3),
+        "in_fragment": round(sent / frame_bytes, 3),
     }
 
 
@@ -241,8 +243,9 @@ def _judge_length(row: Json) -> tuple[str, bool]:
 
 
 def _judge_replay(row: Json) -> tuple[str, bool]:
-    text = f"{row['in_memory']:.2f} times in memory, {row['in_checkpoint']:.2f} times in a checkpoint"
-    return text, max(row["in_memory"], row["in_checkpoint"]) <= 1.2
+    places = {"in_memory": "memory", "in_checkpoint": "a checkpoint", "in_fragment": "a fragment"}
+    text = ", ".join(f"{row[key]:.2f} times in {place}" for key, place in places.items())
+    return text, max(row[key] for key in places) <= 1.2
 
 
 class Row(NamedTuple):
@@ -254,16 +257,16 @@ class Row(NamedTuple):
 
 ROWS = {
     "collectors": Row(
-        many_collectors, _judge_collectors, "32 collectors against 1, on an env that sleeps 50 ms", "85% of linear"
+        many_collectors, _judge_collectors, "128 collectors against 1, on an env that sleeps 50 ms", "85% of linear"
     ),
     "workers": Row(
         many_workers,
         _judge_workers,
-        "256 protocol-only workers and up, one task a second each",
+        "600 protocol-only workers and up, one task a second each",
         f"No lost lease, and 99% of replies in {REPLY_LIMIT_MS} ms",
     ),
     "length": Row(long_run, _judge_length, "Ten times the usual run length", "Memory within 10%, a bounded folder"),
-    "replay": Row(image_replay, _judge_replay, "A replay of stacked images", "1.2 times the raw frames' bytes"),
+    "replay": Row(image_replay, _judge_replay, "Stacks of four frames", "1.2 times the raw frames' bytes"),
 }
 
 

@@ -152,6 +152,11 @@ def test_an_example_variant_learns_its_part_and_a_new_learner_goes_on_with_the_s
     assert whole == replaced and whole[-1] < whole[0]
 
 
+def test_the_example_batched_env_trains():
+    exec(examples("vector.md")[0], names := {})
+    assert train_briefly(names["config"] | dict(policy=dict(type="ppo")))["episode_length"] == 30
+
+
 def test_the_example_of_several_agents_trains_and_acts():
     pytest.importorskip("mpe2")
     exec(examples("agents.md")[0], names := {})
