@@ -139,8 +139,9 @@ def test_an_example_variant_learns_its_part_and_a_new_learner_goes_on_with_the_s
     assert len(code.splitlines()) < 40
     (tmp_path / "variant.py").write_text(code)
     config = ConfigSource.of("variant.py").load().config
+    env = config["env"] | dict(max_episode_steps=8)  # so that each batch has like observations
     collect = dict(steps=64) | (dict(warmup_steps=0) if base == "DQN" else {})
-    config = small_config(config["env"], config["policy"] | dict(collect=collect, learn={}), env_steps=512)
+    config = small_config(env, config["policy"] | dict(collect=collect, learn={}), env_steps=512)
     config["system"]["deterministic"], config["checkpoint"] = True, dict(every_updates=20)
     for name in ("whole", "replaced"):
         with Turns(config, tmp_path / name) as turns:

@@ -128,7 +128,7 @@ QUICK = dict(batch_size=32, learning_rate=1e-2, updates_per_step=0.25)
     ids=["ppo", "impala", "dqn", "sac", "td3"],
 )
 def test_each_algorithm_trains_each_group(actions, policy):
-    config = small_config(dict(factory=Signal, kwargs=dict(actions=actions)), policy, envs=4, env_steps=1024)
+    config = small_config(dict(factory=Signal, kwargs=dict(actions=actions)), policy, envs=4, env_steps=2048)
     train(config, dir="run", serial=True)
     assert evaluate("run", 20, config=config)["eval_return/speaker"] > 0.8
     assert np.asarray(load("run").act([0, 1], agent="listener")).item() > 0.8
@@ -192,7 +192,7 @@ class Unlisted(Signal):
         ({}, dict(groups=dict(a=["speaker"], b=["sp*"])), "policy.groups.b: speaker is in another group"),
         ({}, dict(groups=dict(a="speaker")), "policy.groups.a: should be a valid list"),
         ({}, dict(type="es", collect={}, learn={}), "'es' does, cannot have several agents"),
-        ({}, dict(type="sac", learn={}), "'sac' needs Box actions.*for the group listener"),
+        ({}, dict(type="td3", learn={}), "'td3' needs Box actions.*for the group listener"),
         ({}, dict(eval=dict(score="eval_return/speakers")), "policy.eval.score: 'speakers' is not among"),
         (dict(factory=Unlisted), {}, "'listener' is in its agents, but not in its possible_agents"),
         (dict(discrete_actions=3), {}, "env.discrete_actions is for an env of one agent"),

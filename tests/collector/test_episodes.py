@@ -5,7 +5,6 @@ import json
 import numpy as np
 import pytest
 
-from muster.collector.envs import factory
 from muster.core.config.source import ConfigSource
 from muster.core.system.errors import ConfigError
 from muster.entry import train
@@ -25,14 +24,14 @@ def evaluated(episodes=2, **keys):
 
 @pytest.fixture
 def endless(monkeypatch):
-    monkeypatch.setattr(factory, "DEFAULT_EPISODE_STEPS", 50)
+    monkeypatch.setattr("muster.worker.env_factory.DEFAULT_EPISODE_STEPS", 50)
     return dict(factory=Counter, kwargs=dict(lengths=(10**9,)))
 
 
 def test_an_evaluation_episode_that_never_ends_is_cut_counted_and_announced(endless, tmp_path):
     config = small_config(endless, evaluated())
     result = train(config, dir="run", serial=True)
-    assert (result.best_eval_return, result.cut_eval_episodes) == (50, 2)
+    assert (result.best_eval_return, result.cut_eval_episodes) == (50, 4), "two of them in the last evaluation"
     assert "policy.eval.max_episode_steps" in result.warnings[0]
 
     scores = evaluate(tmp_path / "run", ConfigSource.of(config), 3, 0, changes={"policy.eval.max_episode_steps": 7})

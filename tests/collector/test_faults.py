@@ -101,7 +101,7 @@ def test_values_that_are_not_finite_are_named_and_never_learned_from(tmp_path, c
 
 
 def test_failing_again_and_again_stops_the_run_unless_long_lives_lie_between(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("muster.collector.env_set._HEALTHY_STEPS", 10)
+    monkeypatch.setattr("muster.collector.envs.failures._HEALTHY_STEPS", 10)
 
     def run_with(at_step):
         (notes := tmp_path / str(at_step)).mkdir()

@@ -160,9 +160,9 @@ def test_a_large_replay_is_not_written_again_by_each_checkpoint(tmp_path):
 
 
 class Diverges(ppo.Learn):
-    def update(self, inputs, command, advantage, **columns):
+    def update(self, inputs, columns, command):
         poison = torch.nan if self.optimizer.steps >= 5 else 1
-        return super().update(inputs, command, advantage=advantage * poison, **columns)
+        return super().update(inputs, columns | {"advantage": columns["advantage"] * poison}, command)
 
 
 def test_a_nan_loss_fails_the_run_and_reaches_no_file(tmp_path):

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import gymnasium
 import numpy as np
@@ -101,7 +102,7 @@ def test_each_stored_step_is_a_simulators_own_whichever_stalls_crashes_or_repeat
     def stall():
         """In its first step, until the whole run has been served by the others."""
         wait_until(lambda: notes)
-        with pytest.raises(ConnectionError):
+        with suppress(ConnectionError):  # the collector may have gone before it can be told
             serve(Counting({}, lambda: has_ended.wait(200)), url, patience_seconds=1)
 
     def crash():

@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import itertools
 
@@ -23,8 +24,8 @@ QUICK = {
 }
 
 
-@pytest.mark.parametrize("name", BUILT_IN)
-def test_every_built_in_policy_conforms(name):
+@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"bc"}))
+def test_every_built_in_policy_that_learns_from_rewards_conforms(name):
     settings, actions = QUICK[name]
     check_conformance(dict(type=name) | settings, actions)
 
@@ -33,9 +34,7 @@ class LearnsInPrivate(ppo.Learn):
     """The old bug: its network is a copy that no snapshot carries."""
 
     def __init__(self, settings, spaces, state):
-        super().__init__(
-            settings, spaces, {name: shared.module for name, shared in ppo.shared_state(settings, spaces).items()}
-        )
+        super().__init__(settings, spaces, copy.deepcopy(state))
         self.state = state
 
 
@@ -60,7 +59,7 @@ def test_nor_does_one_that_learns_something_else_after_a_resume():
         check_conformance(policy)
 
 
-@pytest.mark.parametrize(("name", "env"), [("dqn", "Pendulum-v1"), ("sac", "CartPole-v1"), ("td3", "CartPole-v1")])
+@pytest.mark.parametrize(("name", "env"), [("dqn", "Pendulum-v1"), ("td3", "CartPole-v1")])
 def test_a_policy_that_does_not_fit_the_actions_is_refused(name, env):
     with pytest.raises(ConfigError, match=rf"policy\.type: '{name}' needs .* but the env has .* Use 'ppo'"):
-        train(dict(env=dict(id=env), policy=dict(type=name)), serial=True)
+        train(dict(env=dict(id=env), policy=dict(type=name), stop=dict(env_steps=1)), serial=True)

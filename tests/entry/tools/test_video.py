@@ -12,7 +12,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from muster.collector.envs.gym_adapter import GymAdapter
+from muster.collector.envs.adapters import build_adapter
 from muster.core.config.settings import EnvSettings
 from muster.core.system.errors import ConfigError
 from muster.entry.cli import app
@@ -150,7 +150,7 @@ def film(tmp_path, monkeypatch):
 
     def start(name, limit, spec=None, **env):
         factory = EnvFactory(EnvSettings(**env), spec=spec, camera=lambda env: Camera(env, tmp_path / name, limit))
-        adapter = GymAdapter(factory, Slot(0, 0, 0, tmp_path, "eval"))
+        adapter = build_adapter(factory, Slot(0, 0, 0, tmp_path, "eval"), build_seed=0)
         adapter.start()
         return adapter
 

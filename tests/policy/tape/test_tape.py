@@ -52,6 +52,7 @@ CASES = {
         ),
     ),
     "sac": (VECTOR, BOX, dict(type="sac", collect=WARM, learn=REPLAY)),
+    "sac-discrete": (MASKED, CHOICES, dict(type="sac", collect=WARM, learn=REPLAY)),
     "td3": (VECTOR, BOX, dict(type="td3", model=dict(hidden=[16]), collect=WARM, learn=REPLAY)),
 }
 
