@@ -2,6 +2,7 @@
 
 import logging
 
+import psutil
 import torch
 
 from muster.policy.runtime.cores import MAX_THREADS, available_cores
@@ -13,6 +14,13 @@ _MARGIN = 1.1
 """More threads must be this much faster, since they are not free to other programs."""
 _FEWEST_WINDOWS, _MOST_WINDOWS = 8, 256
 """Between trials."""
+_LEAST_IDLE_CORES = 0.4
+"""Threads that wait for a core make an update many times slower, so a full machine gets no trial."""
+
+
+def idle_cores() -> float:
+    """Since the last call."""
+    return sum(1 - busy / 100 for busy in psutil.cpu_percent(percpu=True))
 
 
 class ThreadTuner:
@@ -34,6 +42,7 @@ class ThreadTuner:
         """After each lesson. The first with updates is slow for reasons of its own, and only starts the clock."""
         if self._since is None:
             self._since = now if updates else None
+            idle_cores()
             return
         self._updates, self._lessons = self._updates + updates, self._lessons + 1
         if self._lessons >= _WINDOW_LESSONS and now - self._since >= _WINDOW_SECONDS:
@@ -42,9 +51,10 @@ class ThreadTuner:
             self._end_window(rate if torch.get_num_threads() == self._few else rate / _MARGIN)
 
     def _end_window(self, rate: float) -> None:
+        has_room = idle_cores() >= _LEAST_IDLE_CORES or torch.get_num_threads() > self._few
         if self._rate_before is None:
             self._windows_left -= 1
-            if not self._windows_left:
+            if self._windows_left <= 0 and has_room:
                 self._rate_before = rate
                 self._switch()
             return

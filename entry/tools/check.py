@@ -88,8 +88,7 @@ def _small(experiment: Experiment) -> Json:
         "policy.eval.max_episode_steps": None,
     }
     if settings.env.is_vector:  # whose rows cannot always be cut from outside
-        del changes["env.max_episode_steps"]
-        changes["policy.eval.max_episode_steps"] = _BATCH_STEPS // 2
+        del changes["env.max_episode_steps"], changes["policy.eval.max_episode_steps"]
     if settings.league is not None:
         changes |= {"league.latest_share": 0, "league.opponents_per_batch": 16}  # so that opponents get to play
     collect, learn = (getattr(experiment.policy.settings, section, None) for section in ("collect", "learn"))

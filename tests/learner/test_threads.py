@@ -10,6 +10,7 @@ from muster.learner.threads import ThreadTuner
 @pytest.fixture(autouse=True)
 def four_cores(monkeypatch):
     monkeypatch.setattr(threads, "available_cores", lambda: 4)
+    monkeypatch.setattr(threads, "idle_cores", lambda: 2)
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -34,3 +35,8 @@ def test_more_threads_are_kept_only_if_clearly_faster(with_four, kept):
 def test_it_changes_its_mind_when_the_cores_fill_up():
     used = counts_used(lambda lesson: {1: 0.25, 4: 0.1 if lesson < 300 else 1.0})
     assert used[:300].count(4) > 270 and used[-1000:].count(1) > 980
+
+
+def test_a_full_machine_gets_no_trial(monkeypatch):
+    monkeypatch.setattr(threads, "idle_cores", lambda: 0.1)
+    assert set(counts_used(lambda _: {1: 0.25, 4: 0.1})) == {1}
