@@ -45,18 +45,24 @@ CONFIGS = {
 }
 
 
-def store(name, folder):
-    from typer.testing import CliRunner
-
-    from muster.entry.cli import app
+def store(config, folder):
     from tests.support.turns import Turns
 
-    with Turns(CONFIGS[name], folder) as turns:
+    with Turns(config, folder) as turns:
         status = turns.run(until=lambda: turns.ledger.version == 5)
         assert turns.ledger.checkpoints[0].version < 5
     shutil.rmtree(folder / "tensorboard")
     for path in (folder / "coordinator.json", folder / "status.json", *folder.glob(".*")):  # they name the machine
         path.unlink()
+    return status
+
+
+def store_and_score(name, folder):
+    from typer.testing import CliRunner
+
+    from muster.entry.cli import app
+
+    status = store(CONFIGS[name], folder)
     (file := folder.parent / "config.py").write_text(f"from sample_runs import CONFIGS\nconfig = CONFIGS[{name!r}]")
     scored = CliRunner().invoke(app, ["eval", str(folder), "--episodes=2", "--json", f"--config={file}"])
     file.unlink()
@@ -68,4 +74,6 @@ if __name__ == "__main__":
     logging.disable()
     sys.dont_write_bytecode = True
     root = Path(sys.argv[1])
-    (root / "expected.json").write_text(json.dumps({name: store(name, root / name) for name in CONFIGS}) + "\n")
+    (root / "expected.json").write_text(
+        json.dumps({name: store_and_score(name, root / name) for name in CONFIGS}) + "\n"
+    )
