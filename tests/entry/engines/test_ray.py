@@ -120,7 +120,8 @@ def test_a_role_that_always_crashes_fails_the_run(cluster):
         BROKEN.replace('raise FileNotFoundError("no simulator here")', "__import__('os')._exit(9)")
     )
     command = hub.muster("submit", "ray", "crashing.py", "--set", "policy.eval.every_steps=None", cwd=project)
-    assert "collector-0: Its actor cannot start, or keeps dying" in command.finish(1, seconds=400)
+    output = command.finish(1, seconds=400)
+    assert "collector-0" in output and "lost its actor" in output and "Check that every node has" in output
 
 
 def test_a_sweep_runs_its_trials_as_actors(cluster):

@@ -158,7 +158,7 @@ def test_what_sbatch_refuses_leaves_no_run_behind(slurm, tmp_path):
 
 
 def test_a_sweep_queues_each_trial_as_a_job_and_follows_those_that_a_killed_one_left(slurm, tmp_path):
-    (tmp_path / "dial.py").write_text(DIAL.replace("None, ", "").replace("final_seeds=1", "final_seeds=0"))
+    (tmp_path / "dial.py").write_text(DIAL.replace("2, None, ", "2, ").replace("final_seeds=1", "final_seeds=0"))
     arguments = ["sweep", "dial.py", "--dir=sweep", "--engine=slurm", "--parallel=2", "--sbatch=--time=9", "--resume"]
     killed = slurm.hub.muster(*arguments, cwd=tmp_path)
     wait_until(lambda: slurm.hub.run("squeue", "--noheader").count("trial-") == 2, 120, "two jobs")
