@@ -6,8 +6,10 @@ import secrets
 import shutil
 import subprocess
 
+import gymnasium
 import pytest
 
+from clients.muster_client import serve
 from tests.support.runs import ROOT, summary, wait_until
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(1800)]
@@ -94,7 +96,8 @@ class Project:
             self.attached.kill()
             self.attached.wait()
         self.compose("down", "--volumes", "--timeout", "1")
-        self.env.pop("MUSTER_CONFIG", None)
+        for name in ("MUSTER_CONFIG", "COMPOSE_FILE"):
+            self.env.pop(name, None)
         shutil.rmtree(self.path / "runs", ignore_errors=True)
 
 
@@ -208,6 +211,21 @@ def test_a_worker_that_finds_the_run_over_goes_without_an_error(project):
     project.compose("build")
     assert project.up("--no-deps", "collector").finish(seconds=120) == 0
     assert [(each["State"]["ExitCode"], each["RestartCount"]) for each in project.containers()] == [(0, 0)] * 2
+
+
+def test_a_simulator_on_the_host_solves_cartpole_through_the_published_port(project):
+    project.env["COMPOSE_FILE"] = os.pathsep.join(["compose.yaml", "docker/compose.external.yaml"])
+    project.env |= {"MUSTER_CONFIG": "cartpole_external", "MUSTER_SIMULATOR_PORT": "0"}
+    project.up().wait_until(lambda: project.output.count("Joined run") >= 2)
+    key, address = (
+        project.compose("exec", "-T", "coordinator", "muster", "key"),
+        project.compose("port", "collector", "7480"),
+    )
+
+    serve([gymnasium.make("CartPole-v1") for _ in range(16)], address.strip(), key, patience_seconds=60)
+
+    assert project.finish() == 0, project.output
+    assert summary(project.runs[0])["stop_reason"] == "eval_return"
 
 
 def test_the_gpu_file_changes_the_learner_alone(project):
