@@ -14,6 +14,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -37,6 +38,8 @@ class Target(NamedTuple):
     passing: int | None = None
     is_loss: bool = False
     """A lower score is better."""
+    also: tuple[str, float] | None = None
+    """Another of the judge's measures, and what its median must reach."""
 
 
 def halfway(score: float, env_steps: int, random_play: float) -> Target:
@@ -61,7 +64,7 @@ TARGETS = {
     "tictactoe_league": Target(0, 2_000_000, floor=math.inf, is_loss=True),
     "kuhn_league": Target(0.05, 2_000_000, floor=math.inf, is_loss=True),
     "leduc_league": Target(0.3, 8_000_000, floor=math.inf, is_loss=True),
-    "connect_four_league": Target(0.5, 10_000_000, floor=0),
+    "connect_four_league": Target(0.5, 10_000_000, floor=0, also=("wins_against_random", 0.97)),
     "bitflip_her": halfway(0.9, 100_000, random_play=0),
     "reach_her": halfway(0.95, 30_000, random_play=0),
     "lunarlander_bc": halfway(0.85, 6000, random_play=0),
@@ -113,13 +116,18 @@ def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
         sign = -1 if target.is_loss else 1
         is_met = sum(sign * score >= sign * target.score for score in scores) >= passing
         is_met &= all(sign * score >= sign * target.floor for score in scores)
-        verdict = "yes" if is_met and max(steps) <= target.env_steps else "no"
         decimals = (
             3 if 0 < target.score < 0.1 else 2 if 0 < abs(target.score) < 1 else 1 if -20 < target.score < -10 else 0
         )
         shown = ", ".join(f"{score:.{decimals}f}" for score in scores)
+        wanted = f"{target.score:,}"
+        if target.also:
+            others = [run[target.also[0]] for run in runs]
+            is_met &= median(others) >= target.also[1]
+            wanted, shown = f"{wanted}; {target.also[1]}", f"{shown}; {', '.join(map('{:.2f}'.format, others))}"
+        verdict = "yes" if is_met and max(steps) <= target.env_steps else "no"
         lines.append(
-            f"| `{label}` | {target.score:,} | {target.env_steps / 1000:,.0f}k "
+            f"| `{label}` | {wanted} | {target.env_steps / 1000:,.0f}k "
             f"| {shown} | {', '.join(f'{n / 1000:.0f}k' for n in steps)} "
             f"| {verdict if len(runs) == len(target.seeds) else 'unfinished'} |"
         )
