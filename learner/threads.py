@@ -14,13 +14,14 @@ _MARGIN = 1.1
 """More threads must be this much faster, since they are not free to other programs."""
 _FEWEST_WINDOWS, _MOST_WINDOWS = 8, 256
 """Between trials."""
-_LEAST_IDLE_CORES = 0.4
-"""Threads that wait for a core make an update many times slower, so a full machine gets no trial."""
+_LEAST_BUSY_SHARE, _LEAST_IDLE_CORES = 0.8, 0.4
+"""A trial takes from collectors that are the bottleneck, and on a full machine makes updates many times slower."""
 
 
-def idle_cores() -> float:
-    """Since the last call."""
-    return sum(1 - busy / 100 for busy in psutil.cpu_percent(percpu=True))
+def wants_idle_core(learner: psutil.Process) -> bool:
+    """Whether the learner has been busy since the last call, and another core has not."""
+    own, idle = learner.cpu_percent() / 100, sum(1 - busy / 100 for busy in psutil.cpu_percent(percpu=True))
+    return bool(own >= _LEAST_BUSY_SHARE and idle >= _LEAST_IDLE_CORES)
 
 
 class ThreadTuner:
@@ -32,6 +33,7 @@ class ThreadTuner:
     def __init__(self) -> None:
         self._few = torch.get_num_threads()
         self._many = max(self._few, min(available_cores(), MAX_THREADS))
+        self._process = psutil.Process()
         self._since: float | None = None
         self._updates = self._lessons = 0
         self._rate_before: float | None = None
@@ -42,7 +44,7 @@ class ThreadTuner:
         """After each lesson. The first with updates is slow for reasons of its own, and only starts the clock."""
         if self._since is None:
             self._since = now if updates else None
-            idle_cores()
+            wants_idle_core(self._process)
             return
         self._updates, self._lessons = self._updates + updates, self._lessons + 1
         if self._lessons >= _WINDOW_LESSONS and now - self._since >= _WINDOW_SECONDS:
@@ -51,7 +53,7 @@ class ThreadTuner:
             self._end_window(rate if torch.get_num_threads() == self._few else rate / _MARGIN)
 
     def _end_window(self, rate: float) -> None:
-        has_room = idle_cores() >= _LEAST_IDLE_CORES or torch.get_num_threads() > self._few
+        has_room = wants_idle_core(self._process) or torch.get_num_threads() > self._few
         if self._rate_before is None:
             self._windows_left -= 1
             if self._windows_left <= 0 and has_room:

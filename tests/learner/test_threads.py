@@ -10,7 +10,7 @@ from muster.learner.threads import ThreadTuner
 @pytest.fixture(autouse=True)
 def four_cores(monkeypatch):
     monkeypatch.setattr(threads, "available_cores", lambda: 4)
-    monkeypatch.setattr(threads, "idle_cores", lambda: 2)
+    monkeypatch.setattr(threads, "wants_idle_core", lambda learner: True)
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -37,6 +37,6 @@ def test_it_changes_its_mind_when_the_cores_fill_up():
     assert used[:300].count(4) > 270 and used[-1000:].count(1) > 980
 
 
-def test_a_full_machine_gets_no_trial(monkeypatch):
-    monkeypatch.setattr(threads, "idle_cores", lambda: 0.1)
+def test_there_is_no_trial_unless_a_busy_learner_has_an_idle_core(monkeypatch):
+    monkeypatch.setattr(threads, "wants_idle_core", lambda learner: False)
     assert set(counts_used(lambda _: {1: 0.25, 4: 0.1})) == {1}
