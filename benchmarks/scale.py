@@ -187,7 +187,7 @@ def long_run(usual_steps: int = 100_000) -> Json:
     }
 
 
-def image_replay(steps: int = 20_000) -> Json:
+def image_replay(steps: int = 20_000, round_steps: int = 128) -> Json:
     """DQN on stacks of four frames: what a step adds to the learner's memory, the replay's files and a fragment."""
     config = dict(
         env=dict(factory="benchmarks.scale_envs:Static"),
@@ -195,8 +195,8 @@ def image_replay(steps: int = 20_000) -> Json:
             type="dqn",
             preprocess=[dict(type="stack", size=4)],
             model=dict(hidden=[32]),
-            collect=dict(steps=128, warmup_steps=128),
-            learn=dict(batch_size=8, updates_per_step=1 / 128, replay=dict(size=2 * steps)),
+            collect=dict(steps=round_steps, warmup_steps=round_steps),
+            learn=dict(batch_size=8, updates_per_step=1 / round_steps, replay=dict(size=2 * steps)),
             eval=dict(every_steps=None),
         ),
         stop=dict(env_steps=steps),
@@ -207,7 +207,7 @@ def image_replay(steps: int = 20_000) -> Json:
         samples = [sample for sample in samples_of(process, folder) if sample.env_steps > steps / 10]
         version = finish(process, folder)["version"]
         stored = sum(path.stat().st_size for path in folder.path.glob(f"checkpoints/*-v{version}-*"))
-        sent = statistics.mean(path.stat().st_size / 128 for path in folder.path.glob("fragments/*"))
+        sent = statistics.mean(path.stat().st_size / round_steps for path in folder.path.glob("fragments/*"))
     in_memory = statistics.linear_regression(*zip(*((s.env_steps, s.memory["learner"]) for s in samples), strict=True))
     frame_bytes = int(np.prod(FRAME_SHAPE))
     return {

@@ -43,8 +43,9 @@ class ThreadTuner:
     def note(self, updates: int, now: float) -> None:
         """After each lesson. The first with updates is slow for reasons of its own, and only starts the clock."""
         if self._since is None:
-            self._since = now if updates else None
-            wants_idle_core(self._process)
+            if updates:
+                self._since = now
+                wants_idle_core(self._process)  # starts its measurement
             return
         self._updates, self._lessons = self._updates + updates, self._lessons + 1
         if self._lessons >= _WINDOW_LESSONS and now - self._since >= _WINDOW_SECONDS:

@@ -92,12 +92,9 @@ class EnvFactory:
             unshaped = {"reward_clipping": False} if "ALE/" in settings.id else {}  # or no return would be the game's
             env = self._make(settings.id, unshaped | kwargs, rows)
         else:
-            with suppress(ValueError):
-                kwargs |= (
-                    limit
-                    if limit.keys() <= inspect.signature(resolve(factory, "env.factory")).parameters.keys()
-                    else {}
-                )
+            with suppress(ValueError):  # a class from a C extension may have no signature
+                if "max_episode_steps" in inspect.signature(resolve(factory, "env.factory")).parameters:
+                    kwargs |= limit
             env = self._call(factory, kwargs | {"num_envs": rows}, slot)
         return self._wrapped(env)
 

@@ -10,6 +10,9 @@ from muster.core.data.archive import Array, Arrays
 from muster.core.data.spaces import MASK, Spaces
 from muster.core.system.errors import ConfigError
 
+_TOO_LARGE = 3e38
+"""For float32. A NaN is not below it either."""
+
 
 class Arrivals(NamedTuple):
     """What some envs answered. One row per env."""
@@ -43,10 +46,8 @@ def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, Crash]:
     """By row, what must not reach the learner. An empty mask at an episode's end is filled in instead."""
     faults: dict[int, Crash] = {}
     for name, values in (*arrivals.observation.items(), ("reward", arrivals.reward)):
-        if (
-            values.dtype.kind == "f" and not np.maximum.reduce(np.abs(values), None, initial=0) < 3e38
-        ):  # false for NaN as well
-            is_sound = (np.abs(values) < 3e38).reshape(len(values), -1).all(axis=1)
+        if values.dtype.kind == "f" and not np.maximum.reduce(np.abs(values), None, initial=0) < _TOO_LARGE:
+            is_sound = (np.abs(values) < _TOO_LARGE).reshape(len(values), -1).all(axis=1)
             crash = Crash(f"its {name!r} is NaN or infinite, or too large for float32.")
             faults |= dict.fromkeys(np.flatnonzero(~is_sound).tolist(), crash)
         elif values.dtype.kind == "i" and (space := spaces.observation[name]).kind == "discrete":

@@ -69,7 +69,7 @@ class GymAdapter:
     def step(self, action: Any) -> Outcome:
         result = self.env.step(action)
         if not isinstance(result, _SEQUENCES) or len(result) not in (4, 5):
-            given = f"{len(result)} values" if isinstance(result, tuple | list) else show(result)
+            given = f"{len(result)} values" if isinstance(result, _SEQUENCES) else show(result)
             raise BadValue(
                 f"step returned {given}, not five: (observation, reward, terminated, truncated, info). "
                 "Four will do, as in the old Gym API."
