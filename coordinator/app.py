@@ -60,16 +60,9 @@ def watching_app(folder: RunFolder, token: str, pages: OpenPages, look: Callable
     return app
 
 
-def create_app(
-    coordinator: Coordinator, token: str, on_join: Callable[[], None] = lambda: None, pages: OpenPages | None = None
-) -> Flask:
-    def join(message: messages.Join) -> messages.Welcome:
-        welcome = coordinator.join(message)
-        on_join()
-        return welcome
-
+def create_app(coordinator: Coordinator, token: str, pages: OpenPages | None = None) -> Flask:
     posts: Posts = {
-        "join": (messages.Join, join),
+        "join": (messages.Join, coordinator.join),
         "ready": (messages.Ready, coordinator.ready),
         "poll": (messages.Poll, coordinator.poll),
         "heartbeat": (messages.Heartbeat, coordinator.heartbeat),

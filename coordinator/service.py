@@ -11,7 +11,7 @@ from muster.coordinator.app import create_app
 from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.dashboard.open_pages import OpenPages
 from muster.coordinator.housekeeper import Housekeeper
-from muster.coordinator.server import ScalableServer
+from muster.core.http.server import Server
 from muster.core.http.token import ensure_token
 from muster.core.protocol.messages import Stop
 from muster.core.protocol.status import Status
@@ -22,7 +22,6 @@ _MAX_TICK_SECONDS = 1.0
 _TICK_SECONDS_PER_WORKER = 0.002
 """A tick looks at every worker, so with hundreds it comes less often."""
 _DISMISSAL_SECONDS = 5.0
-_SPARE_THREADS = 8
 
 
 def allow_many_connections() -> None:
@@ -51,13 +50,10 @@ def serve(
     started = time.monotonic()
     signals: list[int] = []
 
-    def fit_threads() -> None:  # a parked poll and a heartbeat for each worker, with room for those joining
-        server.ensure_threads(2 * coordinator.worker_count + _SPARE_THREADS)
-
     with closing(coordinator), on_stop_signals(signals.append):
         housekeeper, pages = Housekeeper(coordinator, listener), OpenPages()
-        app = create_app(coordinator, ensure_token(coordinator.folder.path), fit_threads, pages)
-        with closing(server := ScalableServer(app, listener, _SPARE_THREADS)):
+        app = create_app(coordinator, ensure_token(coordinator.folder.path), pages)
+        with closing(server := Server(app, listener)):
             server.start()
             show(housekeeper.update())
             while not coordinator.ended.wait(_tick_seconds(coordinator.worker_count)):

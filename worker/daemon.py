@@ -54,7 +54,7 @@ class Daemon:
 
     def run(self) -> int:
         """Serve until dismissed or signalled, and return the exit status."""
-        server = Server(self._app(), listen(LOOPBACK, self._contact.status_port), threads=1)
+        server = Server(self._app(), listen(LOOPBACK, self._contact.status_port))
         server.start()
         log.info("This worker's own status is at %s/status.", server.url)
         self._start_caller(self._beat)

@@ -24,7 +24,6 @@ WAIT_SECONDS = 5.0
 """The longest that a request is held."""
 SILENCE_SECONDS = 30.0
 _FAREWELL_SECONDS = 2.0
-_SPARE_THREADS = 4
 
 
 class Request:
@@ -70,7 +69,7 @@ class Simulators:
         self._lock, self._has_ended = threading.Lock(), False
         app, listener = guarded_app(__name__, key, "key"), listen(*address)
         app.post("/v1/step")(self._serve)
-        self.url, self._server = url_of(listener, from_outside=True), Server(app, listener, _SPARE_THREADS)
+        self.url, self._server = url_of(listener, from_outside=True), Server(app, listener)
         self._server.start()
 
     def __len__(self) -> int:
@@ -150,7 +149,6 @@ class Simulators:
             self._drop(name, "has started again")
         envs = self._free_envs(len(message.envs))
         self._connected[name] = new = _Simulator(envs, message.request, Request(envs, Answers(None, None, set())))
-        self._server.ensure_threads(len(self._connected) + _SPARE_THREADS)
         self.events.put(new.request)
         return new
 

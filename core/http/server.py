@@ -1,26 +1,25 @@
-"""Serves a Flask app on waitress, behind the token."""
+"""Serves a Flask app, behind the token."""
 
 import hmac
-import logging
+import selectors
 import socket
-import sys
 import threading
+import time
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
 
-import waitress.server
 from flask import Flask, Response, abort, jsonify, request
-from waitress import wasyncore
 from werkzeug.exceptions import HTTPException
 
-from muster.core.http.client import CHUNK_BYTES
-from muster.core.protocol.messages import MAX_BODY_BYTES
+from muster.core.config.settings import MAX_COLLECTORS
+from muster.core.http.connection import Connection
 from muster.core.system.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
 
-_MAX_CONNECTIONS = 500 if sys.platform == "win32" else 20_000
-"""Windows waits on at most 512 sockets at once. Further callers are kept waiting."""
+MAX_CONNECTIONS = 2 * MAX_COLLECTORS + 256
+"""A worker has two. Further ones are closed, and their callers try again."""
+_CLOSING_SECONDS = 2.0
 
 
 def guarded_app(name: str, token: Callable[[], str | None], secret: str = "token") -> Flask:
@@ -62,43 +61,60 @@ def url_of(listener: socket.socket, *, from_outside: bool = False) -> str:
 
 
 class Server:
-    """Runs in a thread, from `start` to `close`."""
+    """Runs from `start` to `close`, with a thread for each connection.
 
-    def __init__(self, app: Flask, listener: socket.socket, threads: int) -> None:
-        logging.getLogger("waitress").setLevel(logging.ERROR)  # it warns of each queued or cancelled request
+    Most requests are polls that wait, and each of those needs a thread anyway. A request that never changes threads
+    costs far less than one that waitress's loop hands to its pool, and idle connections cost nothing.
+    """
+
+    def __init__(self, app: Flask, listener: socket.socket) -> None:
         self.url = url_of(listener)
-        self._threads = threads
-        self._channels: dict[int, Any] = {}
+        self._app, self._listener = app, listener
+        self._is_answering: dict[socket.socket, bool] = {}
         self._closing = False
-        self._server: Any = waitress.server.create_server(
-            app,
-            map=self._channels,
-            sockets=[listener],
-            threads=threads,
-            connection_limit=_MAX_CONNECTIONS,
-            max_request_body_size=MAX_BODY_BYTES + 1,
-            inbuf_overflow=2 * CHUNK_BYTES,  # a larger body waits on disk, as its token is not checked yet
-            recv_bytes=2**18,
-        )
-        self._thread = threading.Thread(target=self._serve, name="http", daemon=True)
+        self._wake, self._woken = socket.socketpair()
+        self._thread = threading.Thread(target=self._accept, name="http", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
-    def ensure_threads(self, count: int) -> None:
-        """Each parked poll holds a thread, so their number has to follow the number of workers."""
-        if count > self._threads:
-            self._threads = count
-            self._server.task_dispatcher.set_thread_count(count)
-
     def close(self) -> None:
-        """Let the requests in hand finish, then stop. waitress's own `close` leaves its threads running."""
-        self._server.task_dispatcher.shutdown(timeout=2)
+        """Let the requests in hand finish, then stop."""
         self._closing = True
-        self._server.pull_trigger()
+        self._wake.close()
         self._thread.join()
-        wasyncore.close_all(self._channels)
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        while any(self._is_answering.copy().values()) and time.monotonic() < deadline:
+            time.sleep(0.005)
+        for link in self._is_answering.copy():
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
 
-    def _serve(self) -> None:
-        while not self._closing:
-            wasyncore.loop(timeout=1, map=self._channels, use_poll=True, count=1)
+    def _accept(self) -> None:
+        self._listener.setblocking(False)
+        with self._listener, self._woken, selectors.DefaultSelector() as selector:
+            for each in (self._listener, self._woken):
+                selector.register(each, selectors.EVENT_READ)
+            while selector.select() and not self._closing:
+                try:
+                    self._admit(self._listener.accept()[0])
+                except (OSError, RuntimeError):  # no descriptor or no thread is to be had just now
+                    time.sleep(0.05)
+
+    def _admit(self, link: socket.socket) -> None:
+        if len(self._is_answering) >= MAX_CONNECTIONS:
+            link.close()
+        else:
+            threading.Thread(target=self._serve, args=[link], name="http connection", daemon=True).start()
+
+    def _serve(self, link: socket.socket) -> None:
+        self._is_answering[link] = False
+        try:
+            with link, suppress(OSError):
+                for each in (connection := Connection(self._app, link)).requests():
+                    self._is_answering[link] = True
+                    if self._closing or not connection.answer(each):
+                        return
+                    self._is_answering[link] = False
+        finally:
+            del self._is_answering[link]

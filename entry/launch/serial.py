@@ -29,8 +29,6 @@ from muster.entry.terminal.display import Display
 from muster.worker.worker import Worker
 
 _LONGEST_ROUND_SECONDS = 0.25
-_THREADS = 5
-"""For the dashboard, `muster status` and `muster stop`. The roles call each other directly."""
 
 
 class SerialRoles(Roles):
@@ -57,7 +55,7 @@ class SerialRoles(Roles):
                 for options in local_workers(outline, folder, request.source)
             ]
             app = watching_app(folder, ensure_token(folder.path), self._pages, self.status, {"stop": (Stop, self.stop)})
-            (server := Server(app, listener, _THREADS)).start()
+            (server := Server(app, listener)).start()
             stack.callback(server.close)
             display.announce(banner(outline, folder, server.url))
             display.show(self._housekeeper.update())

@@ -14,7 +14,6 @@ from muster.core.http.server import LOOPBACK, Server, listen
 from muster.core.system.processes import on_stop_signals
 from muster.entry.launch.remote import folder_status
 
-_THREADS = 4
 
 
 def viewer_app(path: Path, key: str) -> Flask:
@@ -29,7 +28,7 @@ def serve_dashboard(path: Path) -> None:
     read_json(RunFolder(path).config)  # if it is damaged, say so here and not in the browser
     key = secrets.token_hex(16)
     signals: list[int] = []
-    server = Server(viewer_app(path, key), listen(LOOPBACK, 0), _THREADS)
+    server = Server(viewer_app(path, key), listen(LOOPBACK, 0))
     with on_stop_signals(signals.append), closing(server):
         server.start()
         print(f"Serving its dashboard, until Ctrl-C, at {dashboard.link(server.url, key)}", flush=True)

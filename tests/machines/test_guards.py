@@ -154,7 +154,7 @@ def test_what_is_no_url_is_explained(cluster, url):
 def test_an_answer_from_another_program_is_explained(cluster, answer, kind, message):
     app = Flask(__name__)
     app.get("/v1/status")(lambda: answer)
-    with closing(Server(app, listen(LOOPBACK, 0), threads=1)) as server:
+    with closing(Server(app, listen(LOOPBACK, 0))) as server:
         server.start()
         with pytest.raises(kind, match=message):
             Client(server.url, None).status()

@@ -77,7 +77,7 @@ def new_page(browser):
 @pytest.fixture
 def serve():
     def start(app):
-        (server := servers.enter_context(closing(Server(app, listen(LOOPBACK, 0), threads=4)))).start()
+        (server := servers.enter_context(closing(Server(app, listen(LOOPBACK, 0))))).start()
         return server.url
 
     with ExitStack() as servers:
