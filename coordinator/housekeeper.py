@@ -31,6 +31,7 @@ class Housekeeper:
         self._swept_at: object = None
         self._status_time, self._fragment_time = 0.0, time.monotonic()
         self._fragment_ages: dict[str, int] = {}
+        self._synced_snapshots: set[str] = set()
         self._written_notices: list[Notice] = []
         for stale in (folder.summary, *folder.path.glob(folder.probe("*").name)):
             remove(stale)
@@ -92,7 +93,7 @@ class Housekeeper:
     def _settle(self, *, is_final: bool = False) -> bool:
         """Sync, then publish, then remove. False if a network disk does not show a snapshot to publish yet.
 
-        Whoever writes a snapshot or a checkpoint has synced its contents before it is announced.
+        Whoever writes a checkpoint has synced its contents before it is announced.
         """
         coordinator, store = self._coordinator, self._store
         checkpoints = coordinator.ledger.checkpoints  # fragments fall out of use only when a checkpoint does
@@ -104,9 +105,11 @@ class Housekeeper:
         policies = {self._folder.best: needs.best, self._folder.final: needs.newest if is_final else None}
         policies |= {self._folder.policy_at(env_steps): name for env_steps, name in needs.kept.values()}
         fresh = {path: name for path, name in policies.items() if name and not store.is_published(name, path)}
-        if not (unused or fresh or is_thorough):
+        unsynced = needs.snapshots - self._synced_snapshots
+        if not (unused or fresh or unsynced or is_thorough):
             return True
 
+        self._synced_snapshots = (needs.snapshots - unsynced) | store.sync(unsynced)
         for name in subfolders:
             sync_folder(self._folder.path / name)
         coordinator.sync_journal()
@@ -129,8 +132,6 @@ class Housekeeper:
         self._fragment_time, ages = time.monotonic(), self._fragment_ages
         self._fragment_ages = {name: ages.get(name, -1) + 1 for name in self._coordinator.unsaved_fragments()}
         if old := [name for name, age in self._fragment_ages.items() if age == 1]:
-            for name in old:
-                with suppress(FileNotFoundError):
-                    sync_file(self._store.path(name))
+            self._store.sync(old)
             sync_folder(self._folder.path / "fragments")
             self._coordinator.sync_journal()

@@ -150,8 +150,10 @@ class Trainer:
 
     def _shape(self, fragment: Fragment) -> Fragment:
         reward = self._settings.shaped(fragment.reward)
-        is_ignored = self._settings.ignore_termination & (fragment.end == End.TERMINATED)
-        return dataclasses.replace(fragment, reward=reward, end=np.where(is_ignored, End.TRUNCATED, fragment.end))
+        end = fragment.end
+        if self._settings.ignore_termination:
+            end = np.where(end == End.TERMINATED, End.TRUNCATED, end)
+        return dataclasses.replace(fragment, reward=reward, end=end)
 
 
 @contextmanager

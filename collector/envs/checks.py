@@ -46,7 +46,7 @@ def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, Crash]:
     """By row, what must not reach the learner. An empty mask at an episode's end is filled in instead."""
     faults: dict[int, Crash] = {}
     for name, values in (*arrivals.observation.items(), ("reward", arrivals.reward)):
-        if values.dtype.kind == "f" and not np.maximum.reduce(np.abs(values), None, initial=0) < _TOO_LARGE:
+        if values.dtype.kind == "f" and not float(np.vdot(values, values)) < _TOO_LARGE:  # a quick first look
             is_sound = (np.abs(values) < _TOO_LARGE).reshape(len(values), -1).all(axis=1)
             crash = Crash(f"its {name!r} is NaN or infinite, or too large for float32.")
             faults |= dict.fromkeys(np.flatnonzero(~is_sound).tolist(), crash)

@@ -12,7 +12,7 @@ from muster.core.data.file_names import is_durable, task_of
 from muster.core.data.folder import RunFolder
 from muster.core.protocol.messages import FILE_NAME
 from muster.core.system.errors import MusterError
-from muster.core.system.files import partial_path, remove, replace, sync_folder, write_whole
+from muster.core.system.files import partial_path, remove, replace, sync_file, sync_folder, write_whole
 from muster.policy.runtime.snapshot import Snapshot
 
 MAX_FILE_BYTES = 16 * 2**30
@@ -34,6 +34,10 @@ class Needs(NamedTuple):
     newest: str | None
     kept: dict[int, tuple[int, str]]
     """By version: the env steps and the snapshot of each policy that is to be kept."""
+
+    @property
+    def snapshots(self) -> set[str]:
+        return {name for name in self.files if name.startswith("snapshots/")}
 
     def includes(self, name: str) -> bool:
         return name in self.files or task_of(name) in self.tasks
@@ -70,6 +74,15 @@ class Store:
             if is_last:
                 replace(partial, path)
 
+    def sync(self, names: Collection[str]) -> set[str]:
+        """Returns those that are there."""
+        synced = set()
+        for name in names:
+            with suppress(FileNotFoundError):
+                sync_file(self._root / name)
+                synced.add(name)
+        return synced
+
     def is_published(self, name: str, target: Path) -> bool:
         return self._published.get(target) == name
 
@@ -87,7 +100,7 @@ class Store:
         return True
 
     def listing(self, subfolders: Collection[str]) -> list[str]:
-        names = (f"{folder}/{path.name}" for folder in subfolders for path in (self._root / folder).iterdir())
+        names = (f"{folder}/{name}" for folder in subfolders for name in os.listdir(self._root / folder))
         return [name for name in names if _OURS.fullmatch(name)]
 
     def remove(self, names: Collection[str]) -> None:

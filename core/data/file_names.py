@@ -13,5 +13,5 @@ def task_of(name: str) -> str:
 
 
 def is_durable(name: str) -> bool:
-    """Whether the file has to be on disk before it is announced. Most fragments reach a checkpoint first."""
-    return not name.startswith("fragments/")
+    """Whether the file has to be on disk before it is announced. Most others are soon replaced, and never need be."""
+    return name.startswith("checkpoints/")

@@ -75,14 +75,14 @@ class Fragment:
     @property
     def terminated(self) -> Array:
         """[steps]"""
-        return self._at_last_steps(self.end == End.TERMINATED, elsewhere=False)
+        return self._at_last_steps(self.end == End.TERMINATED.value, elsewhere=False)
 
     @property
     def continues(self) -> Array:
         """[steps]: whether the following step here is the next step of the same episode."""
         joins = np.zeros(len(self.length), bool)
         follows = self.first_step[1:] == (self.first_step + self.length)[:-1]
-        joins[:-1] = follows & (self.stream[1:] == self.stream[:-1]) & (self.end[:-1] == End.CUT)
+        joins[:-1] = follows & (self.stream[1:] == self.stream[:-1]) & (self.end[:-1] == End.CUT.value)
         return self._at_last_steps(joins, elsewhere=True)
 
     def _at_last_steps(self, per_piece: Array, *, elsewhere: bool) -> Array:
@@ -116,7 +116,13 @@ class Fragment:
     @classmethod
     def join(cls, fragments: Sequence["Fragment"]) -> "Fragment":
         """All their pieces, ordered by stream and step, whatever order the fragments came in."""
-        whole = cls(
+        whole = fragments[0] if len(fragments) == 1 else cls._end_to_end(fragments)
+        order = np.lexsort((whole.first_step, whole.stream))
+        return whole if (order[1:] > order[:-1]).all() else whole.select(order)
+
+    @classmethod
+    def _end_to_end(cls, fragments: Sequence["Fragment"]) -> "Fragment":
+        return cls(
             observation=concatenate([fragment.observation for fragment in fragments]),
             record=concatenate([fragment.record for fragment in fragments]),
             **{
@@ -124,7 +130,6 @@ class Fragment:
                 for name in ("action", "reward", *_PER_PIECE)
             },
         )
-        return whole.select(np.lexsort((whole.first_step, whole.stream)))
 
     def to_bytes(self) -> bytes:
         return _FORMAT.dump(self.to_tree())

@@ -84,7 +84,8 @@ class Critics(nn.Module):
         if self._is_discrete:
             return torch.cat([q.gather(1, action.unsqueeze(1)) for q in self.of_all_actions(inputs)[:count]], 1)
         features = torch.cat([self.encoder.forward(inputs.observation), action], 1)
-        return torch.cat([member.forward(features) for member in list(self.members)[:count]], 1)
+        by_critic = torch.cat([member.forward(features).T for member in list(self.members)[:count]])
+        return by_critic.T  # a reduction over the critics is then a few long loops
 
     def of_all_actions(self, inputs: Inputs) -> list[Tensor]:
         """Each critic's [rows, actions], for a Discrete space."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from muster.core.data.archive import Array, Arrays, Segment
-from muster.core.data.fragment import End, Fragment
+from muster.core.data.fragment import End, Fragment, ranges
 from muster.core.data.spaces import Space
 
 NONE = -1
@@ -56,10 +56,32 @@ class Ring:
         """Returns the places that changed."""
         if not self.columns:
             self._allocate(fragment)
-        spans = enumerate(zip(fragment.starts.tolist(), fragment.first_rows.tolist(), strict=True))
-        places = np.concatenate([self._add_piece(fragment, piece, *span) for piece, span in spans])
+        older, first, tails = self._find_rows(fragment)
+        counts = older + fragment.length + 1
+        piece, time = np.repeat(np.arange(len(counts)), counts), ranges(-older, counts)
+        rows, heads = first[piece] + time, np.cumsum(counts) - counts
+        joins = tails != NONE  # their first observations are stored already, as the last of the piece before
+        rows[heads[joins]] = tails[joins]
+        places, columns = rows % self.size, self.columns
+        is_last = time == fragment.length[piece]
+        is_step = (time >= 0) & ~is_last
+
+        # Each column is written once and in order, so where two rows have one place, the later stays.
+        observed = fragment.first_rows[piece] + np.maximum(time, 0)
+        for name, part in fragment.observation.items():
+            frame = (time + (size - 1)).clip(0, size - 1) if (size := self._frames[name]) > 1 else ...
+            columns[f"observation/{name}"][places] = part[observed, frame]
+        previous, is_new = np.append(NONE, rows[:-1]), np.ones(len(rows), bool)
+        previous[heads], is_new[heads] = NONE, ~joins
+        columns["previous"][places[is_new]] = previous[is_new]
+        columns["next"][places] = np.where(is_step, np.append(rows[1:], NONE), NONE)
+        columns["can_start"][places] = time == 0 if fragment.memory.shape[1] else is_step
+        columns["terminal"][places] = is_last & (fragment.end == End.TERMINATED.value)[piece]
+        columns["memory"][places[time == 0]] = fragment.memory
+        columns["action"][places[is_step]], columns["reward"][places[is_step]] = fragment.action, fragment.reward
+
         self._tails = {stream: tail for stream, tail in self._tails.items() if self._holds(tail[1])}
-        self._changed_at |= dict.fromkeys(np.unique(places // self._segment_rows).tolist(), self.written)
+        self._changed_at |= dict.fromkeys(sorted(set((places // self._segment_rows).tolist())), self.written)
         return places
 
     def follow(self, starts: Array, steps: int) -> Array:
@@ -104,7 +126,7 @@ class Ring:
             previous = self.columns["previous"][past[0]]
             past.insert(0, np.where(previous == NONE, past[0], self.place_of(previous)))
         return {
-            name: self.columns[f"observation/{name}"][places if frames == 1 else np.stack(past[-frames:], axis=1)]
+            name: self.columns[f"observation/{name}"].take(places if frames == 1 else np.stack(past[-frames:], 1), 0)
             for name, frames in self._frames.items()
         }
 
@@ -130,41 +152,22 @@ class Ring:
         is_first, previous = self.is_first_step(places), self.columns["previous"][places]
         return np.asarray(np.where(is_first, places, previous % self.size)[is_first | self._holds(previous)])
 
-    def _add_piece(self, fragment: Fragment, piece: int, start: int, first_row: int) -> Array:
-        length, stream, first_step = (int(c[piece]) for c in (fragment.length, fragment.stream, fragment.first_step))
-        observed = {name: part[first_row : first_row + length + 1] for name, part in fragment.observation.items()}
-        tail_step, tail_row = self._tails.pop(stream, (NONE, NONE))
-        joins = tail_step == first_step and self._holds(tail_row - length)
-        older = 0 if joins or self._is_filled_with_newest(observed) else self._history
+    def _find_rows(self, fragment: Fragment) -> Array:
+        """Three of [pieces]: the rows that older frames need; the row for step 0; and the tail that it joins, if any."""
+        found, table = [], (fragment.stream, fragment.first_step, fragment.length, fragment.end, fragment.first_rows)
+        for stream, first_step, length, end, first_row in zip(*(column.tolist() for column in table), strict=True):
+            tail_step, tail = self._tails.pop(stream, (NONE, NONE))
+            joins = tail_step == first_step and self._holds(tail - length)
+            older = 0 if joins or self._is_filled_with_newest(fragment.observation, first_row) else self._history
+            found.append((older, self.written + older - joins, tail if joins else NONE))
+            self.written += older + length + 1 - joins
+            if end == End.CUT:
+                self._tails[stream] = [first_step + length, self.written - 1]
+        return np.array(found).T
 
-        rows = np.arange(older + length + 1) + self.written - joins
-        self.written = int(rows[-1]) + 1
-        if joins:  # its first observation is stored already, as the last one of the piece before
-            rows[0] = tail_row
-        if fragment.end[piece] == End.CUT:
-            self._tails[stream] = [first_step + length, int(rows[-1])]
-
-        places, columns, steps = rows % self.size, self.columns, slice(start, start + length)
-        acted = places[older:-1]
-        for name, part in observed.items():
-            if (frames := self._frames[name]) > 1:
-                columns[f"observation/{name}"][places[:older][1 - frames :]] = part[0, :-1] if older else 0
-            columns[f"observation/{name}"][places[older:]] = part if frames == 1 else part[:, -1]
-        columns["previous"][places[1:]] = rows[:-1]
-        if not joins:
-            columns["previous"][places[0]] = NONE
-        columns["next"][places], columns["can_start"][places] = NONE, False
-        columns["next"][acted] = rows[older + 1 :]
-        columns["can_start"][acted[:1] if fragment.memory.shape[1] else acted] = True
-        columns["memory"][acted[0]] = fragment.memory[piece]
-        columns["action"][acted], columns["reward"][acted] = fragment.action[steps], fragment.reward[steps]
-        columns["terminal"][places] = False
-        columns["terminal"][places[-1]] = fragment.end[piece] == End.TERMINATED
-        return places
-
-    def _is_filled_with_newest(self, observed: Arrays) -> bool:
+    def _is_filled_with_newest(self, observed: Arrays, row: int) -> bool:
         """As at an episode's start. After a gap in a stream, a stack's older frames need rows of their own."""
-        return all((part[0] == part[0, -1]).all() for name, part in observed.items() if self._frames[name] > 1)
+        return all((part[row] == part[row, -1]).all() for name, part in observed.items() if self._frames[name] > 1)
 
     def _holds(self, rows: Any) -> Any:
         return rows >= self.written - self.size

@@ -11,8 +11,8 @@ All use of torch's private API is in this package. It is tried when first needed
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Hashable
-from typing import Any, ParamSpec, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -28,6 +28,8 @@ _MAX_TAPES = 32
 """For one function. Each set of shapes needs its own, and further ones run in plain torch."""
 _MAX_BYTES = 2**20
 """Of one call's arguments. With more, the maths outweighs the overhead, and a tape would only hold memory."""
+
+_ARRAYS = (np.ndarray, Tensor)
 
 _recording = threading.local()
 
@@ -70,8 +72,9 @@ def taped(mode: Mode[Any], function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         nonlocal room
         values: list[Any] = []
-        shapes = _flatten((args, kwargs), values)
-        if (play := tapes.get(shapes)) is None:
+        shapes: list[Hashable] = []
+        _flatten((*args, kwargs), values, shapes)
+        if (play := tapes.get(key := tuple(shapes))) is None:
             if len(tapes) >= room or sum(getattr(value, "nbytes", 0) for value in values) > _MAX_BYTES:
                 return function(*args, **kwargs)
             try:
@@ -79,7 +82,7 @@ def taped(mode: Mode[Any], function: Callable[P, R]) -> Callable[P, R]:
 
                 if not tapes:
                     self_test(backward=isinstance(mode, LearnMode))
-                play = tapes[shapes] = Tape(function, args, kwargs).play
+                play = tapes[key] = Tape(function, args, kwargs).play
             except Exception as error:
                 result = function(*args, **kwargs)  # first, since the fault may be the function's own
                 room = 0
@@ -102,16 +105,20 @@ def untaped(function: Callable[P, None]) -> Callable[P, None]:
     return call
 
 
-def _flatten(tree: Any, values: list[Any]) -> Hashable:
-    """Adds the tensors, arrays and floats to `values`, and returns all else that there is to know of the tree."""
-    if isinstance(tree, np.ndarray):
-        values.append(tree)
-        return tree.shape, tree.dtype
-    if isinstance(tree, float):
-        values.append(tree)
-        return float
-    if isinstance(tree, tuple):
-        return tuple([_flatten(item, values) for item in tree])
-    if isinstance(tree, dict):
-        return (*tree, *[_flatten(item, values) for item in tree.values()])
-    return _flatten(tree.numpy(), values) if isinstance(tree, Tensor) else cast(Hashable, tree)
+def _flatten(items: Iterable[Any], values: list[Any], shapes: list[Hashable]) -> None:
+    """Adds the tensors, arrays and floats to `values`, and all else that there is to know of them to `shapes`."""
+    for item in items:
+        if isinstance(item, _ARRAYS):
+            values.append(array := item if isinstance(item, np.ndarray) else item.numpy())
+            shapes += array.shape, array.dtype
+        elif isinstance(item, float):
+            values.append(item)
+            shapes.append(float)
+        elif isinstance(item, tuple):
+            shapes.append((tuple, len(item)))
+            _flatten(item, values, shapes)
+        elif isinstance(item, dict):
+            shapes.append((dict, *item))
+            _flatten(item.values(), values, shapes)
+        else:
+            shapes.append(item)

@@ -20,6 +20,8 @@ Step = Callable[[], object]
 
 _LARGE = 8192
 """From this many elements, torch's kernels make up for their overhead, and can use more threads."""
+_THIN = 8
+"""Where a matrix product has no more rows or columns than this, torch takes up to four times as long as NumPy."""
 
 _WRITING_FORMS = {"mm": "out", "addmm": "out", "tanh_backward": "grad_input", "threshold_backward": "grad_input"}
 """The operations that are often large, each with its overload that writes to a given tensor."""
@@ -68,6 +70,8 @@ def _quick_step(operation: Any, out: Tensor, args: Any, kwargs: dict[str, Any]) 
     """A step that writes straight to `out`, if there is one for such arguments."""
     name, _, overload = operation.name().removeprefix("aten::").partition(".")
     is_large = any(isinstance(leaf, Tensor) and leaf.numel() >= _LARGE for leaf in (out, *args))
+    if name in ("mm", "addmm") and min(out.shape) <= _THIN:
+        is_large = False
     if name in ("mm", "addmm") and not kwargs and out.numel() * len(args[-1]) >= _ONEDNN_FROM:
         bias = args[0] if name == "addmm" else None
         if out.dtype == torch.float32 and (bias is None or bias.shape == out.shape[1:]):
@@ -78,11 +82,24 @@ def _quick_step(operation: Any, out: Tensor, args: Any, kwargs: dict[str, Any]) 
     if kernel is None or (is_large and name == "relu_") or not _suits_numpy(name, out, args):
         return None
     options = {key: value for key, value in kwargs.items() if key != "out" and name not in _FILLS}
+    if not _accepts(kernel, out, args, options):
+        return None
+    array, *arrays = tree_map_only(Tensor, Tensor.numpy, (out, *args))
+    if not isinstance(kernel, np.ufunc):
+        return partial(kernel, array, *arrays, **options)
+    if array.dtype.kind == "f":  # or a Python number would be converted anew at each call
+        arrays = [each if isinstance(each, np.ndarray) else np.array(each, array.dtype) for each in arrays]
+    return partial(kernel, *arrays, out=array)
+
+
+def _accepts(kernel: Callable[..., object], out: Tensor, args: Any, options: dict[str, Any]) -> bool:
+    if isinstance(kernel, np.ufunc):
+        return len(args) == kernel.nin and not options
     try:
         inspect.signature(kernel).bind(out, *args, **options)
     except TypeError:
-        return None
-    return partial(kernel, *tree_map_only(Tensor, Tensor.numpy, (out, *args)), **options)
+        return False
+    return True
 
 
 def _suits_numpy(name: str, out: Tensor, args: Any) -> bool:
@@ -121,15 +138,7 @@ def _multiply_in_onednn(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | N
     out.copy_(torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
 
 
-# Each kernel takes its output, and then the arguments of torch's operation.
-
-
-def _each(function: Any) -> Callable[..., object]:
-    return lambda out, *arguments: function(*arguments, out=out)
-
-
-def _scaled(function: Any) -> Callable[..., object]:
-    return lambda out, x, y, alpha=1: function(x, y if alpha == 1 else np.multiply(y, alpha, dtype=out.dtype), out=out)
+# A kernel is a ufunc, or takes its output and then the arguments of torch's operation.
 
 
 def _copy(out: Array, source: Any) -> None:
@@ -183,39 +192,41 @@ def _along(axis: int, index: Array) -> tuple[Array, ...]:
 
 
 _ones = cache(partial(np.ones, dtype=np.float32))
+_zeros = cache(np.zeros)
 _grid = cache(partial(np.indices, sparse=True))
 
 _BY_OPERATIONS: dict[str, Callable[..., object]] = {
-    "add.Tensor add.Scalar": _scaled(np.add),
-    "sub.Tensor sub.Scalar": _scaled(np.subtract),
+    "add.Tensor add.Scalar": np.add,
+    "sub.Tensor sub.Scalar": np.subtract,
     "rsub.Scalar": lambda out, x, other, alpha=1: np.subtract(other, x * alpha, out=out),
-    "mul.Tensor mul.Scalar": _each(np.multiply),
-    "div.Tensor div.Scalar": _each(np.divide),
+    "mul.Tensor mul.Scalar": np.multiply,
+    "div.Tensor div.Scalar": np.divide,
     "pow.Tensor_Scalar": lambda out, x, exponent: _copy(out, x**exponent),
     "addcmul": lambda out, x, first, second: np.add(x, np.multiply(first, second, dtype=out.dtype), out=out),
-    "sqrt": _each(np.sqrt),
+    "sqrt": np.sqrt,
     "softplus": lambda out, x: np.logaddexp(x, 0, out=out),
     "softplus_backward": lambda out, gradient, x, *_: np.divide(gradient, 1 + np.exp(-x), out=out),
-    "neg": _each(np.negative),
-    "exp": _each(np.exp),
-    "tanh": _each(np.tanh),
-    "relu": lambda out, x: np.maximum(x, 0, out=out),
-    "minimum": _each(np.minimum),
+    "neg": np.negative,
+    "exp": np.exp,
+    "tanh": np.tanh,
+    "relu": lambda out, x: np.maximum(x, _zeros(x.shape, x.dtype), out=out),  # four times as fast as with a 0
+    "minimum": np.minimum,
     "clamp clamp.Tensor": _clamp,
-    "eq.Tensor eq.Scalar": _each(np.equal),
-    "lt.Tensor lt.Scalar": _each(np.less),
-    "le.Tensor le.Scalar": _each(np.less_equal),
-    "gt.Tensor gt.Scalar": _each(np.greater),
-    "ge.Tensor ge.Scalar": _each(np.greater_equal),
-    "logical_and": _each(np.logical_and),
+    "eq.Tensor eq.Scalar": np.equal,
+    "lt.Tensor lt.Scalar": np.less,
+    "le.Tensor le.Scalar": np.less_equal,
+    "gt.Tensor gt.Scalar": np.greater,
+    "ge.Tensor ge.Scalar": np.greater_equal,
+    "logical_and": np.logical_and,
     "where.self": lambda out, *arguments: _copy(out, np.where(*arguments)),
     "masked_fill.Scalar": lambda out, x, mask, value: _copy(out, np.where(mask, value, x)),
     "sum sum.dim_IntList": _sum,
     "amin": lambda out, x, axes=(), keep=False: np.minimum.reduce(x, tuple(axes) or None, out=out, keepdims=keep),
     "mean mean.dim": _mean,
     "argmax": lambda out, x, axis=None, keep=False: x.argmax(axis, out=out, keepdims=keep),
-    "mm dot": _each(np.matmul),
-    "addmm": lambda out, bias, x, weight: np.add(np.matmul(x, weight, out=out), bias, out=out),
+    "dot": np.matmul,
+    "mm": lambda out, x, y: x.dot(y, out),
+    "addmm": lambda out, bias, x, weight: np.add(x.dot(weight, out), bias, out),
     "cat cat.out": lambda out, parts, axis=0: np.concatenate(parts, axis, out=out),
     "gather": _gather,
     "scatter_add": _scatter_add,

@@ -39,12 +39,12 @@ class Tape(TorchDispatchMode):
             raise NotTapeable("Tensor.numpy() is for the results only")
         self._copy_result = _copier(result)
 
+    @np.errstate(all="ignore")  # NaN passes as quietly as in torch, until the optimizer reports it
     def play(self, values: list[Any]) -> Any:
-        with np.errstate(all="ignore"):  # NaN passes as quietly as in torch, until the optimizer reports it
-            for buffer, value in zip(self._inputs, values, strict=True):
-                buffer[...] = value
-            for step in self._steps:
-                step()
+        for buffer, value in zip(self._inputs, values, strict=True):
+            buffer[...] = value
+        for step in self._steps:
+            step()
         return self._copy_result()
 
     def add_call(self, function: Callable[..., None], args: Any, kwargs: Any) -> None:

@@ -132,6 +132,7 @@ def test_a_numpy_kernel_matches_torch(key):
 @pytest.mark.parametrize("key", [*kernels._WRITING_FORMS, "relu"])
 def test_a_large_operation_matches_torch(key, monkeypatch):
     monkeypatch.setattr(kernels, "_LARGE", 0)
+    monkeypatch.setattr(kernels, "_THIN", -1)
     steps = [check(operation, seed) for operation in forms(key) for seed in range(EXAMPLES)]
     assert sum(step is not None and isinstance(step.func, type(forms(key)[0])) for step in steps) >= 3
 
