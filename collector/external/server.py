@@ -7,23 +7,27 @@ import json
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Any, NamedTuple
 
-import flask
 import numpy as np
 
 from muster.collector.external.protocol import Answers, Asked, BadRequest, Message, Reader
 from muster.core.config.settings import EnvSettings
 from muster.core.data.archive import Array
 from muster.core.data.spaces import Spaces
-from muster.core.http.server import Server, guarded_app, listen, url_of
+from muster.core.http.connection import Environ
+from muster.core.http.server import Server, guarded_app, has_secret, listen, url_of
 
 WAIT_SECONDS = 5.0
 """The longest that a request is held."""
 SILENCE_SECONDS = 30.0
 _FAREWELL_SECONDS = 2.0
+_ROUTE = ("POST", "/v1/step")
+
+_to_json = json.JSONEncoder(default=lambda array: array.tolist()).encode
 
 
 class Request:
@@ -67,9 +71,9 @@ class Simulators:
         self._reader = Reader(self.spaces, settings.info_keys)
         self._connected: dict[str, _Simulator] = {}
         self._lock, self._has_ended = threading.Lock(), False
-        app, listener = guarded_app(__name__, key, "key"), listen(*address)
-        app.post("/v1/step")(self._serve)
-        self.url, self._server = url_of(listener, from_outside=True), Server(app, listener)
+        self._key, self._others, listener = key, guarded_app(__name__, key, "key"), listen(*address)
+        self._others.register_error_handler(404, lambda _: ({"error": f"The one route is {' '.join(_ROUTE)}."}, 404))
+        self.url, self._server = url_of(listener, from_outside=True), Server(self._serve, listener)
         self._server.start()
 
     def __len__(self) -> int:
@@ -89,12 +93,16 @@ class Simulators:
             time.sleep(0.02)
         self._server.close()
 
-    def _serve(self) -> tuple[str, int, dict[str, str]]:
+    def _serve(self, environ: Environ, start_response: Any) -> Iterable[bytes]:
+        """A WSGI app. Flask would add a fifth to the time of a step, so it gets only the other requests."""
+        if (environ["REQUEST_METHOD"], environ["PATH_INFO"]) != _ROUTE or not has_secret(environ, self._key()):
+            return self._others(environ, start_response)
         try:
-            reply, status = self._answer(Message.read(flask.request.get_data())), 200
+            reply, status = self._answer(Message.read(environ["wsgi.input"].read())), HTTPStatus.OK
         except BadRequest as error:
-            reply, status = {"error": str(error)}, error.status
-        return json.dumps(reply, default=lambda array: array.tolist()), status, {"Content-Type": "application/json"}
+            reply, status = {"error": str(error)}, HTTPStatus(error.status)
+        start_response(f"{status.value} {status.phrase}", [("Content-Type", "application/json")])
+        return [_to_json(reply).encode()]
 
     def _answer(self, message: Message) -> dict[str, Any]:
         with self._lock:

@@ -224,16 +224,16 @@ class Flattener:
 
 def as_declared(value: Any, dtype: np.dtype[Any], name: str) -> Array:
     """The value as an array of that type, which may round it to a float but not change it otherwise."""
-    if type(value) is np.ndarray and value.dtype == dtype:  # as nearly always, and `suppress` takes its time
+    if type(value) is np.ndarray and value.dtype == dtype:  # as nearly always
         return value
-    with suppress(TypeError, ValueError):
+    try:
         array = np.asarray(value)
-        if array.dtype == dtype:
-            return array
         if array.dtype.kind == "O" and value is not None:
             array = array.astype(np.float64)
         if array.dtype.kind in "biuf":
-            return array.astype(dtype) if dtype.kind == "f" else _as_whole(array, dtype, name)
+            return array.astype(dtype, copy=False) if dtype.kind == "f" else _as_whole(array, dtype, name)
+    except (TypeError, ValueError):
+        pass
     raise BadValue(f"{name!r} is {show(value)}, but its space holds {dtype} numbers.")
 
 

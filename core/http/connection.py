@@ -3,17 +3,20 @@
 import json
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any, cast
 
-from flask import Flask
 from waitress.adjustments import Adjustments
 from waitress.parser import HTTPRequestParser
 from waitress.task import ErrorTask, WSGITask
 
 from muster.core.http.client import CHUNK_BYTES
 from muster.core.protocol.messages import MAX_BODY_BYTES
+
+Environ = dict[str, Any]
+App = Callable[[Environ, Any], Iterable[bytes]]
+"""A WSGI app, such as Flask's."""
 
 IDLE_SECONDS = 120.0
 _DRAIN_SECONDS = 2.0
@@ -31,7 +34,7 @@ class Connection:
     Its methods raise OSError once the caller has gone, or has been silent for `IDLE_SECONDS`.
     """
 
-    def __init__(self, app: Flask, link: socket.socket) -> None:
+    def __init__(self, app: App, link: socket.socket) -> None:
         link.settimeout(IDLE_SECONDS)
         link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         host, port = link.getsockname()[:2]

@@ -12,7 +12,7 @@ from flask import Flask, Response, abort, jsonify, request
 from werkzeug.exceptions import HTTPException
 
 from muster.core.config.settings import MAX_COLLECTORS
-from muster.core.http.connection import Connection
+from muster.core.http.connection import App, Connection, Environ
 from muster.core.system.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
@@ -22,15 +22,18 @@ MAX_CONNECTIONS = 2 * MAX_COLLECTORS + 256
 _CLOSING_SECONDS = 2.0
 
 
+def has_secret(environ: Environ, secret: str | None) -> bool:
+    given = environ.get("HTTP_AUTHORIZATION", "")
+    return secret is not None and hmac.compare_digest(given.encode(), f"Bearer {secret}".encode())
+
+
 def guarded_app(name: str, token: Callable[[], str | None], secret: str = "token") -> Flask:
     """An app in which only `/healthz` answers without the token, and every error is JSON."""
     app = Flask(name, static_folder=None)
 
     @app.before_request
     def check_token() -> None:
-        given, expected = request.headers.get("Authorization", ""), token()
-        is_right = expected is not None and hmac.compare_digest(given.encode(), f"Bearer {expected}".encode())
-        if request.path != "/healthz" and not is_right:
+        if not has_secret(request.environ, token()) and request.path != "/healthz":
             abort(401, f"The {secret} is missing or wrong. Send it as `Authorization: Bearer {secret.upper()}`.")
 
     @app.errorhandler(HTTPException)
@@ -67,7 +70,7 @@ class Server:
     costs far less than one that waitress's loop hands to its pool, and idle connections cost nothing.
     """
 
-    def __init__(self, app: Flask, listener: socket.socket) -> None:
+    def __init__(self, app: App, listener: socket.socket) -> None:
         self.url = url_of(listener)
         self._app, self._listener = app, listener
         self._is_answering: dict[socket.socket, bool] = {}
