@@ -9,7 +9,7 @@ from muster.core.data.agents import GroupFragments, part_name
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Lesson
 from muster.core.system.seeding import derive_seed
-from muster.learner.trainer import Trainer
+from muster.learner.trainer import Hook, Trainer
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
 
@@ -27,13 +27,16 @@ class GroupTrainer:
     def version(self) -> int:
         return min(trainer.version for trainer in self._trainers.values())
 
-    def learn(self, lesson: Lesson, fragments: list[GroupFragments]) -> tuple[int, dict[str, float]]:
+    def learn(
+        self, lesson: Lesson, fragments: list[GroupFragments], after_update: Hook = lambda: None
+    ) -> tuple[int, dict[str, float]]:
         """The most gradient steps that any group took, and the metrics: as `NAME/GROUP` if there are several groups."""
         updates = 0
         metrics: dict[str, float] = {}
         for name, trainer in self._trainers.items():
             own = lesson.model_copy(update={"seed": derive_seed(lesson.seed, name)})
-            count, found = trainer.learn(own, [each.groups[name] for each in fragments if name in each.groups])
+            parts: list[Any] = [each.groups[name] for each in fragments if name in each.groups]
+            count, found = trainer.learn(own, parts, after_update)
             updates = max(updates, count)
             metrics |= {f"{key}/{name}": value for key, value in found.items()} if len(self._trainers) > 1 else found
         return updates, metrics

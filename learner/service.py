@@ -48,7 +48,7 @@ class LearnerService:
         )
         self._assignment = assignment
         is_free = system.learners == 1 and not system.deterministic and assignment.coordinator_url is not None
-        self._threads = ThreadTuner() if system.tune_threads and is_free else None
+        self._threads = ThreadTuner(is_on=system.tune_threads and is_free)
         self._exchange, self._signals = assignment.exchange, assignment.signals
         self._checkpoints = Checkpoints(self._exchange, self._signals)
         self._trainer: Trainer | GroupTrainer | None = None
@@ -100,8 +100,6 @@ class LearnerService:
             return
         assert self._latest is not None
         _, updates, metrics, dropped = self._latest
-        if self._threads is not None:
-            self._threads.note(updates, time.monotonic())
         name = self._publish(task.id)
         checkpoint = self._checkpoint(task.id) if task.checkpoint else None
         yield Learned(
@@ -173,7 +171,10 @@ class LearnerService:
                 dropped[name] = str(error)
         self._peers.agree(f"version {lesson.version}, dropping {', '.join(dropped) or 'no fragment'}")
         self._signals.stopwatch.lap("transfer")
-        self._latest = (lesson, *self._trainer.learn(lesson, fragments), list(dropped))
+        self._threads.before_lesson()
+        updates, metrics = self._trainer.learn(lesson, fragments, self._threads.after_update)
+        self._threads.after_lesson(updates)
+        self._latest = (lesson, updates, metrics, list(dropped))
         self._signals.stopwatch.lap("learning")
         return dropped
 

@@ -1,6 +1,8 @@
-"""Finds out by trial whether a run is faster if its learner also uses the cores that were left to collectors."""
+"""Lets a learner use the cores that collectors leave idle, for as long as that makes the run faster."""
 
 import logging
+import time
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -9,64 +11,104 @@ from muster.policy.runtime.cores import MAX_THREADS, available_cores
 
 log = logging.getLogger(__name__)
 
-_WINDOW_SECONDS, _WINDOW_LESSONS = 0.4, 2
+_WINDOW_SECONDS = 0.4
 _MARGIN = 1.1
 """More threads must be this much faster, since they are not free to other programs."""
-_FEWEST_WINDOWS, _MOST_WINDOWS = 8, 256
+_FEWEST_WINDOWS, _MOST_WINDOWS = 16, 256
 """Between trials."""
-_LEAST_BUSY_SHARE, _LEAST_IDLE_CORES = 0.8, 0.4
-"""A trial takes from collectors that are the bottleneck, and on a full machine makes updates many times slower."""
+_LEAST_BUSY, _LEAST_SPARE, _ALWAYS_SPARE = 0.8, 0.4, 0.9
+"""Shares of a window. Under the first two, more threads are not tried. From the third, they need not wait."""
+_LOOK_SECONDS, _SPARE_NOW = 0.04, 0.7
+"""Systems count idle time in hundredths of a second, so a short look is coarse."""
 
 
-def wants_idle_core(learner: psutil.Process) -> bool:
-    """Whether the learner has been busy since the last call, and another core has not."""
-    own, idle = learner.cpu_percent() / 100, sum(1 - busy / 100 for busy in psutil.cpu_percent(percpu=True))
-    return bool(own >= _LEAST_BUSY_SHARE and idle >= _LEAST_IDLE_CORES)
+class Load(NamedTuple):
+    """Shares of some time."""
+
+    busy: float
+    """The learner's."""
+    spare: float
+    """In which the cores beyond the learner's own had nothing else to do."""
+
+
+class Meter:
+    def __init__(self, threads: int, cores: int) -> None:
+        self._threads, self._other_cores = threads, max(1, cores - threads)
+        self.since, self._own, self._idle = time.monotonic(), time.process_time(), _idle_seconds()
+
+    def read(self) -> Load:
+        """Since it was made."""
+        seconds = time.monotonic() - self.since
+        own, idle = (time.process_time() - self._own) / seconds, (_idle_seconds() - self._idle) / seconds
+        return Load(own, (idle + max(0.0, own - self._threads)) / self._other_cores)
+
+
+def _idle_seconds() -> float:
+    """Of the cores that this process may run on. macOS has no such choice."""
+    times, process = psutil.cpu_times(percpu=True), psutil.Process()
+    allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(len(times))
+    return float(sum(each.idle for core, each in enumerate(times) if core in allowed))
 
 
 class ThreadTuner:
-    """It counts updates over the time from lesson to lesson, so what more threads take from collectors counts too.
+    """Collectors that wait for the learner work during the first part of each lesson, and more threads join after it.
 
-    A trial lasts one window. Trials come ever more seldom while they change nothing.
+    A trial shows whether that pays: for one window it does the opposite, and counts updates over the time from lesson
+    to lesson, so what more threads take from collectors counts too. Trials come ever more seldom while they change nothing.
     """
 
-    def __init__(self) -> None:
-        self._few = torch.get_num_threads()
-        self._many = max(self._few, min(available_cores(), MAX_THREADS))
-        self._process = psutil.Process()
-        self._since: float | None = None
-        self._updates = self._lessons = 0
+    def __init__(self, *, is_on: bool) -> None:
+        self._few, self._cores = torch.get_num_threads(), available_cores()
+        self._many = max(self._few, min(self._cores, MAX_THREADS))
+        self._is_on = self._uses_many = is_on and self._many > self._few
+        self._waits = True
+        self._look: Meter | None = None
+        self._window: Meter | None = None
+        self._updates = 0
         self._rate_before: float | None = None
         """During a trial."""
-        self._pause = self._windows_left = 1
+        self._pause = self._windows_left = _FEWEST_WINDOWS
 
-    def note(self, updates: int, now: float) -> None:
-        """After each lesson. The first with updates is slow for reasons of its own, and only starts the clock."""
-        if self._since is None:
-            if updates:
-                self._since = now
-                wants_idle_core(self._process)  # starts its measurement
+    def before_lesson(self) -> None:
+        if self._is_on:
+            _use(self._many if self._uses_many and not self._waits else self._few)
+            self._look = self._meter() if self._uses_many and self._waits else None
+
+    def after_update(self) -> None:
+        if self._look is not None and time.monotonic() - self._look.since >= _LOOK_SECONDS:
+            self._look = None if self._look.read().spare >= _SPARE_NOW else self._meter()
+            _use(self._many if self._look is None else self._few)
+
+    def after_lesson(self, updates: int) -> None:
+        """The first with updates is slow for reasons of its own, and only starts the clock."""
+        if self._window is None:
+            self._window = self._meter() if updates and self._is_on else None
             return
-        self._updates, self._lessons = self._updates + updates, self._lessons + 1
-        if self._lessons >= _WINDOW_LESSONS and now - self._since >= _WINDOW_SECONDS:
-            rate = self._updates / (now - self._since)
-            self._since, self._updates, self._lessons = now, 0, 0
-            self._end_window(rate if torch.get_num_threads() == self._few else rate / _MARGIN)
+        self._updates += updates
+        if (seconds := time.monotonic() - self._window.since) >= _WINDOW_SECONDS:
+            rate = self._updates / seconds
+            self._end_window(rate / _MARGIN if self._uses_many else rate, self._window.read())
+            self._window, self._updates = self._meter(), 0
 
-    def _end_window(self, rate: float) -> None:
-        has_room = wants_idle_core(self._process) or torch.get_num_threads() > self._few
+    def _end_window(self, rate: float, load: Load) -> None:
+        self._waits = load.spare < _ALWAYS_SPARE
         if self._rate_before is None:
             self._windows_left -= 1
-            if self._windows_left <= 0 and has_room:
-                self._rate_before = rate
-                self._switch()
+            has_room = load.busy >= _LEAST_BUSY and load.spare >= _LEAST_SPARE
+            if self._windows_left <= 0 and (has_room or self._uses_many):
+                self._rate_before, self._uses_many = rate, not self._uses_many
             return
         is_worse, self._rate_before = rate < self._rate_before, None
         if is_worse:
-            self._switch()
+            self._uses_many = not self._uses_many
         else:
-            log.info("Learning goes on with %d threads.", torch.get_num_threads())
+            log.info("Learning goes on with up to %d threads.", self._many if self._uses_many else self._few)
         self._pause = self._windows_left = min(4 * self._pause, _MOST_WINDOWS) if is_worse else _FEWEST_WINDOWS
 
-    def _switch(self) -> None:
-        torch.set_num_threads(self._many if torch.get_num_threads() == self._few else self._few)
+    def _meter(self) -> Meter:
+        return Meter(self._few, self._cores)
+
+
+def _use(threads: int) -> None:
+    if threads != torch.get_num_threads():  # setting it makes torch rebuild its pool
+        torch.set_num_threads(threads)

@@ -4,8 +4,9 @@ import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.settings import DemonstrationSettings, PolicySettings
 
+Hook = Callable[[], None]
+
 
 class Trainer:
     """A lesson's outcome depends on the state before it and on the lesson, so redoing it gives the same."""
@@ -54,7 +57,9 @@ class Trainer:
         if has_own_optimizer and experiment.settings.system.learners > 1:
             raise ConfigError("system.learners: only muster.policy.Optimizer shares gradients. Use it, or 1 learner.")
 
-    def learn(self, lesson: Lesson, fragments: list[Fragment | Outcomes]) -> tuple[int, dict[str, float]]:
+    def learn(
+        self, lesson: Lesson, fragments: list[Fragment | Outcomes], after_update: Hook = lambda: None
+    ) -> tuple[int, dict[str, float]]:
         """Returns the number of gradient steps, and the metrics."""
         assert lesson.version == self.version + 1
         self.version, self._env_steps = lesson.version, lesson.env_steps
@@ -65,9 +70,9 @@ class Trainer:
                 self._fit_statistics(Batch(shown, self._mode.state))
             if not fragments:
                 return 0, {}
-            with self._counting_steps() as steps:
+            with _watching_steps(optimizers := self._private.optimizers(), after_update) as steps:
                 metrics = {name: float(value) for name, value in self._learn(fragments, lesson.command).items()}
-        for path, optimizer in self._private.optimizers().items():
+        for path, optimizer in optimizers.items():
             if isinstance(optimizer, Optimizer):
                 steps[path] = optimizer.unreported_steps
                 if (norm := optimizer.gradient_norm()) is not None:
@@ -77,16 +82,6 @@ class Trainer:
             self._mode.state.check_unchanged()
         updates = max(steps.values(), default=0)
         return updates, {name: value for name, value in metrics.items() if math.isfinite(value)}
-
-    @contextmanager
-    def _counting_steps(self) -> Iterator[Counter[str]]:
-        """Those of torch's own optimizers, by path."""
-        steps: Counter[str] = Counter()
-        with ExitStack() as hooks:
-            for path, optimizer in self._private.optimizers().items():
-                if not isinstance(optimizer, Optimizer):
-                    hooks.enter_context(optimizer.register_step_post_hook(lambda *_, path=path: steps.update([path])))
-            yield steps
 
     def _learn(self, fragments: list[Any], command: Command) -> Mapping[str, torch.Tensor | float]:
         """Learn with the observation statistics that the task began with, and then merge the new samples."""
@@ -154,6 +149,24 @@ class Trainer:
         if self._settings.ignore_termination:
             end = np.where(end == End.TERMINATED, End.TRUNCATED, end)
         return dataclasses.replace(fragment, reward=reward, end=end)
+
+
+@contextmanager
+def _watching_steps(optimizers: Mapping[str, Any], after_update: Hook) -> Iterator[Counter[str]]:
+    """It counts those of torch's own optimizers, by path. Ours count theirs."""
+    steps: Counter[str] = Counter()
+
+    def count(path: str, *_: object) -> None:
+        steps[path] += 1
+        after_update()
+
+    with ExitStack() as hooks:
+        for path, optimizer in optimizers.items():
+            if isinstance(optimizer, Optimizer):
+                optimizer.after_step = after_update
+            else:
+                hooks.enter_context(optimizer.register_step_post_hook(partial(count, path)))
+        yield steps
 
 
 @contextmanager

@@ -6,7 +6,6 @@ by its path, as in `"camera.left"`. A plain observation is the one part `"observ
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from itertools import cycle, islice
 from typing import Any, Literal
 

@@ -1,8 +1,23 @@
-"""How much memory this process may use."""
+"""How much memory this process may use, and how it gets it."""
 
+import ctypes
+import platform
 from pathlib import Path, PurePosixPath
 
 import psutil
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the system as they are freed, and each update then pays to fault them in again.
+
+    With images that is a quarter of an update's time. This keeps up to 256 MiB for the next.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(_M_MMAP_THRESHOLD, 2**25)  # the most that it accepts
+        set_option(_M_TRIM_THRESHOLD, 2**28)
 
 
 def memory_limit(root: Path = Path("/")) -> tuple[int, str]:

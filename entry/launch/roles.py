@@ -18,6 +18,7 @@ from muster.core.http.server import listen, url_of
 from muster.core.protocol.status import Summary
 from muster.core.system.errors import ConfigError
 from muster.core.system.logs import redirect_output
+from muster.core.system.memory import keep_freed_memory
 from muster.core.system.processes import maths_threads
 from muster.entry.launch.request import Request
 from muster.entry.terminal.banner import banner, join_advice
@@ -63,6 +64,7 @@ def run_worker(contact: Contact, options: WorkerOptions, device: str | None = No
     """Returns the exit status."""
     log_as(options.name)
     torch.set_num_threads(maths_threads())
+    keep_freed_memory()
     gc.freeze()  # or each full collection would walk all of torch's objects
     return Daemon(contact, options, service_for(options, device)).run()
 

@@ -27,7 +27,7 @@ from muster.entry.launch.serial import SerialRoles
 from muster.entry.terminal.display import Display
 from muster.learner.checkpoints import FORMAT
 from muster.learner.service import LearnerService
-from muster.learner.trainer import Trainer
+from muster.learner.trainer import Hook, Trainer
 from muster.policy.runtime.loading import load
 from muster.worker.worker import WorkerOptions
 
@@ -93,7 +93,9 @@ def check(policy: Mapping[str, Any], actions: str, env_steps: int) -> None:
 class _ComparedTrainer(Trainer):
     """Before each lesson a new learner starts from this one's checkpoint, and must then learn the same."""
 
-    def learn(self, lesson: Lesson, fragments: list[Fragment | Outcomes]) -> tuple[int, dict[str, float]]:
+    def learn(
+        self, lesson: Lesson, fragments: list[Fragment | Outcomes], after_update: Hook = lambda: None
+    ) -> tuple[int, dict[str, float]]:
         checkpoint = FORMAT.dump(_in_one_piece(self.dump()))
 
         def resumed() -> dict[str, Any]:
@@ -102,7 +104,7 @@ class _ComparedTrainer(Trainer):
             return _outcome(trainer, *trainer.learn(lesson, copy.deepcopy(fragments)))
 
         first, second = resumed(), resumed()
-        updates, metrics = super().learn(lesson, fragments)
+        updates, metrics = super().learn(lesson, fragments, after_update)
         for name, value in _outcome(self, updates, metrics).items():
             is_timing = name in metrics and first.get(name) != second.get(name)
             if not is_timing and (name not in first or not np.allclose(value, first[name], 1e-5, 1e-7)):

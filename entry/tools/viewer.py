@@ -15,7 +15,6 @@ from muster.core.system.processes import on_stop_signals
 from muster.entry.launch.remote import folder_status
 
 
-
 def viewer_app(path: Path, key: str) -> Flask:
     folder = RunFolder(path.absolute())
     app = Flask(__name__, static_folder=None)

@@ -94,11 +94,8 @@ class Learn(LearnMode[Settings]):
 
         updates, extra = [], self.columns(batch)
         for epoch in range(settings.epochs):
-            if (
-                epoch
-                and settings.target_kl
-                and approximate_kl(self.assess(batch)[0] - start_log_prob) > settings.target_kl
-            ):
+            limit = settings.target_kl if epoch else None
+            if limit and approximate_kl(self.assess_actor(batch)[0] - start_log_prob) > limit:
                 break
             if epoch and settings.recompute_advantages:
                 _, _, advantage, returns = self.assess(batch)
@@ -112,7 +109,7 @@ class Learn(LearnMode[Settings]):
             ):
                 updates.append(self.taped_update(inputs, columns, command))
 
-        log_prob, entropy, _, _ = self.assess(batch)
+        log_prob, entropy = self.assess_actor(batch)
         log_ratio = log_prob - start_log_prob
         return mean_metrics(updates) | {
             "entropy": entropy.mean(),
@@ -142,6 +139,16 @@ class Learn(LearnMode[Settings]):
             self.settings.learn.gae_lambda,
         )
         return log_prob[rows], entropy[rows], advantage, advantage + value[rows]
+
+    @torch.no_grad()
+    def assess_actor(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The first two of those, which need no critic."""
+        chunks = []
+        for inputs, own in batch.chunks(self.settings.learn.batch_size):
+            distribution, _ = self.network.act(inputs)
+            chunks.append((distribution.log_prob(batch.action_by_row[own]), distribution.entropy()))
+        log_prob, entropy = map(torch.cat, zip(*chunks, strict=True))
+        return log_prob[batch.rows], entropy[batch.rows]
 
     def columns(self, batch: Batch) -> Tensors:
         """For a subclass: further [steps, ...] tensors, of which `loss` gets each minibatch's rows."""

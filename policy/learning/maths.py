@@ -15,11 +15,11 @@ _SQUASH_EPSILON = 1e-3
 def discounted_sum(terms: Tensor, factors: Tensor) -> Tensor:
     """x[t] = terms[t] + factors[t] * x[t + 1], with nothing after the last step. All [steps]."""
     _check_alike(terms, factors)
-    total, sums = 0.0, []
-    for term, factor in zip(reversed(terms.tolist()), reversed(factors.tolist()), strict=True):
-        total = term + factor * total  # plain floats: a tensor operation per step is 50 times slower
-        sums.append(total)
-    return terms.new_tensor(sums[::-1])
+    sums, products, span = terms.detach().double().clone(), factors.detach().double(), 1
+    while span < len(sums):  # each sum has `span` terms so far, and is joined to the sum that follows it
+        sums[:-span] += products[: len(sums) - span] * sums[span:]
+        products, span = products[:-span] * products[span:], 2 * span
+    return sums.to(terms.dtype)
 
 
 def generalized_advantages(

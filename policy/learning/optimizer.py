@@ -1,7 +1,7 @@
 """The one place where a gradient step is taken."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -45,6 +45,8 @@ class Optimizer:
         self._overlaps = {(group, listed[last[parameter]][1]) for parameter, group in listed}
         listed = [listed[place] for place in sorted(last.values())]
         self.steps = 0
+        self.after_step: Callable[[], None] | None = None
+        """The learner's own hook."""
         self._adam = choose_adam()
         self._parameters = [parameter for parameter, _ in listed]
         self._max_grad_norm, self._kind = max_grad_norm, kind
@@ -105,6 +107,8 @@ class Optimizer:
                 self._adam((weights, gradient, mean, square), self._count, rate, self._betas)
         for weights, view in moved:
             weights.copy_(view)
+        if self.after_step is not None:
+            self.after_step()
 
     def _moved(self) -> list[tuple[Tensor, Tensor]]:
         """The data of each parameter that has left the flat buffer, with its place there."""

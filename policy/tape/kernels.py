@@ -37,6 +37,8 @@ _TYPES = _RESULT_TYPES | {torch.float16, torch.uint8, torch.int8, torch.int16, t
 _CPU: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
 _ONEDNN_FROM = 2**22 if _CPU.get("cpu_name", "").startswith("AMD") and _CPU["avx512_f"] else math.inf
 """Multiplications in a matrix product. On such a CPU, oneDNN does a large one twice as fast as torch's usual MKL."""
+_LARGE_IN_TORCH = ("relu_", "tanh_") if _CPU.get("avx2") and not _CPU["avx512_f"] else ("relu_",)
+"""NumPy's tanh has one thread, and beats torch's only with AVX-512."""
 
 
 class NotTapeable(Exception):
@@ -79,7 +81,7 @@ def _quick_step(operation: Any, out: Tensor, args: Any, kwargs: dict[str, Any]) 
     if is_large and (form := _WRITING_FORMS.get(name)):
         return partial(getattr(operation.overloadpacket, form), *args, **kwargs | {form: out})
     kernel = _KERNELS.get(f"{name.removesuffix('_')}.{overload}".removesuffix("."))
-    if kernel is None or (is_large and name == "relu_") or not _suits_numpy(name, out, args):
+    if kernel is None or (is_large and name in _LARGE_IN_TORCH) or not _suits_numpy(name, out, args):
         return None
     options = {key: value for key, value in kwargs.items() if key != "out" and name not in _FILLS}
     if not _accepts(kernel, out, args, options):

@@ -54,7 +54,7 @@ def test_an_evaluation_that_was_due_is_forgotten_if_the_resumed_run_has_none(tmp
 def test_a_second_learner_stands_by_until_the_first_has_gone(tmp_path, monkeypatch):
     lessons, learn = [], Trainer.learn
     monkeypatch.setattr(
-        Trainer, "learn", lambda self, lesson, data: lessons.append(lesson.version) or learn(self, lesson, data)
+        Trainer, "learn", lambda self, lesson, *rest: lessons.append(lesson.version) or learn(self, lesson, *rest)
     )
     with Turns(counting(), tmp_path / "run") as turns:
         turns.start(WorkerOptions("learner", "spare", source=turns.workers["learner"].options.source))
