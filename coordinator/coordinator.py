@@ -228,7 +228,7 @@ class Coordinator:
                     self._drop(member, is_lost=True)
             self._commander.expire()
             self._commit()
-            self._metrics.flush()
+        self._metrics.flush()
 
     def repair(self, snapshots: Collection[str]) -> None:
         """Check these snapshots, and go on without any that is lost."""

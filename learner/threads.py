@@ -1,6 +1,7 @@
 """Lets a learner use the cores that collectors leave idle, for as long as that makes the run faster."""
 
 import logging
+import math
 import time
 from typing import NamedTuple
 
@@ -54,14 +55,14 @@ class ThreadTuner:
     """Collectors that wait for the learner work during the first part of each lesson, and more threads join after it.
 
     A trial shows whether that pays: for one window it does the opposite, and counts updates over the time from lesson
-    to lesson, so what more threads take from collectors counts too. Trials come ever more seldom while they change nothing.
+    to lesson, so what more threads take from collectors counts too. Trials that change nothing become rarer.
     """
 
     def __init__(self, *, is_on: bool) -> None:
         self._few, self._cores = torch.get_num_threads(), available_cores()
         self._many = max(self._few, min(self._cores, MAX_THREADS))
         self._is_on = self._uses_many = is_on and self._many > self._few
-        self._waits = True
+        self._waits, self._began = True, -math.inf
         self._look: Meter | None = None
         self._window: Meter | None = None
         self._updates = 0
@@ -72,7 +73,9 @@ class ThreadTuner:
     def before_lesson(self) -> None:
         if self._is_on:
             _use(self._many if self._uses_many and not self._waits else self._few)
-            self._look = self._meter() if self._uses_many and self._waits else None
+            began, self._began = self._began, time.monotonic()
+            is_long = self._began - began >= _LOOK_SECONDS
+            self._look = self._meter() if self._uses_many and self._waits and is_long else None
 
     def after_update(self) -> None:
         if self._look is not None and time.monotonic() - self._look.since >= _LOOK_SECONDS:

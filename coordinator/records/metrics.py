@@ -2,11 +2,12 @@
 
 import os
 import time
+from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
 
 from muster.commander.ledger import Ledger
 from muster.commander.rows import Row, is_recorded
@@ -22,6 +23,7 @@ class Metrics:
         """`latest` are the journal's rows. The file may lack them, or after a power cut have later ones."""
         folder.tensorboard.mkdir(exist_ok=True)
         self._events = EventsWriter(str(folder.tensorboard / "events"), f".{ledger.incarnations + 1}")
+        self._unshown: deque[tuple[float, Row]] = deque()
         self._lines = folder.metrics.open("ab", buffering=0)
         wanted = [f"{text}\n".encode() for text in latest]
         found, end = _unsettled_end(folder.metrics, ledger, set(wanted)), b"".join(wanted)
@@ -35,22 +37,31 @@ class Metrics:
 
     def write(self, row: Row, text: str) -> None:
         self._lines.write(f"{text}\n".encode())
-        values = [
-            Summary.Value(tag=name if "/" in name else f"{row['kind']}/{name}", simple_value=value)
-            for name, value in row.items()
-            if isinstance(value, int | float) and name != "env_steps"
-        ]
-        self._events.write_event(Event(wall_time=time.time(), step=row["env_steps"], summary=Summary(value=values)))
+        self._unshown.append((time.time(), row))
 
     def flush(self) -> None:
-        self._events.flush()
+        """Gives TensorBoard the new rows. It waits for the disk, so call it outside the coordinator's lock."""
+        if self._unshown:
+            while self._unshown:
+                self._events.write_event(_event_of(*self._unshown.popleft()))
+            self._events.flush()
 
     def sync(self) -> None:
         os.fsync(self._lines.fileno())
 
     def close(self) -> None:
         self._lines.close()
+        with suppress(OSError):  # on a full disk, the run has failed for that already
+            self.flush()
         self._events.close()
+
+
+def _event_of(wall_time: float, row: Row) -> Event:
+    event = Event(wall_time=wall_time, step=row["env_steps"])
+    for name, value in row.items():
+        if isinstance(value, int | float) and name != "env_steps":
+            event.summary.value.add(tag=name if "/" in name else f"{row['kind']}/{name}", simple_value=value)
+    return event
 
 
 def find_evaluation(path: Path, version: int) -> Row | None:

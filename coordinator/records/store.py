@@ -100,7 +100,7 @@ class Store:
         return True
 
     def listing(self, subfolders: Collection[str]) -> list[str]:
-        names = (f"{folder}/{name}" for folder in subfolders for name in os.listdir(self._root / folder))
+        names = (f"{folder}/{path.name}" for folder in subfolders for path in (self._root / folder).iterdir())
         return [name for name in names if _OURS.fullmatch(name)]
 
     def remove(self, names: Collection[str]) -> None:

@@ -21,6 +21,7 @@ Array = NDArray[Any]
 Arrays = dict[str, Array]
 
 _ARRAY, _ITEMS = "$array", "$items"
+_SCALARS = {str, int, float, bool, type(None)}
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ class Format(Versioned):
 
 
 def _split(value: Any, path: str, arrays: Arrays) -> Any:
+    if type(value) in _SCALARS:  # as most of a snapshot's config is
+        return value
     if isinstance(value, np.ndarray | np.generic):
         while path in arrays:
             path += "'"
@@ -77,7 +80,8 @@ def _join(value: Any, arrays: Arrays) -> Any:
     if isinstance(value, dict):
         if _ARRAY in value:
             return arrays[value[_ARRAY]]
-        return {key: _join(item, arrays) for key, item in value.get(_ITEMS, value.items())}
+        items = value.get(_ITEMS, value.items())
+        return {key: item if type(item) in _SCALARS else _join(item, arrays) for key, item in items}
     if isinstance(value, list):
         return [_join(item, arrays) for item in value]
     return value

@@ -27,12 +27,7 @@ class Batch:
         self._state = state
         self.action = self._tensor(fragment.action)
         self._reward = self._tensor(fragment.reward)
-        self.terminated = self._tensor(fragment.terminated)
-        self.continues = self._tensor(fragment.continues)
-        """[steps]: whether the following step is the next one of the same episode."""
         self.record = {name: self._tensor(column) for name, column in fragment.record.items()}
-        self.rows = self._tensor(fragment.rows)
-        """[steps]: the row of `inputs` that each step acted on. It led to the row after that."""
         self.stored = {name: self._tensor(part) for name, part in fragment.observation.items()}
         """Every observation, before normalization."""
 
@@ -47,6 +42,20 @@ class Batch:
             raise ConfigError(f"policy: batch.reward must have the shape ({self.steps},), not {tuple(reward.shape)}.")
         self._reward = reward.detach().float()
         self.fragment = replace(self.fragment, reward=to_arrays(self._reward))
+
+    @cached_property
+    def terminated(self) -> Tensor:
+        return self._tensor(self.fragment.terminated)
+
+    @cached_property
+    def continues(self) -> Tensor:
+        """[steps]: whether the following step is the next one of the same episode."""
+        return self._tensor(self.fragment.continues)
+
+    @cached_property
+    def rows(self) -> Tensor:
+        """[steps]: the row of `inputs` that each step acted on. It led to the row after that."""
+        return self._tensor(self.fragment.rows)
 
     @cached_property
     def inputs(self) -> Inputs:

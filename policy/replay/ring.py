@@ -153,7 +153,7 @@ class Ring:
         return np.asarray(np.where(is_first, places, previous % self.size)[is_first | self._holds(previous)])
 
     def _find_rows(self, fragment: Fragment) -> Array:
-        """Three of [pieces]: the rows that older frames need; the row for step 0; and the tail that it joins, if any."""
+        """Three of [pieces]: the rows that older frames need, the first step's row, and the tail joined, if any."""
         found, table = [], (fragment.stream, fragment.first_step, fragment.length, fragment.end, fragment.first_rows)
         for stream, first_step, length, end, first_row in zip(*(column.tolist() for column in table), strict=True):
             tail_step, tail = self._tails.pop(stream, (NONE, NONE))

@@ -108,7 +108,9 @@ def untaped(function: Callable[P, None]) -> Callable[P, None]:
 def _flatten(items: Iterable[Any], values: list[Any], shapes: list[Hashable]) -> None:
     """Adds the tensors, arrays and floats to `values`, and all else that there is to know of them to `shapes`."""
     for item in items:
-        if isinstance(item, _ARRAYS):
+        if item is None:
+            shapes.append(None)
+        elif isinstance(item, _ARRAYS):
             values.append(array := item if isinstance(item, np.ndarray) else item.numpy())
             shapes += array.shape, array.dtype
         elif isinstance(item, float):
