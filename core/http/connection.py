@@ -59,7 +59,8 @@ class Connection:
         """Returns whether the connection stays open."""
         if request.error:
             request.error = cast(Any, _Refusal(request.error))
-        task = (ErrorTask if request.error else WSGITask)(cast(Any, self), request)
+        kind: Any = ErrorTask if request.error else WSGITask
+        task = kind(self, request)
         task.service()
         self._flush()
         if request.error:

@@ -62,7 +62,8 @@ class Ring:
         rows, heads = first[piece] + time, np.cumsum(counts) - counts
         joins = tails != NONE  # their first observations are stored already, as the last of the piece before
         rows[heads[joins]] = tails[joins]
-        places, columns = rows % self.size, self.columns
+        places: Array = rows % self.size
+        columns = self.columns
         is_last = time == fragment.length[piece]
         is_step = (time >= 0) & ~is_last
 

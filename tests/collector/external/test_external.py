@@ -174,6 +174,10 @@ def test_a_waiting_run_says_where_and_bad_requests_change_nothing(url, tmp_path,
             assert send(1, step)[0] == 409 and "reset" in send(7, step)[1] and "ended" in send(8)[1]
             with pytest.raises(Refused, match=r"401.*key is missing or wrong"):
                 serve(gymnasium.make("Pendulum-v1"), url, key="wrong")
+            with pytest.raises(Refused, match=r"413.*over the limit"):
+                Link(url, KEY).exchange([dict(observation="A" * 2**24)])
+            lost = requests.get(f"{url}/v1/step", headers={"Authorization": f"Bearer {KEY}"})
+            assert (lost.status_code, lost.json()) == (404, {"error": "The one route is POST /v1/step."})
         finally:
             serve(gymnasium.make("Pendulum-v1"), url)
 

@@ -76,6 +76,18 @@ def test_a_run_goes_on_after_power_cuts(tmp_path, monkeypatch, name, seed):
     assert finish(folder, config(name, 640)).env_steps == 640
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the simulated disk reads /proc")
+def test_the_snapshots_that_a_synced_journal_names_outlast_a_power_cut(tmp_path, monkeypatch):
+    disk = Disk(folder := tmp_path / "run", tmp_path / "synced")
+    monkeypatch.setattr(os, "fsync", disk.fsync)
+    with Turns(config(), folder) as turns:
+        turns.run(until=lambda: turns.ledger.version >= 5)
+        turns.housekeeper.update()
+        needed = dict(turns.ledger.snapshots)
+    disk.cut(random.Random(1))
+    assert len(needed) > 1 and all(Snapshot.read(folder / name).version == version for version, name in needed.items())
+
+
 @pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b""), lambda path: path.unlink()])
 def test_lost_snapshots_are_made_again_from_a_checkpoint(tmp_path, damage):
     folder = tmp_path / "run"
