@@ -48,7 +48,7 @@ bench: $(VENV)/installed-bench
 
 .venv-oldest-%/installed: setup.cfg
 	$(OLDEST_PYTHON) -m venv --clear $(@D)
-	$(@D)/bin/python docker/requirements.py plot,test,$* --lowest > $(@D)/requirements.txt
+	$(@D)/bin/python docker/requirements.py sweep,test,$* --lowest > $(@D)/requirements.txt
 	$(@D)/bin/python -m pip install --quiet --requirement $(@D)/requirements.txt --editable .
 	touch $@
 

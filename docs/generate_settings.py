@@ -42,7 +42,9 @@ def rows(
             continue
         default = getattr(given, name) if given else field.get_default(call_default_factory=True)
         kinds = (field.annotation, *typing.get_args(field.annotation))
-        inner = next((k for k in kinds if isinstance(k, type) and issubclass(k, Section) and k is not Schedule), None)
+        inner = next(
+            (k for k in kinds if isinstance(k, type(Section)) and issubclass(k, Section) and k is not Schedule), None
+        )
         may = may_all or may_change(section, name)
         if inner is None or not (field.is_required() or isinstance(default, Section)):
             choices = [repr(kind) for kind in kinds if isinstance(kind, str)]

@@ -46,7 +46,7 @@ def test_training_that_waits_for_episodes_cuts_endless_ones(endless, policy):
     assert "env.max_episode_steps" in result.warnings[0]
 
 
-@pytest.mark.parametrize(("name", "count"), [("CliffWalking-v1", 1), ("CartPole-v1", 0)])
+@pytest.mark.parametrize(("name", "count"), [("Blackjack-v1", 1), ("CartPole-v1", 0)])
 def test_check_warns_of_an_env_without_a_time_limit(name, count, tmp_path):
     assert sum("no time limit" in warning for warning in probe(factory_for(id=name), tmp_path)) == count
 

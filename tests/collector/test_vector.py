@@ -18,6 +18,8 @@ from tests.support.vector_envs import Counting, InTorch, length_of
 
 ROWS = 7  # which does not divide a batch
 
+needs_declared_modes = pytest.mark.skipif(not hasattr(gymnasium.vector, "AutoresetMode"), reason="Gymnasium 1.0")
+
 
 def counting(factory=Counting, **kwargs):
     return dict(factory=factory, manager="vector", kwargs=kwargs)
@@ -67,6 +69,7 @@ def test_no_step_joins_two_episodes_and_none_is_lost_or_doubled(env, tmp_path):
         assert row[f"{prefix}final/step"] == pytest.approx(row[f"{prefix or 'episode_'}length"])
 
 
+@needs_declared_modes
 @pytest.mark.parametrize("mode", ["NextStep", "SameStep", "Disabled"])
 def test_gymnasiums_own_vector_env_gives_the_steps_of_the_single_one(mode, tmp_path):
     def factory(num_envs):
@@ -76,6 +79,7 @@ def test_gymnasiums_own_vector_env_gives_the_steps_of_the_single_one(mode, tmp_p
     assert_cartpole(Fragment.join(seen_batches(tmp_path / "spy")))
 
 
+@needs_declared_modes
 def test_an_ids_batched_version_trains_in_processes_and_evaluates(tmp_path):
     policy = spy_policy(tmp_path / "spy", eval=dict(episodes=3))
     config = small_config(dict(id="CartPole-v1", manager="vector", max_episode_steps=15), policy, 5, 256)
@@ -117,6 +121,7 @@ def test_controls_reach_the_env_before_its_first_step(tmp_path):
     assert min(batch.reward.min() for batch in seen_batches(tmp_path / "spy")) == 11
 
 
+@needs_declared_modes
 def test_a_deterministic_run_repeats():
     config = small_config(
         dict(id="CartPole-v1", manager="vector"), dict(type="dqn", learn={}, collect=dict(warmup_steps=0)), 5, 384

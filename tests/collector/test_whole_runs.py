@@ -21,6 +21,8 @@ with open("launches", "a") as file:
     print("launched", file=file)
 
 class Local(gymnasium.Wrapper):
+    metadata = dict()  # Gymnasium 1.0 reads it from the class
+
     def __init__(self):
         super().__init__(gymnasium.make("Pendulum-v1", max_episode_steps=8))
         self.lock = threading.Lock()

@@ -24,7 +24,7 @@ FAULTS = {  # by rank and update
 
 class Learn(ppo.Learn):
     def learn(self, batch, command):
-        hosts = {found.laddr.ip for found in psutil.Process().net_connections()}
+        hosts = {found.laddr.ip for found in psutil.net_connections() if found.pid == os.getpid()}
         group = {"ranks": distributed.get_world_size(), "is_on_loopback": hosts == {"127.0.0.1"}}
         return super().learn(batch, command) | group
 

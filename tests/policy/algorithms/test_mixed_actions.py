@@ -1,7 +1,6 @@
 """Dict and Tuple actions that mix discrete and continuous parts."""
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
@@ -35,7 +34,7 @@ def test_every_part_is_learned_and_comes_through_load_and_onnx(algorithm, learn)
     action = load("run").act([1])
     assert ACTIONS.contains(action) and pay(action) > 2.2
     if algorithm == "ppo":
-        session = onnxruntime.InferenceSession(export("run", "policy.onnx"))
+        session = pytest.importorskip("onnxruntime").InferenceSession(export("run", "policy.onnx"))
         outputs = session.run(["action.gear", "action.arm.0", "action.arm.1"], {"observation": np.ones((1, 1), "f4")})
         for (found,), expected in zip(outputs, (action["gear"], *action["arm"]), strict=False):
             np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -48,7 +48,7 @@ def test_nested_values_and_dtypes_reach_the_learner_from_an_env_process(tmp_path
     }
     assert set(parts) == set(expected)
     for name, values in expected.items():
-        np.testing.assert_array_equal(parts[name], values, name, strict=True)
+        assert parts[name].dtype == values.dtype and np.array_equal(parts[name], values), name
 
 
 @pytest.mark.parametrize(
