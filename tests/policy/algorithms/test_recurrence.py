@@ -46,7 +46,8 @@ def test_only_a_policy_with_memory_repeats_a_cue(tmp_path, recurrent, low, high)
     policy = dict(
         model=dict(hidden=[16], recurrent=recurrent),
         collect=dict(steps=512),
-        learn=dict(epochs=4, learning_rate=0.005),
+        learn=dict(epochs=4, learning_rate=0.01),
+        eval=dict(episodes=64, every_steps=1024),  # the best is loaded, as a perfect policy's advantages are noise
     )
     config = small_config(dict(factory=Cue), policy, envs=32, env_steps=8192)
     config["system"]["deterministic"] = True
