@@ -65,8 +65,7 @@ class RecurrentCore(nn.Module):
         state = memory.reshape(sequences, *self._layout).permute(1, 2, 0, 3).contiguous()
         steps = features.reshape(-1, sequences, features.shape[1])
         outputs, after = self.cells(steps, state.unbind() if self._is_lstm else state[0])
-        # Reshaped, since an older torch gives an LSTM's state a further axis as it exports.
-        after = (torch.stack(after) if self._is_lstm else after).reshape(state.shape)
+        after = torch.stack(after) if self._is_lstm else after[None]
         outputs = outputs + steps if self._is_residual else outputs
         return outputs.flatten(0, 1), after.permute(2, 0, 1, 3).flatten(1)
 
