@@ -16,6 +16,7 @@ from muster.core.data.spaces import Spaces
 from muster.core.protocol import messages
 from muster.core.protocol.messages import (
     ENV_RESTART,
+    NOT_FINITE,
     EpisodesTask,
     Failure,
     LearnTask,
@@ -60,6 +61,7 @@ class Commander:
         self._interrupted_at: float | None = None
         self._errors: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
         self._evaluators_lost = 0
+        self._dropped_batch = -1
         self._ids = (f"{ledger.incarnations}.{serial}" for serial in itertools.count(1))
 
         ledger.restarts += bool(ledger.incarnations and not ledger.ended)
@@ -115,7 +117,7 @@ class Commander:
                 self._evaluators_lost += 1
                 if self._evaluators_lost >= MAX_EVALUATORS_LOST:
                     cause = f"{state.name} died in an evaluation, as did the {MAX_EVALUATORS_LOST - 1} before it."
-                    self.fail(Failure(cause=f"{cause} Its log has the cause."))
+                    self.fail(Failure(cause=f"{cause} Its log has the cause.", is_machine_fault=True))
             if self.group is not None and worker in self.group.members and len(self.group.members) > 1:
                 self._forgive_learners()
             if state.rank is not None:
@@ -257,13 +259,27 @@ class Commander:
             return Accepted()
 
     def _failed(self, lease: Lease, result: messages.Failed) -> Accepted:
+        if result.is_not_finite and lease.task.kind == "learn" and self._drop_batch(result.error):
+            return Accepted()
         errors = self._errors[lease.task.kind, lease.subject]
         errors.append(f"{lease.holder.name}: {result.error}")
         if len(errors) >= MAX_ERRORS:
-            self.fail(Failure(cause=f"{errors[0]}\nThe same {lease.task.kind} task failed {MAX_ERRORS} times."))
+            cause = f"{errors[0]}\nThe same {lease.task.kind} task failed {MAX_ERRORS} times."
+            self.fail(Failure(cause=cause, is_machine_fault=result.is_machine_fault))
         else:
             self.notices.append(f"{errors[-1].splitlines()[0]} (the {lease.task.kind} task is handed out again)")
         return Accepted()
+
+    def _drop_batch(self, cause: str) -> bool:
+        """Drop the batch whose update was not finite, and return True.
+
+        If the batch before it was dropped too, the data are not to blame. Then return False.
+        """
+        if not self.ledger.batches or (batch := self.ledger.batches[0]).number - self._dropped_batch < 2:
+            return False
+        batch.is_dropped, self._dropped_batch = True, batch.number
+        self.warn(NOT_FINITE, f"Batch {batch.number} was dropped, and the run goes on without it. {cause}")
+        return True
 
     def _forgive_learners(self) -> None:
         """The others meet the death of a learner as an error, before anyone knows that it has died."""

@@ -31,7 +31,8 @@ def record(ledger: Ledger, plan: Plan, lesson: Lesson, result: Learned) -> tuple
         return None, None
     batch = ledger.batches.pop(0)
     ledger.learned_steps += batch.steps
-    ledger.dropped_steps += sum(batch.fragments.get(name, 0) for name in result.dropped)
+    used = {name: batch.fragments[name] for name in lesson.fragments if name not in result.dropped}
+    ledger.dropped_steps += batch.steps - sum(used.values())
     row = rows.learn_row(ledger, batch, lesson, result) | league.record(ledger, plan, batch)
     if plan.settings.system.deterministic:  # how far collecting has run ahead is a matter of timing
         row["episodes"] -= sum(later.episodes for later in ledger.batches)
@@ -40,7 +41,6 @@ def record(ledger: Ledger, plan: Plan, lesson: Lesson, result: Learned) -> tuple
         ledger.policies_due[lesson.version] = ledger.learned_steps
     ledger.episode_return = row.get("episode_return", ledger.episode_return)
     evaluations.consider(ledger, plan)
-    used = {name: batch.fragments[name] for name in lesson.fragments if name not in result.dropped}
     return lesson.model_copy(update={"fragments": list(used), "fragment_steps": used}), row
 
 
@@ -71,7 +71,7 @@ def _next_lesson(ledger: Ledger, plan: Plan) -> Lesson:
     if version == 0:
         return Lesson(version=0, env_steps=0, fragments=[], command={}, seed=seed)
     batch = ledger.batches[0]
-    env_steps, fragments = batch.env_steps + batch.steps, list(batch.fragments)
+    env_steps, fragments = batch.env_steps + batch.steps, [] if batch.is_dropped else list(batch.fragments)
     return Lesson(version=version, env_steps=env_steps, fragments=fragments, command=batch.command, seed=seed)
 
 

@@ -44,6 +44,8 @@ class OpenBatch(BaseModel):
     tallies: dict[str, tuple[float, int]] = Field(default_factory=dict)
     seconds: dict[str, float] = Field(default_factory=dict)
     games: dict[str, Record] = Field(default_factory=dict)
+    is_dropped: bool = False
+    """Whether learning from it gave NaN, so that its lesson has no fragments."""
 
     @property
     def command(self) -> Command:

@@ -22,7 +22,7 @@ def learn_row(ledger: Ledger, batch: OpenBatch, lesson: Lesson, result: Learned)
         **({"agent_steps": agent_steps} if agent_steps else {}),
         "lag": batch.number - 1 - batch.version,
         **_means(batch.tallies),
-        **{name: value for name, value in (result.metrics | lesson.command).items() if name not in _RESERVED},
+        **{name: value for name, value in (lesson.command | result.metrics).items() if name not in _RESERVED},
         **{f"controls/{name}": value for name, value in controls.items()},
         **{f"seconds/collector/{phase}": seconds for phase, seconds in batch.seconds.items()},
         **{f"seconds/learner/{phase}": seconds for phase, seconds in result.seconds.items()},

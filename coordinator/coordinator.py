@@ -28,7 +28,7 @@ from muster.core.data.folder import RunFolder
 from muster.core.protocol import messages
 from muster.core.protocol.messages import Dispatch, Failure, Forgotten
 from muster.core.protocol.status import Status
-from muster.core.system.errors import ConfigError, explain
+from muster.core.system.errors import ConfigError, explain, is_machine_fault
 from muster.core.system.files import write_whole
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import read_opponent
@@ -202,7 +202,8 @@ class Coordinator:
         is_disk = isinstance(error, OSError | sqlite3.Error)
         cause = f"cannot write to {self.folder.path}: {error}. Mend that, then --resume." if is_disk else explain(error)
         with self._lock:
-            self._commander.fail(Failure(cause=f"coordinator: {cause}"), even_if_ended=True)
+            failure = Failure(cause=f"coordinator: {cause}", is_machine_fault=is_disk or is_machine_fault(error))
+            self._commander.fail(failure, even_if_ended=True)
             self.ended.set()
 
     def status(self) -> Status:

@@ -20,12 +20,13 @@ from muster.core.protocol.messages import (
     SaveTask,
     Task,
 )
-from muster.core.system.errors import DamagedFile
+from muster.core.system.errors import DamagedFile, NotFinite
 from muster.learner.checkpoints import Checkpoints
 from muster.learner.group_trainer import GroupTrainer
+from muster.learner.outliers import LargestValue
 from muster.learner.peers import Peers
 from muster.learner.threads import ThreadTuner
-from muster.learner.trainer import Trainer
+from muster.learner.trainer import SKIPPED, Trainer
 from muster.policy.runtime.device import choose_device
 from muster.policy.runtime.experiment import Experiment
 from muster.worker.service import Assignment, GaveUp
@@ -54,6 +55,7 @@ class LearnerService:
         self._trainer: Trainer | GroupTrainer | None = None
         self._latest: tuple[Lesson, int, dict[str, float], list[str]] | None = None
         self._job: Iterator[Result] | None = None
+        self._largest = LargestValue()
 
     @property
     def wants_task(self) -> bool:
@@ -69,8 +71,10 @@ class LearnerService:
         try:
             with self._peers.explaining():
                 result = next(self._job)
-        except Exception:
+        except Exception as error:
             self._trainer = self._latest = None  # it may be half updated
+            if isinstance(error, NotFinite):
+                raise NotFinite(f"{error} {self._largest.advice()}") from None
             raise
         if result.done:
             self._job = None
@@ -171,9 +175,16 @@ class LearnerService:
                 dropped[name] = str(error)
         self._peers.agree(f"version {lesson.version}, dropping {', '.join(dropped) or 'no fragment'}")
         self._signals.stopwatch.lap("transfer")
+        self._largest.note(lesson.version, fragments)
         self._threads.before_lesson()
         updates, metrics = self._trainer.learn(lesson, fragments, self._threads.after_update)
         self._threads.after_lesson(updates)
+        if any(name.startswith(SKIPPED) for name in metrics):
+            self._signals.warn(
+                f"From version {lesson.version} on, some updates had a NaN or infinite gradient, and were skipped. "
+                f"{SKIPPED} in the metrics counts them. {self._largest.advice()}",
+                topic=SKIPPED,
+            )
         self._latest = (lesson, updates, metrics, list(dropped))
         self._signals.stopwatch.lap("learning")
         return dropped

@@ -17,7 +17,7 @@ from muster.core.data.fragment import End, Fragment
 from muster.core.data.outcomes import Outcomes
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command, Lesson
-from muster.core.system.errors import ConfigError, MusterError
+from muster.core.system.errors import ConfigError, NotFinite
 from muster.core.system.seeding import derive_seed
 from muster.learner.demonstrations import checksum, read_demonstrations
 from muster.learner.goals import hindsight_of, with_goal_functions
@@ -34,6 +34,8 @@ from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.settings import DemonstrationSettings, PolicySettings
 
 Hook = Callable[[], None]
+SKIPPED = "skipped_updates"
+"""The metric that counts a lesson's updates whose gradient was NaN or infinite."""
 
 
 class Trainer:
@@ -75,6 +77,8 @@ class Trainer:
         for path, optimizer in optimizers.items():
             if isinstance(optimizer, Optimizer):
                 steps[path] = optimizer.unreported_steps
+                if skipped := optimizer.skipped_steps:
+                    metrics[SKIPPED] = max(skipped, metrics.get(SKIPPED, 0))
                 if (norm := optimizer.gradient_norm()) is not None:
                     metrics[f"{_metric_prefix(path)}gradient_norm"] = norm
         if self.version.bit_count() == 1:  # soon, and then ever more rarely, in place of at the first checkpoint
@@ -122,7 +126,7 @@ class Trainer:
         for component, arrays in state.items():
             for name, array in arrays.items():
                 if array.dtype.kind == "f" and np.isnan(array).any():
-                    raise MusterError(f"Learning version {self.version} left NaN in {component}.{name}.")
+                    raise NotFinite(f"Learning version {self.version} left NaN in {component}.{name}.")
         return Snapshot(self.version, self._env_steps, self._experiment.json, self._spaces, state)
 
     def dump(self) -> dict[str, Any]:

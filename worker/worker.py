@@ -21,7 +21,16 @@ from muster.core.http.client import Client, Unreachable
 from muster.core.http.token import read_token
 from muster.core.protocol import messages
 from muster.core.protocol.messages import Failed, Failure, Forgotten, Link, Phase, Result, Role, Welcome
-from muster.core.system.errors import ConfigError, DamagedFile, Fatal, MusterError, explain
+from muster.core.system.errors import (
+    ConfigError,
+    DamagedFile,
+    Fatal,
+    MachineFault,
+    MusterError,
+    NotFinite,
+    explain,
+    is_machine_fault,
+)
 from muster.worker.exchange import Exchange
 from muster.worker.service import Assignment, GaveUp, Service, WorkerSignals
 
@@ -163,11 +172,16 @@ class Worker:
             return []
         except Exception as error:
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                error = Fatal(f"The disk is full ({error}). Free some space, then continue with --resume.")
+                error = MachineFault(f"The disk is full ({error}). Free some space, then continue with --resume.")
             if isinstance(error, Fatal | ConfigError | Unreachable):
                 self.leave(_failure(error, fatal=not isinstance(error, Unreachable)))
                 raise error from None
-            failed = Failed(task=self.holding[-1], error=explain(error))  # one error, however many tasks it ends
+            failed = Failed(  # one error, however many tasks it ends
+                task=self.holding[-1],
+                error=explain(error),
+                is_machine_fault=is_machine_fault(error),
+                is_not_finite=isinstance(error, NotFinite),
+            )
             log.info("Task %s failed: %s", failed.task, failed.error)
             self._drop_tasks()
             return [failed]
@@ -297,4 +311,9 @@ def _terms(welcome: Welcome) -> tuple[object, ...]:
 
 
 def _failure(error: Exception, *, fatal: bool) -> Failure:
-    return Failure(cause=explain(error), exit_status=2 if isinstance(error, ConfigError) else 1, fatal=fatal)
+    return Failure(
+        cause=explain(error),
+        exit_status=2 if isinstance(error, ConfigError) else 1,
+        fatal=fatal,
+        is_machine_fault=is_machine_fault(error) or isinstance(error, Unreachable),
+    )

@@ -13,7 +13,7 @@ from muster.coordinator.roster import Member, Roster
 from muster.coordinator.status.bottleneck import find_bottleneck
 from muster.coordinator.status.progress import ProgressClock
 from muster.core.data.folder import RunFolder
-from muster.core.protocol.messages import ENV_RESTART, Role
+from muster.core.protocol.messages import ENV_RESTART, NOT_FINITE, Role
 from muster.core.protocol.status import State, Summary, WorkerStatus
 
 _NAMED_WORKERS = 3
@@ -41,6 +41,7 @@ def summarize(commander: Commander, folder: RunFolder) -> Summary:
         name=commander.plan.settings.name,
         dir=str(folder.path),
         error=failure.cause if failure else None,
+        is_machine_fault=failure is not None and failure.is_machine_fault,
         exit_status=failure.exit_status if failure else 128 + ledger.signal if ledger.signal else 0,
         version=ledger.version,
         best_eval_return=best.mean_return if best else None,
@@ -65,7 +66,8 @@ def _warnings(commander: Commander) -> Iterator[str]:
         first = f" The first: {ledger.warnings[ENV_RESTART]}" if ENV_RESTART in ledger.warnings else ""
         yield f"Env failures: {ledger.env_restarts:,}. Each lost its step, and the env was restarted.{first}"
     if ledger.dropped_steps:
-        yield f"{ledger.dropped_steps:,} env steps were dropped, as their files were missing or damaged."
+        cause = "" if NOT_FINITE in ledger.warnings else ", as their files were missing or damaged"
+        yield f"{ledger.dropped_steps:,} env steps were dropped{cause}."
     if ledger.cut_eval_episodes:
         yield (
             f"Evaluation episodes that were cut before they ended: {ledger.cut_eval_episodes:,}. "

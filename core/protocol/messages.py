@@ -13,7 +13,9 @@ PROTOCOL = 1
 MAX_BODY_BYTES = 8 * 2**20
 MAX_POLL_SECONDS = 20.0
 ENV_RESTART = "env restart"
-"""The topic of the warning that gives the cause of one."""
+"""The topic of the warning that gives the cause of the first env restart."""
+NOT_FINITE = "not finite"
+"""The topic of the warning that a batch was dropped for its NaN or infinite update."""
 
 FILE_NAME = r"(fragments|snapshots|checkpoints)/[0-9]{1,9}\.[0-9]{1,18}-[a-z0-9-]{1,64}\.safetensors"
 FileName = Annotated[str, Field(pattern=f"^{FILE_NAME}$")]
@@ -224,6 +226,9 @@ class Followed(Report):
 class Failed(Report):
     kind: Literal["failed"] = "failed"
     error: str
+    is_machine_fault: bool = False
+    is_not_finite: bool = False
+    """Whether learning from the task's batch gave NaN or infinite numbers."""
 
 
 Result = Collected | Played | Learned | Saved | Followed | Failed
@@ -325,6 +330,8 @@ class Failure(Message):
     exit_status: Literal[1, 2] = 1
     fatal: bool = True
     """False for a worker that could not be set up, which need not end a run that others can carry."""
+    is_machine_fault: bool = False
+    """Whether the machine or its operator is to blame, and not the run's settings."""
 
 
 class Leave(Heartbeat):

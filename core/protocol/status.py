@@ -34,6 +34,8 @@ class Summary(BaseModel):
     stop_reason: StopReason | None
     error: str | None
     """The first cause of a failed run."""
+    is_machine_fault: bool = False
+    """Whether that cause lies with the machine or its operator, as a full disk does, and not with the settings."""
     exit_status: int
     env_steps: int
     episodes: int

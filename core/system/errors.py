@@ -20,6 +20,14 @@ class Fatal(MusterError):
     """A failure that handing the task out again would not mend."""
 
 
+class MachineFault(Fatal):
+    """The machine or its operator ended the run, as with a full disk. It says nothing about the run's settings."""
+
+
+class NotFinite(MusterError):
+    """Learning from a batch gave NaN or infinite numbers."""
+
+
 class BadValue(MusterError):
     """An env gave something that its spaces or the Gym API rule out."""
 
@@ -33,6 +41,11 @@ def explain(error: BaseException) -> str:
     if isinstance(error, MusterError):
         return str(error)
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}".rstrip()
+
+
+def is_machine_fault(error: BaseException) -> bool:
+    """Whether the same settings could succeed on a machine in good order."""
+    return isinstance(error, MachineFault | DamagedFile | OSError | MemoryError)
 
 
 def refuse_exit(error: SystemExit, context: str) -> BaseException:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from muster.core.system.errors import ConfigError, MusterError
+from muster.core.system.errors import ConfigError, NotFinite
 from muster.policy.learning import data_parallel
 from muster.policy.tape import untaped
 from muster.policy.tape.fused import choose_adam
@@ -21,7 +21,7 @@ class Optimizer:
     The parameters are moved into one flat buffer, so clipping and the step are one operation each,
     however many layers there are. A step never waits for the device: `gradient_norm` does, once a task.
     A parameter that leaves the buffer, as when a second optimizer takes it, is copied in and out at each step.
-    With several learners, the gradient is the mean over all of them.
+    With several learners, the gradient is the mean over all of them. One that is NaN or infinite counts as zero.
 
     `max_grad_norm` scales the whole gradient down, and then `max_grad_value` clips each of its entries.
     `weight_decay` is decoupled from the gradient, as in AdamW.
@@ -80,12 +80,15 @@ class Optimizer:
         if self._max_grad_value is not None:
             self._gradient.clamp_(-self._max_grad_value, self._max_grad_value)
         self._count += 1
-        self._norm_sum += norm
-        self._sound_steps += self._norm_sum < math.inf
-        self._descend(learning_rates)
+        is_finite = norm < math.inf
+        self._norm_sum += torch.where(is_finite, norm, 0.0)
+        self._sound_steps += is_finite
+        self._descend(learning_rates, is_finite)
 
     @untaped
-    def _descend(self, learning_rates: tuple[float, ...]) -> None:
+    def _descend(self, learning_rates: tuple[float, ...], is_finite: Tensor) -> None:
+        if not is_finite.is_cpu or not is_finite:  # to read the flag on a GPU would wait for it
+            self._gradient.masked_fill_(~is_finite, 0)
         self.steps += 1
         rates = [float(rate) for rate in learning_rates]
         groups = self._groups if len(set(rates)) > 1 else [self._whole]
@@ -119,22 +122,24 @@ class Optimizer:
 
     @property
     def unreported_steps(self) -> int:
-        """Those since the last call of `gradient_norm`."""
+        """The steps since the last call of `gradient_norm`."""
         return self.steps - self._reported_steps
 
+    @property
+    def skipped_steps(self) -> int:
+        """How many of the `unreported_steps` had a gradient that was NaN or infinite."""
+        return self.unreported_steps - int(self._sound_steps)
+
     def gradient_norm(self) -> float | None:
-        """The mean norm before clipping since the last call. Raises if any gradient was not finite."""
+        """The mean norm before clipping of the finite gradients since the last call. Raises if none was finite."""
         first, self._reported_steps = self._reported_steps, self.steps
         if first == self.steps:
             return None
         norm_sum, sound_steps = float(self._norm_sum), int(self._sound_steps)
         self._norm_sum.zero_()
         self._sound_steps.zero_()
-        if not math.isfinite(norm_sum):
-            raise MusterError(
-                f"The loss or its gradient was NaN or infinite at update {first + sound_steps + 1}. "
-                "Lower the learning rate, or normalize the observations and rewards."
-            )
+        if not sound_steps:
+            raise NotFinite(f"The loss or its gradient was NaN or infinite from update {first + 1} on.")
         return norm_sum / sound_steps
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from muster.core.config.code import Json, differences, resolve, restore_code, strip_code
 from muster.core.config.controls import Curriculum, scheduled
-from muster.core.config.league import RANDOM
 from muster.core.config.section import validate
 from muster.core.config.settings import Settings, SystemSettings
 from muster.core.config.stored import as_dict, may_change, with_defaults
@@ -15,9 +13,10 @@ from muster.core.system.errors import ConfigError
 from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
 from muster.policy.runtime.cores import available_cores, fit_to_cores
 from muster.policy.runtime.device import Warn, choose_device
+from muster.policy.runtime.games import with_game_defaults
 from muster.policy.settings import Evaluation, PolicySettings
 
-_GAMES_PER_OPPONENT, _EXTERNAL_ENVS = 100, 256
+_EXTERNAL_ENVS = 256
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Experiment:
     @classmethod
     def parse(cls, config: Json) -> "Experiment":
         settings = validate(Settings, config)
-        policy = _with_game_defaults(ConfiguredPolicy.parse(settings.policy), settings)
+        policy = with_game_defaults(ConfiguredPolicy.parse(settings.policy), settings)
         _check_evaluation(settings, policy.settings.eval)
         if settings.system.learners > 1 and not policy.pacing.unit.has_steps:
             raise ConfigError("system.learners: this policy sees only returns, so it has no minibatch to share. Use 1.")
@@ -120,19 +119,6 @@ def _check_single_agent_steps(settings: Settings, policy: ConfiguredPolicy) -> N
 def _external_layout(settings: Settings) -> SystemSettings:
     given = settings.system.model_dump(exclude_unset=True)
     return SystemSettings.model_validate({"collectors": 1, "envs_per_collector": _EXTERNAL_ENVS} | given)
-
-
-def _with_game_defaults(policy: ConfiguredPolicy, settings: Settings) -> ConfiguredPolicy:
-    """Self-play's own return says nothing, and the likeliest action ruins a mixed strategy."""
-    evaluation, defaults = policy.settings.eval, dict[str, Any]()
-    if settings.league is not None:
-        defaults["sample"] = policy.declaration.is_stochastic and policy.pacing.unit.has_steps
-    if not (opponents := evaluation.opponents or [RANDOM] * (settings.league is not None)):
-        return policy
-    defaults["episodes"] = _GAMES_PER_OPPONENT * len(opponents)
-    defaults = {key: value for key, value in defaults.items() if key not in evaluation.model_fields_set}
-    evaluation = evaluation.model_copy(update=defaults | {"opponents": opponents})
-    return replace(policy, settings=policy.settings.model_copy(update={"eval": evaluation}))
 
 
 def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:

@@ -167,7 +167,7 @@ class Diverges(ppo.Learn):
 
 def test_a_nan_loss_fails_the_run_and_reaches_no_file(tmp_path):
     config = config_for("ppo", every_updates=1, type=dataclasses.replace(ppo.PPO, learn=Diverges))
-    with pytest.raises(MusterError, match=r"learner on .*NaN or infinite at update 6"):
+    with pytest.raises(MusterError, match=r"learner on .*NaN or infinite from update"):
         train(config, dir="run", serial=True)
 
     files = list((tmp_path / "run").rglob("*.safetensors"))

@@ -30,13 +30,16 @@ def test_steps_match_torchs_adam_with_clipping(rates):
     assert optimizer.gradient_norm() == pytest.approx(sum(norms) / 20, rel=1e-4)
 
 
-def test_a_nan_loss_is_named_with_its_update():
-    layer = nn.Linear(1, 1)
-    optimizer = Optimizer(layer.parameters())
-    for value in (1.0, float("nan"), 1.0):
+def test_a_nan_gradient_is_skipped_and_only_a_lesson_without_a_finite_one_fails():
+    layer = nn.Linear(1, 1, bias=False)
+    optimizer, start = Optimizer(layer.parameters(), kind="sgd"), layer.weight.item()
+    for value in (1.0, float("nan"), 3.0):
         optimizer.step(layer(torch.tensor([value])).sum(), 0.1)
-    with pytest.raises(MusterError, match="NaN or infinite at update 2"):
+    assert (optimizer.skipped_steps, optimizer.gradient_norm()) == (1, 2)
+    optimizer.step(layer(torch.tensor([float("inf")])).sum(), 0.1)
+    with pytest.raises(MusterError, match="NaN or infinite from update 4 on"):
         optimizer.gradient_norm()
+    assert layer.weight.item() == pytest.approx(start - 0.4)
 
 
 def test_steps_match_torchs_adamw_with_clipped_entries_on_a_tape(monkeypatch):
