@@ -80,7 +80,7 @@ def plot(
 
     with new_file(output.expanduser(), SUFFIXES) as draft:
         comparison = compare(dirs, metric, against)
-        draw(comparison.groups, draft, comparison.x_label, comparison.y_label)
+        draw(comparison.groups, draft, comparison.x_label, comparison.y_label, comparison.envs)
     print(printable("\n".join([*comparison.remarks, f"Drew {'; '.join(comparison.groups)} in {output}"])))
 
 

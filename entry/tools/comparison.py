@@ -15,7 +15,7 @@ from muster.core.system.errors import ConfigError, DamagedFile
 from muster.entry.terminal.display import printable
 
 Curve = tuple[ArrayLike, ArrayLike]
-"""Its x and its y, with at least one point."""
+"""A curve's x and y values, with at least one point."""
 
 _POINTS = 2048
 _SETTINGS_IN_A_LABEL = 4
@@ -36,7 +36,9 @@ class Comparison:
     remarks: list[str]
     """About runs that were left out, or that repeat a seed."""
     folders: dict[str, list[Path]]
-    """Of each group's curves."""
+    """The run folder of each of a group's curves."""
+    envs: dict[str, str]
+    """The name of each group's env. Scores on different envs cannot be compared."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class _Run:
     path: Path
     seed: str | None
     settings: dict[str, str]
-    """All but the seed."""
+    """The config by dotted key, without the seed."""
     series: dict[str, Series]
 
 
@@ -53,14 +55,21 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
         raise ConfigError(f"--against must be {' or '.join(AXES)}, not {against}.")
     wanted = _RETURNS if metric is None else (metric,)
     seen: set[str] = set()
-    folders = {path.resolve(): path for given in paths for path in _run_folders(given.expanduser())}
+    folders: dict[Path, Path] = {}
     runs: list[_Run] = []
     remarks: list[str] = []
+    for given in paths:
+        try:
+            folders |= {path.resolve(): path for path in _run_folders(given.expanduser())}
+        except ConfigError as error:
+            if len(paths) == 1:
+                raise
+            remarks.append(f"Left out: {error}")
     for path in folders.values():
         try:
             runs.append(_read(path, wanted, seen))
         except (DamagedFile, OSError, ValueError, TypeError) as error:
-            if len(folders) == 1 or path in paths:
+            if len(folders) == 1:
                 raise ConfigError(f"Cannot read the run in {path}: {error}") from None
             remarks.append(f"Left out {path}, which cannot be read: {error}")
     _fill_in_defaults(runs)
@@ -76,27 +85,43 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
     is_mixed = len(set(chosen)) > 1
     groups: dict[str, list[Curve]] = {}
     drawn: dict[str, list[Path]] = {}
+    envs: dict[str, str] = {}
     for group, name in zip(alike.values(), chosen, strict=True):
         members = [run for run in group if name in run.series]
-        notes = [f"{len(members)} runs"] * (len(members) > 1) + [_LABELS.get(name, name)] * is_mixed
-        label = _title(group[0], [other[0] for other in alike.values()]) + (f" ({', '.join(notes)})" if notes else "")
-        groups[printable(label)] = [(getattr(run.series[name], against), run.series[name].mean) for run in members]
-        drawn[printable(label)] = [run.path for run in members]
+        notes = [f"{len(members)} runs"] if len(members) > 1 else []
+        if is_mixed:
+            notes.append(_LABELS.get(name, name))
+        title = _title(group[0], [other[0] for other in alike.values()])
+        label = printable(f"{title} ({', '.join(notes)})" if notes else title)
+        groups[label] = [(getattr(run.series[name], against), run.series[name].mean) for run in members]
+        drawn[label] = [run.path for run in members]
+        envs[label] = printable(_env_name(group[0], runs))
         remarks += _repeats(members)
     used = set().union(*drawn.values())
     remarks += [f"Left out {run.path}, which has no values to draw." for run in runs if run.path not in used]
     y_label = "return" if is_mixed else _LABELS.get(chosen[0], printable(chosen[0]))
-    return Comparison(groups, _LABELS[against], y_label, remarks, drawn)
+    return Comparison(groups, _LABELS[against], y_label, remarks, drawn, envs)
 
 
 def _fill_in_defaults(runs: list[_Run]) -> None:
-    """An older run lacks the keys that were added since. Only then is it worth importing torch."""
+    """Give runs of older releases the settings that were added since. That imports torch, so only if keys differ."""
     if len({frozenset(run.settings) for run in runs}) > 1:
         from muster.policy.runtime.experiment import complete
 
         for run in runs:
             run.settings.update(dotted(complete(read_json(RunFolder(run.path).config))))
             run.settings.pop("seed", None)
+
+
+def _env_name(run: _Run, all_runs: list[_Run]) -> str:
+    """Return the env's id, or its factory's name. Two factories of one name, such as partials, get a suffix each."""
+    name_key, fingerprint_key = "env.factory.$code", "env.factory.$fingerprint"
+    if name_key not in run.settings:
+        return run.settings.get("env.id.$code", run.settings.get("env.id", "")).strip('"')
+    namesakes = [other.settings for other in all_runs if other.settings.get(name_key) == run.settings[name_key]]
+    name, fingerprint = (run.settings.get(key, "").strip('"') for key in (name_key, fingerprint_key))
+    fingerprints = {settings.get(fingerprint_key) for settings in namesakes} - {None}
+    return f"{name} {fingerprint[:8]}" if len(fingerprints) > 1 else name
 
 
 def _repeats(runs: list[_Run]) -> Iterator[str]:
@@ -114,11 +139,13 @@ def _run_folders(path: Path) -> list[Path]:
         return [path]
     if found := sorted(filter(_is_run, [*path.glob("*/"), *path.glob("*/seed-*/")])):
         return found
-    raise ConfigError(f"{path} holds no run: neither it nor a folder in it has config.json and metrics.jsonl.")
+    raise ConfigError(f"{path} holds no run: neither it nor a folder in it has a metrics.jsonl.")
 
 
 def _is_run(path: Path) -> bool:
-    return RunFolder(path).config.is_file() and RunFolder(path).metrics.is_file()
+    """True for a run that has lost a file too, so that it is named and not passed over."""
+    folder = RunFolder(path)
+    return folder.metrics.is_file() or (folder.config.is_file() and folder.status.is_file())
 
 
 def _read(path: Path, wanted: tuple[str, ...], seen: set[str]) -> _Run:
@@ -127,6 +154,9 @@ def _read(path: Path, wanted: tuple[str, ...], seen: set[str]) -> _Run:
         return name in wanted
 
     folder = RunFolder(path)
+    for file in (folder.config, folder.metrics):
+        if not file.is_file():
+            raise DamagedFile(f"it has no {file.name}.")
     history = History(folder.metrics, _POINTS, is_wanted)
     settings = dotted(read_json(folder.config))
     while history.advance():

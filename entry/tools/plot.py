@@ -33,28 +33,39 @@ STYLE: dict[Any, Any] = {
 }
 
 
-def draw(groups: Mapping[str, Sequence[Curve]], output: Path, x_label: str, y_label: str) -> None:
-    """The line is a group's mean, and the band reaches from its lowest curve to its highest.
+def draw(
+    groups: Mapping[str, Sequence[Curve]],
+    output: Path,
+    x_label: str,
+    y_label: str,
+    envs: Mapping[str, str] | None = None,
+) -> None:
+    """Draw each group's mean as a line, in a band from its lowest curve to its highest, on a chart for its env.
 
-    Both end with the shortest curve, as a mean of those that remain would jump. Longer ones go on as thin lines.
+    Line and band end with the shortest curve, as a mean of the rest would jump. Longer curves go on as thin lines.
     """
+    envs = envs or dict.fromkeys(groups, "")
+    titles = list(dict.fromkeys(envs.values()))
     labels = [textwrap.fill(label, _LABEL_WIDTH) for label in groups]
     legend_inches = 0.22 * sum(label.count("\n") + 1 for label in labels)
     with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(8, 4.5 + legend_inches), dpi=150, layout="constrained")
-        axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
-        axes.xaxis.set_major_formatter(lambda x, _: EngFormatter(sep="")(x) if abs(x) >= 1000 else f"{x:g}")
+        figure = Figure(figsize=(8, 1.5 + 3 * len(titles) + legend_inches), dpi=150, layout="constrained")
+        charts = {}
+        for index, title in enumerate(titles, 1):
+            charts[title] = axes = figure.add_subplot(len(titles), 1, index, xlabel=x_label, ylabel=y_label)
+            axes.set_title(title if len(titles) > 1 else "")
+            axes.xaxis.set_major_formatter(lambda x, _: EngFormatter(sep="")(x) if abs(x) >= 1000 else f"{x:g}")
         styles = itertools.cycle(itertools.product(_LINE_STYLES, range(10)))
         lines = [
-            _draw_group(axes, list(map(_in_order, curves)), f"C{color}", style)
-            for curves, (style, color) in zip(groups.values(), styles, strict=False)
+            _draw_group(charts[envs[label]], list(map(_in_order, curves)), f"C{color}", style)
+            for (label, curves), (style, color) in zip(groups.items(), styles, strict=False)
         ]
         figure.legend(lines, labels, loc="outside lower left", frameon=False)
         figure.savefig(output)
 
 
 def band(curves: Sequence[Points]) -> Points:
-    """x, and the mean, lowest and highest y, where all of the curves have values. They need not share their x."""
+    """Return rows of x and of the mean, lowest and highest y, over the stretch of x that all curves cover."""
     start, end = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
     grid = np.unique(np.concatenate([x[(start <= x) & (x <= end)] for x, _ in curves]))
     values = np.array([np.interp(grid, x, y) for x, y in curves])

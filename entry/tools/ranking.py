@@ -1,5 +1,7 @@
 """`muster compare`: the statistics of Agarwal et al. 2021, "Deep RL at the edge of the statistical precipice"."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 from muster.coordinator.records.history import parse_row
 from muster.core.config.code import Json
 from muster.core.data.folder import RunFolder, read_json
-from muster.core.system.errors import ConfigError
+from muster.core.system.errors import ConfigError, DamagedFile
 from muster.entry.launch.request import has_finished
 from muster.entry.terminal.display import table_text
 from muster.entry.tools.comparison import compare
@@ -23,20 +25,20 @@ Scores = NDArray[np.float64]
 
 
 def interquartile_mean(scores: Scores) -> Scores:
-    """Along the last axis, without the lowest and the highest quarter, each rounded down."""
+    """The mean along the last axis, without the lowest and the highest quarter, each rounded down."""
     count = scores.shape[-1]
     return np.asarray(np.sort(scores)[..., count // 4 : count - count // 4].mean(-1))
 
 
 def chance_of_beating(first: Scores, second: Scores) -> Scores:
-    """That a run of the first scores above one of the second. A tie counts half."""
+    """The probability that a run of the first group scores above a run of the second. A tie counts half."""
     return np.asarray(
         np.mean([np.sign(first - second[..., [at]]) for at in range(second.shape[-1])], (0, -1)) / 2 + 0.5
     )
 
 
 def interval(statistic: Any, *groups: Scores) -> list[float] | None:
-    """95%, by the percentile bootstrap."""
+    """The statistic's 95% interval, by the percentile bootstrap. None if a group has too few seeds."""
     if min(map(len, groups)) < ENOUGH_SEEDS:
         return None
     generator = np.random.default_rng(0)
@@ -45,80 +47,119 @@ def interval(statistic: Any, *groups: Scores) -> list[float] | None:
 
 
 def rank(paths: list[Path], metric: str | None) -> Json:
+    """Return what `muster compare --json` prints. Groups are ranked and paired only with others of their env."""
     comparison = compare(paths, metric, "env_steps")
-    remarks, groups = list(comparison.remarks), {}
+    remarks = list(comparison.remarks)
+    by_env: dict[str, dict[Path, str]] = defaultdict(dict)
     for label, folders in comparison.folders.items():
-        remarks += [
-            f"Left out {path}, which has not run to its end." for path in folders if not has_finished(RunFolder(path))
-        ]
-        if finished := [folder for folder in map(RunFolder, folders) if has_finished(folder)]:
-            groups[label.removesuffix(f" ({len(folders)} runs)")] = finished
-    if not groups:
+        for path in folders:
+            if problem := _why_unranked(RunFolder(path)):
+                remarks.append(f"Left out {path}, which {problem}")
+            else:
+                by_env[comparison.envs[label]][path] = label.removesuffix(f" ({len(folders)} runs)")
+    if not by_env:
         raise ConfigError("\n".join(["No run has ended, so there is nothing to compare.", *remarks]))
-    measure, by_run = _scores([folder for folders in groups.values() for folder in folders], metric)
-    scores = {label: np.array([by_run[folder] for folder in folders], float) for label, folders in groups.items()}
-    order = sorted(scores, key=lambda label: -interquartile_mean(scores[label]))
-    return {
-        "metric": measure,
-        "groups": [
-            {
-                "name": label,
-                "runs": [str(folder.path) for folder in groups[label]],
-                "scores": scores[label].tolist(),
-                "iqm": float(interquartile_mean(scores[label])),
-                "interval": interval(interquartile_mean, scores[label]),
-            }
-            for label in order
-        ],
-        "pairs": [_pair(first, second, scores) for first, second in combinations(order, 2)],
-        "remarks": remarks,
-    }
+
+    groups: list[Json] = []
+    pairs: list[Json] = []
+    for env, names in by_env.items():
+        measure, scores = _scores(list(names), metric)
+        remarks += [f"Left out {path}, which has no {measure}." for path in names if path not in scores]
+        members: dict[str, dict[Path, float]] = defaultdict(dict)
+        for path, score in scores.items():
+            members[names[path]][path] = score
+        ranked = [_group(name, runs) | {"env": env, "metric": measure} for name, runs in members.items()]
+        ranked.sort(key=lambda group: -group["iqm"])
+        groups += ranked
+        pairs += [_pair(first, second) for first, second in combinations(ranked, 2)]
+    measures = "; ".join(dict.fromkeys(group["metric"] for group in groups))
+    return {"metric": measures, "groups": groups, "pairs": pairs, "remarks": remarks}
 
 
 def describe(ranking: Json) -> str:
-    def span(ends: list[float] | None, form: str) -> str:
-        return "too few seeds" if ends is None else f"{ends[0]:{form}} to {ends[1]:{form}}"
-
-    rows = [
-        [each["name"], len(each["runs"]), f"{each['iqm']:,.5g}", span(each["interval"], ",.5g")]
-        for each in ranking["groups"]
-    ]
-    lines = [
-        f"Each run's {ranking['metric']}:",
-        table_text(["group", "runs", "interquartile mean", "95% interval"], rows),
-    ]
-    for pair in ranking["pairs"]:
-        ends = f" ({span(pair['interval'], '.0%')})" * bool(pair["interval"])
-        lines.append("{first} beats {second} in {probability:.0%} of pairs of runs{0}: {verdict}.".format(ends, **pair))
-    if any(each["interval"] is None for each in ranking["groups"]):
+    """Return a ranking as text, with a table for each env."""
+    tables = []
+    for env, metric in dict.fromkeys((group["env"], group["metric"]) for group in ranking["groups"]):
+        rows = [
+            [group["name"], len(group["runs"]), f"{group['iqm']:,.5g}", _span(group["interval"], ",.5g")]
+            for group in ranking["groups"]
+            if group["env"] == env
+        ]
+        table = table_text(["group", "runs", "interquartile mean", "95% interval"], rows)
+        verdicts = [_describe_pair(pair) for pair in ranking["pairs"] if pair["env"] == env]
+        tables.append("\n".join([f"Each run's {metric}, on {env}:", table, *verdicts]))
+    lines = ["\n\n".join(tables)]
+    if any(group["interval"] is None for group in ranking["groups"]):
         lines.append(f"An interval takes {ENOUGH_SEEDS} seeds or more, as from: muster run CONFIG --seeds 0,1,2,3,4")
     return "\n".join(lines + ranking["remarks"])
 
 
-def _pair(first: str, second: str, scores: dict[str, Scores]) -> Json:
-    ends = interval(chance_of_beating, scores[first], scores[second])
-    verdict = (
-        "too few seeds to tell"
-        if not ends
-        else "no clear difference"
-        if ends[0] <= 0.5 <= ends[1]
-        else "a clear difference"
-    )
-    probability = float(chance_of_beating(scores[first], scores[second]))
-    return {"first": first, "second": second, "probability": probability, "interval": ends, "verdict": verdict}
+def _describe_pair(pair: Json) -> str:
+    ends = f" ({_span(pair['interval'], '.0%')})" if pair["interval"] else ""
+    share = f"{pair['probability']:.0%} of pairs of runs{ends}"
+    return f"{pair['first']} beats {pair['second']} in {share}: {pair['verdict']}."
 
 
-def _scores(folders: list[RunFolder], metric: str | None) -> tuple[str, dict[RunFolder, float]]:
-    """The first measure that all runs have. Their best evaluations would be maxima over noise."""
-    summaries = {folder: read_json(folder.summary) for folder in folders}
-    names = {summary.get("eval_score", "eval_return") for summary in summaries.values()}
-    key, name = ("final_eval_score", min(names)) if len(names) == 1 else ("final_eval_return", "eval_return")
-    if metric is None and all(summary.get(key) is not None for summary in summaries.values()):
-        return f"final evaluation, {name}", {folder: summary[key] for folder, summary in summaries.items()}
+def _span(ends: list[float] | None, form: str) -> str:
+    return "too few seeds" if ends is None else f"{ends[0]:{form}} to {ends[1]:{form}}"
+
+
+def _why_unranked(folder: RunFolder) -> str | None:
+    try:
+        read_json(folder.summary)
+    except DamagedFile as error:
+        return f"cannot be read: {error}"
+    return None if has_finished(folder) else "has not run to its end."
+
+
+def _group(name: str, runs: dict[Path, float]) -> Json:
+    scores = np.array(list(runs.values()), float)
+    return {
+        "name": name,
+        "runs": list(map(str, runs)),
+        "scores": scores.tolist(),
+        "iqm": float(interquartile_mean(scores)),
+        "interval": interval(interquartile_mean, scores),
+    }
+
+
+def _pair(first: Json, second: Json) -> Json:
+    scores = np.array(first["scores"]), np.array(second["scores"])
+    ends = interval(chance_of_beating, *scores)
+    if ends is None:
+        verdict = "too few seeds to tell"
+    else:
+        verdict = "no clear difference" if ends[0] <= 0.5 <= ends[1] else "a clear difference"
+    return {
+        "env": first["env"],
+        "first": first["name"],
+        "second": second["name"],
+        "probability": float(chance_of_beating(*scores)),
+        "interval": ends,
+        "verdict": verdict,
+    }
+
+
+def _scores(paths: list[Path], metric: str | None) -> tuple[str, dict[Path, float]]:
+    """Return the first measure that all runs have, or else the one that most have, with the runs' values of it."""
+    tried = []
+    for measure, values in _measures(list(map(RunFolder, paths)), metric):
+        found = {path: value for path, value in zip(paths, values, strict=True) if isinstance(value, float | int)}
+        tried.append((measure, found))
+        if len(found) == len(paths):
+            break
+    return max(tried, key=lambda each: len(each[1]))
+
+
+def _measures(folders: list[RunFolder], metric: str | None) -> Iterator[tuple[str, list[Any]]]:
+    """Yield ways to score the runs, the soundest first. A run's best evaluation is none: it is a maximum over noise."""
+    if metric is None:
+        summaries = [read_json(folder.summary) for folder in folders]
+        names = {summary.get("eval_score", "eval_return") for summary in summaries}
+        key, name = ("final_eval_score", min(names)) if len(names) == 1 else ("final_eval_return", "eval_return")
+        yield f"final evaluation, {name}", [summary.get(key) for summary in summaries]
     for name in ("eval_return", "episode_return") if metric is None else (metric,):
-        if None not in (last := {folder: _last_value(folder, name) for folder in folders}).values():
-            return f"last {name}", {folder: value or 0.0 for folder, value in last.items()}
-    raise ConfigError(f"Not all of the runs have a value of {name}. Name a --metric that they share.")
+        yield f"last {name}", [_last_value(folder, name) for folder in folders]
 
 
 def _last_value(folder: RunFolder, name: str) -> float | None:

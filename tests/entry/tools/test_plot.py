@@ -131,3 +131,11 @@ def test_a_missing_extra_is_named(runs, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ConfigError, match=r"\[plot\]"):
         plot(runs)
+
+
+def test_each_env_has_its_own_chart():
+    (make_run("other") / "config.json").write_text(json.dumps(dict(name="other", seed=0, env=dict(id="Other-v0"))))
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        plot(make_run("a"), "other", "--output=a.svg")
+    texts = list(ElementTree.parse("a.svg").getroot().itertext())
+    assert texts.count("env steps") == 2 and "Other-v0" in texts

@@ -31,10 +31,10 @@ def test_most_intervals_hold_the_true_value():
     assert 0.88 < fmean(low < 0 < high for low, high in (interval(interquartile_mean, each) for each in draws)) < 0.99
 
 
-def write_runs(folder, gamma, scores, stop_reason="env_steps"):
+def write_runs(folder, gamma, scores, stop_reason="env_steps", env="CartPole-v1"):
     for seed, score in enumerate(scores):
         (run := folder / f"gamma-{gamma}" / f"seed-{seed}").mkdir(parents=True)
-        write_json(run / "config.json", dict(name="pole", seed=seed, policy=dict(gamma=gamma)))
+        write_json(run / "config.json", dict(name="pole", seed=seed, env=dict(id=env), policy=dict(gamma=gamma)))
         write_json(run / "summary.json", dict(stop_reason=stop_reason, final_eval_score=score, best_eval_return=999))
         (run / "metrics.jsonl").write_text(
             json.dumps(dict(kind="eval", env_steps=1, seconds=1, eval_return=-score)) + "\n"
@@ -57,3 +57,30 @@ def test_groups_are_ranked_by_their_final_evaluations_with_a_verdict_for_each_pa
     assert rank([tmp_path], "eval_return")["groups"][0]["iqm"] == -2.75
     with pytest.raises(ConfigError, match="No run has ended"):
         rank([tmp_path / "gamma-0.5"], None)
+
+
+def test_each_env_has_its_own_table_and_no_pair_spans_two(tmp_path):
+    write_runs(tmp_path / "pole", 0.9, [1, 2])
+    write_runs(tmp_path / "pole", 0.99, [3, 4])
+    write_runs(tmp_path / "swing", 0.9, [-100, -200], env="Pendulum-v1")
+    ranking = rank([tmp_path / "pole", tmp_path / "swing"], None)
+    assert [(group["env"], group["iqm"]) for group in ranking["groups"]] == [
+        ("CartPole-v1", 3.5),
+        ("CartPole-v1", 1.5),
+        ("Pendulum-v1", -150),
+    ]
+    assert [pair["env"] for pair in ranking["pairs"]] == ["CartPole-v1"]
+    assert describe(ranking).count("interquartile mean") == 2
+
+
+@pytest.mark.parametrize("file", ["config.json", "summary.json", "metrics.jsonl"])
+@pytest.mark.parametrize("damage", [None, "{"])
+def test_a_bad_folder_is_named_and_left_out(file, damage, tmp_path):
+    write_runs(tmp_path, 0.9, [1, 2])
+    good, bad = sorted((tmp_path / "gamma-0.9").iterdir())
+    (bad / file).unlink()
+    if damage:
+        (bad / file).write_text(damage)
+    ranking = rank([good, bad, tmp_path / "misspelt"], None)
+    assert [group["runs"] for group in ranking["groups"]] == [[str(good)]]
+    assert str(bad) in describe(ranking) and "misspelt" in describe(ranking)
