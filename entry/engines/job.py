@@ -28,13 +28,12 @@ class Job:
 
     @classmethod
     def of(cls, request: Request, experiment: Experiment, cores: int) -> "Job":
-        """Collectors are fitted to the engine's cores. Threads are not: the free cores may be on other nodes."""
+        """Fit collectors to the engine's cores, but not learner threads: the free cores may be on other nodes."""
         given = SystemSettings.model_validate(request.source.load().config.get("system", {}))
-        collectors = fit_to_cores(given, experiment.policy.pacing, cores).collectors
-        if experiment.settings.env.is_external:  # whose layout follows from no count of cores
-            return cls(experiment.json, request.source, request.folder(experiment))
-        config = experiment.json | {"system": given.model_dump() | {"collectors": collectors}}
-        return cls(config, request.source, request.folder(experiment))
+        system = experiment.json["system"] | {"learner_threads": given.learner_threads}
+        if not experiment.settings.env.is_external:  # whose layout follows from no count of cores
+            system["collectors"] = fit_to_cores(given, experiment.policy.pacing, cores).collectors
+        return cls(experiment.json | {"system": system}, request.source, request.folder(experiment))
 
     def experiment(self) -> Experiment:
         return Experiment.stored(self.config, self.source.load().config)

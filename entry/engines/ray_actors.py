@@ -1,4 +1,4 @@
-"""A job's roles as Ray actors. Ray places them, also one that takes the place of another that has died."""
+"""Runs a job's roles as Ray actors, and replaces an actor that dies."""
 
 import dataclasses
 import os
@@ -16,6 +16,7 @@ from muster.core.http.token import ensure_token
 from muster.core.system.processes import abandon
 from muster.entry.engines.bundle import Bundle
 from muster.entry.engines.job import Job
+from muster.entry.engines.ray_needs import needs_of
 from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.node import DISMISSAL_SECONDS, RestartPolicy
 from muster.entry.launch.roles import run_worker
@@ -29,7 +30,7 @@ _ADVICE = "Check that every node has this Muster, and see Ray's logs. Ray says: 
 
 
 class Role:
-    """The actor, which gets one call."""
+    """A Ray actor that runs one role to its end, in a single call."""
 
     def run(self, job: Job, bundle: Bundle, token: str, main: Callable[..., ExitReport], *arguments: Any) -> ExitReport:
         assert job.source.path is not None
@@ -51,43 +52,44 @@ def _work(job: Job, url: str, options: WorkerOptions) -> ExitReport:
     return ExitReport(run_worker(Contact(url), dataclasses.replace(options, folder=None, source=job.source)))
 
 
-class _Order(NamedTuple):
+class _ActorSpec(NamedTuple):
     name: str
     placement: dict[str, Any]
     call: tuple[Any, ...]
 
 
 class Actors(Roles):
-    def __init__(self, job: Job, bundle: Bundle, host: str, port: int, url: str, display: Display) -> None:
-        """Starts the coordinator on this node, where the run folder is."""
-        self._job, self._url, self._display = job, url, display
+    def __init__(self, job: Job, bundle: Bundle, host: str, port: int, url: str, display: Display, runs: int) -> None:
+        """Starts the coordinator on this node, where the run folder is. This many `runs` share the cluster."""
+        self._job, self._url, self._display, self._runs = job, url, display, runs
         self._arguments = job, ray.put(bundle), ensure_token(job.folder.path)
         self.folder, self.coordinator = job.folder, Client(url, job.folder.path)
         self.metrics_offset = job.folder.progress()
         self._restarts = RestartPolicy(job.folder)
-        self._running: dict[Any, tuple[_Order, object]] = {}
-        """By its call's result: what an actor is, and the handle that keeps it alive."""
+        self._running: dict[Any, tuple[_ActorSpec, object]] = {}
+        """Each actor's spec and the handle that keeps it alive, by the reference to its call's result."""
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-        self._start(_Order(COORDINATOR, {"num_cpus": 0, "scheduling_strategy": here}, (Job.coordinate, host, port)))
+        self._start(_ActorSpec(COORDINATOR, {"num_cpus": 0, "scheduling_strategy": here}, (Job.coordinate, host, port)))
 
     def on_first_answer(self) -> None:
         self._display.announce(banner(self._job.outline, self.folder, self._url))
+        gpus = int(ray.cluster_resources().get("GPU", 0))
         for options in self._job.workers:
-            placement = {"scheduling_strategy": "SPREAD", **self._needs(options)}
-            self._start(_Order(options.name, placement, (_work, self._url, options)))
+            placement = {"scheduling_strategy": "SPREAD", **needs_of(options, self._job.outline, gpus, self._runs)}
+            self._start(_ActorSpec(options.name, placement, (_work, self._url, options)))
 
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
         gone = {}
         for result in ray.wait(list(self._running), timeout=seconds)[0]:
-            order, _ = self._running.pop(result)
+            spec, _ = self._running.pop(result)
             try:
-                gone[order.name] = ray.get(result)
+                gone[spec.name] = ray.get(result)
             except ray.exceptions.RayError as error:
-                self._restarts.count_crash(order.name)
-                if refusal := self._restarts.refusal(order.name, "lost its actor"):
-                    gone[order.name] = ExitReport(1, f"{refusal.text}\n{_ADVICE.format(error)}")
+                self._restarts.count_crash(spec.name)
+                if refusal := self._restarts.refusal(spec.name, "lost its actor"):
+                    gone[spec.name] = ExitReport(1, f"{refusal.text}\n{_ADVICE.format(error)}")
                 else:
-                    self._start(order)
+                    self._start(spec)
         return gone
 
     def close(self) -> None:
@@ -96,15 +98,7 @@ class Actors(Roles):
             ray.wait(list(self._running), num_returns=len(self._running), timeout=DISMISSAL_SECONDS)
         self._running.clear()
 
-    def _needs(self, options: WorkerOptions) -> dict[str, int]:
-        """Only collectors hold a CPU, so a full cluster still has room for the roles that a run cannot do without."""
-        if options.role == "collector":
-            return {} if options.eval_only else {"num_cpus": 1}
-        device = self._job.outline.system.learner_device
-        wants_gpu = device.startswith("cuda") or (device == "auto" and "GPU" in ray.cluster_resources())
-        return {"num_cpus": 0, "num_gpus": 1} if wants_gpu else {}
-
-    def _start(self, order: _Order) -> None:
+    def _start(self, spec: _ActorSpec) -> None:
         kind: Any = ray.remote(Role)
-        actor = kind.options(**order.placement).remote()
-        self._running[actor.run.remote(*self._arguments, *order.call)] = order, actor
+        actor = kind.options(**spec.placement).remote()
+        self._running[actor.run.remote(*self._arguments, *spec.call)] = spec, actor

@@ -34,7 +34,7 @@ def bundle_of(source: ConfigSource, display: Display) -> Bundle:
 
 
 def start(request: Request, experiment: Experiment, bundle: Bundle, display: Display, *, among: int = 1) -> Run:
-    """`among` runs share the cluster's CPUs."""
+    """Start one run, where `among` runs share the cluster's CPUs and GPUs."""
     cpus = int(ray.cluster_resources().get("CPU", 0))
     job = Job.of(request, experiment, cpus // among)
     job.check_folder(resume=request.resume)
@@ -43,7 +43,7 @@ def start(request: Request, experiment: Experiment, bundle: Bundle, display: Dis
     host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
     with listen(host, 0) as free:
         port, url = free.getsockname()[1], url_of(free)
-    return Run(Actors(job, bundle, host, port, url, display), display)
+    return Run(Actors(job, bundle, host, port, url, display, among), display)
 
 
 @contextmanager

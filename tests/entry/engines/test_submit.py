@@ -9,10 +9,14 @@ import sys
 
 import pytest
 
+from muster.core.config.settings import Outline
+from muster.core.data.folder import RunFolder
 from muster.core.system.errors import ConfigError
 from muster.entry.cli import run_command
 from muster.entry.engines import bundle
 from muster.entry.engines.bundle import Bundle
+from muster.entry.engines.ray_needs import needs_of
+from muster.entry.launch.layout import local_workers
 from tests.support.runs import ROOT
 
 HOSTILE = "a b'c\"d $(touch owned) `touch owned` %j #\\\nSETTINGS\ntouch owned"
@@ -75,6 +79,26 @@ def test_collectors_are_fitted_to_the_job_and_not_to_this_machine(submit, tmp_pa
     (tmp_path / "ppo.py").write_text(PPO)
     script = submit("slurm", "ppo.py", "--dry-run", "--nodes=3", "--cpus-per-node=32")
     assert settings(script)["system"]["collectors"] == 3 * 32 - 2
+
+
+@pytest.mark.parametrize(("changes", "tunes"), [([], True), (["--set=system.learner_threads=1"], False)])
+def test_a_thread_count_that_is_given_turns_the_tuner_off(submit, changes, tunes):
+    system = settings(submit("slurm", "cartpole_ppo", "--dry-run", *changes))["system"]
+    assert (system["learner_threads"], system["tune_threads"]) == (1, tunes)
+
+
+@pytest.mark.parametrize("learner_device", ["cpu", "cuda"])
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_collectors_on_cuda_ask_ray_for_a_gpu_and_all_workers_fit(learner_device, gpus, tmp_path):
+    system = dict(collectors=6, learners=gpus, learner_device=learner_device, collector_device="cuda")
+    outline = Outline.of(dict(policy={}, system=system))
+    free = [1.0] * gpus
+    for worker in local_workers(outline, RunFolder(tmp_path), None):
+        share = needs_of(worker, outline, gpus, runs=1).get("num_gpus", 0)
+        assert bool(share) == (worker.role == "collector" or learner_device == "cuda")
+        gpu = next(index for index, room in enumerate(free) if room >= share - 1e-9)
+        assert worker.role == "collector" or free[gpu] == 1
+        free[gpu] -= share
 
 
 @posix_only
