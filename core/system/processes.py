@@ -22,7 +22,9 @@ _RUN_MODULE = (
 )
 """`python -m` would let a `queue.py` in the working directory hide the real one, and Python 3.10 has no `-P`."""
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
-_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+_STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGBREAK")]
+HANG_UP, BROKEN_PIPE = 1, 13
+"""The numbers of SIGHUP and SIGPIPE, which Windows does not define."""
 
 
 def maths_threads() -> int:
@@ -120,10 +122,13 @@ def describe_exit(code: int) -> str:
 
 @contextmanager
 def on_stop_signals(handler: Callable[[int], None] | None) -> Iterator[None]:
-    """Call `handler` on Ctrl-C and SIGTERM. Only the main thread can, so in any other this does nothing."""
+    """Call `handler` on Ctrl-C, SIGTERM and a terminal's hang-up. Outside the main thread, this does nothing."""
     previous = {}
     if handler is not None and threading.current_thread() is threading.main_thread():
-        previous = {number: signal.signal(number, lambda received, _: handler(received)) for number in _STOP_SIGNALS}
+        for number in _STOP_SIGNALS:
+            is_under_nohup = number == HANG_UP and signal.getsignal(number) == signal.SIG_IGN
+            if not is_under_nohup:
+                previous[number] = signal.signal(number, lambda received, _: handler(received))
     try:
         yield
     finally:

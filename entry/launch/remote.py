@@ -1,5 +1,6 @@
 """Finds a run by its folder or its URL, to ask how it is doing or to stop it."""
 
+import os
 import socket
 import time
 from collections.abc import Callable
@@ -16,11 +17,13 @@ from muster.core.system.errors import ConfigError, MusterError
 
 _REMIND_SECONDS = 15.0
 _STALE_SECONDS = 60.0
-"""A live coordinator writes its status more often than this."""
+"""A live coordinator writes its status more often than this, even on a slow disk."""
+_NEXT_WRITE_SECONDS = 12.0
+"""How long to wait for it to do so. It is due every 5 seconds."""
 
 
 def find_status(target: str) -> tuple[Status, Client | None]:
-    """The status, and the client that gave it. Without a client, it is the last one written down."""
+    """Return a run's status, and the client that gave it. With no client, the status is the last one in the folder."""
     path = Path(target).expanduser()
     if path.is_dir():
         return folder_status(path)
@@ -43,6 +46,7 @@ def folder_status(path: Path) -> tuple[Status, Client | None]:
 
 
 def _ask(folder: RunFolder) -> tuple[Status, Client] | None:
+    """Ask the coordinator at the folder's address. Return None unless it serves this very folder."""
     address = read_record(folder.address, Address)
     if (url := address.url if address.host == socket.gethostname() else address.url_from_outside) is None:
         return None
@@ -53,7 +57,35 @@ def _ask(folder: RunFolder) -> tuple[Status, Client] | None:
         if isinstance(error, BadToken) and time.time() - folder.status.stat().st_mtime < _STALE_SECONDS:
             raise
         return None
-    return (status, client) if status.run == address.run else None
+    return (status, client) if status.run == address.run and not _is_copy(folder, status) else None
+
+
+def _is_copy(folder: RunFolder, live: Status) -> bool:
+    """Whether the folder is seen not to be the coordinator's own. From another machine, a fresh copy is not."""
+    if _is_visible(live):
+        return not folder.path.samefile(live.dir)
+    return live.seconds - read_record(folder.status, Status).seconds > _STALE_SECONDS
+
+
+def _is_visible(live: Status) -> bool:
+    """Whether the coordinator's path to its folder means the same here."""
+    probe = RunFolder(Path(live.dir)).probe(live.incarnation)
+    return live.host == socket.gethostname() and os.access(probe, os.F_OK)
+
+
+def _is_being_written(folder: RunFolder) -> bool:
+    """Wait for a coordinator to write the folder's status again, which happens to no copy."""
+
+    def written_at() -> int:
+        with folder.status.open("rb") as file:  # opening it makes a network disk drop its cached times
+            return os.fstat(file.fileno()).st_mtime_ns
+
+    before, deadline = written_at(), time.monotonic() + _NEXT_WRITE_SECONDS
+    while written_at() == before:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
 
 
 def stop(target: str, say: Callable[[str], None] = print) -> str:
@@ -61,11 +93,13 @@ def stop(target: str, say: Callable[[str], None] = print) -> str:
     status, client = find_status(target)
     if status.phase == "ended":
         return f"{status.name} has ended already."
+    path = Path(target).expanduser()
+    if client is not None and path.is_dir() and not _is_visible(status) and not _is_being_written(RunFolder(path)):
+        client = None
     if client is None:
-        path = Path(target).expanduser()
         if read_record(RunFolder(path).address, Address).url and read_token(path) is None:
             raise BadToken(f"There is no token file {token_file(path)}. Set MUSTER_TOKEN to the run's token.")
-        raise MusterError(f"No coordinator answers for {target}. If it is running, give its URL.")
+        raise MusterError(f"No coordinator serves {target}, so nothing was stopped. Give a live run's folder or URL.")
     client.stop(Stop())
     said_at = time.monotonic()
     with suppress(Unreachable):  # once it has gone, its summary is written and its folder is free

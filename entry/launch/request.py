@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -15,7 +14,7 @@ from muster.core.config.source import ConfigSource
 from muster.core.data.folder import RunFolder, read_json
 from muster.core.http.server import LOOPBACK
 from muster.core.system.errors import ConfigError, DamagedFile, MusterError
-from muster.entry.terminal.display import Display, printable
+from muster.entry.terminal.display import Display, print_error
 
 if TYPE_CHECKING:
     from muster.policy.runtime.experiment import Experiment
@@ -60,7 +59,7 @@ def runs_of(experiment: "Experiment", pattern: str) -> Iterator[RunFolder]:
             if stored.get("name") == experiment.settings.name and not experiment.blocking_changes(stored):
                 found[folder] = (folder.config if folder.config.exists() else folder.journal).stat().st_mtime
         except (MusterError, OSError) as error:
-            print(printable(f"Passing over {folder.path}: {error}"), file=sys.stderr)
+            print_error(f"Passing over {folder.path}: {error}")
     yield from sorted(found, key=found.__getitem__, reverse=True)
 
 

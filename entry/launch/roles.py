@@ -15,11 +15,12 @@ from muster.coordinator.coordinator import Coordinator
 from muster.core.config.settings import Outline
 from muster.core.data.folder import RunFolder
 from muster.core.http.server import listen, url_of
-from muster.core.protocol.status import Summary
+from muster.core.protocol.messages import Stop
+from muster.core.protocol.status import Status, Summary
 from muster.core.system.errors import ConfigError
 from muster.core.system.logs import redirect_output
 from muster.core.system.memory import keep_freed_memory
-from muster.core.system.processes import maths_threads
+from muster.core.system.processes import BROKEN_PIPE, maths_threads
 from muster.entry.launch.request import Request
 from muster.entry.terminal.banner import banner, join_advice
 from muster.entry.terminal.display import Display
@@ -78,4 +79,10 @@ def run_coordinator(request: Request, display: Display) -> Summary:
         url = url_of(listener, from_outside=True)
         display.announce(banner(Outline.of(experiment.json), folder, url))
         display.announce(join_advice(request.source.path, experiment.json, folder, url))
-        return display.conclude(service.serve(coordinator, listener, display.show, linger_seconds=_LINGER_SECONDS))
+
+        def show(status: Status) -> None:
+            display.show(status)
+            if display.has_lost_reader:
+                coordinator.stop(Stop(signal=BROKEN_PIPE))
+
+        return display.conclude(service.serve(coordinator, listener, show, linger_seconds=_LINGER_SECONDS))

@@ -15,10 +15,10 @@ from muster.core.data.folder import RunFolder
 from muster.core.protocol.messages import Dispatch, Stop
 from muster.core.protocol.status import Status, Summary
 from muster.core.system.errors import MusterError, error_for
-from muster.core.system.processes import on_stop_signals
+from muster.core.system.processes import BROKEN_PIPE, HANG_UP, on_stop_signals
 from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.failures import stop_for
-from muster.entry.terminal.display import Display
+from muster.entry.terminal.display import Display, print_error
 
 _ROW_SECONDS = 0.1
 _STATUS_SECONDS = 0.5
@@ -58,13 +58,17 @@ def signal_error(exit_status: int) -> BaseException:
 
 
 class Run:
-    """A run in progress. Leaving its `with` block stops it, with a checkpoint, if it has not ended."""
+    """A run in progress.
+
+    Leaving its `with` block stops it with a checkpoint, and raises its failure if the caller has not met that yet.
+    """
 
     def __init__(self, roles: Roles, display: Display) -> None:
         self.dir = roles.folder.path
         self._roles, self._display = roles, display
         self._stop: Stop | None = None
         self._outcome: Summary | BaseException | None = None
+        self._has_raised_failure = False
         self._rows: deque[bytes] = deque()
         self._offset = roles.metrics_offset
         self._asked_at, self._heard_at, self._has_answered = 0.0, time.monotonic(), False
@@ -72,10 +76,15 @@ class Run:
     def __enter__(self) -> "Run":
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
         if self._outcome is None:
             self.stop()
             self.wait()
+        if isinstance(self._outcome, Summary) and self._outcome.error is not None and not self._has_raised_failure:
+            if error_type is None:
+                self.result()
+            else:  # the block's own exception goes on, and this may be its cause
+                print_error(f"The run in {self.dir} failed: {self._outcome.error}")
 
     def metrics(self) -> Iterator[dict[str, Any]]:
         """Each new row of `metrics.jsonl` once, as it comes, until the run has ended. Raises as `result` does."""
@@ -98,6 +107,7 @@ class Run:
         """Wait for the end, and return what `summary.json` holds. Raises if the run failed or got a signal."""
         summary = self.wait()
         if summary.error is not None:
+            self._has_raised_failure = True
             raise error_for(summary.exit_status, summary.error)
         if summary.exit_status:
             raise signal_error(summary.exit_status)
@@ -120,12 +130,14 @@ class Run:
         self._stop = self._stop or Stop(signal=signal)
 
     def _on_signal(self, number: int) -> None:
-        if self._stop is not None:
+        if self._stop is not None and number != HANG_UP:  # both the shell and the kernel may send a hang-up
             raise KeyboardInterrupt
         self.interrupt(number)
         self._roles.on_signal()
 
     def _advance(self, seconds: float) -> None:
+        if self._display.has_lost_reader:
+            self.interrupt(BROKEN_PIPE)
         try:
             reports = self._roles.exit_reports(seconds)
             if COORDINATOR not in reports:

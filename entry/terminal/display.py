@@ -1,10 +1,13 @@
 """Shows a run's progress: live on a terminal, and as plain lines anywhere else."""
 
+import os
 import re
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -24,6 +27,8 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 class Display:
     def __init__(self, *, quiet: bool = False) -> None:
         """A quiet display shows notices alone, on standard error."""
+        self.has_lost_reader = False
+        """True once standard output cannot be written: its pipe or its terminal has closed."""
         self._quiet = quiet
         self._live = Live(auto_refresh=False, transient=True) if sys.stdout.isatty() and not quiet else None
         self._seen: list[str] = []
@@ -33,39 +38,46 @@ class Display:
 
     def close(self) -> None:
         if self._live is not None:
-            self._live.stop()
+            with self._writing():
+                self._live.stop()
 
     def say(self, text: str) -> None:
-        if self._live is not None:
-            self._live.console.print(Text(printable(text)), soft_wrap=True)
-        else:
-            print(printable(text), flush=True)
+        with self._writing():
+            if self._live is not None:
+                self._live.console.print(Text(printable(text)), soft_wrap=True)
+            else:
+                print(printable(text), flush=True)
 
     def announce(self, text: str) -> None:
+        """Say the text, unless the display is quiet."""
         if not self._quiet:
             self.say(text)
 
     def show(self, status: Status) -> None:
+        tell = print_error if self._quiet else self.say
         for notice in status.notices:
             if notice.id not in self._seen and notice.id.startswith(status.incarnation):
-                self._tell(_dated(notice))
+                tell(_dated(notice))
         self._seen = [notice.id for notice in status.notices]
         if self._quiet or status.phase == "ended":
             return
         if self._live is not None:
-            self._live.start()
-            self._live.update(_panel(status), refresh=True)
+            with self._writing():
+                self._live.start()
+                self._live.update(_panel(status), refresh=True)
         elif status.eval_return != self._score or time.monotonic() - self._line_at >= _LINE_SECONDS:
             is_waiting = status.version == self._version and status.eval_return == self._score
             remark = _trouble(status) or (f"waiting for {status.waiting_for}" if is_waiting else "")
             self.say(f"{headline(status)}  {remark}".rstrip())
             self._line_at, self._version, self._score = time.monotonic(), status.version, status.eval_return
 
-    def _tell(self, text: str) -> None:
-        if self._quiet:
-            print(printable(text), file=sys.stderr, flush=True)
-        else:
-            self.say(text)
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            self.has_lost_reader = True
+            _discard_output(sys.stdout)
 
     def conclude(self, status: Status) -> Summary:
         self.show(status)
@@ -75,8 +87,22 @@ class Display:
         return Summary(**status.model_dump(include=set(Summary.model_fields)))
 
 
+def print_error(text: str) -> None:
+    """Print to standard error, which may have lost its reader."""
+    try:
+        print(printable(text), file=sys.stderr, flush=True)
+    except OSError:
+        _discard_output(sys.stderr)
+
+
+def _discard_output(stream: TextIO) -> None:
+    """Point a broken stream at the null device, so that later writes and Python's flush at exit succeed."""
+    with Path(os.devnull).open("wb") as null:
+        os.dup2(null.fileno(), stream.fileno())
+
+
 def printable(text: str) -> str:
-    """Names and messages come from users and envs, and must not steer the terminal."""
+    """Replace control characters, so that text from users and envs cannot steer the terminal."""
     return _CONTROL_CHARACTERS.sub("?", text)
 
 

@@ -14,7 +14,7 @@ def exit_with(summary: "Summary") -> NoReturn:
 
 
 def fail(cause: str, exit_status: int) -> NoReturn:
-    from muster.entry.terminal.display import printable
+    from muster.entry.terminal.display import print_error
 
-    print(f"Error: {printable(cause)}", file=sys.stderr)
+    print_error(f"Error: {cause}")
     sys.exit(exit_status)
