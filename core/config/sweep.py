@@ -8,7 +8,7 @@ from muster.core.config.section import Section, validate
 
 
 class Range(Section):
-    """Whole numbers if the setting takes no others."""
+    """A range to draw from. It gives whole numbers if the setting takes no others."""
 
     low: float
     high: float
@@ -27,11 +27,13 @@ class SweepSettings(Section):
     space: Annotated[dict[str, Any], Field(min_length=1, max_length=100)]
     """By dotted key: a list of values, or `dict(low=..., high=..., log=False)`."""
     trials: Annotated[int, Field(ge=1, le=10_000)] = 20
-    """How many, with the pruned and the failed."""
+    """How many trials to run, counting those that are pruned or fail."""
     prune: bool = True
-    """Stop a trial whose evaluations are below the median of the completed ones."""
+    """Stop a trial whose best evaluation so far is below the completed trials' median at the same step."""
     final_seeds: Annotated[int, Field(ge=0, le=100)] = 3
     """The best three trials are trained again on this many fresh seeds, which pick the winner."""
+    fail_on_machine_fault: bool = False
+    """Count a run that the machine keeps ending as failed, and go on: for settings that get it killed for memory."""
 
     @model_validator(mode="after")
     def _check_space(self) -> "SweepSettings":

@@ -64,10 +64,11 @@ def sweep(
     from muster.entry.terminal.display import Display
 
     source = source_of(config, changes, seed).changed({} if trials is None else {"sweep.trials": trials})
+    display = Display()
     try:
-        run_sweep(Request(source, dir, resume), Placement(parallel, engine, sbatch or (), address), Display())
+        run_sweep(Request(source, dir, resume), Placement(parallel, engine, sbatch or (), address), display)
     except Interrupted as signalled:
-        print("Interrupted. To continue, run the same command with --resume.")
+        display.say("Interrupted. To continue, run the same command with --resume.")
         sys.exit(signalled.exit_status)
 
 

@@ -86,8 +86,8 @@ class Actors(Roles):
                 gone[spec.name] = ray.get(result)
             except ray.exceptions.RayError as error:
                 self._restarts.count_crash(spec.name)
-                if refusal := self._restarts.refusal(spec.name, "lost its actor"):
-                    gone[spec.name] = ExitReport(1, f"{refusal.text}\n{_ADVICE.format(error)}")
+                if refusal := self._restarts.refusal(spec.name, "lost its actor", is_machine_fault=True):
+                    gone[spec.name] = refusal._replace(text=f"{refusal.text}\n{_ADVICE.format(error)}")
                 else:
                     self._start(spec)
         return gone

@@ -17,10 +17,14 @@ from muster.entry.engines.job import Job
 from muster.entry.launch.request import Request
 from muster.entry.terminal.display import Display
 
+ERROR_FILE = "slurm-error.json"
+"""In the run folder: the `ExitReport` of a job that failed before its coordinator could write a summary."""
+
 _WARNING_SECONDS = 60
-"""Enough for the collectors' reports and a checkpoint."""
+"""How long before its time limit a job is signalled: enough for the collectors' reports and a checkpoint."""
 _ASSUMED_CPUS_PER_NODE = 4
 _CLUSTER_VARIABLES = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTERS", "SLURM_JWT")
+_IGNORED_VARIABLES = ("SLURM_", "SRUN_", "SBATCH_ARRAY", "SQUEUE_", "SCANCEL_")
 
 
 class SlurmError(ConfigError):
@@ -47,6 +51,15 @@ class Resources:
         named = {"gpus-per-node": self.gpus_per_node, "partition": self.partition, "time": self.time}
         return [*(f"--{name}={value}" for name, value in named.items() if value is not None), *self.extra]
 
+    @property
+    def cluster_options(self) -> list[str]:
+        """The option by which squeue and scancel look where sbatch sends the job, if that is to other clusters."""
+        clusters = os.environ.get("SBATCH_CLUSTERS")
+        for option in self.extra:
+            if named := re.fullmatch(r"(?:--clusters?[= ]|-M)\s*(.+)", option):
+                clusters = named[1]
+        return [f"--clusters={clusters}"] if clusters else []
+
 
 def require_slurm() -> None:
     if shutil.which("sbatch") is None:
@@ -54,7 +67,7 @@ def require_slurm() -> None:
 
 
 def submit(request: Request, resources: Resources, display: Display, *, dry_run: bool) -> str:
-    """Returns what to print: the script in a dry run, and otherwise how to follow the job."""
+    """Queue a run, and return advice on how to follow its job. A dry run returns the batch script instead."""
     if not dry_run:
         require_slurm()
     cores = resources.nodes * (resources.cpus_per_node or _ASSUMED_CPUS_PER_NODE) - 1  # one is the coordinator's
@@ -65,23 +78,24 @@ def submit(request: Request, resources: Resources, display: Display, *, dry_run:
             job.check_folder(resume=request.resume)
         if dry_run:
             return script(job, resources)
-        number = _queue(job, resources)
+        number, cluster = _queue(job, resources)
     finally:
         if number is None and request.dir is None and not job.folder.config.exists():
             shutil.rmtree(job.folder.path)  # it was made a moment ago, to reserve its name
     system, folder = job.outline.system, shlex.quote(str(job.folder.path))
+    where = f"--clusters={shlex.quote(cluster)} " if cluster and resources.cluster_options else ""
     return (
         f"Submitted job {number}: learners {system.learners}, collectors {system.collectors}, "
         f"nodes {resources.nodes}, CPUs per node {_cpus_per_node(job, resources)}.\n"
-        f"  In the queue:  squeue --job {number}\n"
+        f"  In the queue:  squeue {where}--job {number}\n"
         f"  Once it runs:  muster status {folder}\n"
         f"  Its output:    slurm-{number}.out\n"
-        f"  To stop it:    scancel {number}"
+        f"  To stop it:    scancel {where}{number}"
     )
 
 
 def ask(*command: str) -> str:
-    """What another of Slurm's commands prints."""
+    """Run one of Slurm's commands, and return what it prints."""
     answer = subprocess.run(command, capture_output=True, encoding="utf-8", env=_environment())
     if answer.returncode:
         raise SlurmError(f"{command[0]} failed: {answer.stderr.strip()}")
@@ -122,29 +136,31 @@ def script(job: Job, resources: Resources) -> str:
 
 
 def _cpus_per_node(job: Job, resources: Resources) -> int:
-    """By default one for each collector and learner thread, and one for the coordinator and the evaluator."""
+    """By default, a CPU for each collector and learner thread, and one for the coordinator and the evaluator."""
     system = job.outline.system
     wanted = system.collectors + system.learners * system.learner_threads + 1
     return resources.cpus_per_node or max(math.ceil(wanted / resources.nodes), system.learner_threads)
 
 
-def _queue(job: Job, resources: Resources) -> str:
-    """The job's number. sbatch's own warnings and errors go straight to the terminal."""
+def _queue(job: Job, resources: Resources) -> tuple[str, str]:
+    """Queue the job, and return its number and its cluster, if any. sbatch's errors go straight to the terminal."""
     command = ["sbatch", "--parsable", *_options(job, resources)]  # SBATCH_* variables beat the script, but not these
     text = script(job, resources) + "\n"
     answer = subprocess.run(command, input=text, stdout=subprocess.PIPE, encoding="utf-8", env=_environment())
     if answer.returncode:
         raise SlurmError("sbatch refused the job, for the reason above. --dry-run prints the script.")
-    return answer.stdout.strip().partition(";")[0]
+    number, _, cluster = answer.stdout.strip().partition(";")
+    return number, cluster
 
 
 def _environment() -> dict[str, str]:
-    """Without what describes a job that this command runs in: the new job's srun would take it as its options.
+    """Return the environment for Slurm's commands, without the variables that would change what they do.
 
-    Nor may a variable make an array of the job, whose members would all want one run folder.
+    Those of an enclosing job would become options of the new job's srun. A job array's members would all want one run
+    folder. And the user's filters for squeue and scancel would hide a live job.
     """
     return {
         name: value
         for name, value in os.environ.items()
-        if name in _CLUSTER_VARIABLES or not name.startswith(("SLURM_", "SRUN_", "SBATCH_ARRAY"))
+        if name in _CLUSTER_VARIABLES or not name.startswith(_IGNORED_VARIABLES)
     }

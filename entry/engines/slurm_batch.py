@@ -8,16 +8,18 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from muster.core.config.source import ConfigSource
-from muster.core.data.folder import RunFolder
+from muster.core.data.folder import RunFolder, write_json
 from muster.core.http.client import Client
 from muster.core.http.server import listen, url_of
 from muster.core.http.token import ensure_token
 from muster.core.system.errors import MusterError
 from muster.core.system.processes import abandon
 from muster.entry.engines.job import Job
+from muster.entry.engines.slurm import ERROR_FILE
 from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.node import Node
 from muster.entry.launch.run import Roles, Run
@@ -26,6 +28,7 @@ from muster.entry.terminal.display import Display
 from muster.entry.terminal.exits import exit_with, fail
 
 _EVERYWHERE = "0.0.0.0"
+_STEP = "srun"
 
 
 class _JobRoles(Roles):
@@ -39,17 +42,20 @@ class _JobRoles(Roles):
 
     def on_first_answer(self) -> None:
         self._display.announce(banner(self._job.outline, self.folder, self._url))
-        self.node.start("srun", _run_step, self._job)
+        self.node.start(_STEP, _run_step, self._job)
 
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
-        return self.node.exit_reports(seconds)
+        reports = self.node.exit_reports(seconds)
+        if _STEP in reports:  # the workers report their own failures, so the step's are the cluster's
+            reports[_STEP] = reports[_STEP]._replace(is_machine_fault=True)
+        return reports
 
     def close(self) -> None:
         self.node.close()
 
 
 def _run_step(job: Job) -> ExitReport:
-    """One task on each node. If one dies the step ends, and a new one replaces all the workers."""
+    """Run the job step, with a task on each node. If a task dies, the step ends and a new one replaces all workers."""
     signal.signal(signal.SIGTERM, lambda *_: None)  # some clusters send scancel's signal to every process
     options = ["--kill-on-bad-exit", f"--cpus-per-task={os.environ['SLURM_CPUS_PER_TASK']}", "--input=none"]
     options.append("--export=ALL")  # or the job's own --export=NONE would keep the thread counts from the workers
@@ -74,7 +80,9 @@ def run(job: Job, display: Display) -> None:
 
     if summary.exit_status == 128 + signal.SIGUSR1 and not roles.node.is_ending:
         if job.folder.progress() == progress:
-            raise MusterError("The time was up before the run got on, so it is not requeued. Give a longer --time.")
+            raise MusterError(
+                "The time limit came before any training progress, so the job is not requeued. Raise --time."
+            )
         display.say("The time limit is near. The job is being requeued, and will continue by itself.")
         if subprocess.call(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]]):
             raise MusterError("Slurm would not requeue the job. Submit it again with --resume.")
@@ -85,6 +93,8 @@ def main(config: str, folder: str) -> None:
     try:
         run(Job(json.load(sys.stdin), ConfigSource.of(config), RunFolder(Path(folder))), Display())
     except MusterError as error:
+        with suppress(OSError):
+            write_json(Path(folder, ERROR_FILE), ExitReport.of(error)._asdict())
         fail(str(error), error.exit_status)
 
 

@@ -1,16 +1,18 @@
 """Follows a Slurm job from the node that queued it, as the roles of a `Run`."""
 
-import getpass
 import hashlib
+import re
 import time
 from contextlib import suppress
 from dataclasses import replace
 
-from muster.core.data.folder import RunFolder
+import psutil
+
+from muster.core.data.folder import RunFolder, read_json
 from muster.core.protocol.messages import Dispatch, Stop
 from muster.core.protocol.status import Status
 from muster.core.system.errors import MusterError
-from muster.entry.engines.slurm import Resources, ask, submit
+from muster.entry.engines.slurm import ERROR_FILE, Resources, ask, submit
 from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.remote import folder_status
 from muster.entry.launch.request import Request
@@ -28,10 +30,15 @@ class QueuedRoles(Roles):
         self.folder, self.coordinator = RunFolder(request.dir), self
         self.metrics_offset = self.folder.progress()
         name = f"{request.dir.name}-{hashlib.sha256(bytes(request.dir)).hexdigest()[:8]}"
-        self._job, self._is_cancelled = (f"--name={name}", f"--user={getpass.getuser()}"), False
-        self._asked_at = time.monotonic()
+        self._job = (f"--name={name}", f"--user={psutil.Process().username()}", *resources.cluster_options)
+        self._is_cancelled, self._asked_at = False, time.monotonic()
+        self._earlier_incarnation: str | None = None
+        """That of an earlier job's coordinator, whose last status is not this job's outcome."""
         if not self._is_queued():
             self.folder.make()
+            (self.folder.path / ERROR_FILE).unlink(missing_ok=True)
+            with suppress(MusterError):
+                self._earlier_incarnation = read_json(self.folder.status).get("incarnation")
             output = str(request.dir / "slurm.out").replace("%", "%%")
             own = replace(resources, extra=[f"--output={output}", *resources.extra, f"--job-name={name}"])
             submit(request, own, display, dry_run=False)
@@ -55,13 +62,21 @@ class QueuedRoles(Roles):
                 return {}
         except MusterError:  # Slurm's controller may be restarting, and its jobs go on
             return {}
-        with suppress(MusterError):
-            if (status := self.status()).phase == "ended":
-                return {COORDINATOR: ExitReport(0, status.model_dump_json())}
-        return {COORDINATOR: ExitReport(1, f"Its job ended without an outcome. See {self.folder.path / 'slurm.out'}.")}
+        return {COORDINATOR: self._outcome()}
 
     def close(self) -> None:
-        """The job has ended."""
+        """The job has ended, so there is nothing to close."""
+
+    def _outcome(self) -> ExitReport:
+        with suppress(MusterError):
+            status = self.status()
+            if status.phase == "ended" and status.incarnation != self._earlier_incarnation:
+                return ExitReport(0, status.model_dump_json())
+        if error := read_json(self.folder.path / ERROR_FILE):
+            return ExitReport(**error)
+        text = f"Its job ended without an outcome. See {self.folder.path / 'slurm.out'}."
+        return ExitReport(1, text, is_machine_fault=True)
 
     def _is_queued(self) -> bool:
-        return bool(ask("squeue", "--noheader", "--format=%i", *self._job))
+        listing = ask("squeue", "--all", "--noheader", "--format=%i", *self._job)  # --all is for hidden partitions
+        return re.search(r"(?m)^\s*\d", listing) is not None  # with --clusters, each cluster's name is printed too

@@ -16,7 +16,8 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from muster.core.system.errors import MusterError, explain
+from muster.core.http.client import Unreachable
+from muster.core.system.errors import MachineFault, MusterError, error_for, explain, is_machine_fault
 from muster.core.system.processes import abandon, describe_exit, exit_with_parent, kill_tree
 from muster.core.system.pulse import Pulse, start_beating
 
@@ -28,6 +29,8 @@ _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" el
 _END_SECONDS = 8.0
 _MAX_HANDLES = 60
 """Windows waits on at most 63 at once."""
+_SIGNALS_FROM_OUTSIDE = (1, 2, 9, 15)
+"""SIGHUP, SIGINT, SIGKILL and SIGTERM. Others, such as SIGSEGV, come from the process's own code."""
 _STUCK_ADVICE = (
     "It was suspended, or in a call that keeps Python's GIL. If that is an env's, set env.manager='process'. "
     "Otherwise raise the limit."
@@ -35,14 +38,20 @@ _STUCK_ADVICE = (
 
 
 class ExitReport(NamedTuple):
-    """How a role chose to end. The text is its error, or a coordinator's last status."""
+    """How a role ended. The text is its error, or a coordinator's last status."""
 
     exit_status: int
     text: str = ""
+    is_machine_fault: bool = False
 
     @classmethod
     def of(cls, error: Exception) -> "ExitReport":
-        return cls(error.exit_status if isinstance(error, MusterError) else 1, explain(error))
+        exit_status = error.exit_status if isinstance(error, MusterError) else 1
+        return cls(exit_status, explain(error), is_machine_fault(error) or isinstance(error, Unreachable))
+
+    def error(self) -> MusterError:
+        """Return the error to raise in this process for a role that failed in another."""
+        return MachineFault(self.text) if self.is_machine_fault else error_for(self.exit_status, self.text)
 
 
 class Child:
@@ -52,7 +61,7 @@ class Child:
         self.start()
 
     def start(self, leases: int = 1) -> None:
-        """It may be silent for this many leases."""
+        """Start the process, which counts as stuck after a silence of this many leases."""
         self.pipe, far_end = _CONTEXT.Pipe(duplex=False)
         self._pulse, self._was_stuck, self._leases = Pulse(_CONTEXT, self._lease_seconds), False, leases
         arguments = far_end, self._pulse.shared, os.getpid(), self._main, self.arguments
@@ -61,14 +70,14 @@ class Child:
         far_end.close()
 
     def end_if_stuck(self) -> None:
-        """It then counts as crashed."""
+        """Kill the child if its pulse has stopped. The caller treats that as a crash."""
         if not self._was_stuck and not self.is_done and self._pulse.has_stopped(self.process.pid, self._leases):
             self._was_stuck = True
             kill_tree(self.process.pid)
             log.warning("%s %s. %s", self.name, self.death, _STUCK_ADVICE)
 
     def exit_report(self) -> ExitReport | None:
-        """Once it is done: what it had to say, or None if it crashed. Whatever it left running is ended."""
+        """Return the report of a child that is done, or None if it crashed. Kill whatever it left running."""
         exit_report = None
         with suppress(EOFError, OSError):
             if self.pipe.poll():
@@ -79,13 +88,19 @@ class Child:
 
     @property
     def death(self) -> str:
+        """How the child died, as the predicate of a sentence."""
         if self._was_stuck:
             return f"was ended for a silence of over {self._pulse.lease_seconds:g} s (system.heartbeat_timeout_seconds)"
         return describe_exit(self.process.exitcode)
 
     @property
+    def was_killed(self) -> bool:
+        """Whether something outside the child ended it: an operator, a scheduler, or the kernel for lack of memory."""
+        return any(self.process.exitcode in (-number, 128 + number) for number in _SIGNALS_FROM_OUTSIDE)
+
+    @property
     def is_done(self) -> bool:
-        """It has exited, or is sending its report, which may be too long to fit in the pipe."""
+        """Whether the child has exited, or is sending its report, which may be too long to fit in the pipe."""
         try:
             return self.process.exitcode is not None or bool(self.pipe.poll())
         except OSError:  # how Windows says that the other end has closed
@@ -93,7 +108,7 @@ class Child:
 
 
 def wait_for_any(children: Collection[Child], seconds: float) -> list[Child]:
-    """Those that are done. Only the first few cut the wait short."""
+    """Wait up to `seconds` for a child to be done, and return all that are. Only the first 60 cut the wait short."""
     multiprocessing.connection.wait([child.pipe for child in children][:_MAX_HANDLES], seconds)
     for child in children:
         child.end_if_stuck()
@@ -101,7 +116,7 @@ def wait_for_any(children: Collection[Child], seconds: float) -> list[Child]:
 
 
 def end_all(children: Collection[Child], patience_seconds: float = 0) -> None:
-    """Wait for them to go by themselves, then ask them, then kill what is left."""
+    """Wait for the children to exit by themselves, then send them SIGTERM, then kill what is left."""
     _wait_for_all(children, patience_seconds)
     for child in children:
         child.process.terminate()

@@ -3,7 +3,6 @@
 import dataclasses
 
 from muster.core.config.settings import SystemSettings
-from muster.core.system.errors import error_for
 from muster.core.system.processes import on_stop_signals
 from muster.entry.launch.children import ExitReport
 from muster.entry.launch.node import DISMISSAL_SECONDS, Node
@@ -13,7 +12,7 @@ from muster.worker.worker import WorkerOptions
 
 
 def run_collectors(contact: Contact, options: WorkerOptions, processes: int) -> int:
-    """One that crashes is brought back. One that fails, or is dismissed, ends them all. Returns the exit status."""
+    """Run the collectors, restarting any that crashes, until one fails or is dismissed. Return the exit status."""
     log_as(options.name)
     node, is_dismissed = Node(None, SystemSettings().heartbeat_timeout_seconds), False
     signals: list[int] = []
@@ -26,7 +25,7 @@ def run_collectors(contact: Contact, options: WorkerOptions, processes: int) -> 
             while not signals and not is_dismissed:
                 for report in node.exit_reports(0.2).values():
                     if report.exit_status:
-                        raise error_for(*report)
+                        raise report.error()
                     is_dismissed = True
     finally:
         node.close(DISMISSAL_SECONDS if is_dismissed else 0)

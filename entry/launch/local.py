@@ -18,7 +18,7 @@ from muster.core.config.settings import Outline, Settings
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import RunFolder
 from muster.core.http.client import Client
-from muster.core.system.errors import ConfigError, error_for
+from muster.core.system.errors import ConfigError
 from muster.core.system.pickle_for_child import pickle_for_child
 from muster.core.system.processes import Spawned, describe_exit
 from muster.entry.launch.children import COORDINATOR, ExitReport
@@ -72,7 +72,8 @@ class Supervisor(Spawned):
         with self.stdout as pipe:
             for line in pipe:
                 self.answers.put(json.loads(line))
-        self.answers.put({"exit_status": 1, "text": f"The supervisor {describe_exit(self.wait())}."})
+        death = ExitReport(1, f"The supervisor {describe_exit(self.wait())}.", is_machine_fault=True)
+        self.answers.put(death._asdict())
 
 
 def start_run(request: Request, display: Display, *, serial: bool = False) -> Run:
@@ -97,8 +98,9 @@ class LocalRoles(Roles):
         place = replace(request, source=ConfigSource())
         self._answers, self._on_close = supervisor.answers, on_close
         supervisor.give(Order(strip_code(given), code, sys.path, sys.argv, place, os.getpid()))
-        if "url" not in (opened := self._answers.get()):
-            raise error_for(opened["exit_status"], opened["text"])
+        opened = self._answers.get()
+        if "url" not in opened:
+            raise ExitReport(**opened).error()
         self.folder, self.metrics_offset = RunFolder(Path(opened["folder"])), opened["metrics_offset"]
         self.coordinator = Client(opened["url"], self.folder.path)
         outline, url = Outline.of(opened["config"]), opened["url_from_outside"]

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 MAX_CRASHES = 5
 DISMISSAL_SECONDS = 3.0
-"""For dismissed workers to close their envs."""
+"""How long dismissed workers get to close their envs."""
 _WINDOW_SECONDS = 300
 
 
@@ -21,7 +21,7 @@ class RestartPolicy:
     """A role is brought back until it has crashed `MAX_CRASHES` times with no progress in between."""
 
     def __init__(self, folder: RunFolder | None) -> None:
-        """Without a run folder to show progress, a few minutes count as some."""
+        """Progress is growth of the folder's metrics. With no folder, the counts start anew every few minutes."""
         self._folder = folder
         self._crashes: dict[str, tuple[object, int]] = {}
 
@@ -31,19 +31,20 @@ class RestartPolicy:
         self._crashes[name] = progress, count + 1 if progress == before else 1
         return self._crashes[name][1]
 
-    def refusal(self, name: str, death: str) -> ExitReport | None:
-        """Why it is not brought back after its latest crash, if it is not."""
+    def refusal(self, name: str, death: str, *, is_machine_fault: bool) -> ExitReport | None:
+        """Return a report that says why a role is not restarted after its latest crash, or None if it may be."""
         if self._crashes[name][1] < MAX_CRASHES:
             return None
         ending = log_ending(self._folder.logs / f"{name}.log") if self._folder else ""
         subject = "It" if self._folder and name != COORDINATOR else name  # a coordinator names a worker that failed
-        return ExitReport(1, f"{subject} {death}, and has died {MAX_CRASHES} times without the run getting on.{ending}")
+        text = f"{subject} {death}. That makes {MAX_CRASHES} crashes with no training progress in between.{ending}"
+        return ExitReport(1, text, is_machine_fault)
 
 
 class Node:
     def __init__(self, folder: RunFolder | None, lease_seconds: float) -> None:
         self.is_ending = False
-        """Once it is, a crash is the scheduler's doing."""
+        """Set once the scheduler is ending the job. No child is restarted after that."""
         self.children: list[Child] = []
         self._folder, self._lease_seconds, self._restarts = folder, lease_seconds, RestartPolicy(folder)
 
@@ -51,7 +52,7 @@ class Node:
         self.children.append(Child(name, main, *arguments, lease_seconds=self._lease_seconds))
 
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
-        """By name, those that have gone for good. One that was ended by a signal counts as crashed."""
+        """Restart crashed or signalled children, and return the reports of those that have gone for good, by name."""
         gone = {}
         for child in wait_for_any(self.children, seconds):
             report = child.exit_report()
@@ -68,11 +69,12 @@ class Node:
         end_all(self.children, patience_seconds)
 
     def _restart(self, child: Child) -> ExitReport | None:
-        """Or else say why not."""
+        """Restart a crashed child. Return None if it was restarted, or else a report that says why not."""
         if self.is_ending:
-            return ExitReport(1, f"It {child.death} as the job was ending.")
+            return ExitReport(1, f"It {child.death} as the job was ending.", is_machine_fault=True)
         crashes = self._restarts.count_crash(child.name)
-        if (refusal := self._restarts.refusal(child.name, child.death)) is None:
+        refusal = self._restarts.refusal(child.name, child.death, is_machine_fault=child.was_killed)
+        if refusal is None:
             log.info("%s %s. It is being restarted.", child.name, child.death)
             child.start(leases=2 ** (crashes - 1))  # its silence may be a slow first step
         return refusal

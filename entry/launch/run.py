@@ -14,7 +14,7 @@ from easydict import EasyDict
 from muster.core.data.folder import RunFolder
 from muster.core.protocol.messages import Dispatch, Stop
 from muster.core.protocol.status import Status, Summary
-from muster.core.system.errors import MusterError, error_for
+from muster.core.system.errors import MusterError
 from muster.core.system.processes import BROKEN_PIPE, HANG_UP, on_stop_signals
 from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.failures import stop_for
@@ -108,7 +108,7 @@ class Run:
         summary = self.wait()
         if summary.error is not None:
             self._has_raised_failure = True
-            raise error_for(summary.exit_status, summary.error)
+            raise ExitReport(summary.exit_status, summary.error, summary.is_machine_fault).error()
         if summary.exit_status:
             raise signal_error(summary.exit_status)
         result: dict[str, Any] = EasyDict(summary.model_dump())
@@ -143,10 +143,10 @@ class Run:
             if COORDINATOR not in reports:
                 self._stop = self._stop or stop_for(reports)
                 self._ask()
-            elif (last := reports[COORDINATOR]).exit_status:
-                raise error_for(*last)
+            elif reports[COORDINATOR].exit_status:
+                raise reports[COORDINATOR].error()
             else:
-                self._outcome = self._display.conclude(Status.model_validate_json(last.text))
+                self._outcome = self._display.conclude(Status.model_validate_json(reports[COORDINATOR].text))
         except BaseException as error:
             self._outcome = error
             raise

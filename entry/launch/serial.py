@@ -17,7 +17,7 @@ from muster.core.http.server import LOOPBACK, Server, listen
 from muster.core.http.token import ensure_token
 from muster.core.protocol.messages import Dispatch, Failure, Stop
 from muster.core.protocol.status import Status
-from muster.core.system.errors import ConfigError, explain
+from muster.core.system.errors import ConfigError, explain, is_machine_fault
 from muster.core.system.processes import maths_threads
 from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.layout import local_workers
@@ -100,7 +100,7 @@ class SerialRoles(Roles):
         try:
             worker.turn(wait_seconds=0)
         except (Exception, SystemExit) as error:  # mostly the worker has told the coordinator already
-            self._real.stop(Stop(failure=Failure(cause=explain(error))))
+            self._real.stop(Stop(failure=Failure(cause=explain(error), is_machine_fault=is_machine_fault(error))))
 
     @contextmanager
     def _own_globals(self) -> Iterator[None]:

@@ -48,7 +48,8 @@ def supervise(order: Order, answer: Callable[[Json], None]) -> ExitReport:
         coordinator = Child(COORDINATOR, _coordinate, order, listener, tell_up, lease_seconds=lease)
         while not is_up.poll(0.01):  # until it has the folder, nothing else may write there
             if wait_for_any([coordinator], 0):
-                return coordinator.exit_report() or ExitReport(1, f"The coordinator {coordinator.death}.")
+                report = coordinator.exit_report()
+                return report or ExitReport(1, f"The coordinator {coordinator.death}.", coordinator.was_killed)
         opened = json.loads(is_up.recv_bytes())
         folder = RunFolder(Path(opened["folder"]))
         same_run = dataclasses.replace(order.request, dir=folder.path, resume=True)

@@ -16,18 +16,20 @@ _WIDTH = 100
 
 
 def best_config(source: ConfigSource, space: Space, params: Json, verdict: str, display: Display) -> str:
-    """The whole config if it is plain values. One with code stays in its file, and this names the changes to it."""
+    """Return the text of `best.py`: the whole config if it is plain values, or else changes to the config's file."""
     values = space.values(params)
     config = source.changed(values).load().config
     del config["sweep"]
     if source.path is None or _is_plain(config, source):
         modules: set[str] = set()
         text = f"config = {_source_of(config, modules)}"
-        text = "".join(f"import {module}\n" for module in sorted(modules - {""})) + "\n" * bool(modules - {""}) + text
+        if imports := "".join(f"import {module}\n" for module in sorted(modules - {""})):
+            text = f"{imports}\n{text}"
         if "" in modules:
             display.say("The config has no file, and code that cannot be imported. In best.py, fill in each `...`.")
     else:
-        changes = {key: repr(value) for key, value in source.changes.items() if not key.startswith("sweep")}
+        drifted = _drifted(config, ConfigSource(source.path, changes=source.changes | values).load().config)
+        changes = {key: repr(value) for key, value in (source.changes | drifted).items() if not key.startswith("sweep")}
         for key, value in values.items():
             changes[key] = (
                 repr(value) if _is_literal(value) else f"derive(BASE)['sweep']['space'][{key!r}][{params[key]}]"
@@ -37,8 +39,19 @@ def best_config(source: ConfigSource, space: Space, params: Json, verdict: str, 
     return f"# {' '.join(verdict.split())}\n\n{text}\n"
 
 
+def _drifted(trained: Json, in_file: Json, at: str = "") -> Json:
+    """Return the plain values, by dotted key, that the file no longer gives: it may take them from other files."""
+    found: Json = {}
+    for key, value in trained.items():
+        if isinstance(value, dict) and isinstance(in_file.get(key), dict):
+            found |= _drifted(value, in_file[key], f"{at}{key}.")
+        elif _is_literal(value) and repr(value) != repr(in_file.get(key)):
+            found[f"{at}{key}"] = value
+    return found
+
+
 def _is_plain(config: Json, source: ConfigSource) -> bool:
-    """A file that imports anything may register its env."""
+    """Whether the config holds no code, and its file imports nothing that could register its env."""
     imports = re.findall(r"(?m)^\s*(?:import|from) (\w+)", source.path.read_text("latin-1")) if source.path else []
     with suppress(ConfigError):
         restore_code(strip_code(config), None)
@@ -53,10 +66,11 @@ def _is_literal(value: Any) -> bool:
 
 
 def _source_of(value: Any, modules: set[str], indent: str = "") -> str:
-    """Adds the modules that it names, and "" if it has to leave anything out."""
+    """Return Python source for a value. Add the modules that it needs to `modules`, and "" if a part is left out."""
     if isinstance(value, dict) and all(str(key).isidentifier() and not keyword.iskeyword(key) for key in value):
         items = [f"{key}={_source_of(item, modules, indent + '    ')}" for key, item in value.items()]
-        if indent and len(line := f"dict({', '.join(items)})") + len(indent) < _WIDTH and "\n" not in line:
+        line = f"dict({', '.join(items)})"
+        if indent and len(line) + len(indent) < _WIDTH and "\n" not in line:
             return line
         return "dict(\n" + "".join(f"{indent}    {item},\n" for item in items) + f"{indent})"
     if isinstance(value, list):
@@ -64,5 +78,6 @@ def _source_of(value: Any, modules: set[str], indent: str = "") -> str:
     if _is_literal(value):
         return repr(value)
     module, name = getattr(value, "__module__", "__"), getattr(value, "__qualname__", "<")
-    modules.add(module if (is_importable := not module.startswith("__") and "<" not in name) else "")
+    is_importable = not module.startswith("__") and "<" not in name
+    modules.add(module if is_importable else "")
     return f"{module}.{name}" if is_importable else "..."

@@ -11,7 +11,7 @@ from muster.coordinator.records.journal import Journal
 from muster.core.config.settings import SystemSettings
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import RunFolder
-from muster.core.system.errors import ConfigError, MusterError
+from muster.core.system.errors import ConfigError, MachineFault, MusterError
 from muster.core.system.extras import require_extra
 from muster.entry.engines.slurm import Resources, require_slurm
 from muster.entry.engines.slurm_queue import QueuedRoles
@@ -44,7 +44,7 @@ class Placement:
 
 @contextmanager
 def launcher(placement: Placement, source: ConfigSource, display: Display) -> Iterator[Launcher]:
-    """When the block ends, so does every process that it has started here."""
+    """Yield a function that starts a run. When the block ends, so does every process that it has started here."""
     if placement.engine and source.path is None:
         raise ConfigError("A sweep on a cluster needs a config file, which each node loads.")
     if placement.engine == "slurm":
@@ -73,6 +73,8 @@ def _on_slurm(resources: Resources, request: Request) -> Run:
 
 
 class _Here:
+    """Starts runs on this machine, each with its share of the cores, and reuses their supervisors."""
+
     def __init__(self, stack: ExitStack, parallel: int) -> None:
         self._stack, self._cores = stack, max(1, available_cores() // parallel)
         self._idle: queue.SimpleQueue[Supervisor] = queue.SimpleQueue()
@@ -94,14 +96,16 @@ class _Here:
 
     def _take(self) -> Supervisor:
         while not self._idle.empty():
-            if (supervisor := self._idle.get()).poll() is None:
+            supervisor = self._idle.get()
+            if supervisor.poll() is None:
                 return supervisor
-        self._stack.callback((supervisor := Supervisor()).end)
+        supervisor = Supervisor()
+        self._stack.callback(supervisor.end)
         return supervisor
 
 
 def _wait_for_release(request: Request) -> None:
-    """The roles of a sweep that was killed take a moment to notice."""
+    """Wait until no coordinator holds the run's journal. Those of a sweep that was killed take a moment to exit."""
     assert request.dir is not None
     journal, deadline = RunFolder(request.dir).journal, time.monotonic() + _RELEASE_SECONDS
     while journal.exists() and journal.stat().st_size:
@@ -109,4 +113,4 @@ def _wait_for_release(request: Request) -> None:
             return Journal(journal).close()
         except ConfigError as error:
             if "Another coordinator" not in str(error) or time.monotonic() > deadline:
-                raise
+                raise MachineFault(str(error)) from None

@@ -10,12 +10,12 @@ from typing import Any
 from optuna.trial import FrozenTrial
 
 from muster.core.config.code import Json, strip_code
-from muster.core.config.source import ConfigSource
 from muster.core.data.folder import RunFolder, read_json, write_json
 from muster.core.protocol.verdict import command_line
 from muster.core.system.errors import MusterError
 from muster.core.system.files import write_whole
 from muster.entry.sweeps.best import best_config
+from muster.entry.sweeps.pinned import PinnedSource
 from muster.entry.sweeps.space import Space
 from muster.entry.sweeps.study import FORMAT, Study
 from muster.entry.terminal.display import Display, table_text
@@ -28,15 +28,16 @@ _PROGRESS_SECONDS = 15.0
 
 
 class Report:
-    def __init__(self, study: Study, space: Space, base: Experiment, source: ConfigSource, display: Display) -> None:
-        self._study, self._space, self._source, self._display = study, space, source, display
+    def __init__(self, study: Study, space: Space, base: Experiment, source: PinnedSource, display: Display) -> None:
+        self._study, self._space, self._source, self.display = study, space, source, display
         self._name, self._metric = base.settings.name, base.policy.settings.eval.score
         self._writing, self._said_at = threading.Lock(), time.monotonic()
 
     def begin(self) -> None:
         study, done = self._study, sum(trial.state.is_finished() for trial in self._study.trials)
-        grid = ", which is every combination" * (study.size < self._space.settings.trials)
-        self._say(f"Sweeping {study.size} trials{grid}, in {study.path}." + f" {done} have ended already." * bool(done))
+        grid = ", which is every combination" if study.size < self._space.settings.trials else ""
+        resumed = f" {done} have ended already." if done else ""
+        self._say(f"Sweeping {study.size} trials{grid}, in {study.path}.{resumed}")
         self.update()
 
     def update(self, **outcome: Any) -> Json:
@@ -65,21 +66,24 @@ class Report:
         self._say(f"Trial {number} again, on the fresh seed {seed}: {result}")
 
     def conclude(self, fresh: dict[int, dict[int, float | None]]) -> Json:
-        """`fresh` has the finalists' scores by seed. One that failed on any seed cannot win."""
+        """Name the winner, from each finalist's `fresh` scores by seed. One that failed on any seed cannot win."""
         trials, finalists = self._study.trials, []
         for number, by_seed in fresh.items():
             scores = [score for score in by_seed.values() if score is not None]
-            score = None if len(scores) < len(by_seed) else fmean(scores) if scores else trials[number].value
+            score = fmean(scores) if scores else trials[number].value
+            if len(scores) < len(by_seed):
+                score = None
             values = self._describe(trials[number])["values"]
             finalists.append({"number": number, "values": values, "score": score, "scores": list(by_seed.values())})
-        if not (sound := [each for each in finalists if each["score"] is not None]):
+        sound = [each for each in finalists if each["score"] is not None]
+        if not sound:
             self.update(finalists=finalists)
             raise MusterError(f"Each of the best trials failed on a fresh seed. Their runs are in {self._study.path}.")
         best: Json = max(sound, key=lambda each: each["score"])
         seeds = "its mean on fresh seeds" if best["scores"] else "a maximum over noise"
         verdict = f"Trial {best['number']} of {len(trials)} won, with {self._metric} {_number(best['score'])}: {seeds}."
         path, params = self._study.path / "best.py", trials[best["number"]].params
-        write_whole(path, best_config(self._source, self._space, params, verdict, self._display).encode())
+        write_whole(path, best_config(self._source.lasting(), self._space, params, verdict, self.display).encode())
         results = self.update(best=best, finalists=finalists)
         self._show_table(results)
         if find_spec("matplotlib"):
@@ -91,7 +95,7 @@ class Report:
         return results
 
     def _describe(self, trial: FrozenTrial) -> Json:
-        """A pruned trial's score is that of its last evaluation."""
+        """Return a trial's entry in `sweep.json`. A pruned trial's score is that of its last evaluation."""
         return {
             "number": trial.number,
             "values": strip_code(self._space.values(trial.params)),
@@ -121,12 +125,12 @@ class Report:
         name, status = path.relative_to(self._study.path).as_posix(), read_json(RunFolder(path).status)
         if not status:
             return f"{name} has yet to start"
-        waiting = f", waiting for {status['waiting_for']}" * (status["state"] != "running")
+        waiting = "" if status["state"] == "running" else f", waiting for {status['waiting_for']}"
         return f"{name} at {status['env_steps']:,} env steps, eval {_number(status['eval_return'])}{waiting}"
 
     def _say(self, text: str) -> None:
         self._said_at = time.monotonic()
-        self._display.announce(text)
+        self.display.announce(text)
 
 
 def _number(score: float | None) -> str:

@@ -15,12 +15,12 @@ from muster.core.system.errors import ConfigError
 from muster.policy.runtime.experiment import Experiment
 
 _FIXED = ("sweep", "policy.eval.score", "policy.eval.every_steps")
-"""Trials that differed in these could not be compared."""
+"""Keys that cannot be swept, as trials that differed in them could not be compared."""
 _UNTYPED = ("env.kwargs.", "env.eval_kwargs.", "env.controls.", "env.eval_controls.")
 
 
 class Space:
-    """Optuna stores plain values only, so it draws a choice's index."""
+    """A sweep's dimensions. Optuna stores plain values only, so its parameter for a list of choices is an index."""
 
     def __init__(self, config: Json) -> None:
         if (settings := validate(Settings, config).sweep) is None:
@@ -40,11 +40,23 @@ class Space:
                     raise ConfigError(f"sweep.space[{key!r}], with the value {value!r:.80}: {problem}")
 
     def grid(self, most: int) -> list[dict[str, int]] | None:
-        """Every combination, if there are so few. A sampler would then train some of them twice."""
-        sizes = [len(each) if isinstance(each, list) else most + 1 for each in self.dimensions.values()]
-        if math.prod(sizes) > most:
+        """Return Optuna's parameters for every combination, or None if there are more than `most`."""
+        axes = []
+        for key, dimension in self.dimensions.items():
+            if isinstance(dimension, list):
+                axes.append(range(len(dimension)))
+            elif key in self._whole and dimension.high - dimension.low < most:
+                axes.append(range(int(dimension.low), int(dimension.high) + 1))
+            else:
+                return None
+        if math.prod(map(len, axes)) > most:
             return None
-        return [dict(zip(self.dimensions, picks, strict=True)) for picks in itertools.product(*map(range, sizes))]
+        return [dict(zip(self.dimensions, picks, strict=True)) for picks in itertools.product(*axes)]
+
+    def identity(self, params: dict[str, Any]) -> tuple[float | None, ...]:
+        """Return a key that is equal for parameters that stand for the same settings."""
+        values = self.values(params)
+        return tuple((params if isinstance(each, list) else values).get(key) for key, each in self.dimensions.items())
 
     def suggest(self, trial: optuna.Trial) -> None:
         for key, dimension in self.dimensions.items():
@@ -56,7 +68,7 @@ class Space:
                 trial.suggest_float(key, dimension.low, dimension.high, log=dimension.log)
 
     def values(self, params: dict[str, Any]) -> Json:
-        """The settings that Optuna's parameters stand for."""
+        """Return the settings that Optuna's parameters stand for, by dotted key."""
         return {
             key: each[params[key]] if isinstance(each, list) else _rounded(params[key], each)
             for key, each in self.dimensions.items()
@@ -64,7 +76,7 @@ class Space:
         }
 
     def _takes_whole_numbers(self, key: str, bounds: Range) -> bool:
-        """So `low=0, high=1` is every fraction for `gamma`, and `high=1e4` a count for `steps`."""
+        """Whether the setting refuses a fraction. So `low=0, high=1` is continuous for `gamma`, but not for a count."""
         if key.startswith(_UNTYPED):
             return all(isinstance(self.settings.space[key][end], int) for end in ("low", "high"))
         return bool(self._problem(key, bounds.low + min(1, bounds.high - bounds.low) / math.pi))
@@ -78,7 +90,7 @@ class Space:
 
 
 def _rounded(value: float, bounds: Range) -> float:
-    """To a thousandth of itself or of the range, so that a table and `best.py` show exactly what was trained."""
+    """Round to a thousandth of the value or the range, so that tables and `best.py` show exactly what was trained."""
     scale = min(abs(value) or math.inf, bounds.high - bounds.low)
     rounded = round(value, 3 - math.floor(math.log10(scale)))
     return value if isinstance(value, int) else min(max(rounded, bounds.low), bounds.high)

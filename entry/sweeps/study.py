@@ -14,20 +14,21 @@ from muster.core.data.folder import EXCHANGE, RunFolder
 from muster.core.data.versions import Versioned
 from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
+from muster.entry.sweeps.sampling import next_params, untried_combinations
 from muster.entry.sweeps.space import Space
 from muster.policy.runtime.experiment import Experiment
 
 FORMAT = Versioned("sweep", 1)
 STUDY = "study.sqlite"
 
-_RANDOM_TRIALS, _UNPRUNED_TRIALS = 8, 4
+_UNPRUNED_TRIALS = 4
 _UNPRUNED_SHARE = 0.2
-"""Of `stop.env_steps`. Early scores say little."""
+"""The share of `stop.env_steps` in which no trial is pruned, as early scores say little."""
 _MAY_CHANGE = ("name", "system.", "checkpoint.", "env.manager")
 
 
 class Study:
-    """Any thread may call it."""
+    """The trials of one sweep. Any thread may call its methods."""
 
     def __init__(self, path: Path, experiment: Experiment, space: Space, *, resume: bool) -> None:
         self.path, self._space, self._seed = path, space, experiment.settings.seed
@@ -65,17 +66,14 @@ class Study:
         if listing := "".join(f"\n  {key} is {new}" for key, new in changes.items() if not key.startswith(_MAY_CHANGE)):
             raise ConfigError(f"The sweep in {self.path} cannot be resumed with this config:{listing}")
 
-        grid = self._space.grid(self._space.settings.trials)
-        self.size = len(grid) if grid else self._space.settings.trials
-        for params in grid[len(study.trials) :] if grid and self._is_grid() else ():
-            study.enqueue_trial(params)
+        self.size = self._space.settings.trials
+        untried = untried_combinations(self._space, self.trials)
+        if untried is not None:
+            begun = [trial for trial in self.trials if len(trial.params) == len(self._space.dimensions)]
+            self.size = min(self.size, len(begun) + len(untried))
         self._in_hand = [trial.number for trial in study.trials if trial.state == TrialState.RUNNING]
         for trial in study.get_trials(states=[TrialState.PRUNED]):
             self._free_disk(trial.number)
-
-    def _is_grid(self) -> bool:
-        """Not if the sweep began with fewer trials than that."""
-        return all("fixed_params" in trial.system_attrs for trial in self._study.trials)
 
     @property
     def trials(self) -> list[FrozenTrial]:
@@ -85,15 +83,17 @@ class Study:
         return RunFolder(self.path / f"trial-{number}")
 
     def next_trial(self) -> optuna.Trial | None:
-        """Those that were in hand come first. Each new one has its own seed, so that a resume draws none twice."""
+        """Return a trial to run, or None if all have begun. Those that an earlier sweep left unfinished come first."""
         with self._asking:
-            number = self._in_hand.pop(0) if self._in_hand else len(self.trials)
-            seed = derive_seed(self._seed, "sweep", number)
-            self._study.sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_TRIALS, seed=seed)
-            if number < len(self.trials):
-                study = self._storage.get_study_id_from_name(self._study.study_name)
-                trial = optuna.Trial(self._study, self._storage.get_trial_id_from_study_id_trial_number(study, number))
-            elif number < self.size:
+            trials = self.trials
+            if self._in_hand:
+                study_id = self._storage.get_study_id_from_name(self._study.study_name)
+                trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, self._in_hand.pop(0))
+                trial = optuna.Trial(self._study, trial_id)
+            elif len(trials) < self.size:
+                if not self._study.get_trials(deepcopy=False, states=[TrialState.WAITING]):
+                    seed = derive_seed(self._seed, "sweep", len(trials))  # so that a resume repeats no draw
+                    self._study.enqueue_trial(next_params(self._space, trials, seed))
                 trial = self._study.ask()
             else:
                 return None
@@ -113,7 +113,7 @@ class Study:
         self._lock.close()
 
     def _free_disk(self, number: int) -> None:
-        """Its config, metrics, logs and summary stay."""
+        """Delete a pruned trial's large files. Its config, metrics, logs and summary stay."""
         folder = self.folder(number)
         for name in (*EXCHANGE, "policies", "slots", folder.tensorboard.name):
             shutil.rmtree(folder.path / name, ignore_errors=True)
@@ -122,7 +122,7 @@ class Study:
 
 
 def _lock(path: Path) -> sqlite3.Connection:
-    """SQLite's lock is portable, and goes with its process."""
+    """Lock the folder against a second sweep. SQLite's lock is portable, and is released when its process dies."""
     lock = sqlite3.connect(path / "sweep.lock", timeout=1)
     try:
         lock.execute("BEGIN EXCLUSIVE")

@@ -12,6 +12,8 @@ import pytest
 
 from muster.core.system import pulse
 from muster.entry.launch.children import Child, ExitReport, end_all, wait_for_any
+from muster.entry.launch.failures import stop_for
+from muster.entry.launch.node import Node
 
 LEASE_SECONDS = 1.0
 
@@ -58,8 +60,21 @@ def more_children_than_windows_waits_on():
     end_all(children[:-1])
 
 
+def only_kills_from_outside_are_the_machines_fault():
+    node, reports = Node(None, 10), {}
+    node.start("killed", signal.raise_signal, signal.SIGKILL)
+    node.start("crashes", os._exit, 7)
+    while node.children:
+        reports |= node.exit_reports(0.05)
+    faults = {name: stop_for({name: report}).failure.is_machine_fault for name, report in reports.items()}
+    assert faults == dict(killed=True, crashes=False)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, and sends POSIX signals")
-@pytest.mark.parametrize("scenario", [only_the_stuck_are_ended, more_children_than_windows_waits_on])
+@pytest.mark.parametrize(
+    "scenario",
+    [only_the_stuck_are_ended, more_children_than_windows_waits_on, only_kills_from_outside_are_the_machines_fault],
+)
 def test_a_parent_watches_its_children(scenario):
     subprocess.run([sys.executable, __file__, scenario.__name__], check=True, timeout=50)
 
