@@ -1,11 +1,10 @@
 """The coordinator's HTTP routes."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
-from flask import Flask, Response, abort, jsonify, request, send_file
-from pydantic import BaseModel, ValidationError
+from flask import Flask, Response, jsonify, request, send_file
+from pydantic import BaseModel
 
 from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.dashboard.open_pages import OpenPages
@@ -13,6 +12,7 @@ from muster.coordinator.dashboard.routes import add_dashboard
 from muster.coordinator.records.store import BadTransfer
 from muster.coordinator.roster import Refused
 from muster.core.data.folder import RunFolder
+from muster.core.http.bodies import parse_json, validate
 from muster.core.http.server import guarded_app
 from muster.core.http.token import viewing_key
 from muster.core.protocol import messages
@@ -20,11 +20,9 @@ from muster.core.protocol.status import Status
 
 _STATUS_CODES = {BadTransfer: 400, FileNotFoundError: 404, Refused: 409, messages.Forgotten: 410}
 
-Body = TypeVar("Body", bound=BaseModel)
-
 
 class _Versioned(BaseModel):
-    """All that a join of another protocol version is sure to have."""
+    """The one field that a join has in every version of the protocol."""
 
     protocol: int = messages.PROTOCOL
 
@@ -35,23 +33,21 @@ class _Chunk(BaseModel):
 
 
 Posts = dict[str, tuple[type[BaseModel], Callable[[Any], BaseModel]]]
-"""By route: the type of the body, and what answers it."""
+"""For each POST route, the type of its body and the function that answers it."""
 
 
 def watching_app(folder: RunFolder, token: str, pages: OpenPages, look: Callable[[], Status], posts: Posts) -> Flask:
-    """The dashboard, the status, and these POST routes."""
+    """Make an app that serves the dashboard, the status that `look` returns, and the given POST routes."""
     app = guarded_app(__name__, lambda: token)
     add_dashboard(app, folder, viewing_key(token), look, pages)
 
     @app.post(f"/v1/<any({', '.join(posts)}):route>")
     def post(route: str) -> Response:
         message_type, handle = posts[route]
-        if route == "join" and (theirs := _body(_Versioned).protocol) != messages.PROTOCOL:
-            raise Refused(
-                f"it speaks protocol {theirs}, and the coordinator {messages.PROTOCOL}. "
-                "Install the same Muster on both."
-            )
-        return _reply(handle(_body(message_type)))
+        body = parse_json(request.get_data())
+        if route == "join":
+            _check_protocol(validate(_Versioned, body).protocol)
+        return _reply(handle(validate(message_type, body)))
 
     @app.get("/v1/status")
     def status() -> Response:
@@ -79,8 +75,7 @@ def create_app(coordinator: Coordinator, token: str, pages: OpenPages | None = N
     @app.put("/v1/files/<path:name>")
     def upload(name: str) -> Response:
         data = request.get_data()
-        with _blaming_the_request():
-            chunk = _Chunk.model_validate(request.args.to_dict())
+        chunk = validate(_Chunk, request.args.to_dict())
         coordinator.receive(name, chunk.offset, len(data) if chunk.size is None else chunk.size, data)
         return jsonify(ok=True)
 
@@ -93,18 +88,11 @@ def create_app(coordinator: Coordinator, token: str, pages: OpenPages | None = N
     return app
 
 
-def _body(message_type: type[Body]) -> Body:
-    with _blaming_the_request():
-        return message_type.model_validate_json(request.get_data())
-
-
-@contextmanager
-def _blaming_the_request() -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        problems = (f"{'.'.join(map(str, p['loc'])) or 'body'}: {p['msg']}" for p in error.errors()[:5])
-        abort(400, "; ".join(problems))
+def _check_protocol(theirs: int) -> None:
+    if theirs != messages.PROTOCOL:
+        raise Refused(
+            f"it speaks protocol {theirs}, and the coordinator {messages.PROTOCOL}. Install the same Muster on both."
+        )
 
 
 def _reply(message: BaseModel) -> Response:

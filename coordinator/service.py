@@ -2,16 +2,15 @@
 
 import gc
 import socket
-import sys
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 
 from muster.coordinator.app import create_app
 from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.dashboard.open_pages import OpenPages
 from muster.coordinator.housekeeper import Housekeeper
-from muster.core.http.server import Server
+from muster.core.http.server import Server, allow_many_connections
 from muster.core.http.token import ensure_token
 from muster.core.protocol.messages import Stop
 from muster.core.protocol.status import Status
@@ -24,16 +23,6 @@ _TICK_SECONDS_PER_WORKER = 0.002
 _DISMISSAL_SECONDS = 5.0
 
 
-def allow_many_connections() -> None:
-    """Each worker has two, and a process may often open only 1,024 files unless it asks for more."""
-    if sys.platform != "win32":
-        import resource
-
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError):  # macOS calls the limit infinite, and may refuse that
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-
-
 def serve(
     coordinator: Coordinator,
     listener: socket.socket,
@@ -41,8 +30,9 @@ def serve(
     *,
     linger_seconds: float = 0,
 ) -> Status:
-    """`show` is called at least once a second, first when requests are being answered.
+    """Answer requests until the run has ended, and return its last status.
 
+    `show` is called at least once a second, first when requests are being answered.
     The service lasts at least `linger_seconds`, so that workers still dialling are dismissed too.
     """
     allow_many_connections()
@@ -53,7 +43,7 @@ def serve(
     with closing(coordinator), on_stop_signals(signals.append):
         housekeeper, pages = Housekeeper(coordinator, listener), OpenPages()
         app = create_app(coordinator, ensure_token(coordinator.folder.path), pages)
-        with closing(server := Server(app, listener)):
+        with closing(Server(app, listener)) as server:
             server.start()
             show(housekeeper.update())
             while not coordinator.ended.wait(_tick_seconds(coordinator.worker_count)):
@@ -63,7 +53,8 @@ def serve(
             status = housekeeper.finish()
             deadline = time.monotonic() + _DISMISSAL_SECONDS
             pages.dismiss()
-            while (now := time.monotonic()) < started + linger_seconds or (coordinator.worker_count and now < deadline):
+            earliest = started + linger_seconds
+            while time.monotonic() < (max(earliest, deadline) if coordinator.worker_count else earliest):
                 time.sleep(0.02)
     return status
 

@@ -26,6 +26,8 @@ _GRACE_SECONDS = 2.0
 
 @dataclass(frozen=True)
 class Contact:
+    """How a worker reaches its coordinator, and how long it keeps to it."""
+
     url: str
     wait_seconds: float = 300.0
     """How long the coordinator may be out of reach before the worker exits."""
@@ -37,7 +39,7 @@ class Contact:
 
 
 class _Signalled(BaseException):
-    """Ends a wait for the coordinator. Like KeyboardInterrupt, it is no error in a task."""
+    """Raised after a stop signal, to end a wait for the coordinator. Tasks do not catch it as an error."""
 
 
 class Daemon:
@@ -72,7 +74,9 @@ class Daemon:
         return self._exit_status
 
     def _start_caller(self, target: Callable[[], None]) -> None:
-        (thread := threading.Thread(target=target, daemon=True)).start()
+        """Start a thread that calls the coordinator, and that `run` waits for before it returns."""
+        thread = threading.Thread(target=target, daemon=True)
+        thread.start()
         self._callers.append(thread)
 
     @property
@@ -106,6 +110,7 @@ class Daemon:
             self._pause(1.0)
 
     def _beat(self) -> None:
+        """Send heartbeats, and start the exit once the worker is dismissed."""
         last = time.monotonic()
         while not self._finished.wait(0.1):
             worker = self._worker
@@ -117,7 +122,7 @@ class Daemon:
                     worker.heartbeat()
 
     def _enforce_exit(self) -> None:
-        """Once it is time to go, go: the main thread may be inside an env step that takes ten minutes."""
+        """End the process soon after a signal or a dismissal, even if the main thread is stuck in an env step."""
         self._exiting.wait()
         if self._worker.holding and self._finished.wait(_GRACE_SECONDS):
             return

@@ -5,26 +5,25 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
+from werkzeug.exceptions import BadRequest
 
 from muster.collector.envs.checks import Arrivals, find_faults
 from muster.collector.envs.info import InfoReader, names_in
 from muster.core.config.settings import MAX_ENVS
 from muster.core.data.spaces import MASK, Flattener, Route, Spaces
+from muster.core.http.bodies import parse_json, validate
 from muster.core.system.errors import BadValue, MusterError
+from muster.core.system.fail_fast import FailFastModel
 
 Asked = Literal["reset", "action"] | None
-"""What an env was last told."""
+"""The kind of order that an env got last."""
 
 
-class BadRequest(MusterError):
-    def __init__(self, cause: str, status: int = 400) -> None:
-        super().__init__(cause)
-        self.status = status
+class Entry(FailFastModel):
+    """What one env did with its last order."""
 
-
-class Entry(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(extra="allow", strict=True)
 
     observation: Any = None
     reward: float | None = None
@@ -33,24 +32,33 @@ class Entry(BaseModel):
     info: dict[str, Any] | None = None
 
 
-class Message(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+class Message(FailFastModel):
+    """The body of a request."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
 
     simulator: Annotated[str, Field(min_length=1, max_length=100)]
     request: Annotated[int, Field(ge=0, lt=2**63)]
-    envs: Annotated[list[Entry], Field(max_length=MAX_ENVS, fail_fast=True)]
+    envs: Annotated[list[Entry], Field(max_length=MAX_ENVS)]
 
     @classmethod
     def read(cls, body: bytes) -> "Message":
-        try:
-            return cls.model_validate_json(body)
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            raise BadRequest(f"{'.'.join(map(str, first['loc'])) or 'The body':.200}: {first['msg']}.") from None
+        """Unknown fields are refused here, as `extra="forbid"` would build an error for each of a million."""
+        message = validate(cls, parse_json(body))
+        if message.model_extra:
+            raise _unknown_field("", message.model_extra)
+        for place, entry in enumerate(message.envs):
+            if entry.model_extra:
+                raise _unknown_field(f"envs.{place}.", entry.model_extra)
+        return message
+
+
+def _unknown_field(prefix: str, fields: dict[str, Any]) -> BadRequest:
+    return BadRequest(f"{prefix}{next(iter(fields)):.100}: there is no such field.")
 
 
 class Answers(NamedTuple):
-    """`envs` are places in the request."""
+    """What a request's envs did, as arrays. The `envs` of both `Arrivals` are indices into the request."""
 
     resets: Arrivals | None
     steps: Arrivals | None
@@ -58,6 +66,8 @@ class Answers(NamedTuple):
 
 
 class Reader:
+    """Checks the entries of requests against the spaces, and turns them into arrays."""
+
     def __init__(self, spaces: Spaces, info_keys: Sequence[str]) -> None:
         self._spaces, self._flatten = spaces, Flattener(spaces)
         self._read_info, self._names = InfoReader(info_keys), list(spaces.stored)
@@ -71,7 +81,8 @@ class Reader:
         return Answers(resets, steps, names)
 
     def _arrivals(self, entries: Sequence[Entry], asked: Sequence[Asked], kind: str) -> Arrivals | None:
-        places, rows = [place for place, each in enumerate(asked) if each == kind], []
+        places = [place for place, each in enumerate(asked) if each == kind]
+        rows = []
         for place in places:
             try:
                 rows.append(self._row(entries[place], is_step=kind == "action"))
@@ -80,7 +91,7 @@ class Reader:
         if not rows:
             return None
         parts, *columns = zip(*rows, strict=True)
-        observation = dict(zip(self._names, map(np.array, zip(*parts, strict=True)), strict=True))
+        observation = {name: np.array([row[index] for row in parts]) for index, name in enumerate(self._names)}
         arrivals = Arrivals(np.array(places), observation, *map(np.array, columns))
         for row, fault in find_faults(arrivals, self._spaces).items():
             raise BadRequest(f"envs.{places[row]}: {fault.cause}")
@@ -104,14 +115,15 @@ class Reader:
 
 
 def _with_image(value: Any, route: Route, shape: tuple[int, ...]) -> Any:
-    """With the part at this route decoded, if it came as base64."""
+    """Return the observation with the image at `route` decoded, if it came as base64."""
     if route:
         try:
             value[route[0]] = _with_image(value[route[0]], route[1:], shape)
         except (LookupError, TypeError):  # the flattener names what is missing
             return value
     elif isinstance(value, str):
-        if len(data := base64.b64decode(value, validate=True)) != np.prod(shape):
+        data = base64.b64decode(value, validate=True)
+        if len(data) != np.prod(shape):
             raise BadValue(f"an image has {len(data):,} bytes, but its space has the shape {shape}.")
         return np.frombuffer(data, np.uint8).reshape(shape)
     return value

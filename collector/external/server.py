@@ -9,17 +9,17 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from http import HTTPStatus
 from typing import Any, NamedTuple
 
 import numpy as np
+from werkzeug.exceptions import BadRequest, Conflict, HTTPException, TooManyRequests
 
-from muster.collector.external.protocol import Answers, Asked, BadRequest, Message, Reader
+from muster.collector.external.protocol import Answers, Asked, Message, Reader
 from muster.core.config.settings import EnvSettings
 from muster.core.data.archive import Array
 from muster.core.data.spaces import Spaces
 from muster.core.http.connection import Environ
-from muster.core.http.server import Server, guarded_app, has_secret, listen, url_of
+from muster.core.http.server import Server, allow_many_connections, guarded_app, has_secret, listen, url_of
 
 WAIT_SECONDS = 5.0
 """The longest that a request is held."""
@@ -31,7 +31,7 @@ _to_json = json.JSONEncoder(default=lambda array: array.tolist()).encode
 
 
 class Request:
-    """It is answered once each of its envs has an order."""
+    """A simulator's request, which is answered once each of its envs has an order."""
 
     def __init__(self, envs: Array, answers: Answers) -> None:
         self.envs, self.answers = envs, answers
@@ -45,6 +45,8 @@ class Request:
 
 
 class Gone(NamedTuple):
+    """The event of a simulator leaving or being dropped, which frees its envs."""
+
     envs: Array
     notice: str
 
@@ -58,22 +60,27 @@ class _Simulator:
 
 
 class Simulators:
+    """The server that simulators dial. The collector takes their requests from `events`."""
+
     def __init__(
         self, settings: EnvSettings, address: tuple[str, int], capacity: int, key: Callable[[], str | None]
     ) -> None:
         self._settings, self._capacity = settings, capacity
         self.spaces = Spaces.of(settings.observation_space, settings.action_space, {})
         self.has_spaces = threading.Event()
-        """Whether `info` has masks is known only from the first observation."""
+        """Set once `spaces` is final. Only the first observation shows whether `info` has action masks."""
         if self.spaces.mask_in or self.spaces.action.kind != "discrete":
             self.has_spaces.set()
         self.events: queue.SimpleQueue[Request | Gone] = queue.SimpleQueue()
         self._reader = Reader(self.spaces, settings.info_keys)
         self._connected: dict[str, _Simulator] = {}
         self._lock, self._has_ended = threading.Lock(), False
-        self._key, self._others, listener = key, guarded_app(__name__, key, "key"), listen(*address)
+        self._key, self._others = key, guarded_app(__name__, key, "key")
         self._others.register_error_handler(404, lambda _: ({"error": f"The one route is {' '.join(_ROUTE)}."}, 404))
-        self.url, self._server = url_of(listener, from_outside=True), Server(self._serve, listener)
+        allow_many_connections()
+        listener = listen(*address)
+        self.url = url_of(listener, from_outside=True)
+        self._server = Server(self._serve, listener)
         self._server.start()
 
     def __len__(self) -> int:
@@ -98,11 +105,13 @@ class Simulators:
         if (environ["REQUEST_METHOD"], environ["PATH_INFO"]) != _ROUTE or not has_secret(environ, self._key()):
             return self._others(environ, start_response)
         try:
-            reply, status = self._answer(Message.read(environ["wsgi.input"].read())), HTTPStatus.OK
-        except BadRequest as error:
-            reply, status = {"error": str(error)}, HTTPStatus(error.status)
-        start_response(f"{status.value} {status.phrase}", [("Content-Type", "application/json")])
-        return [_to_json(reply).encode()]
+            reply, status = self._answer(Message.read(environ["wsgi.input"].read())), "200 OK"
+        except HTTPException as error:
+            reply, status = {"error": error.description}, f"{error.code} {error.name}"
+        body = _to_json(reply).encode()
+        headers = [("Content-Type", "application/json"), ("Content-Length", str(len(body)))]
+        start_response(status, headers)
+        return [body]
 
     def _answer(self, message: Message) -> dict[str, Any]:
         with self._lock:
@@ -113,7 +122,8 @@ class Simulators:
                 return {"state": "running", "envs": [{"reset": reset_order(0, {})}] * len(message.envs)}
             simulator = None if self._has_ended else self._take(message)
         if simulator is not None:
-            (request := simulator.request).answered.wait(WAIT_SECONDS)
+            request = simulator.request
+            request.answered.wait(WAIT_SECONDS)
             simulator.heard_at = time.monotonic()
         if simulator is None or self._has_ended:
             with self._lock:
@@ -124,7 +134,9 @@ class Simulators:
         return {"state": "running", "envs": [request.orders[env] for env in request.envs.tolist()]}
 
     def _take_spaces(self, message: Message) -> bool:
-        if (first := message.envs[0]).observation is None:
+        """Complete the spaces from the run's first observation. Return False if the message has none."""
+        first = message.envs[0]
+        if first.observation is None:
             return False
         spaces = Spaces.of(self._settings.observation_space, self._settings.action_space, first.info or {})
         reader = Reader(spaces, self._settings.info_keys)
@@ -134,50 +146,69 @@ class Simulators:
         return True
 
     def _take(self, message: Message) -> _Simulator:
-        """One that is not known, or has lost count, starts afresh: whatever it says of its envs is not used."""
-        name, known = message.simulator, self._connected.get(message.simulator)
+        """Pass a request on to the collector, unless it is a repeat, and return its simulator.
+
+        A simulator that is unknown, or whose numbers have jumped, starts afresh: its entries are ignored.
+        """
+        name = message.simulator
+        known = self._connected.get(name)
         if known is not None:
-            known.heard_at, last = time.monotonic(), known.request
+            known.heard_at = time.monotonic()
             if 0 < message.request < known.number:
-                raise BadRequest(f"request: {message.request} is an old one. The last was {known.number}.", 409)
-            if message.request in (known.number, known.number + 1) and len(message.envs) != len(known.envs):
-                raise BadRequest(
-                    f"envs: there are {len(message.envs)}, and this simulator began with {len(known.envs)}."
-                )
-            if message.request == known.number:
-                return known
-            if message.request == known.number + 1:
-                if not last.answered.is_set():
-                    raise BadRequest(f"request: {known.number} has had no orders yet. Send that one again.", 409)
-                asked: list[Asked] = [next(iter(last.orders[env]), None) for env in known.envs.tolist()]  # type: ignore[arg-type]
-                known.request = Request(known.envs, self._reader.read(message.envs, asked))
-                known.number = message.request
-                self.events.put(known.request)
+                raise Conflict(f"request: {message.request} is an old one. The last was {known.number}.")
+            if message.request in (known.number, known.number + 1):
+                self._continue(known, message)
                 return known
             self._drop(name, "has started again")
         envs = self._free_envs(len(message.envs))
-        self._connected[name] = new = _Simulator(envs, message.request, Request(envs, Answers(None, None, set())))
-        self.events.put(new.request)
-        return new
+        request = Request(envs, Answers(None, None, set()))
+        self._connected[name] = _Simulator(envs, message.request, request)
+        self.events.put(request)
+        return self._connected[name]
+
+    def _continue(self, simulator: _Simulator, message: Message) -> None:
+        envs, last = simulator.envs, simulator.request
+        if len(message.envs) != len(envs):
+            raise BadRequest(f"envs: there are {len(message.envs)}, and this simulator began with {len(envs)}.")
+        if message.request == simulator.number:
+            return
+        if not last.answered.is_set():
+            raise Conflict(f"request: {simulator.number} has had no orders yet. Send that one again.")
+        asked = [_kind_of(last.orders[env]) for env in envs.tolist()]
+        simulator.request = Request(envs, self._reader.read(message.envs, asked))
+        simulator.number = message.request
+        self.events.put(simulator.request)
 
     def _free_envs(self, count: int) -> Array:
-        for silence in (np.inf, 2 * WAIT_SECONDS):  # one that has crashed may be back under another name
+        for silence in (np.inf, 2 * WAIT_SECONDS):  # a simulator that has crashed may be back under another name
             self._drop_silent(silence)
             taken = [env for simulator in self._connected.values() for env in simulator.envs]
-            if len(free := np.setdiff1d(np.arange(self._capacity), taken)) >= count:
+            free = np.setdiff1d(np.arange(self._capacity), taken)
+            if len(free) >= count:
                 return free[:count]
-        room = f"this collector has room for {len(free)} more. system.envs_per_collector is the most"
-        raise BadRequest(f"envs: there are {count}, and {room}.", 429 if count <= self._capacity else 400)
+        refusal = TooManyRequests if count <= self._capacity else BadRequest
+        raise refusal(
+            f"envs: there are {count}, and this collector has room for {len(free)} more. "
+            "Raise system.envs_per_collector to take more."
+        )
 
     def _drop_silent(self, seconds: float) -> None:
         for name, simulator in list(self._connected.items()):
             silence = time.monotonic() - simulator.heard_at
-            if silence > seconds + WAIT_SECONDS * (not simulator.request.answered.is_set()):
+            held_seconds = 0 if simulator.request.answered.is_set() else WAIT_SECONDS
+            if silence > seconds + held_seconds:
                 self._drop(name, f"has been silent for {silence:.0f} s (env.step_timeout_seconds)")
 
     def _drop(self, name: str, why: str) -> None:
-        if (simulator := self._connected.pop(name, None)) is not None:
+        simulator = self._connected.pop(name, None)
+        if simulator is not None:
             self.events.put(Gone(simulator.envs, f"The simulator {name} {why}. Its episodes in progress are cut."))
+
+
+def _kind_of(order: dict[str, Any]) -> Asked:
+    if "action" in order:
+        return "action"
+    return "reset" if "reset" in order else None
 
 
 def reset_order(seed: int, controls: dict[str, Any], *, is_evaluation: bool = False) -> dict[str, Any]:

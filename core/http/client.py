@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 Reply = TypeVar("Reply", bound=BaseModel)
 
 CHUNK_BYTES = 2**20
-"""Of an upload. Proxies commonly refuse a larger body."""
+"""The size of an upload's chunks. Proxies commonly refuse a larger body."""
 
 _CONNECT_SECONDS = 3.0
 _REPLY_SECONDS = 10.0
@@ -39,7 +39,7 @@ class Unreachable(MusterError):
 
 
 class Client:
-    """A `Link`. Every route is safe to repeat, so a request is retried until `patience_seconds` are up."""
+    """The `Link` over HTTP. Every route is safe to repeat, so a request is retried for `patience_seconds`."""
 
     def __init__(
         self,
@@ -113,7 +113,8 @@ class Client:
                 return self._attempt(method, route, body, wait_seconds)
             except Unreachable as problem:
                 now = time.monotonic()
-                first_failure, next_reminder = first_failure or now, next_reminder or now + 1
+                first_failure = first_failure or now
+                next_reminder = next_reminder or now + 1
                 if not retry or now - first_failure >= self._patience_seconds:
                     waited = f" for {now - first_failure:.0f} s" if now > first_failure else ""
                     raise Unreachable(f"No coordinator answered at {self.url}{waited}: {problem}") from None
@@ -168,7 +169,7 @@ class Client:
         return MusterError(f"{self.url}/v1/{route} answered: {reason}")
 
     def _adapter(self) -> HTTPAdapter:
-        """One per thread, so that a heartbeat never queues behind a parked poll.
+        """Return this thread's connection. Each has its own, so that a heartbeat never queues behind a long poll.
 
         A `Session` would add only what is unwanted here, such as cookies and redirects, and cost a third more.
         """
@@ -197,7 +198,7 @@ def _normalize(url: str) -> str:
 
 
 def _may_use_proxy(url: str) -> bool:
-    """Plain HTTP never does: it stays inside the cluster, and a proxy would read the token."""
+    """True for HTTPS to another machine. Plain HTTP takes no proxy, which could read the token."""
     parts = urlsplit(url)
     return parts.scheme == "https" and not is_loopback(parts.hostname or "")
 

@@ -12,24 +12,24 @@ from muster.core.system.files import partial_path, replace
 
 
 class BadToken(ConfigError):
-    """It is damaged, or the coordinator refuses it."""
+    """The token is malformed, or the coordinator refuses it."""
 
 
 class _EmptyToken(BadToken):
-    """As a power cut leaves a file."""
+    """The token file is empty, as after a power cut."""
 
 
 def token_file(folder: Path | None) -> Path | None:
-    """Where the token is kept, or None if `MUSTER_TOKEN` gives it or there is nowhere to look."""
+    """Return the token's file, or None if `MUSTER_TOKEN` gives it or there is nowhere to look."""
     if os.environ.get("MUSTER_TOKEN"):
         return None
-    if named := os.environ.get("MUSTER_TOKEN_FILE"):
-        return Path(named)
+    if os.environ.get("MUSTER_TOKEN_FILE"):
+        return Path(os.environ["MUSTER_TOKEN_FILE"])
     return None if folder is None else folder / "token"
 
 
 def read_token(folder: Path | None) -> str | None:
-    """The token, or None while the coordinator has yet to create its file."""
+    """Return the token, or None while the coordinator has yet to create its file."""
     path = token_file(folder)
     try:
         token = (path.read_text("utf-8-sig", "replace") if path else os.environ.get("MUSTER_TOKEN", "")).strip()
@@ -50,7 +50,7 @@ def read_token(folder: Path | None) -> str | None:
 
 
 def ensure_token(folder: Path) -> str:
-    """The coordinator's side: create the token, readable by its owner alone, unless there is one."""
+    """Return the token. If there is none, create its file, readable by its owner alone."""
     with suppress(_EmptyToken):
         if (token := read_token(folder)) is not None:
             return token
@@ -68,10 +68,10 @@ def ensure_token(folder: Path) -> str:
 
 
 def viewing_key(token: str) -> str:
-    """Opens the dashboard and nothing else, so it may be printed. The token cannot be read back from it."""
+    """Derive the key that opens only the dashboard. It may be printed, as the token cannot be worked out from it."""
     return hmac.new(token.encode(), b"muster dashboard", "sha256").hexdigest()[:32]
 
 
 def simulator_key(token: str) -> str:
-    """Likewise for the route on which a collector serves external simulators."""
+    """Derive the key that opens only the route for external simulators."""
     return hmac.new(token.encode(), b"muster simulator", "sha256").hexdigest()[:32]

@@ -94,6 +94,20 @@ def test_malformed_and_oversized_bodies_are_turned_away(training):
     assert ask(training, "POST", "/v1/poll", b" " * MAX_BODY_BYTES)[0] == 400
 
 
+@pytest.mark.xfail(reason="the messages do not derive from FailFastModel yet")
+def test_a_wide_malformed_body_gives_one_error_for_each_field(cluster):
+    run, wide = cluster.serve(plain_config()), {str(key): [] for key in range(999)}
+    space = dict(kind="box", shape=[], dtype="float32", low=[[]] * 999, high=[0])
+    for route, fields in [
+        ("heartbeat", dict(holding=[[]] * 999)),
+        ("heartbeat", dict(warnings=wide)),
+        ("poll", dict(serial=1, results=[dict(kind="failed", task="1.1")] * 999)),
+        ("ready", dict(transport="http", spaces=dict(observation={}, routes={}, action=space))),
+    ]:
+        code, reply = ask(run, "POST", f"/v1/{route}", json.dumps(dict(worker="w", **fields)))
+        assert code == 400 and len(json.loads(reply)["error"].split("; ")) == 1, reply
+
+
 @pytest.mark.parametrize("query", ["offset=x", "offset=-1", "offset=1&size=9", "size=2", f"size={2**40}"])
 def test_an_upload_whose_numbers_make_no_sense_is_turned_away(cluster, query):
     run = cluster.serve(plain_config())

@@ -8,8 +8,9 @@ import pytest
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from werkzeug.exceptions import BadRequest
 
-from muster.collector.external.protocol import BadRequest, Message, Reader
+from muster.collector.external.protocol import Message, Reader
 from muster.core.data.spaces import Spaces
 
 SPACE = spaces.Dict(
@@ -54,7 +55,7 @@ def test_any_value_in_any_place_is_refused_or_gives_sound_arrays(place, value):
     try:
         steps = read(body(place, value))
     except BadRequest as error:
-        assert error.status == 400 and 0 < len(str(error)) < 600
+        assert 0 < len(error.description) < 600
         return
     for name, space in SPACES.stored.items() if steps else ():
         part = steps.observation[name]
@@ -77,7 +78,7 @@ def test_an_image_is_the_same_as_bytes_and_as_lists(data):
         (("observation", "eye"), "AAAA", "an image has 3 bytes"),
         (("reward",), None, "reward is missing"),
         (("reward",), "1", "envs.0.reward: Input should be a valid number"),
-        (("done",), True, "envs.0.done: Extra inputs"),
+        (("done",), True, "envs.0.done: there is no such field"),
         (("info", "fuel"), "low", "not a number"),
     ],
 )
@@ -86,3 +87,12 @@ def test_a_refusal_names_its_cause(place, value, words):
         read(body(("envs", 0, *place), value))
     with pytest.raises(BadRequest, match="Invalid JSON"):
         read(b"[" * 100_000)
+
+
+@pytest.mark.parametrize(
+    ("place", "value"), [(("envs",), [[]] * 999), (("envs", 0), {str(key): 1 for key in range(999)})]
+)
+def test_a_wide_malformed_body_gives_one_error(place, value):
+    with pytest.raises(BadRequest) as caught:
+        read(body(place, value))
+    assert len(caught.value.description.split("; ")) == 1
