@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import copy
 import http.client
 import inspect
 import json
@@ -21,7 +22,7 @@ from urllib.parse import urlsplit
 
 
 class Refused(Exception):
-    """The collector has refused a request, for the reason given."""
+    """The collector has refused a request, or its certificate is not trusted. Trying again would not help."""
 
 
 def serve(envs: Any, url: str = "http://127.0.0.1:7480", key: str | None = None, patience_seconds: float = 300) -> None:
@@ -29,14 +30,16 @@ def serve(envs: Any, url: str = "http://127.0.0.1:7480", key: str | None = None,
 
     The key is by default MUSTER_SIMULATOR_KEY. A collector that is away for `patience_seconds` is a ConnectionError.
     """
-    envs = list(envs) if isinstance(envs, (list, tuple)) else [envs]
+    players = [_Player(env) for env in (envs if isinstance(envs, (list, tuple)) else [envs])]
     link = Link(url, key or os.environ.get("MUSTER_SIMULATOR_KEY", ""), patience_seconds)
     try:
-        orders = link.exchange([{} for _ in envs])
+        orders = link.exchange([{} for _ in players])
         while orders is not None:
-            orders = link.exchange([_carry_out(order, envs[place]) for place, order in enumerate(orders)])
+            orders = link.exchange([players[place].carry_out(order) for place, order in enumerate(orders)])
     finally:
         link.close()
+        for player in players:
+            player.set_controls({})
 
 
 class Link:
@@ -44,18 +47,28 @@ class Link:
 
     def __init__(self, url: str, key: str, patience_seconds: float = 300) -> None:
         self._url, self._patience = url, patience_seconds
-        self._connection = http.client.HTTPConnection(urlsplit(url if "//" in url else "//" + url).netloc, timeout=30)
+        parts = urlsplit(url if "://" in url else "http://" + url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
+            raise ValueError(f"{url!r} is not a collector's URL. Write it as http://HOST:PORT, or with https://.")
+        connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
+        self._connection = connect(parts.netloc, timeout=30)
+        self._route = parts.path.rstrip("/") + "/v1/step"
         self._headers = {"Authorization": "Bearer " + key.strip(), "Content-Type": "application/json"}
         self._name, self._number = f"{socket.gethostname()[:60]}-{uuid.uuid4().hex[:8]}", 0
 
     def exchange(self, entries: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
-        """None once the run has ended."""
+        """Send an entry for each env, and return an order for each, or None once the run has ended."""
         body, heard_at = self._body(entries), time.monotonic()
         while True:
             try:
                 reply = self._post(body)
             except (OSError, http.client.HTTPException) as error:
                 self._connection.close()
+                if hasattr(error, "verify_message"):  # not every embedded Python can import `ssl`
+                    raise Refused(
+                        f"The certificate of {self._url} is not trusted: {error.verify_message}. "
+                        "Set SSL_CERT_FILE to the file of the authority that signed it."
+                    ) from None
                 if time.monotonic() - heard_at > self._patience:
                     raise ConnectionError(f"No collector has answered at {self._url}: {error}") from None
                 time.sleep(0.2)
@@ -77,7 +90,7 @@ class Link:
         return json.dumps({"simulator": self._name, "request": self._number, "envs": entries}, default=_plain).encode()
 
     def _post(self, body: bytes) -> dict[str, Any]:
-        self._connection.request("POST", "/v1/step", body, self._headers)
+        self._connection.request("POST", self._route, body, self._headers)
         response = self._connection.getresponse()
         text = response.read().decode()
         if response.status == 429 or response.status >= 500:
@@ -87,38 +100,74 @@ class Link:
         return dict(json.loads(text))
 
 
-def _carry_out(order: dict[str, Any], env: Any) -> dict[str, Any]:
-    if "reset" in order:
-        observation, info = _reset(env, order["reset"])
-        return {"observation": observation, "info": _info(env, info)}
-    if "action" not in order:
-        return {}
-    observation, reward, *ends, info = env.step(_action(order["action"], getattr(env, "action_space", None)))
-    if len(ends) == 1:  # the old API
-        is_limit = bool(ends[0] and info.get("TimeLimit.truncated"))
-        ends = [ends[0] and not is_limit, is_limit]
-    flags = {"terminated": bool(ends[0]), "truncated": bool(ends[1])}
-    return dict(flags, observation=observation, reward=float(reward), info=_info(env, info))
+class _Player:
+    """Carries out the orders of one env."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self._layers = [env]  # from the outermost wrapper inwards
+        while getattr(self._layers[-1], "__dict__", {}).get("env") is not None:
+            self._layers.append(self._layers[-1].env)
+        self._masks = getattr(self._owner("action_masks"), "action_masks", None)
+        self._own_values: dict[str, Any] = {}  # of the attributes that are under a control
+
+    def carry_out(self, order: dict[str, Any]) -> dict[str, Any]:
+        if "reset" in order:
+            self.set_controls(order["reset"]["controls"])
+            observation, info = self._reset(order["reset"]["seed"])
+            return {"observation": observation, "info": self._info(info, terminated=False)}
+        if "action" not in order:
+            return {}
+        action = _action(order["action"], getattr(self._env, "action_space", None))
+        observation, reward, *ends, info = self._env.step(action)
+        if len(ends) == 1:  # the old API
+            is_limit = bool(ends[0] and info.get("TimeLimit.truncated"))
+            ends = [ends[0] and not is_limit, is_limit]
+        flags = {"terminated": bool(ends[0]), "truncated": bool(ends[1])}
+        return dict(flags, observation=observation, reward=float(reward), info=self._info(info, flags["terminated"]))
+
+    def set_controls(self, controls: dict[str, Any]) -> None:
+        """Set these attributes. One that was set before, and is not named now, gets the env's own value back."""
+        for name in [name for name in self._own_values if name not in controls]:
+            setattr(self._owner(name), name, self._own_values.pop(name))
+        for name in controls:
+            if name not in self._own_values:  # a misspelt control is an AttributeError here
+                self._own_values[name] = copy.deepcopy(getattr(self._owner(name), name))
+        for name, value in controls.items():
+            setattr(self._owner(name), name, value)
+
+    def _owner(self, name: str) -> Any:
+        """Find the outermost wrapper that has this attribute, or else the env itself."""
+        for layer in self._layers:
+            if name in dir(layer):
+                return layer
+        return getattr(self._env, "unwrapped", self._env)
+
+    def _reset(self, seed: int) -> tuple[Any, Any]:
+        env, innermost = self._env, getattr(self._env, "unwrapped", self._env)
+        if "seed" not in inspect.signature(innermost.reset).parameters and callable(getattr(env, "seed", None)):
+            env.seed(seed)  # the old API
+        result = env.reset(seed=seed) if _takes_seed(env) and _takes_seed(innermost) else env.reset()
+        has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        return result if has_info else (result, {})
+
+    def _info(self, info: Any, terminated: bool) -> dict[str, Any]:
+        """Keep an info's numbers and its mask. The rest may be anything, and is of no use to a collector."""
+        kept, mask = _numbers(info or {}), (info or {}).get("action_mask")
+        if callable(self._masks) and not terminated:  # an episode that is over may have no mask
+            mask = self._masks()
+        if mask is not None:
+            kept["action_mask"] = list(map(_plain, mask))
+        return kept
 
 
-def _reset(env: Any, order: dict[str, Any]) -> tuple[Any, Any]:
-    innermost = getattr(env, "unwrapped", env)
-    for name, value in order["controls"].items():
-        owner = env
-        while name not in dir(owner) and owner is not innermost:
-            owner = owner.env
-        getattr(owner, name)  # a misspelt control is an error
-        setattr(owner, name, value)
-    if "seed" in inspect.signature(innermost.reset).parameters:
-        result = env.reset(seed=order["seed"])
-    else:
-        getattr(env, "seed", int)(order["seed"])
-        result = env.reset()
-    return result if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict) else (result, {})
+def _takes_seed(env: Any) -> bool:
+    parameters = inspect.signature(env.reset).parameters
+    return "seed" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
 def _action(action: Any, space: Any) -> Any:
-    """In the space's own form. An env whose space has a dtype has imported NumPy."""
+    """Turn an action from JSON into the space's own form. An env whose space has a dtype has imported NumPy."""
     parts = getattr(space, "spaces", None)
     if isinstance(action, dict) and parts:
         return {name: _action(part, parts[name]) for name, part in action.items()}
@@ -126,13 +175,6 @@ def _action(action: Any, space: Any) -> Any:
         return tuple(map(_action, action, parts))
     has_dtype = isinstance(action, list) and hasattr(space, "dtype")
     return sys.modules["numpy"].array(action, space.dtype) if has_dtype else action
-
-
-def _info(env: Any, info: Any) -> dict[str, Any]:
-    """Its numbers and its mask. The rest may be anything, and is of no use to a collector."""
-    masks = getattr(getattr(env, "unwrapped", env), "action_masks", None)
-    mask = masks() if callable(masks) else (info or {}).get("action_mask")
-    return _numbers(info or {}) if mask is None else dict(_numbers(info or {}), action_mask=list(map(_plain, mask)))
 
 
 def _numbers(info: dict[Any, Any]) -> dict[str, Any]:
@@ -146,7 +188,7 @@ def _numbers(info: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """NumPy's arrays and numbers. An image goes as its bytes."""
+    """Turn a NumPy array or number into JSON. An image becomes its bytes, in base64."""
     if getattr(value, "ndim", 0) > 1 and value.dtype.name == "uint8":
         return base64.b64encode(value.tobytes()).decode()
     return value.tolist() if hasattr(value, "tolist") else float(value)
