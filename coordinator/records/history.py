@@ -13,11 +13,11 @@ from pydantic_core import from_json
 
 AXES = ("env_steps", "seconds")
 MAX_METRICS = 200
-"""Of each kind of row. Later names are passed over."""
+"""The most metrics that are kept for each kind of row. Later names are ignored."""
 
 _CHUNK_BYTES = 2**19
 _SKETCH_BYTES = 2**12
-"""Read at each place of a sketch."""
+"""How much a sketch reads at each place in the file."""
 
 _NUMBERS = {float, int}
 _EMPTY = np.array([[0], [0], [np.inf], [-np.inf]])
@@ -45,7 +45,7 @@ class History:
         self._start_over()
 
     def advance(self) -> bool:
-        """Read a few milliseconds' worth of new rows. Returns whether there were any."""
+        """Read a few milliseconds' worth of new rows. Return whether there were any."""
         size, lines = self._next_lines()
         self._offset += sum(map(len, lines))
         self._last_line = lines[-1] if lines else self._last_line
@@ -54,8 +54,9 @@ class History:
         return bool(lines)
 
     def sketch(self) -> "History":
-        """Another history, of a few rows from each of many evenly spaced places. It is quick for any file."""
-        sketch, size, lines = History(self._path, self._points, self._wanted), self._path.stat().st_size, []
+        """Make a rough history from a few rows at evenly spaced places, which is quick for a file of any size."""
+        sketch = History(self._path, self._points, self._wanted)
+        size, lines = self._path.stat().st_size, []
         with self._path.open("rb") as file:
             for place in range(0, size, max(1, size // self._points)):
                 if place >= file.tell():
@@ -82,11 +83,12 @@ class History:
     def _add(self, lines: list[bytes]) -> None:
         rows = list(map(parse_row, lines))
         for kind, buckets in self._kinds.items():
-            if own := [row for row in rows if row.get("kind") == kind]:
+            own = [row for row in rows if row.get("kind") == kind]
+            if own:
                 buckets.add(own)
 
     def _next_lines(self) -> tuple[int, list[bytes]]:
-        """The file's size, and whole lines only: the last may be half written, and a resumed run cuts that off."""
+        """Return the file's size and its next whole lines. A half-written last line is left for later."""
         try:
             with self._path.open("rb", buffering=_CHUNK_BYTES) as file:
                 file.seek(self._offset - len(self._last_line))
@@ -134,7 +136,8 @@ class _Buckets:
         found = {}
         for name, column in self._columns.items():
             mean = _mean(column)
-            if name not in AXES and (kept := np.isfinite(steps + seconds + mean)).any():
+            kept = np.isfinite(steps + seconds + mean)
+            if name not in AXES and kept.any():
                 found[name] = Series(*(values[kept] for values in (steps, seconds, mean, *column[2:])))
         return found
 
@@ -147,7 +150,7 @@ class _Buckets:
 
 
 def _values_of(rows: list[dict[str, Any]], name: str) -> Values:
-    """NaN where a row has no such number. This runs for each cell of the file, so its usual loops are in C."""
+    """Return a metric's value in each row, or NaN. This runs for every cell of the file, hence the loops in C."""
     cells = list(map(dict.get, rows, repeat(name), repeat(np.nan)))
     if not set(map(type, cells)) <= _NUMBERS:
         cells = [cell if type(cell) in _NUMBERS else np.nan for cell in cells]
@@ -155,13 +158,13 @@ def _values_of(rows: list[dict[str, Any]], name: str) -> Values:
 
 
 def _mean(column: Values) -> Values:
-    """NaN where a bucket is empty."""
+    """Return each bucket's mean, or NaN where it is empty."""
     count, total = column[:2]
     return np.asarray(total / np.where(count, count, np.nan))
 
 
 def parse_row(line: bytes) -> dict[str, Any]:
-    """A damaged line counts as an empty row."""
+    """Parse a line of `metrics.jsonl`. A damaged line gives an empty row."""
     try:
         row = from_json(line, cache_strings="keys")
     except ValueError:

@@ -20,6 +20,7 @@ from muster.core.system.files import sync_file
 
 
 def _with_due_steps(tables: Tree) -> Tree:
+    """Upgrade format 2, which did not store the env steps of the versions that await evaluation."""
     ledger = tables["ledger"]
     known = {lesson["version"]: lesson["env_steps"] for lesson in tables["lessons"]}
     ledger["due_steps"] = {due: known.get(due, ledger["evaluated_steps"]) for due in ledger["evaluations_due"]}
@@ -37,7 +38,7 @@ _TABLES = {
 
 
 class Journal:
-    """Only the coordinator opens it, and it holds the lock until it exits. Nothing is written before `begin`.
+    """The run's SQLite file. The coordinator holds its lock until it exits, and writes nothing before `begin`.
 
     With that lock SQLite's write-ahead log needs no shared memory, which is what allows a network disk.
     A commit survives the death of the process, and after `sync` a power cut too.
@@ -53,6 +54,7 @@ class Journal:
             raise self._explain(error) from None
         try:
             self._database.execute("PRAGMA locking_mode = EXCLUSIVE")
+            self._database.execute("PRAGMA fullfsync = ON")  # which only macOS needs
             self._database.execute("PRAGMA journal_mode = WAL")
             self._database.execute("PRAGMA synchronous = NORMAL")
             self._database.execute("PRAGMA wal_autocheckpoint = 128")  # pages, so the log stays at 0.5 MB
@@ -62,23 +64,25 @@ class Journal:
             raise self._explain(error) from None
 
     def read(self) -> tuple[Json, Ledger] | None:
-        """None if no run has begun."""
+        """Return the stored config and ledger, or None if no run has begun."""
         try:
             present = {name for (name,) in self._database.execute("SELECT name FROM sqlite_master")}
             (version,) = self._database.execute("PRAGMA user_version").fetchone()
             if version:
                 FORMAT.check(version, self._path)
-            if "state" not in present or not (state := dict(self._database.execute("SELECT name, json FROM state"))):
+            if "state" not in present or not self._texts("state"):
                 return None
-            tables: Tree = {name: [*map(json.loads, self._texts(name))] for name in present & {"lessons", "receipts"}}
-            tables = FORMAT.upgrade(tables | {name: json.loads(state[name]) for name in state}, version, self._path)
+            tables = {name: json.loads(text) for name, text in self._database.execute("SELECT name, json FROM state")}
+            for name in present & {"lessons", "receipts"}:
+                tables[name] = [json.loads(text) for text in self._texts(name)]
+            tables = FORMAT.upgrade(tables, version, self._path)
             receipts = map(Receipt.model_validate, tables["receipts"])
             return tables["config"], with_receipts(Ledger.model_validate(tables["ledger"]), receipts)
         except (sqlite3.Error, ValueError, LookupError) as error:
             raise self._explain(error) from None
 
     def begin(self, ledger: Ledger, config: Json) -> None:
-        """The first commit of a coordinator, which also brings an older journal to today's format."""
+        """Make a coordinator's first commit, which also brings an older journal to today's format."""
         with self._database as database:
             database.execute("BEGIN")
             for name, columns in _TABLES.items():
@@ -90,6 +94,7 @@ class Journal:
         self.sync()
 
     def add(self, receipt: Receipt) -> None:
+        """Commit one accepted result, without storing the whole ledger again."""
         with self._database as database:
             database.execute("INSERT INTO receipts VALUES (?)", (receipt.model_dump_json(),))
 

@@ -1,6 +1,5 @@
 """Writes metric rows to `metrics.jsonl` and to TensorBoard, and makes that file agree with the journal."""
 
-import os
 import time
 from collections import deque
 from contextlib import suppress
@@ -13,6 +12,7 @@ from muster.commander.ledger import Ledger
 from muster.commander.rows import Row, is_recorded
 from muster.coordinator.records.history import parse_row
 from muster.core.data.folder import RunFolder
+from muster.core.system.files import sync_descriptor
 from muster.core.system.logs import tail
 
 _REPAIRED_BYTES = 2**24
@@ -20,7 +20,10 @@ _REPAIRED_BYTES = 2**24
 
 class Metrics:
     def __init__(self, folder: RunFolder, ledger: Ledger, latest: list[str]) -> None:
-        """`latest` are the journal's rows. The file may lack them, or after a power cut have later ones."""
+        """Open `metrics.jsonl`, and repair its end so that it closes with `latest`, the journal's rows.
+
+        After a crash the file may lack those rows, or have later ones that the journal never committed.
+        """
         folder.tensorboard.mkdir(exist_ok=True)
         self._events = EventsWriter(str(folder.tensorboard / "events"), f".{ledger.incarnations + 1}")
         self._unshown: deque[tuple[float, Row]] = deque()
@@ -40,14 +43,14 @@ class Metrics:
         self._unshown.append((time.time(), row))
 
     def flush(self) -> None:
-        """Gives TensorBoard the new rows. It waits for the disk, so call it outside the coordinator's lock."""
+        """Give TensorBoard the new rows. This waits for the disk, so call it outside the coordinator's lock."""
         if self._unshown:
             while self._unshown:
                 self._events.write_event(_event_of(*self._unshown.popleft()))
             self._events.flush()
 
     def sync(self) -> None:
-        os.fsync(self._lines.fileno())
+        sync_descriptor(self._lines.fileno())
 
     def close(self) -> None:
         self._lines.close()
@@ -71,7 +74,7 @@ def find_evaluation(path: Path, version: int) -> Row | None:
 
 
 def _unsettled_end(path: Path, ledger: Ledger, latest: set[bytes]) -> bytes:
-    """All that follows the last whole row which the run has accepted, and which is older than the `latest`."""
+    """Return the end of the file, from after the last whole row that the run accepted before its `latest` rows."""
     lines = tail(path, _REPAIRED_BYTES).splitlines(keepends=True)
     for index in reversed(range(len(lines))):
         line = lines[index]

@@ -1,6 +1,5 @@
 """The coordinator's side of the file exchange: transfers, the best and final policies, and clean-up."""
 
-import os
 import re
 import threading
 from collections.abc import Collection
@@ -12,7 +11,7 @@ from muster.core.data.file_names import is_durable, task_of
 from muster.core.data.folder import RunFolder
 from muster.core.protocol.messages import FILE_NAME
 from muster.core.system.errors import MusterError
-from muster.core.system.files import partial_path, remove, replace, sync_file, sync_folder, write_whole
+from muster.core.system.files import partial_path, remove, replace, sync_descriptor, sync_file, sync_folder, write_whole
 from muster.policy.runtime.snapshot import Snapshot
 
 MAX_FILE_BYTES = 16 * 2**30
@@ -25,11 +24,11 @@ class BadTransfer(MusterError):
 
 
 class Needs(NamedTuple):
-    """What a run needs of its files at one moment."""
+    """The files that a run still needs at one moment. All others may be removed."""
 
     files: set[str]
     tasks: set[str]
-    """Those that may be writing more."""
+    """The tasks that may still be writing files."""
     best: str | None
     newest: str | None
     kept: dict[int, tuple[int, str]]
@@ -48,7 +47,7 @@ class Store:
         self._root = folder.path
         self._published: dict[Path, str] = {}
         self._partials = threading.Lock()
-        """A repeated chunk may overtake its first copy, and a removal may meet the chunk of an expired lease."""
+        """Guards partial uploads. A chunk may race with its own repeat, or with the removal of its file."""
 
     def path(self, name: str) -> Path:
         if not re.fullmatch(FILE_NAME, name):
@@ -64,18 +63,21 @@ class Store:
                 return
             received = partial.stat().st_size if partial.exists() else 0
             if not (0 <= offset <= received and max(received, offset + len(chunk)) <= size <= MAX_FILE_BYTES):
-                raise BadTransfer(f"Send a file of at most {MAX_FILE_BYTES} bytes, in order. {received} have come.")
+                raise BadTransfer(
+                    f"offset={offset} and size={size} do not fit {name}, of which {received} bytes have come. "
+                    f"Send its chunks in order, and at most {MAX_FILE_BYTES} bytes in all."
+                )
             with partial.open("r+b" if received else "wb") as file:
                 file.seek(offset)
                 file.write(chunk)
                 if is_last and is_durable(name):
                     file.flush()
-                    os.fsync(file.fileno())
+                    sync_descriptor(file.fileno())
             if is_last:
                 replace(partial, path)
 
     def sync(self, names: Collection[str]) -> set[str]:
-        """Returns those that are there."""
+        """Flush these files to disk, and return the names of those that exist."""
         synced = set()
         for name in names:
             with suppress(FileNotFoundError):
@@ -87,7 +89,7 @@ class Store:
         return self._published.get(target) == name
 
     def publish(self, name: str, target: Path) -> bool:
-        """Copy a snapshot, if it is whole, to a name that users know. False if a network disk does not show it yet."""
+        """Check a snapshot and copy it to `target`. Return False if a network disk does not show it yet."""
         try:
             data = self.path(name).read_bytes()
         except FileNotFoundError:
