@@ -21,7 +21,7 @@ class Curves:
         self._curves, self._is_sketch, self._share_read = _curves_of(self._history), False, 0.0
 
     def latest(self) -> dict[str, Any]:
-        """A long file takes many calls, which give a sketch of it meanwhile.
+        """Read on for a moment, and return the curves. Until a long file is read to its end, they are a sketch.
 
         While one thread reads, the others get what was read before.
         """
@@ -51,6 +51,6 @@ def _curves_of(history: History) -> dict[str, Any]:
 
 
 def _as_json(series: Series) -> dict[str, list[float]]:
-    """The extremes are left out where they say nothing new."""
+    """Turn a series into lists, without `low` and `high` if they equal the mean."""
     left_out = ("low", "high") if np.array_equal(series.low, series.high) else ()
     return {name: values.tolist() for name, values in vars(series).items() if name not in left_out}

@@ -5,7 +5,7 @@ import time
 
 _WAIT_SECONDS = 2.0
 _WAITING_PAGES = 3
-"""Each holds one of the server's threads, and the workers need those more."""
+"""How many pages may wait for the end at once. The others are answered without a wait."""
 _OPEN_SECONDS = 10.0
 """A page that has not asked for this long counts as closed."""
 _DISMISSAL_SECONDS = 5.0
@@ -14,7 +14,7 @@ _DISMISSAL_SECONDS = 5.0
 class OpenPages:
     def __init__(self) -> None:
         self.is_over = threading.Event()
-        """The outcome is written down, and will not change."""
+        """Set once the run's outcome is written down, and will not change."""
         self._seats = threading.Semaphore(_WAITING_PAGES)
         self._changed = threading.Condition()
         self._seen: dict[str, float] = {}
@@ -24,19 +24,19 @@ class OpenPages:
             self._seen = self._open_pages() | {page: time.monotonic()}
 
     def forget(self, page: str) -> None:
-        """It has all that it needs, or was closed."""
+        """Stop waiting for a page, which has seen the outcome or was closed."""
         with self._changed:
             self._seen.pop(page, None)
             self._changed.notify_all()
 
     def wait_for_end(self) -> None:
-        """For a short while. A page that spends its pauses here needs no timer, which a hidden tab slows down."""
+        """Wait briefly for the run to end. A page pauses here and not on a timer, which a hidden tab slows down."""
         if self._seats.acquire(blocking=False):
             self.is_over.wait(_WAIT_SECONDS)
             self._seats.release()
 
     def dismiss(self) -> None:
-        """Returns at once if no page is open."""
+        """Announce the end, and wait a few seconds at most until every open page has seen it."""
         self.is_over.set()
         with self._changed:
             self._changed.wait_for(lambda: not self._open_pages(), _DISMISSAL_SECONDS)

@@ -3,8 +3,7 @@
 import functools
 import hashlib
 import hmac
-import importlib.metadata
-import re
+import io
 import secrets
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -28,7 +27,7 @@ from muster.core.protocol.verdict import command_line
 from muster.core.system.errors import MusterError
 
 _EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
-"""Plotly adds an empty style element, and fills it from its script."""
+"""Plotly fills an empty style element from its script. Its styles for maps stay blocked, as the page has no map."""
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -40,13 +39,13 @@ _HEADERS = {
     "Cache-Control": "private, no-cache",
 }
 _TYPES = {".js": "text/javascript", ".css": "text/css"}
-"""Python asks the Windows registry for these, which is often wrong."""
+"""Python would look these types up in the Windows registry, which often has them wrong."""
 
 
 def add_dashboard(
     parent: Flask, folder: RunFolder, key: str, look: Callable[[], Status], pages: OpenPages | None = None
 ) -> None:
-    """A coordinator has an `audience`. A server that only reads the run folder has none, as it outlasts the run."""
+    """Mount the dashboard in `parent`. Only a coordinator gives `pages`, to tell them the outcome before it exits."""
     app = Flask(__name__, static_url_path="", template_folder="static")
     curves = Curves(folder.metrics)
     cookie = f"muster-{hashlib.sha256(key.encode()).hexdigest()[:12]}"  # all ports of a host share their cookies
@@ -76,11 +75,12 @@ def add_dashboard(
         if pages is not None:
             pages.see(page)
         command = command_line("muster", "status", folder.path, "--serve")
-        return make_response(render_template("index.html", page=page, command=command, unwanted=_plotly_styles()))
+        return make_response(render_template("index.html", page=page, command=command))
 
     @app.get("/plotly.js")
     def plotly() -> Response:
-        return send_file(_plotly())
+        script, version = _plotly()
+        return send_file(io.BytesIO(script), _TYPES[".js"], etag=version)
 
     @app.get("/state")
     def state() -> Response:
@@ -113,18 +113,16 @@ def add_dashboard(
 
 
 def _locked_page(folder: RunFolder, *, is_coordinator: bool) -> str:
-    """It names the run folder only to a browser on this machine, or at the other end of an SSH tunnel."""
+    """Render the page for a browser without the key. It names the run folder only over loopback or an SSH tunnel."""
     is_local = is_loopback(request.remote_addr or "") and is_loopback(urlsplit(request.host_url).hostname or "")
     words = ["muster", "status", folder.path if is_local else "RUN_FOLDER", *([] if is_coordinator else ["--serve"])]
     needs_token = is_coordinator and token_file(folder.path) != folder.path / "token"
     return render_template("locked.html", command=command_line(*words), needs_token=needs_token)
 
 
-def _plotly() -> Path:
-    return Path(str(importlib.metadata.distribution("plotly").locate_file("plotly/package_data/plotly.min.js")))
-
-
 @functools.cache
-def _plotly_styles() -> list[str]:
-    """The ids of its styles for maps, which the content policy would refuse. It adds none whose id is taken."""
-    return re.findall(r'document\.getElementById\("([0-9a-f]{64})"\)', _plotly().read_text("utf-8"))
+def _plotly() -> tuple[bytes, str]:
+    """Return plotly.js and its version."""
+    from plotly.offline import get_plotlyjs, get_plotlyjs_version  # type: ignore[import-untyped]
+
+    return get_plotlyjs().encode(), get_plotlyjs_version()

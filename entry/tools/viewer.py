@@ -23,7 +23,7 @@ def viewer_app(path: Path, key: str) -> Flask:
 
 
 def serve_dashboard(path: Path) -> None:
-    """Until Ctrl-C. The key is a new one, as the folder may be read-only and have no token."""
+    """Serve a run folder's dashboard until Ctrl-C, under a new key: the folder may be read-only and have no token."""
     read_json(RunFolder(path).config)  # if it is damaged, say so here and not in the browser
     key = secrets.token_hex(16)
     signals: list[int] = []

@@ -59,14 +59,19 @@ def browser():
 
 @pytest.fixture
 def new_page(browser):
-    """A script error or a breach of the content policy fails the test. A request to a server that has gone does not."""
+    """Any error in the console fails the test, but for a server that has gone and for Plotly's styles for maps."""
     problems = []
+
+    def note(message):
+        is_map_style = "inline style" in message.text and message.location["url"].endswith("/plotly.js")
+        if message.type == "error" and not is_map_style:
+            problems.append(message.text)
 
     def open_page(**options):
         page = contexts.enter_context(closing(browser.new_context(**options))).new_page()
         page.set_default_timeout(90_000)
         page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on("console", lambda message: problems.extend([message.text] * (message.type == "error")))
+        page.on("console", note)
         return page
 
     with ExitStack() as contexts:
@@ -137,7 +142,7 @@ def test_a_page_tells_of_a_kill_a_pause_a_restart_and_a_stop_as_the_terminal_doe
     assert drawn(page, "value_loss")
     viewer.process.send_signal(signal.SIGTERM)
     imported = re.findall(r"\| +(\w+)$", viewer.finish(), re.MULTILINE)
-    assert "flask" in imported and not {"torch", "plotly"} & set(imported)
+    assert "flask" in imported and not {"torch", "plotly.graph_objs"} & set(imported)
 
 
 def test_a_page_shows_a_failure_and_users_text_as_text(cluster, new_page, monkeypatch):
