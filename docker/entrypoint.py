@@ -73,7 +73,7 @@ def coordinate(arguments: list[str], presence: IO[str]) -> int:
         crashes = [*(at for at in crashes if now - at < CRASH_WINDOW_SECONDS), now]
         death = f"The coordinator was killed by signal {status - 128}"
         if len(crashes) == MAX_CRASHES:
-            print(f"{death}, and has died {MAX_CRASHES} times within minutes.", file=sys.stderr)
+            print(f"{death}. That makes {MAX_CRASHES} crashes within minutes, so it stays down.", file=sys.stderr)
             return status
         print(f"{death}. It is being restarted.", file=sys.stderr)
         role.start()

@@ -1,16 +1,5 @@
 """The command line, the Python API and the launchers."""
 
-import os
-import sys
-
-# `python -m muster.entry...` puts the working directory first, where a `queue.py` would hide the real one.
-if (
-    sys.argv[:1] == ["-m"]
-    and __name__ in sys.orig_argv[-len(sys.argv)]
-    and os.path.realpath(sys.path[0]) == os.path.realpath(".")
-):
-    sys.path[:] = [*sys.path[1:], ""]
-
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -34,7 +23,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Imported on first use: the command line has to set thread counts before NumPy is loaded."""
+    """Import the API on first use, as the command line has to set thread counts before NumPy is loaded."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from muster.core.system import errors

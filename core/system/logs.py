@@ -38,9 +38,10 @@ def tail(path: Path, size: int) -> bytes:
 
 
 def log_ending(log: Path) -> str:
-    """The end of a dead process's log, to follow a message about its death."""
+    """Return the last lines of a crashed process's log, to append to a message about the crash."""
     with suppress(OSError):
         lines = tail(log, 4000).decode(errors="replace").splitlines()
-        if told := [line for line in lines if line and not line.startswith("Extension modules: ")]:  # after a segfault
+        told = [line for line in lines if line and not line.startswith("Extension modules: ")]  # after a segfault
+        if told:
             return f" The end of {log}:\n" + "\n".join(told[-15:])
     return ""

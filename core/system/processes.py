@@ -15,12 +15,13 @@ import psutil
 
 _DYING_SECONDS = 5.0
 _OWN_MARK = "MUSTER_FAMILY"
-_RUN_MODULE = (
-    "import gc; gc.disable(); "  # which takes a second off the imports. The module turns it on again
+_WITHOUT_GC = "import gc; gc.disable(); "
+"""This takes a second off a module's imports. The module turns the collector on again."""
+RUN_MODULE = (
     "import sys; sys.path.sort(key=''.__eq__); "  # '' is the working directory, which goes last
     "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
 )
-"""`python -m` would let a `queue.py` in the working directory hide the real one, and Python 3.10 has no `-P`."""
+"""For `python -c`. Under `-m`, a `queue.py` in the working directory would hide the real one, and 3.10 has no `-P`."""
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 _STOP_SIGNALS = [number for number in signal.Signals if number.name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGBREAK")]
 HANG_UP, BROKEN_PIPE = 1, 13
@@ -28,7 +29,7 @@ HANG_UP, BROKEN_PIPE = 1, 13
 
 
 def maths_threads() -> int:
-    """One per process, since the processes already fill the cores, unless `OMP_NUM_THREADS` says more."""
+    """Return the maths threads for each process: `OMP_NUM_THREADS`, or 1, as the processes already fill the cores."""
     return int(os.environ.get("OMP_NUM_THREADS", "").partition(",")[0] or 1)
 
 
@@ -51,7 +52,7 @@ class Spawned(subprocess.Popen[bytes]):
             options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
         else:
             options["start_new_session"] = True
-        command = [sys.executable, "-c", _RUN_MODULE, module, *map(str, arguments)]
+        command = [sys.executable, "-c", _WITHOUT_GC + RUN_MODULE, module, *map(str, arguments)]
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
 
     def end(self) -> None:

@@ -14,7 +14,7 @@ _own: Any = [0.0, 0.0]
 
 
 def start_beating(shared: Any) -> None:
-    """The child's side."""
+    """In the child: start a thread that counts beats in the memory that is shared with the parent."""
     global _own
     _own = shared
 
@@ -27,12 +27,12 @@ def start_beating(shared: Any) -> None:
 
 
 def hold_to(lease_seconds: float) -> None:
-    """From here on, a longer silence counts as stuck. At 0 none does: importing a simulator may keep the GIL."""
+    """In the child: set the silence after which it counts as stuck. 0 allows any, as an import may keep the GIL."""
     _own[_LEASE] = lease_seconds
 
 
 class Pulse:
-    """The parent's side."""
+    """The parent's view of one child's beats."""
 
     def __init__(self, context: Any, lease_seconds: float) -> None:
         self.shared = context.RawArray("d", 2)
@@ -40,7 +40,10 @@ class Pulse:
         self._beats, self._silence, self._looked_at = 0.0, 0.0, time.monotonic()
 
     def has_stopped(self, pid: int, leases: int) -> bool:
-        """Call it often. A long gap between calls counts for little, as the whole machine may have been asleep."""
+        """Whether the child has been silent for this many leases.
+
+        Call it often. A long gap between calls counts for little, as the whole machine may have been asleep.
+        """
         beats, lease = self.shared
         self.lease_seconds = lease or self.lease_seconds
         now = time.monotonic()

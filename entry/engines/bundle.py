@@ -18,12 +18,12 @@ _MARKS_OF_OTHER_THINGS = ("pyvenv.cfg", "conda-meta", RunFolder(Path()).journal.
 @dataclass(frozen=True)
 class Bundle:
     files: dict[str, bytes]
-    """By path, relative to the config's folder."""
+    """Each file's contents, by its path from the config's folder."""
     too_large: list[str]
 
     @classmethod
     def around(cls, config: Path) -> "Bundle":
-        """Without hidden files, virtual environments and run folders."""
+        """Pack the config's folder, without hidden files, virtual environments and run folders."""
         sizes: dict[str, int] = {}
         too_large, total = [], 0
         try:

@@ -23,7 +23,7 @@ from muster.worker.worker import WorkerOptions
 class Job:
     config: Json
     source: ConfigSource
-    """Supplies code only."""
+    """The config file, which supplies code only."""
     folder: RunFolder
 
     @classmethod
@@ -39,7 +39,7 @@ class Job:
         return Experiment.stored(self.config, self.source.load().config)
 
     def check_folder(self, *, resume: bool) -> None:
-        """Refuse now what `muster run` would. Each of the job's coordinators can then simply resume."""
+        """Refuse a folder that `muster run` would refuse, so that each of the job's coordinators can simply resume."""
         open_run(self.folder, self.experiment(), resume=resume).journal.close()
 
     @property
@@ -51,7 +51,7 @@ class Job:
         return local_workers(self.outline, self.folder, self.source)
 
     def coordinate(self, host: str, port: int) -> ExitReport:
-        """Be the coordinator. It reports its last status."""
+        """Run the coordinator in this process. The report holds its last status."""
         log_to_folder(self.folder, COORDINATOR)
         experiment = self.experiment()
         with listen(host, port) as listener:

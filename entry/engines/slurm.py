@@ -11,8 +11,10 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from muster.core.config.code import differences, restore_code, strip_code
+from muster.core.config.source import ConfigSource
 from muster.core.system.errors import ConfigError
-from muster.core.system.processes import thread_settings
+from muster.core.system.processes import RUN_MODULE, thread_settings
 from muster.entry.engines.job import Job
 from muster.entry.launch.request import Request
 from muster.entry.terminal.display import Display
@@ -28,7 +30,7 @@ _IGNORED_VARIABLES = ("SLURM_", "SRUN_", "SBATCH_ARRAY", "SQUEUE_", "SCANCEL_")
 
 
 class SlurmError(ConfigError):
-    """One of Slurm's commands has failed."""
+    """A job cannot be handed to Slurm, or one of Slurm's commands has failed."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ def submit(request: Request, resources: Resources, display: Display, *, dry_run:
     """Queue a run, and return advice on how to follow its job. A dry run returns the batch script instead."""
     if not dry_run:
         require_slurm()
+    _refuse_changed_code(request.source)
     cores = resources.nodes * (resources.cpus_per_node or _ASSUMED_CPUS_PER_NODE) - 1  # one is the coordinator's
     job = Job.of(request, request.experiment(display), cores)
     number = None
@@ -102,6 +105,18 @@ def ask(*command: str) -> str:
     return answer.stdout.strip()
 
 
+def _refuse_changed_code(source: ConfigSource) -> None:
+    """Refuse code that the config file does not hold itself, as a job takes all its code from there."""
+    advice = "A Slurm job takes code only from the config file, and not from --set or a sweep's choices."
+    wanted, in_file = strip_code(source.load().config), ConfigSource(source.path).load().config
+    try:
+        changed = differences(wanted, strip_code(restore_code(wanted, in_file)))
+    except ConfigError as error:
+        raise SlurmError(f"{advice} {error}") from None
+    if changed:
+        raise SlurmError(f"{advice} Put {', '.join(changed)} in the file.")
+
+
 def _options(job: Job, resources: Resources) -> list[str]:
     name = re.sub(r"[^\w-]+", "_", job.outline.name)
     return [
@@ -117,7 +132,8 @@ def _options(job: Job, resources: Resources) -> list[str]:
 
 
 def script(job: Job, resources: Resources) -> str:
-    command = [sys.executable, "-m", "muster.entry.engines.slurm_batch", str(job.source.path), str(job.folder.path)]
+    program = [sys.executable, "-c", RUN_MODULE, "muster.entry.engines.slurm_batch"]
+    command = [*program, str(job.source.path), str(job.folder.path)]
     lines = [
         "#!/bin/sh",
         # Unlike a shell, sbatch takes a backslash as an escape between single quotes too.

@@ -17,7 +17,7 @@ from muster.core.http.client import Client
 from muster.core.http.server import listen, url_of
 from muster.core.http.token import ensure_token
 from muster.core.system.errors import MusterError
-from muster.core.system.processes import abandon
+from muster.core.system.processes import RUN_MODULE, abandon
 from muster.entry.engines.job import Job
 from muster.entry.engines.slurm import ERROR_FILE
 from muster.entry.launch.children import COORDINATOR, ExitReport
@@ -59,8 +59,8 @@ def _run_step(job: Job) -> ExitReport:
     signal.signal(signal.SIGTERM, lambda *_: None)  # some clusters send scancel's signal to every process
     options = ["--kill-on-bad-exit", f"--cpus-per-task={os.environ['SLURM_CPUS_PER_TASK']}", "--input=none"]
     options.append("--export=ALL")  # or the job's own --export=NONE would keep the thread counts from the workers
-    task = [sys.executable, "-m", "muster.entry.engines.slurm_task", str(job.source.path), str(job.folder.path)]
-    if exit_status := subprocess.call(["srun", *options, *task]):
+    task = [sys.executable, "-c", RUN_MODULE, "muster.entry.engines.slurm_task"]
+    if exit_status := subprocess.call(["srun", *options, *task, str(job.source.path), str(job.folder.path)]):
         abandon(exit_status)
     return ExitReport(0)
 

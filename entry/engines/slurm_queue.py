@@ -23,7 +23,7 @@ _QUEUE_SECONDS = 3.0
 
 
 class QueuedRoles(Roles):
-    """The job is named after its folder, so one that is still in the queue is followed and not queued again."""
+    """The roles of a run in a Slurm job. It is named after its folder, so a job that is queued already is found."""
 
     def __init__(self, request: Request, resources: Resources, display: Display) -> None:
         assert request.dir is not None
@@ -33,7 +33,7 @@ class QueuedRoles(Roles):
         self._job = (f"--name={name}", f"--user={psutil.Process().username()}", *resources.cluster_options)
         self._is_cancelled, self._asked_at = False, time.monotonic()
         self._earlier_incarnation: str | None = None
-        """That of an earlier job's coordinator, whose last status is not this job's outcome."""
+        """The incarnation of an earlier job's coordinator, whose last status is not this job's outcome."""
         if not self._is_queued():
             self.folder.make()
             (self.folder.path / ERROR_FILE).unlink(missing_ok=True)

@@ -23,7 +23,7 @@ _WATCH_SECONDS = 0.5
 
 
 def run(job: Job, url: str, node: int, nodes: int) -> None:
-    """Until the run has ended. A signal does not end it: the coordinator gets one too, and dismisses the workers."""
+    """Keep this node's workers alive until the run ends. On a signal, wait for the coordinator to dismiss them."""
     here = Node(job.folder, job.outline.system.heartbeat_timeout_seconds)
     with closing(here), on_stop_signals(lambda _: setattr(here, "is_ending", True)):
         for options in job.workers[node::nodes]:

@@ -29,42 +29,42 @@ from muster.entry.terminal.display import Display
 
 
 @dataclass(frozen=True)
-class Order:
-    """What the supervisor is told."""
+class Launch:
+    """All that the supervisor needs to start one run."""
 
     config: Json
     code: bytes
     """The config's source, and its env's registration, pickled."""
     sys_path: list[str]
     argv: list[str]
-    """A config file that reads it has to see the same in every role."""
+    """The caller's `sys.argv`: a config file that reads it has to see the same in every role."""
     request: Request
-    """Without its source, which is in `code`."""
+    """The request without its config source, which is in `code`."""
     parent_pid: int
 
 
 class Supervisor(Spawned):
-    """It alone imports torch, and checks the policy's settings. A sweep keeps one, so that the import is paid once."""
+    """The parent's handle on a supervisor process. A sweep reuses one, so that torch is imported only once."""
 
     def __init__(self) -> None:
         super().__init__("muster.entry.launch.supervisor")
         self.answers: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-        self._orders: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
+        self._launches: queue.SimpleQueue[Launch | None] = queue.SimpleQueue()
         for work in (self._write, self._read):
             threading.Thread(target=work, name="supervisor", daemon=True).start()
 
-    def give(self, order: Order) -> None:
-        self._orders.put(order)
+    def submit(self, launch: Launch) -> None:
+        self._launches.put(launch)
 
     def end(self) -> None:
-        self._orders.put(None)
+        self._launches.put(None)
         super().end()
 
     def _write(self) -> None:
         assert self.stdin is not None
         with suppress(OSError), self.stdin as pipe:
-            for order in iter(self._orders.get, None):
-                pipe.write(pickle.dumps(order))
+            for launch in iter(self._launches.get, None):
+                pipe.write(pickle.dumps(launch))
                 pipe.flush()
 
     def _read(self) -> None:
@@ -97,7 +97,7 @@ class LocalRoles(Roles):
         code = _pack(request.source, validate(Settings, given))
         place = replace(request, source=ConfigSource())
         self._answers, self._on_close = supervisor.answers, on_close
-        supervisor.give(Order(strip_code(given), code, sys.path, sys.argv, place, os.getpid()))
+        supervisor.submit(Launch(strip_code(given), code, sys.path, sys.argv, place, os.getpid()))
         opened = self._answers.get()
         if "url" not in opened:
             raise ExitReport(**opened).error()
@@ -109,7 +109,7 @@ class LocalRoles(Roles):
             display.announce(join_advice(request.source.path, opened["config"], self.folder, url))
 
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
-        """The supervisor deals with the workers."""
+        """Report only the coordinator's exit, as the supervisor deals with the workers."""
         with suppress(queue.Empty):
             return {COORDINATOR: ExitReport(**self._answers.get(timeout=seconds))}
         return {}
@@ -119,12 +119,12 @@ class LocalRoles(Roles):
 
 
 def _pack(source: ConfigSource, settings: Settings) -> bytes:
-    """A file is run again by each role, so its env travels only if the caller's script defines it. A dict travels."""
+    """Pickle the config's source for the roles, with the env's registration if the caller's script made that."""
     registry = getattr(sys.modules.get("gymnasium"), "registry", {})  # without that import, nothing was registered
-    entry = getattr(registry.get(name := settings.env.id), "entry_point", None)
+    entry = getattr(registry.get(settings.env.id), "entry_point", None)
     module = entry.partition(":")[0] if isinstance(entry, str) else getattr(entry, "__module__", None)
     try:
-        return pickle_for_child((source, name if module == "__main__" else None))
+        return pickle_for_child((source, settings.env.id if module == "__main__" else None))
     except Exception as error:
         raise ConfigError(
             f"The config cannot be sent to the workers: {error}. Create such objects inside the env's factory, "

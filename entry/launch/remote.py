@@ -19,7 +19,7 @@ _REMIND_SECONDS = 15.0
 _STALE_SECONDS = 60.0
 """A live coordinator writes its status more often than this, even on a slow disk."""
 _NEXT_WRITE_SECONDS = 12.0
-"""How long to wait for it to do so. It is due every 5 seconds."""
+"""How long to wait for the next status to be written, which is due every 5 seconds."""
 
 
 def find_status(target: str) -> tuple[Status, Client | None]:
@@ -38,8 +38,10 @@ def folder_status(path: Path) -> tuple[Status, Client | None]:
     if not folder.status.exists():
         folder.refuse_seeds()
         raise ConfigError(f"{path} holds no run.")
-    if folder.address.exists() and not folder.summary.exists() and (live := _ask(folder)):
-        return live
+    if folder.address.exists() and not folder.summary.exists():
+        live = _ask(folder)
+        if live is not None:
+            return live
     last = read_record(folder.status, Status)
     state = "ended" if last.phase == "ended" else "not answering"
     return last.model_copy(update={"state": state, "dir": str(path.resolve())}), None  # it may have been moved
@@ -48,7 +50,8 @@ def folder_status(path: Path) -> tuple[Status, Client | None]:
 def _ask(folder: RunFolder) -> tuple[Status, Client] | None:
     """Ask the coordinator at the folder's address. Return None unless it serves this very folder."""
     address = read_record(folder.address, Address)
-    if (url := address.url if address.host == socket.gethostname() else address.url_from_outside) is None:
+    url = address.url if address.host == socket.gethostname() else address.url_from_outside
+    if url is None:
         return None
     try:
         client = Client(url, folder.path)
@@ -61,14 +64,14 @@ def _ask(folder: RunFolder) -> tuple[Status, Client] | None:
 
 
 def _is_copy(folder: RunFolder, live: Status) -> bool:
-    """Whether the folder is seen not to be the coordinator's own. From another machine, a fresh copy is not."""
+    """Whether the folder is a copy of the coordinator's. From another machine, only an old copy can be told."""
     if _is_visible(live):
         return not folder.path.samefile(live.dir)
     return live.seconds - read_record(folder.status, Status).seconds > _STALE_SECONDS
 
 
 def _is_visible(live: Status) -> bool:
-    """Whether the coordinator's path to its folder means the same here."""
+    """Whether this process sees the coordinator's folder under the coordinator's own path."""
     probe = RunFolder(Path(live.dir)).probe(live.incarnation)
     return live.host == socket.gethostname() and os.access(probe, os.F_OK)
 

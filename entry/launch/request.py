@@ -43,8 +43,10 @@ class Request:
         return Experiment.parse(config)
 
     def folder(self, experiment: "Experiment") -> RunFolder:
-        resumable = (run.path for run in runs_of(experiment, "*") if not has_finished(run)) if self.resume else iter(())
-        path = self.dir or next(resumable, None)
+        """Return the given folder, or on a resume the newest unfinished run of this config, or else a new folder."""
+        path = self.dir
+        if path is None and self.resume:
+            path = next((run.path for run in runs_of(experiment, "*") if not has_finished(run)), None)
         if path is None or not RunFolder(path.expanduser()).journal.exists():
             experiment.check_budget()
         return RunFolder((path or new_folder(experiment.settings.name)).expanduser().resolve())
@@ -64,7 +66,7 @@ def runs_of(experiment: "Experiment", pattern: str) -> Iterator[RunFolder]:
 
 
 def _stored_config(folder: RunFolder) -> Json:
-    """The journal has it too, but that is locked while its run lasts."""
+    """Read `config.json`, or if that is damaged the journal's copy, which is locked while its run lasts."""
     with suppress(DamagedFile):
         if "name" in (config := read_json(folder.config)):
             return config
@@ -77,7 +79,7 @@ def _stored_config(folder: RunFolder) -> Json:
 
 
 def has_finished(folder: RunFolder) -> bool:
-    """The last status says so too, should the summary be damaged."""
+    """Whether the run met a stop condition, by its summary or, if that is damaged, its last status."""
     for path in (folder.summary, folder.status):
         with suppress(DamagedFile):
             return read_json(path).get("stop_reason") not in (None, "interrupted", "failed")

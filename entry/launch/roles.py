@@ -62,7 +62,7 @@ def log_to_folder(folder: RunFolder, name: str) -> None:
 
 
 def run_worker(contact: Contact, options: WorkerOptions, device: str | None = None) -> int:
-    """Returns the exit status."""
+    """Run a worker in this process, and return its exit status."""
     log_as(options.name)
     torch.set_num_threads(maths_threads())
     keep_freed_memory()
@@ -71,7 +71,7 @@ def run_worker(contact: Contact, options: WorkerOptions, device: str | None = No
 
 
 def run_coordinator(request: Request, display: Display) -> Summary:
-    """The coordinator alone, in this process."""
+    """Run the coordinator alone, in this process."""
     experiment = request.experiment(display)
     with listen(request.host, request.port) as listener:
         folder = request.folder(experiment)

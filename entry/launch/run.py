@@ -36,24 +36,24 @@ class Roles(ABC):
     folder: RunFolder
     coordinator: Control
     metrics_offset = 0
-    """Where the rows that are new since this start begin, in `metrics.jsonl`."""
+    """The offset in `metrics.jsonl` of the first row that is written after this start."""
 
     @abstractmethod
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
-        """By name, the roles that have gone for good since the last call. Waits about this long for one."""
+        """Return the reports of roles that have gone for good since the last call, by name. Wait `seconds` for one."""
 
     @abstractmethod
     def close(self) -> None: ...
 
     def on_first_answer(self) -> None:  # noqa: B027
-        """The coordinator is up, and its address is in the run folder."""
+        """Called once, when the coordinator is up and its address is in the run folder."""
 
     def on_signal(self) -> None:  # noqa: B027
         """Called from a signal handler, before the stop is sent."""
 
 
 def signal_error(exit_status: int) -> BaseException:
-    """What a caller gets for a signal, once the run is checkpointed."""
+    """Return the exception that tells a Python caller of a signal, once the run is checkpointed."""
     return KeyboardInterrupt() if exit_status == 128 + signal.SIGINT else SystemExit(exit_status)
 
 
@@ -87,7 +87,7 @@ class Run:
                 print_error(f"The run in {self.dir} failed: {self._outcome.error}")
 
     def metrics(self) -> Iterator[dict[str, Any]]:
-        """Each new row of `metrics.jsonl` once, as it comes, until the run has ended. Raises as `result` does."""
+        """Yield each new row of `metrics.jsonl` once, until the run has ended. Then raise whatever `result` would."""
         while self._rows or self._read_rows() or self._outcome is None:
             if self._rows:
                 yield json.loads(self._rows.popleft())
@@ -117,7 +117,7 @@ class Run:
     # For Muster's own commands
 
     def wait(self, *, handles_signals: bool = True) -> Summary:
-        """A first Ctrl-C stops the run, and a second kills it."""
+        """Wait for the end, and return the summary, even of a failed run. Ctrl-C stops the run; a second kills it."""
         with on_stop_signals(self._on_signal if handles_signals else None):
             while self._outcome is None:
                 self._advance(_STATUS_SECONDS)
@@ -126,7 +126,7 @@ class Run:
         return self._outcome
 
     def interrupt(self, signal: int | None) -> None:
-        """Safe in a signal handler."""
+        """Note that the run is to stop, without sending anything yet. This is safe in a signal handler."""
         self._stop = self._stop or Stop(signal=signal)
 
     def _on_signal(self, number: int) -> None:
@@ -156,9 +156,10 @@ class Run:
                 self._roles.close()
 
     def _ask(self) -> None:
-        if (now := time.monotonic()) - self._asked_at < _STATUS_SECONDS and self._stop is None:
+        """Pass any stop on to the coordinator, and show its status."""
+        if time.monotonic() - self._asked_at < _STATUS_SECONDS and self._stop is None:
             return
-        self._asked_at = now
+        self._asked_at = time.monotonic()
         try:
             if self._stop is not None:
                 self._roles.coordinator.stop(self._stop)
@@ -174,7 +175,7 @@ class Run:
         self._display.show(status)
 
     def _read_rows(self) -> bool:
-        """Whole lines only. A coordinator that was killed in the middle of one finishes it when it is back."""
+        """Read new whole lines, and return whether there were any. A restarted coordinator finishes a cut line."""
         with suppress(FileNotFoundError), self._roles.folder.metrics.open("rb") as file:  # a job may still be queued
             file.seek(self._offset)
             self._rows += (line for line in file.readlines(2**20) if line.endswith(b"\n"))

@@ -24,7 +24,7 @@ def parse_seeds(text: str) -> list[int]:
 
 
 def run_seeds(request: Request, seeds: list[int], *, serial: bool) -> Summary:
-    """A run that fails or is interrupted ends the series. Returns the summary of the last that ran."""
+    """Train each seed in turn, until one fails or is interrupted. Return the last run's summary."""
     parent, summaries = _parent_folder(request, seeds), []
     for seed in seeds:
         own = replace(request, source=request.source.changed({"seed": seed}), dir=parent.of_seed(seed).path)
@@ -33,7 +33,9 @@ def run_seeds(request: Request, seeds: list[int], *, serial: bool) -> Summary:
             return summaries[-1]
     display = Display()
     kind = "best" if summaries[0].final_eval_return is None else "final"
-    if scores := [score for summary in summaries if (score := getattr(summary, f"{kind}_eval_return")) is not None]:
+    returns = [getattr(summary, f"{kind}_eval_return") for summary in summaries]
+    scores = [score for score in returns if score is not None]
+    if scores:
         listing = ", ".join(f"{score:,.5g}" for score in scores)
         display.say(f"The {kind} evaluations of the seeds: {listing}. Their median is {median(scores):,.5g}.")
     display.say(f"Draw the curves with: muster plot {shlex.quote(str(parent.path))}")
@@ -45,13 +47,14 @@ def _parent_folder(request: Request, seeds: list[int]) -> RunFolder:
         parent = RunFolder(request.dir.expanduser())
         if parent.journal.exists():
             raise ConfigError(f"{request.dir} holds a single run. For --seeds, choose another --dir.")
-        for run in () if request.resume else map(parent.of_seed, seeds):
-            if run.progress():
+        for run in map(parent.of_seed, seeds):
+            if run.progress() and not request.resume:
                 raise ConfigError(f"{run.path} already holds a run. Continue with --resume, or choose another --dir.")
         return parent
     experiment = replace(request, source=request.source.changed({"seed": seeds[0]})).experiment(Display(quiet=True))
-    for first in runs_of(experiment, str(RunFolder(Path("*")).of_seed(seeds[0]).path)) if request.resume else ():
-        parent = RunFolder(first.path.parent)
-        if not all(has_finished(parent.of_seed(seed)) for seed in seeds):
-            return parent
+    if request.resume:
+        for first in runs_of(experiment, str(RunFolder(Path("*")).of_seed(seeds[0]).path)):
+            parent = RunFolder(first.path.parent)
+            if not all(has_finished(parent.of_seed(seed)) for seed in seeds):
+                return parent
     return RunFolder(new_folder(experiment.settings.name))

@@ -32,7 +32,7 @@ _LONGEST_ROUND_SECONDS = 0.25
 
 
 class SerialRoles(Roles):
-    """They work only while they are waited for."""
+    """The roles of a serial run. They work only during calls of `exit_reports`."""
 
     def __init__(self, request: Request, display: Display, services: Callable[..., Any] = service_for) -> None:
         if request.port or request.host != Request.host:
@@ -55,7 +55,8 @@ class SerialRoles(Roles):
                 for options in local_workers(outline, folder, request.source)
             ]
             app = watching_app(folder, ensure_token(folder.path), self._pages, self.status, {"stop": (Stop, self.stop)})
-            (server := Server(app, listener)).start()
+            server = Server(app, listener)
+            server.start()
             stack.callback(server.close)
             display.announce(banner(outline, folder, server.url))
             display.show(self._housekeeper.update())
@@ -79,8 +80,8 @@ class SerialRoles(Roles):
 
     def on_signal(self) -> None:
         self._deadline = 0
-        if (busy := self._busy) is not None:
-            busy.signals.stopping = True
+        if self._busy is not None:
+            self._busy.signals.stopping = True
 
     def stop(self, message: Stop) -> Dispatch:
         dispatch = self._real.stop(message)
@@ -104,7 +105,7 @@ class SerialRoles(Roles):
 
     @contextmanager
     def _own_globals(self) -> Iterator[None]:
-        """The roles and their caller each keep their own random generators and thread count."""
+        """Swap in the roles' random generators and thread count, and give the caller's back afterwards."""
 
         def swap() -> None:
             states, threads = self._globals

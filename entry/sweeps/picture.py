@@ -20,9 +20,8 @@ def draw_trials(results: Json, dimensions: dict[str, list[Any] | Range], output:
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(0.8 + 3.2 * columns, 0.5 + 3 * rows), dpi=120, layout="constrained")
         for index, (key, dimension) in enumerate(dimensions.items()):
-            axes = figure.add_subplot(
-                rows, columns, index + 1, xlabel=key, ylabel=results["metric"] * (not index % columns)
-            )
+            y_label = results["metric"] if index % columns == 0 else ""
+            axes = figure.add_subplot(rows, columns, index + 1, xlabel=key, ylabel=y_label)
             choices = None if isinstance(dimension, Range) else [strip_code({key: each})[key] for each in dimension]
             for state, (marker, label) in _MARKS.items():
                 trials = [each for each in results["trials"] if each["state"] == state and each["score"] is not None]

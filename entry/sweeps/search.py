@@ -11,6 +11,7 @@ from typing import Any
 import optuna
 from optuna.exceptions import StorageInternalError
 from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import OperationalError
 
 from muster.coordinator.records.history import parse_row
 from muster.core.config.code import Json
@@ -66,7 +67,7 @@ def run_sweep(request: Request, placement: Placement, display: Display) -> Json:
             ):
                 report = Report(study, space, experiment, source, display)
                 return _Search(source, experiment, space, study, launch, report).run(placement.parallel)
-        except (OSError, StorageInternalError) as error:
+        except (OSError, StorageInternalError, OperationalError) as error:  # the last two are from Optuna's storage
             cause = str(error.__cause__ or error).partition("\n")[0]
             raise MachineFault(f"The sweep in {path} cannot go on: {cause}. Mend that, then --resume.") from error
 

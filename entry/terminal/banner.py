@@ -15,7 +15,7 @@ from muster.core.system.errors import ConfigError
 
 
 def banner(outline: Outline, folder: RunFolder, url: str) -> str:
-    """Call it once the coordinator has opened the folder, which may not have its token yet."""
+    """Return a run's first lines. This may write the token, so call it once the coordinator has opened the folder."""
     conditions = [f"{key} {limit:,.10g}" for key, limit in outline.stop if limit is not None]
     until = " or ".join(conditions) or "it is stopped: the config has no stop condition. Use Ctrl-C or `muster stop`"
     token = ensure_token(folder.path)

@@ -107,7 +107,7 @@ def printable(text: str) -> str:
 
 
 def table_text(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Nothing is cut or wrapped to fit a terminal."""
+    """Lay rows out in columns, without cutting or wrapping them to fit a terminal."""
     lines = [list(map(str, row)) for row in (titles, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
@@ -145,8 +145,9 @@ def outcome(summary: Summary) -> str:
 
 def _best_scores(summary: Summary) -> str:
     def scores(mean_return: float | None, score: float | None) -> str:
-        own = f"{summary.eval_score} {_score(score)} and a return of "
-        return own * (summary.eval_score != "eval_return") + _score(mean_return)
+        if summary.eval_score == "eval_return":
+            return _score(mean_return)
+        return f"{summary.eval_score} {_score(score)} and a return of {_score(mean_return)}"
 
     picked = scores(summary.best_eval_return, summary.best_eval_score)
     if summary.final_eval is None:
@@ -211,4 +212,6 @@ def _dated(notice: Notice) -> str:
 
 
 def _score(value: float | None) -> str:
-    return "-" if value is None else f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"

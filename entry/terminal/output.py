@@ -12,7 +12,7 @@ from muster.core.system.extras import require_extra
 
 @contextmanager
 def new_file(path: Path, suffixes: Collection[str] | None) -> Iterator[Path]:
-    """Gives a draft of the same name to write, which moves into place if the block succeeds. None is for a folder."""
+    """Yield a draft to write, which moves to `path` if the block succeeds. With no `suffixes`, it is a folder."""
     if suffixes is not None and path.suffix.lower() not in suffixes:
         raise ConfigError(f"Cannot write {path}: its name must end in {' or '.join(suffixes)}.")
     with ExitStack() as stack:

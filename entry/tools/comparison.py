@@ -34,7 +34,7 @@ class Comparison:
     x_label: str
     y_label: str
     remarks: list[str]
-    """About runs that were left out, or that repeat a seed."""
+    """Lines for the user about runs that were left out, or that repeat a seed."""
     folders: dict[str, list[Path]]
     """The run folder of each of a group's curves."""
     envs: dict[str, str]
@@ -127,12 +127,13 @@ def _env_name(run: _Run, all_runs: list[_Run]) -> str:
 def _repeats(runs: list[_Run]) -> Iterator[str]:
     firsts: dict[str | None, _Run] = {}
     for run in runs:
-        if (first := firsts.setdefault(run.seed, run)) is not run:
+        first = firsts.setdefault(run.seed, run)
+        if first is not run:
             yield f"{run.path} has seed {run.seed}, as {first.path} has. Both count."
 
 
 def _run_folders(path: Path) -> list[Path]:
-    """The folder itself, or the runs in it, which may stand in folders of seeds."""
+    """Return the folder itself if it is a run, or else the runs in it, which may stand in folders of seeds."""
     if not path.is_dir():
         raise ConfigError(f"{path} is not a folder. Give a run folder, or a folder of them.")
     if _is_run(path):
@@ -143,7 +144,7 @@ def _run_folders(path: Path) -> list[Path]:
 
 
 def _is_run(path: Path) -> bool:
-    """True for a run that has lost a file too, so that it is named and not passed over."""
+    """Whether the folder holds a run. One that has lost a file counts, so that it is named and not passed over."""
     folder = RunFolder(path)
     return folder.metrics.is_file() or (folder.config.is_file() and folder.status.is_file())
 
@@ -165,7 +166,7 @@ def _read(path: Path, wanted: tuple[str, ...], seen: set[str]) -> _Run:
 
 
 def _title(run: _Run, all_kinds: list[_Run]) -> str:
-    """The config's name, and the settings that tell it from others of that name. Too many give way to its folder."""
+    """Return the config's name with the settings that tell it from its namesakes, or its folder if those are many."""
     namesakes = [other.settings for other in all_kinds if other.settings.get("name") == run.settings.get("name")]
     telling = [key for key, value in run.settings.items() if any(other.get(key) != value for other in namesakes)]
     name = run.settings.get("name", run.path.name).strip('"')

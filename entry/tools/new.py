@@ -46,13 +46,16 @@ def _config_text(algorithm: str, with_env: bool, with_agents: bool) -> str:
 
 
 def _hides_a_module(name: str) -> bool:
-    """A config's folder comes first on the import path. Python's own `test` package is never imported."""
+    """Whether a config of this name would hide a module. Python's own `test` package is never imported."""
     if not name.isidentifier() or name == "test":
         return False
-    return name in sys.modules or ((spec := find_spec(name)) is not None and spec.origin is not None)
+    if name in sys.modules:
+        return True
+    spec = find_spec(name)
+    return spec is not None and spec.origin is not None
 
 
 def _quoted(path: Path) -> str:
-    """As one argument of a command, and not an option."""
+    """Quote a path as one argument of a command, which cannot be taken for an option."""
     text = f".{os.sep}{path}" if str(path).startswith("-") else str(path)
     return subprocess.list2cmdline([text]) if sys.platform == "win32" else shlex.quote(text)

@@ -19,7 +19,7 @@ from muster.entry.tools.comparison import Curve
 SUFFIXES = (".png", ".svg", ".pdf")
 
 Points = NDArray[np.float64]
-"""A row of rising x, then rows of y."""
+"""An array with a row of rising x, then rows of y."""
 
 _LINE_STYLES = ("-", "--", ":", "-.")
 _LABEL_WIDTH = 90
@@ -88,5 +88,5 @@ def _in_order(curve: Curve) -> Points:
 
 
 def _marker(x: Points) -> str:
-    """A line through one point would not show."""
+    """Return a dot for a curve of one point, which a line would not show."""
     return "o" if x.size == 1 else ""

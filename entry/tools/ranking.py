@@ -18,7 +18,7 @@ from muster.entry.terminal.display import table_text
 from muster.entry.tools.comparison import compare
 
 ENOUGH_SEEDS = 5
-"""With fewer, a bootstrap interval is far too narrow."""
+"""The fewest seeds that get an interval. With fewer, a bootstrap interval is far too narrow."""
 _RESAMPLES = 5000
 
 Scores = NDArray[np.float64]
@@ -68,7 +68,7 @@ def rank(paths: list[Path], metric: str | None) -> Json:
         members: dict[str, dict[Path, float]] = defaultdict(dict)
         for path, score in scores.items():
             members[names[path]][path] = score
-        ranked = [_group(name, runs) | {"env": env, "metric": measure} for name, runs in members.items()]
+        ranked: list[Json] = [_group(name, runs) | {"env": env, "metric": measure} for name, runs in members.items()]
         ranked.sort(key=lambda group: -group["iqm"])
         groups += ranked
         pairs += [_pair(first, second) for first, second in combinations(ranked, 2)]
@@ -152,7 +152,7 @@ def _scores(paths: list[Path], metric: str | None) -> tuple[str, dict[Path, floa
 
 
 def _measures(folders: list[RunFolder], metric: str | None) -> Iterator[tuple[str, list[Any]]]:
-    """Yield ways to score the runs, the soundest first. A run's best evaluation is none: it is a maximum over noise."""
+    """Yield ways to score the runs, the soundest first. The best evaluation is not one: it is a maximum over noise."""
     if metric is None:
         summaries = [read_json(folder.summary) for folder in folders]
         names = {summary.get("eval_score", "eval_return") for summary in summaries}

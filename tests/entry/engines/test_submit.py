@@ -109,7 +109,7 @@ def test_names_and_paths_stay_text_when_a_shell_runs_the_script(submit, tmp_path
     script = submit("slurm", config, "--dry-run", "--dir", HOSTILE)
 
     *arguments, given = subprocess.run(["sh", "-c", script], capture_output=True, text=True).stdout.split("\0")
-    assert arguments[2:] == [str(config), str(tmp_path / HOSTILE)]
+    assert arguments[-2:] == [str(config), str(tmp_path / HOSTILE)]
     assert json.loads(given)["name"] == HOSTILE
     assert re.fullmatch(r"--job-name=\w+", directives(script)[0])
     assert not (tmp_path / "owned").exists()
@@ -134,6 +134,7 @@ def test_a_folder_that_holds_a_run_is_refused_before_anything_is_queued(submit, 
         (["slurm", "--nodes=0"], "--nodes"),
         (["slurm", "--dry-run", "--sbatch=mem=1G"], "no option for sbatch"),
         (["slurm", "--dry-run", "--partition=main\ntouch owned"], "no option for sbatch"),
+        (["slurm", "--dry-run", "--set=env.wrappers=['gymnasium.wrappers:Autoreset']"], "only from the config file"),
         (["slurm"], "There is no sbatch here"),
         (["ray"], ".[ray]"),
         (["ray", "--address=ray://localhost:10001"], "ray job submit"),

@@ -1,8 +1,10 @@
 """What a config or a script defines, and what lies beside it, works in every process."""
 
 import pickle
+import shutil
 import subprocess
 import sys
+import sysconfig
 
 import gymnasium
 import pytest
@@ -42,11 +44,12 @@ def own_imports(monkeypatch):
     gymnasium.registry.pop("OwnPole-v0", None)
 
 
-def test_a_config_registers_its_own_env_among_files_named_like_standard_modules(muster, tmp_path):
+def test_a_config_registers_its_own_env_among_files_named_like_standard_modules(tmp_path):
     for name in ("fractions", "queue", "random", "statistics"):
         (tmp_path / f"{name}.py").write_text("raise RuntimeError('this is not the standard library')")
     (tmp_path / "task.py").write_text(ENV)
-    muster("run", "task.py", "--dir", "run").finish()
+    command = shutil.which("muster", path=sysconfig.get_path("scripts"))  # `python -m` would import those files
+    subprocess.run([command, "run", "task.py", "--dir", "run"], check=True)
     assert summary(tmp_path / "run")["env_steps"] == 64
 
 

@@ -89,7 +89,7 @@ def test_nor_does_any_outlive_one_that_is_killed_as_the_run_starts(muster, tmp_p
     command = muster("run", "cartpole_ppo", *ENDLESS)
     (supervisor,) = wait_until(command.family)
     supervisor.suspend()
-    wait_until(lambda: command.process.num_threads() > 1)  # it gives its order
+    wait_until(lambda: command.process.num_threads() > 1)  # it is sending the run to the supervisor
     command.process.kill()
     supervisor.resume()
     wait_until(lambda: not is_running(supervisor))
