@@ -1,6 +1,7 @@
 """Reads a simulator's request, and refuses all that must not reach the policy. docs/external.md has the protocol."""
 
 import base64
+import math
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -12,7 +13,7 @@ from muster.collector.envs.checks import Arrivals, find_faults
 from muster.collector.envs.info import InfoReader, names_in
 from muster.core.config.settings import MAX_ENVS
 from muster.core.data.spaces import MASK, Flattener, Route, Spaces
-from muster.core.http.bodies import parse_json, validate
+from muster.core.http.bodies import MAX_CONTAINERS, parse_json, validate
 from muster.core.system.errors import BadValue, MusterError
 from muster.core.system.fail_fast import FailFastModel
 
@@ -42,15 +43,21 @@ class Message(FailFastModel):
     envs: Annotated[list[Entry], Field(max_length=MAX_ENVS)]
 
     @classmethod
-    def read(cls, body: bytes) -> "Message":
-        """Unknown fields are refused here, as `extra="forbid"` would build an error for each of a million."""
-        message = validate(cls, parse_json(body))
+    def read(cls, body: bytes, max_containers: int = MAX_CONTAINERS) -> "Message":
+        """Parse a body. Unknown fields are refused here, as `extra="forbid"` would build an error for each."""
+        message = validate(cls, parse_json(body, max_containers))
         if message.model_extra:
             raise _unknown_field("", message.model_extra)
         for place, entry in enumerate(message.envs):
             if entry.model_extra:
                 raise _unknown_field(f"envs.{place}.", entry.model_extra)
         return message
+
+
+def containers_needed(spaces: Spaces, envs: int) -> int:
+    """Return a generous bound on the JSON lists and objects in a request of this many envs."""
+    in_observation = sum(len(part.shape) * math.prod(part.shape[:-1]) + 8 for part in spaces.observation.values())
+    return MAX_CONTAINERS + envs * (in_observation + 64)
 
 
 def _unknown_field(prefix: str, fields: dict[str, Any]) -> BadRequest:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from werkzeug.exceptions import BadRequest, Conflict, HTTPException, TooManyRequests
 
-from muster.collector.external.protocol import Answers, Asked, Message, Reader
+from muster.collector.external.protocol import Answers, Asked, Message, Reader, containers_needed
 from muster.core.config.settings import EnvSettings
 from muster.core.data.archive import Array
 from muster.core.data.spaces import Spaces
@@ -73,6 +73,7 @@ class Simulators:
             self.has_spaces.set()
         self.events: queue.SimpleQueue[Request | Gone] = queue.SimpleQueue()
         self._reader = Reader(self.spaces, settings.info_keys)
+        self._max_containers = containers_needed(self.spaces, capacity)
         self._connected: dict[str, _Simulator] = {}
         self._lock, self._has_ended = threading.Lock(), False
         self._key, self._others = key, guarded_app(__name__, key, "key")
@@ -105,7 +106,8 @@ class Simulators:
         if (environ["REQUEST_METHOD"], environ["PATH_INFO"]) != _ROUTE or not has_secret(environ, self._key()):
             return self._others(environ, start_response)
         try:
-            reply, status = self._answer(Message.read(environ["wsgi.input"].read())), "200 OK"
+            message = Message.read(environ["wsgi.input"].read(), self._max_containers)
+            reply, status = self._answer(message), "200 OK"
         except HTTPException as error:
             reply, status = {"error": error.description}, f"{error.code} {error.name}"
         body = _to_json(reply).encode()

@@ -8,9 +8,14 @@ from werkzeug.exceptions import BadRequest
 
 Model = TypeVar("Model", bound=BaseModel)
 
+MAX_CONTAINERS = 2**17
+"""Lists and objects in a body. Three bytes of JSON make one, which takes Python 70 bytes and a microsecond."""
 
-def parse_json(body: bytes) -> Any:
+
+def parse_json(body: bytes, max_containers: int = MAX_CONTAINERS) -> Any:
     """Parse once, ahead of validation. `model_validate_json` would copy the whole body into each of its errors."""
+    if len(body) > max_containers and body.count(b"[") + body.count(b"{") > max_containers:
+        raise BadRequest(f"The body has over {max_containers:,} lists and objects, which no sound request needs.")
     try:
         return from_json(body)
     except ValueError as error:

@@ -88,6 +88,8 @@ class Connection(BaseHTTPRequestHandler):
             code = int(status[:3])
             if code == HTTPStatus.OK and needs_secret:
                 self._is_stranger = False
+            if self._is_stranger:
+                self._on_reply(True)  # already, as it may never read its reply
             has_known_end = code == HTTPStatus.NOT_MODIFIED or "Content-Length" in dict(headers)
             if self._is_stranger or body.is_unread or not has_known_end or self.request_version != "HTTP/1.1":
                 self.close_connection = True

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from werkzeug.exceptions import BadRequest
 
-from muster.collector.external.protocol import Message, Reader
+from muster.collector.external.protocol import Message, Reader, containers_needed
 from muster.core.data.spaces import Spaces
 
 SPACE = spaces.Dict(
@@ -96,3 +96,11 @@ def test_a_wide_malformed_body_gives_one_error(place, value):
     with pytest.raises(BadRequest) as caught:
         read(body(place, value))
     assert len(caught.value.description.split("; ")) == 1
+
+
+def test_a_body_may_have_only_about_as_many_lists_as_its_observations_need():
+    tall = Spaces.of(spaces.Box(0, 1, (2**16, 1, 1)), spaces.Discrete(2), {})
+    data = json.dumps(dict(simulator="a", request=1, envs=[dict(observation=[[[0]]] * 2**16)] * 2)).encode()
+    assert len(Message.read(data, containers_needed(tall, envs=2)).envs) == 2
+    with pytest.raises(BadRequest, match="lists and objects"):
+        Message.read(data, containers_needed(SPACES, envs=2))

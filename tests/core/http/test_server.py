@@ -158,6 +158,19 @@ def test_connections_are_closed_when_idle_or_too_many(server, monkeypatch):
         assert idle.recv(1) == b""
 
 
+def test_a_stranger_that_reads_no_reply_makes_room_too(monkeypatch):
+    monkeypatch.setattr("muster.core.http.server.MAX_CONNECTIONS", 1)
+    app, listener = guarded_app(__name__, lambda: "secret"), listen(LOOPBACK, 0)
+    app.register_error_handler(401, lambda _: (bytes(2**25), 401))
+    with closing(server := Server(app, listener)):
+        server.address = listener.getsockname()
+        server.start()
+        with connect(server) as stranger:
+            stranger.sendall(b"GET / HTTP/1.1\r\n\r\n")
+            assert stranger.recv(12) == b"HTTP/1.1 401"
+            assert ask_once(server, "/healthz")[0] == 200
+
+
 SHORT_OF_FILES = """
 import os, resource, sys
 from muster.core.http.server import LOOPBACK, Server, guarded_app, listen
