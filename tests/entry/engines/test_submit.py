@@ -117,7 +117,7 @@ def test_names_and_paths_stay_text_when_a_shell_runs_the_script(submit, tmp_path
 
 @posix_only
 def test_a_folder_that_holds_a_run_is_refused_before_anything_is_queued(submit, sbatch, tmp_path):
-    shutil.copytree(next((ROOT / "tests" / "formats" / "1").rglob("journal.sqlite")).parent, tmp_path / "old")
+    shutil.copytree(ROOT / "tests/formats/cf084a0/dqn", tmp_path / "old")
     assert "already holds a run" in submit("slurm", "cartpole_ppo", "--dir=old", expected=2)
     assert "already holds a run" in submit("slurm", "cartpole_ppo", "--dir=old", "--dry-run", expected=2)
     assert "cannot be resumed" in submit("slurm", "pendulum_sac", "--dir=old", "--resume", expected=2)

@@ -51,7 +51,7 @@ def test_each_seed_gets_a_run_and_resuming_does_only_those_that_are_missing():
 )
 def test_a_mistake_with_a_folder_of_seeds_is_named_and_changes_nothing(command, message):
     unfinished = shutil.ignore_patterns("best.*", "final.*")
-    shutil.copytree(ROOT / "tests/formats/1/run", "series/seed-3", ignore=unfinished)
+    shutil.copytree(ROOT / "tests/formats/cf084a0/dqn", "series/seed-3", ignore=unfinished)
     with pytest.raises(ConfigError, match=message):
         CliRunner().invoke(app, command.split(), catch_exceptions=False)
     assert [path.name for path in Path("series").iterdir()] == ["seed-3"]
