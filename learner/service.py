@@ -5,9 +5,8 @@ Several learners all do the same here, except that only rank 0 publishes.
 
 import time
 from collections.abc import Generator, Iterator
-from typing import Any
+from functools import partial
 
-from muster.core.data.agents import GroupFragments
 from muster.core.data.file_names import file_name
 from muster.core.protocol.messages import (
     Checkpoint,
@@ -22,7 +21,6 @@ from muster.core.protocol.messages import (
 )
 from muster.core.system.errors import DamagedFile, NotFinite
 from muster.learner.checkpoints import Checkpoints
-from muster.learner.group_trainer import GroupTrainer
 from muster.learner.outliers import LargestValue
 from muster.learner.peers import Peers
 from muster.learner.threads import ThreadTuner
@@ -52,7 +50,7 @@ class LearnerService:
         self._threads = ThreadTuner(is_on=system.tune_threads and is_free)
         self._exchange, self._signals = assignment.exchange, assignment.signals
         self._checkpoints = Checkpoints(self._exchange, self._signals)
-        self._trainer: Trainer | GroupTrainer | None = None
+        self._trainer: Trainer | None = None
         self._latest: tuple[Lesson, int, dict[str, float], list[str]] | None = None
         self._job: Iterator[Result] | None = None
         self._largest = LargestValue()
@@ -131,9 +129,9 @@ class LearnerService:
             return 0
         self._signals.activity = "loading a checkpoint"
         recovery = self._assignment.recovery()
-        kind = GroupTrainer if recovery.spaces.groups else self._trainer_type
-        self._trainer = trainer = kind(self._experiment, recovery.spaces, self._peers.device)
-        self._latest = None
+        self._trainer = self._latest = None  # two at once would need twice the memory
+        warn = partial(self._signals.warn, topic="dataset")
+        self._trainer = trainer = self._trainer_type(self._experiment, recovery.spaces, self._peers.device, warn)
         if (state := self._checkpoints.load_newest(recovery.checkpoints)) is not None:
             trainer.load(state)
         saves, saved_at, env_steps = 0, time.monotonic(), state["env_steps"] if state else 0
@@ -163,14 +161,12 @@ class LearnerService:
         return saves
 
     def _learn_from(self, lesson: Lesson) -> dict[str, str]:
-        """Returns what is wrong with each fragment that had to be dropped."""
+        """Learn one lesson. Returns what is wrong with each fragment that had to be dropped."""
         assert self._trainer is not None
-        kind = GroupFragments if isinstance(self._trainer, GroupTrainer) else self._experiment.policy.pacing.unit.data
-        fragments: list[Any] = []
-        dropped = {}
+        fragments, dropped = [], {}
         for name in lesson.fragments:
             try:
-                fragments.append(kind.from_bytes(self._exchange.read(name), name))
+                fragments.append(self._trainer.read_fragment(self._exchange.read(name), name))
             except DamagedFile as error:
                 dropped[name] = str(error)
         self._peers.agree(f"version {lesson.version}, dropping {', '.join(dropped) or 'no fragment'}")

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,16 +32,11 @@ Changes = dict[str, str]
 """Each key, with "stored, not ours"."""
 
 
-def warm_start(
-    state: SharedState, path: Path, experiment: Experiment, spaces: Spaces, group: str | None = None
-) -> None:
-    """A group starts from the stored group of its name, or from a policy of one agent."""
+def warm_start(state: SharedState, experiment: Experiment, spaces: Spaces) -> None:
+    """Load `policy.init_from` into the state. A group starts from the stored group of its name, or from one agent."""
+    policy, path = experiment.policy, experiment.policy.settings.init_from
     try:
-        snapshot, policy = Snapshot.read(path), experiment.policy
-        if snapshot.spaces.groups:
-            if group is None:
-                raise MusterError(f"{path} is a policy of several agents, and this env has one.")
-            snapshot = snapshot.of_group(group)
+        snapshot = state.context.initial_snapshot()
         if found := differences(describe_spaces(snapshot.spaces), describe_spaces(spaces)):
             raise MusterError(f"{path} was trained on other spaces: its {_list(found)}.")
         stored, ours = with_defaults(type(policy.settings), snapshot.config["policy"]), experiment.json["policy"]
@@ -50,7 +44,6 @@ def warm_start(
         found |= _other_preprocessing(stored["preprocess"], policy, snapshot.spaces, spaces)
         if not found:
             state.load(snapshot.state)
-            state.is_cloned = stored["type"] == "bc"
             found = _other_own_settings(stored, ours, policy, snapshot)
         if found:
             raise MusterError(
@@ -62,7 +55,7 @@ def warm_start(
 
 
 def describe_spaces(spaces: Spaces) -> Json:
-    """An observation's bounds matter only to `rescale`, but for where a discrete one starts."""
+    """What must be equal for two envs to share weights or data. The bounds of a Box observation need not be."""
     described: Json = {"action": str(spaces.action), "action bounds": _bounds(spaces.action)}
     for name, space in spaces.observation.items():
         described[name] = str(space) + (f" from {list(space.low)}" if space.kind == "discrete" else "")
@@ -92,7 +85,7 @@ def _other_model(stored: Json, ours: Json, policy: ConfiguredPolicy) -> Changes:
 
 
 def _by_name(value: Any) -> Any:
-    """A class is the same whether it is given as itself or by its import path."""
+    """A config value with each class reduced to its name, so that a class equals its import path."""
     if not isinstance(value, dict):
         return value
     if "$code" not in value:
@@ -166,7 +159,7 @@ def _with(section: Any, route: list[str], stored: Json) -> Any:
 
 @torch.no_grad()
 def _actions(policy: ConfiguredPolicy, snapshot: Snapshot) -> torch.Tensor:
-    """For made-up observations, of the size that normalized ones have."""
+    """Eval mode's actions for made-up observations, of the size that normalized ones have."""
     with seeded(0):
         mode, _ = policy.build("eval", snapshot.spaces)
         mode.state.load(snapshot.state)

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from muster.core.data.archive import Arrays
-from muster.core.data.fragment import Fragment
 from muster.core.data.spaces import MASK
 from muster.core.system.errors import ConfigError, MusterError
+from muster.policy.context import Context
 from muster.policy.inspection.training_mode import prepare_for_learning
 from muster.policy.inspection.unsaved import check_unchanged, compare_sketches
 from muster.policy.tensors import Inputs, Tensors, to_arrays, to_tensors
@@ -37,11 +37,11 @@ class SharedState:
     ) -> None:
         self.device = device
         self.sketches = sketches or {}
-        """Of the arrays and floats in a user's code that do not travel, and so must be the same in every process."""
-        self.demonstrations: Fragment | None = None
-        """For learn mode: those of `policy.demonstrations`, an episode to a piece. No checkpoint holds them."""
-        self.is_cloned = False
-        """For learn mode, as it is built on `policy.init_from`: the weights are `bc`'s, whose critic is untrained."""
+        """Summaries of the arrays and floats in a user's code that do not travel, and so must be equal everywhere."""
+        self.context = Context()
+        """What learn mode can ask of its run."""
+        self.pooled_parts: tuple[str, ...] = ()
+        """Observation parts that are normalized alike, each by the statistics of them all."""
         self._mode = mode
         self._declared = list(declared)
         self._modules = {
@@ -58,6 +58,10 @@ class SharedState:
                 module.eval()
         self.observation_normalizer: Any = self._modules.get(OBSERVATION_NORMALIZER)
 
+    @property
+    def is_cloned(self) -> bool:
+        return self.device.type != "meta" and getattr(self._modules.get("network"), "is_cloned", False)
+
     def __getitem__(self, name: str) -> Any:
         if name in self._modules:
             return self._modules[name]
@@ -73,8 +77,8 @@ class SharedState:
         )
 
     def members(self) -> dict[str, Any]:
-        """Every module, parameter and buffer, by its path."""
-        return {
+        """The context and every module, parameter and buffer, by path: what is not learn mode's private state."""
+        return {"state.context": self.context} | {
             f"state[{name!r}].{path}": member
             for name, module in self._modules.items()
             for path, member in (*module.named_modules(), *module.named_parameters(), *module.named_buffers())
@@ -91,6 +95,13 @@ class SharedState:
         if self.observation_normalizer is not None:
             observation = self.observation_normalizer(observation)
         return Inputs(observation, memory, stored.get(MASK))
+
+    def update_statistics(self, stored: Tensors) -> None:
+        """Merge these observations into the normalizer, if there is one."""
+        if self.pooled_parts:
+            stored = stored | dict.fromkeys(self.pooled_parts, torch.cat([stored[name] for name in self.pooled_parts]))
+        if self.observation_normalizer is not None:
+            self.observation_normalizer.update(stored)
 
     def dump(self) -> dict[str, Arrays]:
         components = {name: to_arrays(module.state_dict()) for name, module in self._modules.items()}

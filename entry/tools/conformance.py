@@ -13,8 +13,6 @@ import numpy as np
 from muster.core.config.source import ConfigSource
 from muster.core.data.archive import Segment
 from muster.core.data.folder import RunFolder
-from muster.core.data.fragment import Fragment
-from muster.core.data.outcomes import Outcomes
 from muster.core.protocol.messages import Lesson
 from muster.core.protocol.status import Summary
 from muster.core.system.errors import ConfigError, MusterError, error_for
@@ -94,12 +92,12 @@ class _ComparedTrainer(Trainer):
     """Before each lesson a new learner starts from this one's checkpoint, and must then learn the same."""
 
     def learn(
-        self, lesson: Lesson, fragments: list[Fragment | Outcomes], after_update: Hook = lambda: None
+        self, lesson: Lesson, fragments: list[Any], after_update: Hook = lambda: None
     ) -> tuple[int, dict[str, float]]:
         checkpoint = FORMAT.dump(_in_one_piece(self.dump()))
 
         def resumed() -> dict[str, Any]:
-            trainer = Trainer(self._experiment, self._spaces, self._mode.state.device)
+            trainer = Trainer(self._experiment, self._spaces, self._device)
             trainer.load(FORMAT.load(checkpoint, "the checkpoint"))
             return _outcome(trainer, *trainer.learn(lesson, copy.deepcopy(fragments)))
 

@@ -1,5 +1,6 @@
 """`muster eval --record`: keeps the episodes that are played, and writes them as a Minari dataset."""
 
+import re
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -13,7 +14,9 @@ import numpy as np
 
 from muster.collector.env_set import EnvSet, News
 from muster.core.data.archive import Array, Arrays
-from muster.core.data.spaces import MASK, Space, Spaces, nest
+from muster.core.data.spaces import MASK, Spaces, nest
+from muster.learner.demonstrations import dataset_key, renamed
+from muster.policy.networks.encoders import to_gymnasium
 
 
 @dataclass
@@ -59,9 +62,9 @@ class RecordedEnvs(EnvSet):
 
         spaces, action = self.spaces, self.spaces.action
         storage = MinariStorage.new(folder / "data", *_gymnasium_spaces(spaces), jpeg_encoding=False)
-        storage.update_metadata(
-            {"dataset_id": folder.name, "minari_version": minari.__version__, "algorithm_name": algorithm}
-        )
+        name = re.sub(r"[^-\w]", "_", folder.name)
+        name += "" if re.fullmatch(r".+-v\d+", name) else "-v0"  # Minari's ids have a version
+        storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__, "algorithm_name": algorithm})
         for seed in seeds:
             episode = self._by_seed[seed]
             parts = {name: np.array([each[name] for each in episode.observations]) for name in spaces.stored}
@@ -72,8 +75,8 @@ class RecordedEnvs(EnvSet):
             truncations[-1] |= not terminations[-1]  # it was cut
             buffer = EpisodeBuffer(
                 seed=seed,
-                observations=spaces.nest(parts),
-                actions=action.nest(columns) if columns else np.array(episode.actions),
+                observations=renamed(spaces.nest(parts), dataset_key),
+                actions=renamed(action.nest(columns), dataset_key) if columns else np.array(episode.actions),
                 rewards=rewards,
                 terminations=terminations,
                 truncations=truncations,
@@ -83,24 +86,13 @@ class RecordedEnvs(EnvSet):
 
 
 def _gymnasium_spaces(spaces: Spaces) -> tuple[Any, Any]:
-    leaves = [(spaces.routes[name], _leaf(space)) for name, space in spaces.observation.items()]
-    leaves += [((MASK,), _leaf(spaces.stored[MASK]))] if spaces.mask_in == "observation" else []
-    actions = [(route, _leaf(part)) for route, part in spaces.action.parts or [((), spaces.action)]]
+    leaves = [(spaces.routes[name], to_gymnasium(space)) for name, space in spaces.observation.items()]
+    leaves += [((MASK,), to_gymnasium(spaces.stored[MASK]))] if spaces.mask_in == "observation" else []
+    actions = [(route, to_gymnasium(part)) for route, part in spaces.action.parts or [((), spaces.action)]]
     return _branches(nest(leaves)), _branches(nest(actions))
 
 
 def _branches(tree: Any) -> Any:
     if isinstance(tree, dict):
-        return gymnasium.spaces.Dict({key: _branches(branch) for key, branch in tree.items()})
+        return gymnasium.spaces.Dict({dataset_key(key): _branches(branch) for key, branch in tree.items()})
     return gymnasium.spaces.Tuple(map(_branches, tree)) if isinstance(tree, tuple) else tree
-
-
-def _leaf(space: Space) -> Any:
-    low, high = (np.resize(side, space.shape).astype(space.dtype) for side in (space.low, space.high))
-    if space.kind == "box":
-        return gymnasium.spaces.Box(low, high, dtype=low.dtype.type)
-    if space.kind == "binary":
-        return gymnasium.spaces.MultiBinary(space.size if len(space.shape) == 1 else space.shape)
-    if space.shape:
-        return gymnasium.spaces.MultiDiscrete(high - low + 1, start=low)
-    return gymnasium.spaces.Discrete(int(high - low + 1), start=int(low))

@@ -6,7 +6,7 @@ from: they pace the run, and show its return.
 
 import math
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -15,7 +15,8 @@ from torch import Tensor
 
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import MAY_CHANGE, Count, Positive
-from muster.core.data.fragment import Fragment
+from muster.core.data.archive import Array
+from muster.core.data.fragment import End, Fragment, ranges
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Counters, Pacing
@@ -33,8 +34,10 @@ from muster.policy.tape import taped, untaped
 from muster.policy.tensors import Inputs, Tensors
 
 MIN_STD = 0.1
-"""Of Box actions. The likeliest is 0 for a teacher without noise, and then nothing could be learned on top."""
-_PIECE_STEPS, _UPDATES_AT_ONCE, _HELD_OUT_PIECES = 16, 32, 512
+"""The least deviation of Box actions. A teacher without noise would give 0, and PPO could not explore from there."""
+_PIECE_STEPS, _UPDATES_AT_ONCE, _HELD_OUT_STEPS = 16, 32, 8192
+_STEPS_PASSED_OVER = 4
+"""For a recurrent network: the steps whose memory is computed, for each that is learned from."""
 
 
 class CollectSettings(actor_critic.CollectSettings):
@@ -83,39 +86,51 @@ class Learn(LearnMode[Settings]):
         self.network: ActorCritic = state["network"]
         self.optimizer = settings.learn.optimizer(self.network.parameter_groups()[0])
         self.taped_update = taped(self, self.update)
+        self.episodes()
+
+    def episodes(self) -> Fragment:
+        """The demonstrations. As an attribute they would be in every checkpoint."""
+        return self.state.context.dataset(str(self.settings.demonstrations))
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
         check_command(self, command)
-        shown, size = self.pieces(), self.settings.learn.batch_size
-        episodes = int(shown.stream[-1]) + 1
-        count = min(episodes - 1, math.ceil(self.settings.learn.held_out_share * episodes))
-        is_held_out = np.isin(shown.stream, np.random.default_rng(0).permutation(episodes)[:count])
+        length, size = self.episodes().length, self.settings.learn.batch_size
+        count = min(len(length) - 1, math.ceil(self.settings.learn.held_out_share * len(length)))
+        held_out, learned = np.split(np.random.default_rng(0).permutation(len(length)), [count])
 
         updates: list[Tensors] = []
         while left := min(_UPDATES_AT_ONCE, int(command["round_updates"]) - len(updates)):
-            pieces = np.random.choice(np.flatnonzero(~is_held_out), math.ceil(left * size / shown.length.mean()))
-            drawn = Batch(shown.select(pieces), self.state)
+            drawn = self.draw(learned, left * size, np.random)
             for inputs, columns in drawn.minibatches(drawn.steps / left, action=drawn.action):
                 updates.append(self.taped_update(inputs, columns["action"], command["learning_rate"]))
-            if self.network.memory_size:
-                shown = self.pieces()
-        if not len(pieces := np.flatnonzero(is_held_out)):
+        if not count:
             return mean_metrics(updates)
 
-        held_out = Batch(shown.select(pieces[:: math.ceil(len(pieces) / _HELD_OUT_PIECES)]), self.state)
+        drawn = self.draw(held_out, min(_HELD_OUT_STEPS, length[held_out].sum()), np.random.RandomState(0))
         with torch.no_grad():
-            log_prob = self.network.act(held_out.inputs)[0].log_prob(held_out.action_by_row)[held_out.rows]
+            log_prob = self.network.act(drawn.inputs)[0].log_prob(drawn.action_by_row)[drawn.rows]
         return mean_metrics(updates) | {"held_out_loss": -log_prob.mean()}
 
-    def pieces(self) -> Fragment:
-        """For a recurrent network, each with the memory that the present weights would have reached there."""
-        assert self.state.demonstrations is not None
-        shown = self.state.demonstrations.cut(self.settings.sequence_length or _PIECE_STEPS)
-        if not (size := self.network.memory_size):
-            return shown
-        return replace(
-            shown, memory=Batch(shown, self.state).memories(lambda inputs: self.network.act(inputs)[1], size)
-        )
+    def draw(self, episodes: Array, steps: int, random: Any) -> Batch:
+        """About this many steps of these episodes, in pieces that are all equally likely.
+
+        A recurrent network needs the memory that its present weights would have reached before each piece. That takes
+        a pass over the episode, so its pieces come from a few episodes at a time.
+        """
+        shown, longest = self.episodes(), self.settings.sequence_length or _PIECE_STEPS
+        pieces, total = -(-shown.length // longest), shown.length[episodes].sum()
+        count = sources = math.ceil(steps * pieces[episodes].sum() / total)
+        if self.network.memory_size:
+            sources = min(count, math.ceil(_STEPS_PASSED_OVER * steps * len(episodes) / total))
+        chosen = np.resize(random.choice(episodes, sources, p=pieces[episodes] / pieces[episodes].sum()), count)
+        index = random.randint(pieces[chosen])
+        if not self.network.memory_size:
+            return Batch(_excerpts(shown, chosen, index * longest, longest), self.state)
+        distinct, which = np.unique(chosen, return_inverse=True)
+        cut = shown.select(distinct).cut(longest)
+        memory = Batch(cut, self.state).memories(lambda inputs: self.network.act(inputs)[1], self.network.memory_size)
+        first_pieces = np.flatnonzero(cut.first_step == 0)
+        return Batch(replace(cut, memory=memory).select(first_pieces[which] + index), self.state)
 
     def update(self, inputs: Inputs, action: Tensor, rate: float) -> Tensors:
         loss = -self.network.act(inputs)[0].log_prob(action).mean()
@@ -127,6 +142,17 @@ class Learn(LearnMode[Settings]):
     def keep_noise(self) -> None:
         for log_std in self.network.distribution.parameters():
             log_std.data.clamp_(min=math.log(min(MIN_STD, self.settings.collect.initial_std)))
+
+
+def _excerpts(episodes: Fragment, chosen: Array, first_step: Array, longest: int) -> Fragment:
+    """A piece of each chosen episode. Only its own rows are copied."""
+    length = np.minimum(longest, episodes.length[chosen] - first_step)
+    rows = ranges(episodes.first_rows[chosen] + first_step, length + 1)
+    steps = ranges(episodes.starts[chosen] + first_step, length)
+    observation = {name: part[rows] for name, part in episodes.observation.items()}
+    end = np.where(first_step + length < episodes.length[chosen], End.CUT, episodes.end[chosen])
+    per_piece = length, end, chosen, first_step, episodes.version[chosen], episodes.memory[chosen]
+    return Fragment(observation, episodes.action[steps], episodes.reward[steps], {}, *per_piece)
 
 
 BC = Policy(

@@ -1,41 +1,34 @@
 """Keeps a command mode from sending a value that a built-in algorithm would log and never use."""
 
-from collections.abc import Iterator
 from typing import Any
 
-from muster.core.config.schedule import Schedule
-from muster.core.config.section import Section
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError
 from muster.policy.contract import LearnMode
+from muster.policy.inspection.reflection import package_of
+
+FIXED = {
+    "policy": "gamma max_lag reward_scale",
+    "policy.collect": "steps warmup_steps initial_std population",
+    "policy.learn": "batch_size epochs updates_per_step max_grad_norm max_grad_value weight_decay gae_lambda target_kl "
+    "critic_warmup_batches trace_lambda rho_clip trace_clip n_step burn_in target_rate target_every_updates critics "
+    "initial_temperature actor_every_updates elite_share held_out_share",
+    "policy.learn.replay": "size priority_exponent demonstration_share",
+}
+"""The numbers that built-in modes take from their settings alone, by section."""
 
 
 def check_command(mode: LearnMode[Any], command: Command, *, also_reads: tuple[str, ...] = ()) -> None:
-    """The mode reads every schedule from the command, and `also_reads`. It takes other numbers from its settings."""
-    if not _is_built_in(type(mode)):  # a user's subclass may read any key
+    """Refuse another value for a `FIXED` number, unless this mode `also_reads` it from the command."""
+    if package_of(type(mode)) != "muster":  # a user's subclass may read any key
         return
-    for place, name, value in _fixed_numbers(mode.settings, "policy", command.keys() - set(also_reads)):
-        if command[name] != value:
-            raise ConfigError(
-                f"{place}.{name} is {value} for the whole run, but the command mode sends {name}={command[name]}. "
-                "Set it in the config, or read it in a learn mode of your own."
-            )
-
-
-def _fixed_numbers(section: Section, place: str, names: set[str]) -> Iterator[tuple[str, str, float | None]]:
-    """Those with one of these names. A user's own settings are left out, as the user's own modes read them."""
-    for name, value in vars(section).items():
-        if name in ("collect", "learn", "replay"):
-            yield from _fixed_numbers(value, f"{place}.{name}", names)
-        elif name in names and isinstance(value, int | float | None) and _is_built_in_number(section, name):
-            yield place, name, value
-
-
-def _is_built_in_number(section: Section, name: str) -> bool:
-    built_in = next(kind for kind in type(section).__mro__ if _is_built_in(kind))
-    field = getattr(built_in, "model_fields", {}).get(name)
-    return field is not None and field.annotation != Schedule | None
-
-
-def _is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith(("muster.policy.", "muster.core."))
+    for place, names in FIXED.items():
+        for name in (command.keys() & names.split()) - set(also_reads):
+            value = mode.settings
+            for key in (*place.split(".")[1:], name):
+                value = getattr(value, key, command[name])
+            if isinstance(value, int | float | None) and value != command[name]:
+                raise ConfigError(
+                    f"{place}.{name} is {value} for the whole run, but the command mode sends {name}={command[name]}. "
+                    "Set it in the config, or read it in a learn mode of your own."
+                )

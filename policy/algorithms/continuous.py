@@ -13,9 +13,8 @@ from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError
 from muster.policy.contract import ActMode
-from muster.policy.networks.encoders import build_encoder
-from muster.policy.networks.layers import Dense
-from muster.policy.replay.rounds import ReplayLearn
+from muster.policy.networks.layers import Dense, Torso
+from muster.policy.replay.rounds import ReplayCollect, ReplayLearn
 from muster.policy.settings import Activation, FeedForward, Width
 from muster.policy.tensors import Inputs
 
@@ -26,6 +25,10 @@ class ModelSettings(FeedForward):
     critic_hidden: list[Width] | None = None
     """The dense layers of each critic. By default `hidden`."""
     activation: Activation = "relu"
+
+
+class ContinuousCollect(ReplayCollect):
+    steps: Count = 32
 
 
 class ContinuousLearn(ReplayLearn):
@@ -50,51 +53,62 @@ def check_actions(algorithm: str, spaces: Spaces) -> None:
 
 
 def random_in_warmup(action: Tensor, command: Command) -> Tensor:
-    """A blend and not a branch, so that one tape serves for both."""
+    """The action, or a uniform one during the warm-up. It blends and does not branch, so one tape serves for both."""
     return action + command["is_warmup"] * (torch.empty_like(action).uniform_(-1, 1) - action)
 
 
-class ActorNetwork(nn.Module):
-    def __init__(self, spaces: Spaces, model: FeedForward, outputs: int) -> None:
+class _OnTorso(nn.Module):
+    """A network whose dense layers come after its torso, since a critic's take the action as well."""
+
+    def __init__(self, spaces: Spaces, model: ModelSettings) -> None:
         super().__init__()
-        self.encoder, features = build_encoder(spaces.observation, model.encoder)
-        self.dense = Dense([features, *model.hidden, outputs], model.activation, output_gain=0.01)
+        self.torso = Torso(spaces, model, hidden=[])
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
+        """Older snapshots and checkpoints have the encoder outside the torso."""
+        for key in [key for key in state if key.startswith(f"{prefix}encoder.")]:
+            state[f"{prefix}torso.{key.removeprefix(prefix)}"] = state.pop(key)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+class ActorNetwork(_OnTorso):
+    def __init__(self, spaces: Spaces, model: ModelSettings, outputs: int) -> None:
+        super().__init__(spaces, model)
+        self.dense = Dense([self.torso.size, *model.hidden, outputs], model.activation, output_gain=0.01)
 
     def forward(self, inputs: Inputs) -> Tensor:
-        return self.dense.forward(self.encoder.forward(inputs.observation))
+        return self.dense.forward(self.torso.forward(inputs)[0])
 
 
-class Critics(nn.Module):
-    """Several estimates of Q(s, a), on one encoder."""
+class Critics(_OnTorso):
+    """Several estimates of Q(s, a), on one torso."""
 
     def __init__(self, spaces: Spaces, model: ModelSettings, count: int) -> None:
-        super().__init__()
-        self.encoder, features = build_encoder(spaces.observation, model.encoder)
+        super().__init__(spaces, model)
         hidden = model.hidden if model.critic_hidden is None else model.critic_hidden
         self._is_discrete = spaces.action.kind == "discrete"
-        sizes = (
-            [features, *hidden, *spaces.action.choices]
-            if self._is_discrete
-            else [features + spaces.action.size, *hidden, 1]
-        )
+        if self._is_discrete:
+            sizes = [self.torso.size, *hidden, *spaces.action.choices]
+        else:
+            sizes = [self.torso.size + spaces.action.size, *hidden, 1]
         self.members = nn.ModuleList(Dense(sizes, model.activation, output_gain=0.1) for _ in range(count))
 
     def forward(self, inputs: Inputs, action: Tensor, count: int | None = None) -> Tensor:
-        """[rows, critics], or the first `count` of those."""
+        """Q [rows, critics], of all critics or of the first `count`."""
         if self._is_discrete:
             return torch.cat([q.gather(1, action.unsqueeze(1)) for q in self.of_all_actions(inputs)[:count]], 1)
-        features = torch.cat([self.encoder.forward(inputs.observation), action], 1)
+        features = torch.cat([self.torso.forward(inputs)[0], action], 1)
         by_critic = torch.cat([member.forward(features).T for member in list(self.members)[:count]])
         return by_critic.T  # a reduction over the critics is then a few long loops
 
     def of_all_actions(self, inputs: Inputs) -> list[Tensor]:
         """Each critic's [rows, actions], for a Discrete space."""
-        features = self.encoder.forward(inputs.observation)
+        features, _ = self.torso.forward(inputs)
         return [member.forward(features) for member in self.members]
 
 
 class CriticEval(ActMode[Any]):
     def value(self, inputs: Inputs) -> Tensor:
-        """The lowest critic's, for the action that it would take."""
+        """The lowest critic's Q for the action that the policy would take."""
         critics: Critics = self.state["critics"]
         return critics.forward(inputs, self.act(inputs, {}).action).amin(1)

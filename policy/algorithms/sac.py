@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from muster.core.config.schedule import Schedule
-from muster.core.config.section import Count, Positive
+from muster.core.config.section import Positive
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError
 from muster.policy.algorithms.commands import check_command
 from muster.policy.algorithms.continuous import (
     ActorNetwork,
+    ContinuousCollect,
     ContinuousLearn,
     CriticEval,
     Critics,
@@ -31,18 +32,13 @@ from muster.policy.learning.optimizer import Optimizer
 from muster.policy.networks.distributions import ILLEGAL, Categorical, Gaussian
 from muster.policy.networks.target import Target
 from muster.policy.replay.buffer import Replay, Sample
-from muster.policy.replay.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
+from muster.policy.replay.rounds import ReplaySettings, replay_command, replay_pacing
 from muster.policy.state import SharedState
 from muster.policy.tape import taped
 from muster.policy.tensors import Inputs, Tensors
 
 LOG_STD_RANGE = (-20.0, 2.0)
 DISCRETE_ENTROPY_SHARE = 0.4
-
-
-class CollectSettings(ReplayCollect):
-    steps: Count = 128
-    """Env steps in a round, over all collectors. It is 128 if `collect` is given without it."""
 
 
 class LearnSettings(ContinuousLearn):
@@ -56,7 +52,7 @@ class LearnSettings(ContinuousLearn):
 
 class Settings(ReplaySettings):
     model: ModelSettings = ModelSettings()
-    collect: CollectSettings = CollectSettings(steps=32)
+    collect: ContinuousCollect = ContinuousCollect()
     learn: LearnSettings = LearnSettings()
 
 
@@ -140,7 +136,7 @@ class Learn(LearnMode[Settings]):
         self.taped_update = taped(self, self.update)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
-        check_command(self, command, also_reads=("target_entropy",))
+        check_command(self, command)
         self.replay.add(batch)
         return mean_metrics([self.taped_update(sample, command) for sample in self.replay.samples(command)])
 

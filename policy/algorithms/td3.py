@@ -12,6 +12,7 @@ from muster.core.protocol.messages import Command
 from muster.policy.algorithms.commands import check_command
 from muster.policy.algorithms.continuous import (
     ActorNetwork,
+    ContinuousCollect,
     ContinuousLearn,
     CriticEval,
     Critics,
@@ -25,14 +26,13 @@ from muster.policy.learning.batch import Batch
 from muster.policy.learning.maths import mean_metrics
 from muster.policy.networks.target import Target
 from muster.policy.replay.buffer import Replay, Sample
-from muster.policy.replay.rounds import ReplayCollect, ReplaySettings, replay_command, replay_pacing
+from muster.policy.replay.rounds import ReplaySettings, replay_command, replay_pacing
 from muster.policy.state import SharedState
 from muster.policy.tape import taped
 from muster.policy.tensors import Inputs, Tensors
 
 
-class CollectSettings(ReplayCollect):
-    steps: Count = 32
+class CollectSettings(ContinuousCollect):
     noise: Schedule = Schedule.constant(0.1)
     """The deviation of the noise on actions, whose bounds are -1 and 1 here."""
 
@@ -86,7 +86,7 @@ class Learn(LearnMode[Settings]):
         self.taped_update = taped(self, self.update)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
-        check_command(self, command, also_reads=("target_noise", "target_noise_clip"))
+        check_command(self, command)
         self.replay.add(batch)
         metrics = []
         for sample in self.replay.samples(command):

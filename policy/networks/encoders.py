@@ -114,7 +114,7 @@ class _CustomEncoder(Encoder):
         if isinstance(custom, nn.Module):
             self.module = copy.deepcopy(custom)
         elif callable(custom):
-            spaces = {name: _to_gymnasium(space) for name, space in parts.items()}
+            spaces = {name: to_gymnasium(space) for name, space in parts.items()}
             space = spaces[PLAIN] if list(parts) == [PLAIN] else gymnasium.spaces.Dict(spaces)
             self.module = custom(space) if _needs_argument(custom) else custom()
         if not isinstance(getattr(self, "module", None), nn.Module):
@@ -134,12 +134,12 @@ def _needs_argument(build: Any) -> bool:
     return False
 
 
-def _to_gymnasium(space: Space) -> Any:
-    low, high = (bound.astype(space.dtype) for bound in space.bounds)
+def to_gymnasium(space: Space) -> Any:
+    low, high = (np.resize(side, space.shape).astype(space.dtype) for side in (space.low, space.high))
     if space.kind == "box":
         return gymnasium.spaces.Box(low, high, space.shape, np.dtype(space.dtype).type)
     if space.kind == "binary":
-        return gymnasium.spaces.MultiBinary(space.shape)
+        return gymnasium.spaces.MultiBinary(space.size if len(space.shape) == 1 else space.shape)
     if space.shape:
         return gymnasium.spaces.MultiDiscrete(high - low + 1, start=low)
     return gymnasium.spaces.Discrete(space.choices[0], start=int(low))

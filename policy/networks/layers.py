@@ -11,12 +11,12 @@ from muster.core.data.spaces import STATE, Spaces
 from muster.core.system.errors import ConfigError
 from muster.policy.networks.distributions import Distribution, DistributionHead
 from muster.policy.networks.encoders import build_encoder
-from muster.policy.settings import ActorCriticModel, Model, Recurrent
+from muster.policy.settings import ActorCriticModel, FeedForward, Model, Recurrent
 from muster.policy.tensors import Inputs
 
 
 def activation_named(name: str) -> Callable[[Tensor], Tensor]:
-    """It may write over its input."""
+    """The activation function of this name, which may write over its input."""
     activation: Callable[[Tensor], Tensor] = getattr(functional, name)
     return {"tanh": Tensor.tanh_, "relu": Tensor.relu_}.get(name, activation)
 
@@ -73,13 +73,14 @@ class RecurrentCore(nn.Module):
 class Torso(nn.Module):
     """From observations to features: the encoder, the dense layers, and the recurrent ones if any."""
 
-    def __init__(self, spaces: Spaces, model: Model, hidden: Sequence[int] | None = None) -> None:
+    def __init__(self, spaces: Spaces, model: FeedForward, hidden: Sequence[int] | None = None) -> None:
         """`hidden` replaces the model's."""
         super().__init__()
         self.encoder, features = build_encoder(spaces.observation, model.encoder)
         self.dense = Dense([features, *(model.hidden if hidden is None else hidden)], model.activation)
-        self.core = RecurrentCore(self.dense.size, model.recurrent) if model.recurrent else None
-        self.size = model.recurrent.size if model.recurrent else self.dense.size
+        recurrent = model.recurrent if isinstance(model, Model) else None
+        self.core = RecurrentCore(self.dense.size, recurrent) if recurrent else None
+        self.size = recurrent.size if recurrent else self.dense.size
         self.memory_size = self.core.memory_size if self.core else 0
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
@@ -90,7 +91,7 @@ class Torso(nn.Module):
 
 
 def _critic_torso(spaces: Spaces, model: ActorCriticModel) -> Torso:
-    """A central one has no memory, which acting would have to keep up."""
+    """The critic's own torso. A central critic has no memory, which acting would have to keep up."""
     if spaces.state is not None:
         spaces = spaces.model_copy(update={"observation": spaces.observation | {STATE: spaces.state}})
         model = model.model_copy(update={"encoder": None, "recurrent": None})
@@ -135,6 +136,12 @@ class ActorCritic(nn.Module):
             return distribution, memory
         features, memory = self.actor_torso.forward(inputs)
         return self.distribution.forward(self.actor_head.forward(features), inputs.mask), memory
+
+    @property
+    def is_cloned(self) -> bool:
+        """Whether the actor has been trained and the critic never, as after cloning. All biases start at zero."""
+        actor, critic = (head.layers[-1].get_parameter("bias") for head in (self.actor_head, self.critic_head))
+        return bool(actor.any() and not critic.any())
 
     def features(self, inputs: Inputs) -> Tensor:
         """[outputs, feature_size]: what the actor's head reads."""

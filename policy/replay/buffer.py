@@ -1,34 +1,38 @@
-"""Experience replay: uniform or prioritized, as n-step transitions or as sequences for a recurrent network."""
+"""Experience replay: a ring stores the steps, a sampler draws windows of them, and transforms make those a `Sample`.
 
-from collections.abc import Iterator
+The transforms are hindsight, n-step returns, and a share of demonstrations, in that order.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from muster.core.data.archive import Array
+from muster.core.data.archive import Array, Arrays
 from muster.core.data.spaces import MASK, Spaces
 from muster.core.protocol.messages import Command
-from muster.core.system.errors import ConfigError
 from muster.policy.learning import data_parallel
 from muster.policy.learning.batch import Batch
 from muster.policy.learning.maths import n_step_sums
-from muster.policy.replay.hindsight import DESIRED, Hindsight, Relabelled
+from muster.policy.replay.hindsight import Hindsight
 from muster.policy.replay.ring import Ring
 from muster.policy.replay.rounds import ReplaySettings
-from muster.policy.replay.sum_tree import SumTree
+from muster.policy.replay.sampler import Sampler, Windows
 from muster.policy.state import SharedState
 from muster.policy.tape import untaped
-from muster.policy.tensors import Inputs, on_device, to_arrays
+from muster.policy.tensors import Inputs, Tensors, on_device, to_arrays
 
 _DRAW_BYTES = 2**21
-_PRIORITY_FLOOR = 1e-6
-_MAX_ERROR_SHARE = 0.9
-"""A sequence's priority is this much its largest error, and the rest its mean error (Kapturowski et al. 2019)."""
+
+_Index = tuple[Array, Array]
+"""The time and the window of some rows of `Windows`."""
 
 
 class Sample(NamedTuple):
-    """Steps to learn from. Each tensor is [steps], and a network gives one output per step for either inputs."""
+    """Steps to learn from. Each tensor is [steps, ...], and a network gives one output per step for either inputs."""
 
     inputs: Inputs
     action: Tensor
@@ -39,20 +43,8 @@ class Sample(NamedTuple):
     next_inputs: Inputs
     weight: Tensor
     """The importance weight of a prioritized draw."""
-
-    def split(self, size: int) -> Iterator["Sample"]:
-        """Transitions, in parts of this many."""
-        parts = (_split(field, size) if isinstance(field, Inputs) else field.split(size) for field in self)
-        return map(Sample, *parts)
-
-
-def _split(inputs: Inputs, size: int) -> Iterator[Inputs]:
-    observation = {name: part.split(size) for name, part in inputs.observation.items()}
-    masks = None if inputs.mask is None else inputs.mask.split(size)
-    for index, memory in enumerate(inputs.memory.split(size)):
-        yield Inputs(
-            {name: parts[index] for name, parts in observation.items()}, memory, masks[index] if masks else None
-        )
+    record: Tensors
+    """What collect mode recorded with each step. Zeros for a demonstration."""
 
 
 class Replay:
@@ -60,138 +52,143 @@ class Replay:
 
     def __init__(self, settings: ReplaySettings, spaces: Spaces, state: SharedState, burn_in: int = 0) -> None:
         """With a recurrent model, each sequence begins with `burn_in` steps that only refresh its memory."""
-        self._settings, self._buffer, self._state = settings, settings.learn.replay, state
-        self._sequence_length, self._burn_in = settings.sequence_length, burn_in
-        self._ring = Ring(self._buffer.size, spaces.stored)
-        self._tree = SumTree(self._buffer.size)
-        self._is_even = not self._buffer.prioritized and self._sequence_length is None
-        """Then most rows can start a sample, and all of those are as likely."""
-        self._observation_bytes = 256 + sum(4 * space.size for space in spaces.stored.values())  # with a draw's own
-        self._top_priority = 1.0
-        self._drawn = self._owners = np.zeros(0, np.int64)
-        self._demonstrated = None if state.demonstrations is None else self._ring.pin(state.demonstrations)
-        self._hindsight = Hindsight(settings, self._ring) if self._buffer.hindsight else None
+        own, is_recurrent = settings.learn.replay, settings.sequence_length is not None
+        self._settings, self._state, self._burn_in = settings, state, burn_in
+        self._span = burn_in + (settings.sequence_length or 1)
+        self._ring = Ring(own.size, spaces.stored, is_recurrent=is_recurrent)
+        self._sampler = Sampler(self._ring, own, is_recurrent=is_recurrent, burn_in=burn_in)
+        self._hindsight = own.hindsight and Hindsight(settings, own.hindsight, spaces, state)
+        self._step_bytes = 256 + sum(4 * space.size for space in spaces.stored.values())  # with a draw's own indices
+        self._starts = self._steps_each = np.zeros(0, np.int64)
+        """Of the latest sample: where its replayed windows start, and how many steps each gave."""
+        self._demonstrations: tuple[Ring, Array] | None = None
+        if settings.demonstrations is not None:
+            episodes = state.context.dataset(settings.demonstrations)
+            self._demonstrations = Ring.holding(episodes), episodes.rows
+            if self._hindsight:
+                self._hindsight.note_ends(episodes.reward, episodes.terminated)
 
     def add(self, batch: Batch) -> None:
-        """New steps get the highest priority so far, so that each is seen soon."""
-        places = self._ring.add(batch.fragment)
-        if self._burn_in:  # a start waits at 0 until a step beyond its burn-in arrives, which may be rounds later
-            self._tree.set(places, 0)
-            self._tree.set(self._ring.starts_for(places, self._burn_in), self._top_priority)
-        else:
-            self._tree.set(places, self._ring.columns["can_start"][places] * self._top_priority)
+        self._sampler.add(self._ring.add(batch.fragment))
 
     def samples(self, command: Command) -> Iterator[Sample]:
-        """One for each update of the round. Uniform transitions are drawn for many updates at once."""
+        """One sample for each update of the round. Uniform transitions are drawn for many updates at once."""
         left, size = int(command["round_updates"]), self._settings.learn.batch_size
-        is_plain = self._is_even and data_parallel.count() == 1 and self._demonstrated is None and not self._hindsight
-        at_once = max(1, _DRAW_BYTES // (size * self._observation_bytes)) if is_plain else 1
+        is_plain = self._sampler.is_uniform and not (self._demonstrations or self._hindsight)
+        at_once = max(1, _DRAW_BYTES // (size * self._step_bytes)) if is_plain and data_parallel.count() == 1 else 1
         while left:
             count = min(left, at_once)
             sample = self.sample(command, count)
-            yield from [sample] if count == 1 else sample.split(size)
+            yield from [sample] if count == 1 else _split(sample, size)
             left -= count
 
     def sample(self, command: Command, minibatches: int = 1) -> Sample:
-        """With several learners, each gets its own part."""
-        ring, learn = self._ring, self._settings.learn
-        length = self._sequence_length or 1
-        size = minibatches * max(1, learn.batch_size // length)
-        shown = 0 if self._demonstrated is None else round(self._buffer.demonstration_share * size)
-        self._drawn = starts = self._draw(size - shown)
-        weight = self._tree.weights[starts] ** -command["importance_exponent"]
-        if self._demonstrated is not None:  # they are drawn evenly, and need no correction
-            starts = np.append(starts, np.random.choice(self._demonstrated, shown))
-            weight = np.append(weight, np.full(shown, weight.max()))
-        span = self._burn_in + length
-        chain = ring.follow(starts, span + learn.n_step - 1)
-        is_step = chain[1:] != chain[:-1]
-        reward, count = n_step_sums(ring.columns["reward"][chain[:-1]], is_step, self._settings.gamma, learn.n_step)
-
-        is_trained = is_step[:span]
+        """Draw a sample. With several learners, all draw the same one and each gets its own part."""
+        learn = self._settings.learn
+        size = minibatches * max(1, learn.batch_size // (self._span - self._burn_in))
+        shown = round(learn.replay.demonstration_share * size) if self._demonstrations else 0
+        self._starts, weight = self._sampler.draw(size - shown, command["importance_exponent"])
+        windows = self._windows(self._ring, self._starts)
+        is_trained = windows.is_step[: self._span].copy()
         if self._burn_in:  # the memory at an episode's start cannot be stale
-            is_trained[: self._burn_in] &= ring.is_first_step(starts)
-        self._owners = np.nonzero(is_trained.T)[0]
-        own = data_parallel.own_part(is_trained.sum(0))
-        chain, reward, count, weight = chain[:, own], reward[:, own], count[:, own], weight[own] / weight.max()
-        sequence, time = np.nonzero(is_trained[:, own].T)
+            is_trained[: self._burn_in] &= self._ring.is_first_step(self._starts)
+        self._steps_each = is_trained.sum(0)
 
-        now, then = (time, sequence), (time + count[time, sequence], sequence)
-        reward, terminal, new = reward[now], ring.columns["terminal"][chain[then]], None
-        if self._hindsight is not None:  # for all learners' parts, so that they draw alike
-            new = self._hindsight.relabel(starts).among(own)
-            reward[new.steps], terminal[new.steps] = new.reward, new.terminal
-        discount = self._settings.gamma ** count[now] * ~terminal
-        inputs, next_inputs = self._inputs(chain, new, now, then)
-        return Sample(
-            inputs=inputs,
-            action=self._tensor(ring.columns["action"][chain[now]]),
-            reward=self._tensor(reward),
-            discount=self._tensor(discount.astype(np.float32)),
-            next_inputs=next_inputs,
-            weight=self._tensor(weight.astype(np.float32)[sequence]),
-        )
+        is_own = np.zeros(size, bool)
+        is_own[data_parallel.own_part(np.concatenate([self._steps_each, np.ones(shown, np.int64)]))] = True
+        sample = self._n_step(windows, is_trained & is_own[: size - shown], weight)
+        if self._demonstrations is None:
+            return sample
+        ring, rows = self._demonstrations  # they are drawn evenly, so their weights are 1
+        windows = self._windows(ring, np.random.choice(rows, shown))
+        joined: Sample = _join(sample, self._n_step(windows, is_own[None, size - shown :], np.ones(shown, np.float32)))
+        return joined
 
     @untaped
     def reprioritize(self, errors: Tensor) -> None:
-        """Take the errors [steps] of the last sample."""
-        if not self._buffer.prioritized:
-            return
-        sizes = np.nan_to_num(
-            to_arrays(data_parallel.joined(errors).abs()), posinf=0
-        )  # the optimizer reports a NaN loss
-        largest, is_replayed = np.zeros(len(self._drawn)), self._owners < len(self._drawn)
-        owners, sizes = self._owners[is_replayed], sizes[is_replayed]
-        np.maximum.at(largest, owners, sizes)
-        counts = np.bincount(owners, minlength=len(largest)).clip(min=1)
-        mean = np.bincount(owners, sizes, len(largest)) / counts
-        size = _MAX_ERROR_SHARE * largest + (1 - _MAX_ERROR_SHARE) * mean
-        priorities = (size + _PRIORITY_FLOOR) ** self._buffer.priority_exponent
-        self._top_priority = max(self._top_priority, float(priorities.max()))
-        self._tree.set(self._drawn, priorities)
+        """Set priorities from the errors [steps] of the latest sample."""
+        if self._settings.learn.replay.prioritized:
+            window = np.repeat(np.arange(len(self._starts)), self._steps_each)
+            sizes = to_arrays(data_parallel.joined(errors).abs())[: len(window)]
+            self._sampler.reprioritize(self._starts, window, np.nan_to_num(sizes, posinf=0))
 
     def state_dict(self) -> dict[str, Any]:
-        priorities = self._tree.weights[: self._ring.filled]
-        return {"ring": self._ring.state_dict(), "priorities": priorities, "top_priority": self._top_priority}
+        priorities = self._sampler.tree.weights[: self._ring.filled]
+        state = {"ring": self._ring.state_dict(), "priorities": priorities, "top_priority": self._sampler.top_priority}
+        return state | ({"best_rewards": self._hindsight.best_rewards} if self._hindsight else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._ring.load_state_dict(state["ring"])
-        self._tree.set(np.arange(self._ring.filled), np.asarray(state["priorities"])[: self._ring.filled])
-        self._top_priority = state["top_priority"]
+        self._sampler.tree.set(np.arange(self._ring.filled), np.asarray(state["priorities"])[: self._ring.filled])
+        self._sampler.top_priority = state["top_priority"]
+        if self._hindsight and "best_rewards" in state:
+            self._hindsight.best_rewards = np.asarray(state["best_rewards"])
 
-    def _draw(self, count: int) -> Array:
-        while self._tree.total > 0:
-            starts = self._draw_evenly(count) if self._is_even else self._tree.draw(count)
-            if (is_whole := self._ring.has_history(starts)).all():
-                return starts
-            self._tree.set(starts[~is_whole], 0)
-        raise ConfigError(
-            "policy.learn.replay.size is too small to hold one step with its frames and its burn-in. Raise it."
+    def _windows(self, ring: Ring, starts: Array) -> Windows:
+        windows = Windows.at(ring, starts, self._span + self._settings.learn.n_step - 1)
+        return self._hindsight.relabel(windows) if self._hindsight else windows
+
+    def _n_step(self, windows: Windows, is_wanted: Array, weight: Array) -> Sample:
+        """The n-step transitions that begin at the wanted [time, windows] steps, window by window."""
+        gamma, ring = self._settings.gamma, windows.ring
+        reward, count = n_step_sums(windows.reward, windows.is_step, gamma, self._settings.learn.n_step)
+        window, time = np.nonzero(is_wanted.T)
+        now, steps = (time, window), count[time, window]
+        then, places = (time + steps, window), windows.places[now]
+        if self._settings.sequence_length is None:
+            inputs, next_inputs = self._single_inputs(windows, now), self._single_inputs(windows, then)
+        else:
+            inputs, next_inputs = self._sequence_inputs(windows, now, then)
+        return Sample(
+            inputs=inputs,
+            action=self._tensor(ring.columns["action"][places]),
+            reward=self._tensor(reward[now]),
+            discount=self._tensor((gamma**steps * ~windows.terminal[then]).astype(np.float32)),
+            next_inputs=next_inputs,
+            weight=self._tensor(weight[window]),
+            record=self._tensors(ring.named("record", places)),
         )
 
-    def _draw_evenly(self, count: int) -> Array:
-        """Quicker than the tree. As there, one large draw equals several small ones."""
-        starts = np.zeros(0, np.int64)
-        while missing := count - len(starts):
-            places = (np.random.random(missing) * self._ring.filled).astype(np.int64)
-            starts = np.append(starts, places[self._tree.weights[places] > 0])
-        return starts
+    def _single_inputs(self, windows: Windows, index: _Index) -> Inputs:
+        parts = windows.ring.observations(windows.places[index])
+        parts |= {name: part[index] for name, part in windows.replaced.items()}
+        return self._state.inputs(self._tensors(parts), self._tensor(np.zeros((len(index[0]), 0), np.float32)))
 
-    def _inputs(self, chain: Array, new: Relabelled | None, *wanted: tuple[Array, Array]) -> list[Inputs]:
-        """For each [time, sequence] index, the inputs that make a network give outputs for just those rows."""
-        memory = self._tensor(self._ring.columns["memory"][chain[0]])
-        if self._sequence_length is None:
-            return [self._state.inputs(self._observations(chain[index], new), memory) for index in wanted]
-        stored = self._observations(chain.ravel())
-        whole = self._state.inputs(stored, memory)
-        keeps = [self._tensor(np.ravel_multi_index(index, chain.shape)) for index in wanted]
+    def _sequence_inputs(self, windows: Windows, *wanted: _Index) -> list[Inputs]:
+        """For each index, whole windows from their stored memories, for which a network gives just those rows."""
+        first, last = wanted[0][1][[0, -1]]  # the other windows are other learners'
+        places = windows.places[:, first : last + 1]
+        stored = self._tensors(windows.ring.observations(places.ravel()))
+        whole = self._state.inputs(stored, self._tensor(windows.ring.columns["memory"][places[0]]))
+        keeps = [self._tensor(time * places.shape[1] + window - first) for time, window in wanted]
         return [whole._replace(keep=keep, mask=stored[MASK][keep] if MASK in stored else None) for keep in keeps]
 
-    def _observations(self, places: Array, new: Relabelled | None = None) -> dict[str, Tensor]:
-        parts = self._ring.observations(places)
-        if new is not None:
-            parts[DESIRED][new.steps] = new.goal
-        return {name: self._tensor(part) for name, part in parts.items()}
+    def _tensors(self, arrays: Arrays) -> Tensors:
+        return {name: self._tensor(array) for name, array in arrays.items()}
 
     def _tensor(self, array: Array) -> Tensor:
         return on_device(array, self._state.device)
+
+
+def _split(value: Any, size: int) -> Iterable[Any]:
+    """A sample of transitions, or one of its fields, in parts of this many steps."""
+    if isinstance(value, Tensor):
+        return torch.split(value, size)
+    if not value:
+        return repeat(value)
+    if isinstance(value, dict):
+        parts = zip(*(_split(column, size) for column in value.values()), strict=True)
+        return (dict(zip(value, columns, strict=True)) for columns in parts)
+    return map(type(value), *(_split(field, size) for field in value))
+
+
+def _join(first: Any, second: Any) -> Any:
+    """Two samples of transitions, or a field of each, end to end. Records that the second lacks are zeros."""
+    if isinstance(first, Sample):
+        zeros = {name: each.new_zeros(len(second.action), *each.shape[1:]) for name, each in first.record.items()}
+        second = second._replace(record=zeros | second.record)
+    if isinstance(first, Tensor):
+        return torch.cat([first, second])
+    if isinstance(first, dict):
+        return {name: _join(column, second[name]) for name, column in first.items()}
+    return None if first is None else type(first)(*map(_join, first, second))

@@ -1,19 +1,24 @@
 """Hindsight replay (Andrychowicz et al. 2017): a step is learned from as if a later outcome had been its goal."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from muster.core.config.code import resolve
 from muster.core.data.archive import Array
 from muster.core.data.fragment import Fragment
+from muster.core.data.spaces import Space, Spaces
 from muster.core.system.errors import ConfigError
+from muster.policy.context import Context
 from muster.policy.replay.ring import NONE, Ring
-from muster.policy.replay.rounds import HINDSIGHT, ReplaySettings
+from muster.policy.replay.rounds import HINDSIGHT, HindsightSettings, ReplaySettings
+from muster.policy.replay.sampler import Windows
+from muster.policy.state import SharedState
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+_TRIAL_PAIRS = 256
 
 
 class GoalFunction:
@@ -50,79 +55,159 @@ class GoalFunction:
         return None
 
 
-class Relabelled(NamedTuple):
-    steps: Array
-    """Which of those that were drawn."""
-    goal: Array
-    reward: Array
-    terminal: Array
-
-    def among(self, own: slice) -> "Relabelled":
-        """Those in one learner's part of the draw."""
-        if own.start is None:
-            return self
-        is_own = (own.start <= self.steps) & (self.steps < own.stop)
-        return Relabelled(self.steps[is_own] - own.start, *(column[is_own] for column in self[1:]))
-
-
 class Hindsight:
-    """It keeps a list of each episode's places in the ring. They follow from its links, so no checkpoint holds them."""
+    """A transform that gives windows new goals, with the rewards and ends that follow from those."""
 
-    def __init__(self, settings: ReplaySettings, ring: Ring) -> None:
-        hindsight = settings.learn.replay.hindsight
-        assert hindsight is not None
-        self._settings, self._ring, self._share = settings, ring, hindsight.goals / (hindsight.goals + 1)
-        self._reward = GoalFunction(hindsight.reward, f"{HINDSIGHT}.reward")
-        has_ends = hindsight.terminated is not None and not settings.ignore_termination
-        self._terminated = GoalFunction(hindsight.terminated, f"{HINDSIGHT}.terminated") if has_ends else None
-        self._episodes: dict[int, tuple[list[int], int]] = {}
-        """By place: all places of its episode so far, and where among them the later ones begin."""
-        self._indexed = 0
-        self._index(ring.pinned_rows)
+    def __init__(self, settings: ReplaySettings, own: HindsightSettings, spaces: Spaces, state: SharedState) -> None:
+        _check_goals(spaces, state.context)
+        self._settings, self._share = settings, own.goals / (own.goals + 1)
+        self._reward, self._terminated = _goal_functions(own, spaces.observation[ACHIEVED], state.context)
+        self.best_rewards = np.full(2, -np.inf)
+        """The highest reward of a step that did not terminate its episode, and of one that did."""
+        self._episodes: dict[Ring, _Episodes] = {}
+        state.pooled_parts = ACHIEVED, DESIRED  # any achieved goal may be a desired one
+        state.context.checks.append(self._check_rewards)
 
-    def relabel(self, places: Array) -> Relabelled:
-        """A new goal is what the step itself or a later one of its episode achieved, each as likely."""
+    def relabel(self, windows: Windows) -> Windows:
+        """A new goal is what the window's first step or a later one of its episode achieved, each as likely."""
+        ring = windows.ring
+        if ring not in self._episodes:
+            self._episodes[ring] = _Episodes(ring)
+        luck, picks = np.random.random((windows.places.shape[1], 2)).T
+        is_chosen = luck < self._share
+        achieved, goal = ring.columns[f"observation/{ACHIEVED}"], ring.columns[f"observation/{DESIRED}"][windows.places]
+        time, window = np.nonzero(windows.is_step & is_chosen)
+        if not len(time):
+            return windows
+        outcome, old_goal = achieved[windows.places[time + 1, window]], goal[time, window]
+        goal[:, is_chosen] = achieved[self._episodes[ring].later(windows.places[0, is_chosen], picks[is_chosen])]
+
+        reward, terminal = windows.reward.copy(), windows.terminal.copy()
+        reward[time, window] = self._settings.shaped(self._reward(outcome, goal[time, window]))
+        ends = terminal[time + 1, window]
+        if ends.any():  # an end that the old goal does not explain, such as a fall, stays
+            ends[ends] = ~self._is_end(outcome[ends], old_goal[ends], windows.reward[time, window][ends])
+        terminal[time + 1, window] = ends | self._is_end(outcome, goal[time, window], reward[time, window])
+        is_step = windows.is_step & ~np.logical_or.accumulate(terminal[:-1])
+        return windows._replace(is_step=is_step, reward=reward, terminal=terminal, replaced={DESIRED: goal})
+
+    def note_ends(self, reward: Array, terminated: Array) -> None:
+        best = [reward[steps].max(initial=-np.inf) for steps in (~terminated, terminated)]
+        self.best_rewards = np.maximum(self.best_rewards, best)
+
+    def _is_end(self, achieved: Array, goal: Array, reward: Array) -> Array:
+        """Whether reaching the goal ends the episode there.
+
+        Without a function for that, the env's steps tell: if some that terminated paid more than any that went on,
+        the env stops at its goal, and so would any step that pays more than those.
+        """
+        going_on, ending = self.best_rewards
+        if self._settings.ignore_termination:
+            return np.zeros(len(reward), bool)
+        if self._terminated is not None:
+            return np.asarray(self._terminated(achieved, goal) != 0)
+        if not -np.inf < going_on < ending:
+            return np.zeros(len(reward), bool)
+        return np.asarray(reward > going_on + 1e-3 * (ending - going_on))  # with room for rounding
+
+    def _check_rewards(self, steps: Fragment) -> None:
+        """The function must give the env's own rewards, or steps with new goals would be of another task."""
+        rows, achieved, desired = steps.rows, steps.observation[ACHIEVED], steps.observation[DESIRED]
+        computed = self._reward(achieved[rows + 1], desired[rows])
+        keeps_goal = (desired[rows] == desired[rows + 1]).reshape(len(rows), -1).all(1)
+        differs = keeps_goal & ~np.isclose(computed, steps.reward, 1e-3, 1e-4)
+        if differs.sum() > 1 + len(rows) // 100:  # rounding may tip a goal that is just on the threshold
+            raise ConfigError(
+                f"{HINDSIGHT}: the env paid {steps.reward[differs][0]:g} for a step for which the reward function "
+                f"gives {computed[differs][0]:g}. If env.controls changes the reward, keep that control constant. If a "
+                "wrapper does, give the function that includes it as hindsight=dict(reward=...), or use "
+                "policy.reward_scale."
+            )
+        self.note_ends(self._settings.shaped(steps.reward), steps.terminated)
+
+
+class _Episodes:
+    """Lists each episode's places in a ring. They follow from its links, so no checkpoint holds them."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring, self._indexed = ring, 0
+        self._by_place: dict[int, tuple[list[int], int]] = {}
+        """All places of the episode so far, and where among them the later ones begin."""
+
+    def later(self, places: Array, picks: Array) -> list[int]:
+        """For each place, one that follows it in its episode: the next for a pick of 0, and the last for nearly 1."""
         ring = self._ring
-        self._index(range(max(self._indexed, ring.written - ring.size), ring.written))
-        self._indexed = ring.written
-        chosen, picks = np.random.random((len(places), 2)).T
-        steps = np.flatnonzero(chosen < self._share)
-        places, episodes = places[steps], map(self._episodes.__getitem__, places[steps].tolist())
-        later = [
-            own[at + int(pick * (len(own) - at))]
-            for (own, at), pick in zip(episodes, picks[steps].tolist(), strict=True)
-        ]
-
-        achieved, outcomes = ring.columns[f"observation/{ACHIEVED}"], ring.follow(places, 1)[1]
-        goal, terminal = achieved[later], ring.columns["terminal"][outcomes]
-        if self._terminated is not None and len(
-            steps
-        ):  # an end that the old goal does not explain, such as a fall, stays
-            old_goal = ring.columns[f"observation/{DESIRED}"][places]
-            terminal &= self._terminated(achieved[outcomes], old_goal) == 0
-            terminal |= self._terminated(achieved[outcomes], goal) != 0
-        return Relabelled(steps, goal, self._settings.shaped(self._reward(achieved[outcomes], goal)), terminal)
-
-    def _index(self, rows: Iterable[int]) -> None:
-        links, place_of = self._ring.columns, self._ring.place_of
-        for row in rows:
-            place = int(place_of(row))
-            before = int(place_of(previous := int(links["previous"][place])))
-            episode = self._episodes[before][0] if previous != NONE and links["next"][before] == row else []
+        for row in range(max(self._indexed, ring.written - ring.size), ring.written):
+            place = row % ring.size
+            previous = int(ring.columns["previous"][place])
+            is_linked = previous != NONE and ring.columns["next"][previous % ring.size] == row
+            episode = self._by_place[previous % ring.size][0] if is_linked else []
             episode.append(place)
-            self._episodes[place] = episode, len(episode)
+            self._by_place[place] = episode, len(episode)
+        self._indexed = ring.written
+        found = zip(map(self._by_place.__getitem__, places.tolist()), picks.tolist(), strict=True)
+        return [episode[first + int(pick * (len(episode) - first))] for (episode, first), pick in found]
 
 
-def check_rewards(reward: GoalFunction, fragment: Fragment) -> None:
-    """The function must give the env's own rewards, or steps with new goals would be of another task than the rest."""
-    rows, achieved, desired = fragment.rows, fragment.observation[ACHIEVED], fragment.observation[DESIRED]
-    computed = reward(achieved[rows + 1], desired[rows])
-    differs = ~np.isclose(computed, fragment.reward, 1e-3, 1e-4) & (desired[rows] == desired[rows + 1]).reshape(
-        len(rows), -1
-    ).all(1)
-    if differs.sum() > 1 + len(rows) // 100:  # rounding may tip a goal that is just on the threshold
+def _check_goals(spaces: Spaces, context: Context) -> None:
+    parts = spaces.observation
+    for name in (ACHIEVED, DESIRED):
+        if context.treatment(name)[0]:
+            raise ConfigError(
+                f"{HINDSIGHT} needs the env's own {name}, which policy.preprocess changes. "
+                "Give that step keys=['observation']."
+            )
+    if not {ACHIEVED, DESIRED} <= parts.keys() or parts[ACHIEVED].shape != parts[DESIRED].shape:
+        listing = ", ".join(f"{name}: {space}" for name, space in parts.items())
         raise ConfigError(
-            f"{HINDSIGHT}: the env paid {fragment.reward[differs][0]:g} for a step for which the reward function gives "
-            f"{computed[differs][0]:g}. If a wrapper changes rewards or goals, give the function that includes it, as "
-            "hindsight=dict(reward=...), or use policy.reward_scale."
+            f"{HINDSIGHT} needs an {ACHIEVED} and a {DESIRED} of one shape, but the policy sees {listing}."
         )
+    if context.treatment(ACHIEVED) != context.treatment(DESIRED):
+        raise ConfigError(
+            f"{HINDSIGHT}: policy.preprocess normalizes only one of the two goals. Name both, or neither."
+        )
+
+
+def _goal_functions(own: HindsightSettings, goal: Space, context: Context) -> tuple[GoalFunction, GoalFunction | None]:
+    """The functions for the reward and for termination. Each is the config's, or else the env's."""
+    reward, terminated = own.reward, own.terminated
+    if reward is None or terminated is None:
+        pairs = _trial_pairs(goal)
+        of_env = [_env_function(context, name, pairs) for name in ("compute_reward", "compute_terminated")]
+        reward, terminated = reward or of_env[0], terminated or of_env[1]
+    if reward is None:
+        raise ConfigError(
+            f"{HINDSIGHT}: the env has no compute_reward, or is external. Add it, or give hindsight=dict(reward=...)."
+        )
+    return GoalFunction(reward, f"{HINDSIGHT}.reward"), terminated and GoalFunction(
+        terminated, f"{HINDSIGHT}.terminated"
+    )
+
+
+def _env_function(context: Context, name: str, pairs: tuple[Array, Array]) -> Any:
+    """The env's function of this name, or None. Refuses one that a curriculum changes."""
+    if (function := context.env_function(name)) is None:
+        return None
+    try:
+        function(pairs[0][0], pairs[1][0], {})
+    except NotImplementedError:  # Gymnasium's base class declares it, and an env may leave it unwritten
+        return None
+    except Exception:  # told when the function is needed
+        pass
+    batched = GoalFunction(function, name)
+    if control := context.changing_control(lambda: batched(*pairs)):
+        raise ConfigError(
+            f"env.controls: {control!r} changes the env's {name}, which {HINDSIGHT} needs to stay the same for the "
+            f"whole run. Give it one value, in env.kwargs or as controls=dict({control}=...), or turn hindsight off."
+        )
+    return function
+
+
+def _trial_pairs(goal: Space) -> tuple[Array, Array]:
+    """Made-up achieved and desired goals, from nearly equal to far apart."""
+    random, shape = np.random.default_rng(0), (_TRIAL_PAIRS, *goal.shape)
+    low, high = np.clip(goal.bounds, -100, 100)
+    desired, far = random.uniform(low, high, (2, *shape))
+    rounding = 0 if np.dtype(goal.dtype).kind == "f" else random.random(shape)
+    achieved = desired + ((far - desired).T * np.geomspace(1e-5, 1, _TRIAL_PAIRS)).T
+    return (achieved + rounding).astype(goal.dtype), (desired + rounding).astype(goal.dtype)

@@ -1,5 +1,6 @@
 """The storage of a replay: the latest steps in preallocated arrays, with each observation stored once."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,15 +20,15 @@ class Ring:
     row of its episode, however their fragments were interleaved. A part that is a stack of frames keeps
     only its newest frame, and is put together again along the links.
 
-    Pinned rows are never written over. They are numbered -2, -3 and so on, and lie after the others.
+    The columns are open: whatever a fragment has for each step gets one, named as in `record/log_prob`.
     """
 
-    def __init__(self, size: int, parts: dict[str, Space]) -> None:
-        self.size = size
+    def __init__(self, size: int, parts: dict[str, Space], *, is_recurrent: bool = False) -> None:
+        """With `is_recurrent`, a sample can start only at a row that has a stored memory."""
+        self.size, self._is_recurrent = size, is_recurrent
         self.columns: Arrays = {}
-        self.pinned_rows = range(0)
-        self._parts, self._frames = parts, {name: space.frames for name, space in parts.items()}
-        self._history = max(self._frames.values()) - 1
+        self._frames = {name: space.frames for name, space in parts.items()}
+        self._history = max(self._frames.values(), default=1) - 1
         self.written = 0
         self._tails: dict[int, list[int]] = {}
         """For each stream that was cut: its next step's number, and the row that has that observation."""
@@ -38,24 +39,21 @@ class Ring:
     def filled(self) -> int:
         return min(self.written, self.size)
 
-    def place_of(self, rows: Any) -> Any:
-        return np.where(rows < NONE, self.size - 2 - rows, rows % self.size) if self.pinned_rows else rows % self.size
-
-    def pin(self, fragment: Fragment) -> Array:
-        """Before anything is added. Returns the places of its steps."""
-        own = Ring(fragment.steps + len(fragment.length) * (1 + self._history), self._parts)
-        own.add(fragment)
-        self.pinned_rows = range(-2, -2 - own.size, -1)
-        self._allocate_like(own.columns)
-        for name, rows in own.columns.items():
-            is_link = name in ("next", "previous")
-            self.columns[name][self.size :] = np.where(rows == NONE, NONE, -2 - rows) if is_link else rows
-        return self.size + np.flatnonzero(own.columns["can_start"])
+    @classmethod
+    def holding(cls, episodes: Fragment) -> "Ring":
+        """A full ring of whole episodes, which shares their observations and does not copy them."""
+        ring = cls(episodes.steps + len(episodes.length), {})
+        ring.add(replace(episodes, observation={}))
+        ring._frames = dict.fromkeys(episodes.observation, 1)
+        ring.columns |= {f"observation/{name}": part for name, part in episodes.observation.items()}
+        return ring
 
     def add(self, fragment: Fragment) -> Array:
-        """Returns the places that changed."""
-        if not self.columns:
-            self._allocate(fragment)
+        """Store the steps. Returns the places that changed."""
+        per_step = {"action": fragment.action, "reward": fragment.reward}
+        per_step |= {f"record/{name}": column for name, column in fragment.record.items()}
+        if not per_step.keys() <= self.columns.keys():
+            self._allocate(self._examples(fragment) | per_step)
         older, first, tails = self._find_rows(fragment)
         counts = older + fragment.length + 1
         piece, time = np.repeat(np.arange(len(counts)), counts), ranges(-older, counts)
@@ -76,10 +74,11 @@ class Ring:
         previous[heads], is_new[heads] = NONE, ~joins
         columns["previous"][places[is_new]] = previous[is_new]
         columns["next"][places] = np.where(is_step, np.append(rows[1:], NONE), NONE)
-        columns["can_start"][places] = time == 0 if fragment.memory.shape[1] else is_step
+        columns["can_start"][places] = time == 0 if self._is_recurrent and fragment.memory.shape[1] else is_step
         columns["terminal"][places] = is_last & (fragment.end == End.TERMINATED.value)[piece]
         columns["memory"][places[time == 0]] = fragment.memory
-        columns["action"][places[is_step]], columns["reward"][places[is_step]] = fragment.action, fragment.reward
+        for name, column in per_step.items():
+            columns[name][places[is_step]] = column
 
         self._tails = {stream: tail for stream, tail in self._tails.items() if self._holds(tail[1])}
         self._changed_at |= dict.fromkeys(sorted(set((places // self._segment_rows).tolist())), self.written)
@@ -90,7 +89,7 @@ class Ring:
         chain = [starts]
         for _ in range(steps):
             following = self.columns["next"][chain[-1]]
-            chain.append(np.where(following == NONE, chain[-1], self.place_of(following)))
+            chain.append(np.where(following == NONE, chain[-1], following % self.size))
         return np.stack(chain)
 
     def starts_for(self, places: Array, burn_in: int) -> Array:
@@ -106,7 +105,7 @@ class Ring:
         return places
 
     def is_first_step(self, places: Array) -> Array:
-        """Of an episode, or after a gap in a stream."""
+        """Whether each place begins an episode, or follows a gap in its stream."""
         previous = self.columns["previous"][places]
         return np.asarray(
             (previous == NONE) | (self._holds(previous) & (self.columns["next"][previous % self.size] == NONE))
@@ -125,11 +124,16 @@ class Ring:
         past = [places]
         for _ in range(self._history):  # at an episode's start, its first frame fills the stack
             previous = self.columns["previous"][past[0]]
-            past.insert(0, np.where(previous == NONE, past[0], self.place_of(previous)))
+            past.insert(0, np.where(previous == NONE, past[0], previous % self.size))
         return {
             name: self.columns[f"observation/{name}"].take(places if frames == 1 else np.stack(past[-frames:], 1), 0)
             for name, frames in self._frames.items()
         }
+
+    def named(self, kind: str, places: Array) -> Arrays:
+        """The values at these places of each column `kind/NAME`, by that name."""
+        prefix = f"{kind}/"
+        return {key.removeprefix(prefix): rows[places] for key, rows in self.columns.items() if key.startswith(prefix)}
 
     def state_dict(self) -> dict[str, Any]:
         """The filled rows, in segments, so that a checkpoint writes only those that have changed."""
@@ -140,21 +144,22 @@ class Ring:
         return {"written": self.written, "tails": self._tails, "changed_at": self._changed_at, "segments": segments}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.written, self._tails, self._changed_at = state["written"], state["tails"], state["changed_at"]
+        self.written, self._tails = state["written"], state["tails"]
         for index, segment in state["segments"].items():
             if not self.columns:
-                self._allocate_like({name: np.asarray(rows) for name, rows in segment.items()})
+                self._allocate({name: np.asarray(rows) for name, rows in segment.items()})
             for name, rows in segment.items():
                 filled = self.columns[name][self._span(index)]
                 filled[:] = np.asarray(rows)[: len(filled)]
+        self._changed_at = state["changed_at"]
 
     def _step_back(self, places: Array) -> Array:
-        """First steps stay. Those whose previous step has been written over are left out."""
+        """The place before each. A first step stays, and one whose previous step is written over is left out."""
         is_first, previous = self.is_first_step(places), self.columns["previous"][places]
         return np.asarray(np.where(is_first, places, previous % self.size)[is_first | self._holds(previous)])
 
     def _find_rows(self, fragment: Fragment) -> Array:
-        """Three of [pieces]: the rows that older frames need, the first step's row, and the tail joined, if any."""
+        """Reserve rows. For each piece: how many its older frames need, its first row, and the tail that it joins."""
         found, table = [], (fragment.stream, fragment.first_step, fragment.length, fragment.end, fragment.first_rows)
         for stream, first_step, length, end, first_row in zip(*(column.tolist() for column in table), strict=True):
             tail_step, tail = self._tails.pop(stream, (NONE, NONE))
@@ -167,25 +172,26 @@ class Ring:
         return np.array(found).T
 
     def _is_filled_with_newest(self, observed: Arrays, row: int) -> bool:
-        """As at an episode's start. After a gap in a stream, a stack's older frames need rows of their own."""
+        """Whether each stack repeats its newest frame, as at an episode's start. If not, older frames need rows."""
         return all((part[row] == part[row, -1]).all() for name, part in observed.items() if self._frames[name] > 1)
 
     def _holds(self, rows: Any) -> Any:
         return rows >= self.written - self.size
 
-    def _allocate(self, fragment: Fragment) -> None:
+    def _examples(self, fragment: Fragment) -> Arrays:
+        """Arrays of the right shape and type for the columns that every ring has."""
         frames = {name: part if self._frames[name] == 1 else part[:, 0] for name, part in fragment.observation.items()}
         link, flag = np.zeros(0, np.int64), np.zeros(0, bool)
-        self._allocate_like(
-            {f"observation/{name}": part for name, part in frames.items()}
-            | {"action": fragment.action, "reward": fragment.reward, "memory": fragment.memory}
-            | {"next": link, "previous": link, "terminal": flag, "can_start": flag}
-        )
+        own = {"memory": fragment.memory, "next": link, "previous": link, "terminal": flag, "can_start": flag}
+        return {f"observation/{name}": part for name, part in frames.items()} | own
 
-    def _allocate_like(self, examples: Arrays) -> None:
-        count = self.size + len(self.pinned_rows)
-        self.columns = {name: np.zeros((count, *rows.shape[1:]), rows.dtype) for name, rows in examples.items()}
+    def _allocate(self, examples: Arrays) -> None:
+        """Add the columns that are missing, full of zeros. That moves the borders of the segments, so all change."""
+        for name, rows in examples.items():
+            if name not in self.columns:
+                self.columns[name] = np.zeros((self.size, *rows.shape[1:]), rows.dtype)
         self._segment_rows = max(1, _SEGMENT_BYTES // sum(rows[0].nbytes for rows in self.columns.values()))
+        self._changed_at = dict.fromkeys(range(-(-self.filled // self._segment_rows)), self.written + 1)
 
     def _span(self, segment: int) -> slice:
         return slice(segment * self._segment_rows, min((segment + 1) * self._segment_rows, self.filled))

@@ -21,7 +21,7 @@ class HindsightSettings(Section):
     reward: Any = None
     """A function `(achieved_goal, desired_goal, info)`. By default `compute_reward`, of an env on the learner."""
     terminated: Any = None
-    """Likewise for its `compute_terminated`. Without either, a step ends its episode if it did for its own goal."""
+    """The same for termination. By default `compute_terminated`, or else worked out from which rewards end episodes."""
 
 
 class BufferSettings(Section):
@@ -48,7 +48,7 @@ class ReplayCollect(Section):
     steps: Count = 128
     """Env steps in a round, over all collectors. Collectors get new weights once a round."""
     warmup_steps: Annotated[int, Field(ge=0)] = 1000
-    """Env steps taken at random before the first update."""
+    """Env steps before the first update. They are taken at random, unless the run has `init_from`."""
 
 
 class ReplayLearn(GradientSettings):
@@ -77,16 +77,15 @@ class ReplaySettings(DemonstrationSettings):
     @model_validator(mode="after")
     def _check_combination(self) -> "ReplaySettings":
         learn, is_recurrent = self.learn, self.sequence_length is not None
-        unfit = {"learn.n_step": learn.n_step > 1, "learn.replay.prioritized": learn.replay.prioritized}
-        for key, is_on in (unfit | {"model.recurrent": is_recurrent}).items():
-            if is_on and learn.replay.hindsight is not None:
-                raise ValueError(f"learn.replay.hindsight gives single steps new goals, so it cannot go with {key}.")
-        if self.demonstrations is not None and is_recurrent:
+        if is_recurrent and learn.replay.hindsight is not None:
+            raise ValueError(
+                "learn.replay.hindsight cannot go with model.recurrent: no memory is stored for a new goal."
+            )
+        if self.demonstrations is None:
+            return self
+        if is_recurrent:
             raise ValueError("demonstrations have no stored memories, so they cannot go with model.recurrent here.")
-        if (
-            self.demonstrations is not None
-            and not 0 < round(learn.replay.demonstration_share * learn.batch_size) < learn.batch_size
-        ):
+        if not 0 < round(learn.replay.demonstration_share * learn.batch_size) < learn.batch_size:
             raise ValueError("learn.replay.demonstration_share of learn.batch_size is no step, or all of them.")
         return self
 
@@ -97,10 +96,10 @@ def replay_pacing(settings: ReplaySettings) -> Pacing:
 
 
 def replay_command(settings: ReplaySettings, counters: Counters) -> Command:
-    """Command mode: the schedules, whether this round is warm-up, and the updates that it earns."""
-    is_warmup = {"is_warmup": float(counters.env_steps < settings.collect.warmup_steps)}
+    """Command mode: the schedules, whether this round acts at random, and the updates that it earns."""
+    is_warmup = counters.env_steps < settings.collect.warmup_steps and settings.init_from is None
     updates = round_updates(settings.learn.updates_per_step, settings.collect.warmup_steps, counters)
-    return scheduled_rates(settings, counters) | is_warmup | updates
+    return scheduled_rates(settings, counters) | {"is_warmup": float(is_warmup)} | updates
 
 
 def round_updates(updates_per_step: float, warmup_steps: int, counters: Counters) -> Command:

@@ -10,7 +10,6 @@ import torch
 from muster.core.config.code import Json, resolve, restore_code
 from muster.core.config.section import validate
 from muster.core.data.archive import Arrays
-from muster.core.data.fragment import Fragment
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Counters, Pacing
@@ -22,6 +21,7 @@ from muster.policy.algorithms.impala import IMPALA
 from muster.policy.algorithms.ppo import PPO
 from muster.policy.algorithms.sac import SAC
 from muster.policy.algorithms.td3 import TD3
+from muster.policy.context import Context
 from muster.policy.contract import Policy, Shared
 from muster.policy.inspection.reflection import package_of
 from muster.policy.inspection.unsaved import Roots, check_builds
@@ -89,7 +89,7 @@ class ConfiguredPolicy:
         device: torch.device = _CPU,
         *,
         reads_all: bool = False,
-        demonstrations: Fragment | None = None,
+        context: Context | None = None,
     ) -> tuple[Any, Pipeline]:
         """The mode with a fresh shared state of its own, and the preprocessing in front of it."""
         copies = COPIES_TO_LEARN if mode == "learn" and device.type == "cpu" else COPIES_TO_ACT
@@ -102,7 +102,7 @@ class ConfiguredPolicy:
         if reads_all:
             declared = {name: Shared(shared.module) for name, shared in declared.items()}
         state, kind = SharedState(declared, mode, device, sketches), getattr(self.declaration, mode)
-        state.demonstrations = demonstrations
+        state.context = context or state.context
         built = kind(self.settings, pipeline.spaces, state)
         if mode != "learn" and package_of(kind) != "muster":  # learn mode's own state is in checkpoints
             name = f"{mode} mode's self"

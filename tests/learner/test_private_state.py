@@ -85,7 +85,7 @@ def test_containers_objects_and_generators_are_restored_and_nested_optimizers_ar
 
     assert (updates, list(metrics)) == (1, ["actor_gradient_norm"])
     assert resumed.learn(lesson, fragments) == (updates, metrics)
-    assert resumed._mode.summary == trainer._mode.summary
+    assert resumed.modes[""].summary == trainer.modes[""].summary
     torch.testing.assert_close(resumed.snapshot().state, trainer.snapshot().state, rtol=0, atol=0)
 
 
@@ -121,14 +121,14 @@ class Flat(LearnMode):
 
 def test_a_checkpoint_of_format_1_is_restored():
     trainer, *_ = next(lessons(Flat))
-    weight, ones = trainer._mode.weight, np.ones(2, np.float32)
+    weight, ones = trainer.modes[""].weight, np.ones(2, np.float32)
     private = dict(weight=ones, later=ones, table=ones, count=3, mean=np.float32(4), layer={"weight": ones[None, :1]})
     kinds = dict(weight="tensor", later="tensor", table="plain", count="plain", mean="scalar", layer="stateful")
     old = dict(version=2, env_steps=9, shared=trainer.snapshot().state, private=private, kinds=kinds)
 
     trainer.load(FORMAT.load(Format("checkpoint", 1).dump(old), "it"))
 
-    mode = trainer._mode
+    mode = trainer.modes[""]
     assert mode.weight is weight and weight.tolist() == mode.later.tolist() == mode.table.tolist() == [1, 1]
     assert (type(mode.later), type(mode.table), type(mode.mean)) == (torch.Tensor, np.ndarray, np.float32)
     assert (mode.count, mode.mean, mode.layer.weight.item()) == (3, 4, 1)

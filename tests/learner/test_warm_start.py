@@ -1,5 +1,6 @@
 """`policy.init_from` takes weights only into a config under which they compute the same."""
 
+import copy
 import dataclasses
 from pathlib import Path
 
@@ -8,9 +9,11 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError
-from muster.policy import Decision
+from muster.policy import Counters, Decision, Inputs
 from muster.policy.algorithms import ppo
+from muster.policy.runtime.configured import ConfiguredPolicy
 from tests.support.lessons import BOX, CHOICES, VECTOR, noise_lessons
 
 NORMALIZE = dict(type="normalize")
@@ -39,7 +42,7 @@ def start(old, new):
         observation, action = policy.pop("observation", VECTOR), policy.pop("action", BOX)
         trainer, lesson, _ = next(noise_lessons(policy, observation, action))
         if not states:
-            next(iter(trainer._mode.state.dump().values())).popitem()[1][...] += 1
+            next(iter(trainer.modes[""].state.dump().values())).popitem()[1][...] += 1
         trainer.learn(lesson, [])
         Path("old.safetensors").write_bytes(trainer.snapshot().to_bytes())
         states.append(trainer.snapshot().state)
@@ -92,3 +95,53 @@ def test_a_difference_that_changes_what_the_weights_compute_is_refused_by_key(ol
 )
 def test_other_differences_are_accepted(old, new):
     torch.testing.assert_close(*start(old, new), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("algorithm", ["dqn", "sac", "td3"])
+def test_a_loaded_policy_acts_from_the_first_step(algorithm):
+    def spread(**policy):
+        """Of the actions for one observation, by a policy that is sure of one."""
+        policy = ConfiguredPolicy.parse(dict(type=algorithm, model=dict(hidden=[])) | policy)
+        mode, _ = policy.build("collect", Spaces.of(VECTOR, CHOICES if algorithm == "dqn" else BOX, {}))
+        head = mode.network.advantage if algorithm == "dqn" else mode.state["actor"].dense
+        head.layers[0].bias.data[0] = 20
+        command = policy.command(Counters(env_steps=0, version=0, steps=32))
+        assert command["round_updates"] == 0
+        torch.manual_seed(0)
+        action = mode.act(Inputs({"observation": torch.zeros(500, 3)}, torch.zeros(500, 0)), command).action
+        return action.float().reshape(500, -1)[:, 0].std()
+
+    assert spread(init_from="old") < 0.4 < 0.5 < spread()
+    if algorithm == "dqn":
+        assert spread(init_from="old", collect=dict(steps=64)) < 0.4 < spread(init_from="old", collect=dict(epsilon=1))
+
+
+def test_learn_mode_can_read_the_snapshot_that_it_started_from():
+    class Learn(ppo.Learn):
+        def learn(self, batch, command):
+            return {"from": self.context.initial_snapshot().version}
+
+        def __init__(self, settings, spaces, state):
+            super().__init__(settings, spaces, state)
+            self.context = state.context
+
+    for trainer, lesson, fragments in noise_lessons(dict(type="ppo", learn=dict(epochs=1)), VECTOR, BOX):
+        trainer.learn(lesson, fragments)
+    Path("old.safetensors").write_bytes(trainer.snapshot().to_bytes())
+    policy = dict(type=dataclasses.replace(ppo.PPO, learn=Learn), init_from="old.safetensors")
+    trainer, lesson, fragments = next(noise_lessons(policy, VECTOR, BOX))
+    assert trainer.learn(lesson, fragments)[1] == {"from": 3}
+    trainer.load(trainer.dump())
+
+
+@pytest.mark.parametrize("algorithm", ["sac", "td3"])
+def test_weights_from_before_the_torso_still_load(algorithm):
+    policy, pictures = dict(type=algorithm, model=dict(hidden=[4])), spaces.Box(0, 255, (16, 16), "uint8")
+    trainer, *_ = next(noise_lessons(policy, pictures, BOX))
+    state = copy.deepcopy(trainer.dump())
+    stored = [*state["shared"].values(), *(part for name, part in state["private"].items() if "target" in name)]
+    for arrays in stored:
+        for key in [key for key in arrays if "torso." in key]:
+            arrays[key.replace("torso.", "")] = arrays.pop(key) * 0 + 7
+    trainer.load(state)
+    assert (trainer.snapshot().state["critics"]["torso.encoder.parts.0.layers.0.weight"] == 7).all()

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 import torch
 
+from muster.core.config.schedule import Schedule
+from muster.core.config.section import Section
 from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError
 from muster.policy import DQN
 from muster.policy.algorithms import ppo
+from muster.policy.algorithms.commands import FIXED
 from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
 from muster.policy.tensors import Inputs
 from tests.support.lessons import BOX, CHOICES, VECTOR, assert_same_state, noise_lessons
@@ -106,12 +109,30 @@ def test_actor_and_critic_have_their_own_sizes():
         assert (widths(mode.actor.dense)[:-1], widths(mode.critics.members[1])) == ([4], [6, 7, 1])
 
 
-def test_the_size_of_a_round_is_as_documented():
-    def steps(algorithm, **policy):
-        return ConfiguredPolicy.parse(dict(type=algorithm) | policy).pacing.steps
+def sections(kind, place="policy"):
+    """Each section of some settings that has a default, with its place."""
+    for name, field in kind.model_fields.items():
+        if isinstance(field.default, Section) and not isinstance(field.default, Schedule):
+            yield f"{place}.{name}", field.default
+            yield from sections(type(field.default), f"{place}.{name}")
 
-    assert steps("sac") == steps("td3") == steps("td3", collect=dict(warmup_steps=5)) == 32
-    assert steps("sac", collect=dict(warmup_steps=5)) == 128  # stored runs of such configs must still resume
+
+@pytest.mark.parametrize("algorithm", BUILT_IN)
+def test_no_default_depends_on_whether_its_section_is_given(algorithm):
+    for place, default in sections(BUILT_IN[algorithm].settings):
+        assert dict(default) == dict(type(default)()), place
+
+
+def test_every_fixed_number_of_collecting_and_learning_is_listed():
+    read_from_command = {"value_weight", "target_entropy", "target_noise", "target_noise_clip"}
+    found = {
+        (place, name)
+        for policy in BUILT_IN.values()
+        for place, section in sections(policy.settings)
+        for name, value in section
+        if type(value) in (int, float) and place in FIXED and name not in read_from_command
+    }
+    assert not found - {(place, name) for place, names in FIXED.items() for name in names.split()}
 
 
 def test_a_squashed_mean_stays_within_the_bounds():

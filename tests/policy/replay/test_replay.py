@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -37,6 +39,7 @@ class World:
             shape,
             dtype,
         )
+        self.records = True
         self.stacks, self.counts, self.truth, self.serial = {}, {}, {}, 0
 
     def new(self):
@@ -57,7 +60,8 @@ class World:
             if arrives:
                 self.truth[before[-1]] = (before, after, end)
                 code, memory = np.array([before[-1]]), np.full((1, self.memory_size), before[-1], np.float32)
-                recorder.add_actions(self.array(before), {}, ticket=np.array([ticket]), action=code, memory=memory)
+                record = {"half": code / 2} if self.records else {}
+                recorder.add_actions(self.array(before), record, ticket=np.array([ticket]), action=code, memory=memory)
                 result = dict(ticket=ticket, stream=stream, step=count, terminated=end == "T", truncated=end == "L")
                 columns = {name: np.array([value]) for name, value in result.items()}
                 recorder.add_results(self.array(after), reward=code.astype(float), **columns)
@@ -100,6 +104,7 @@ def test_every_sample_is_a_true_n_step_transition(rounds, n_step, frames, size, 
     ):
         assert before == world.truth[code][0]
         assert (reward, discount, after) == world.n_step(code, n_step)
+    assert (sample.record["half"] == sample.action / 2).all()
     if is_recurrent:  # each sequence starts from the memory that went with its first step
         memory = sample.inputs.memory[:, 0]
         assert memory.tolist() == sample.inputs.observation["observation"].flatten(1)[: len(memory), -1].tolist()
@@ -200,3 +205,31 @@ def test_a_checkpoint_holds_only_the_rows_that_are_filled(prioritized):
         sample = each.replay.sample(COMMAND)
         draws.append((sample.action.tolist(), sample.weight.tolist(), seen(sample.next_inputs)))
     assert draws[0] == draws[1]
+
+
+def test_a_collect_modes_own_memory_hides_no_step_from_a_feed_forward_learner():
+    mode, world = learn_mode(batch_size=1000), World(memory_size=1)
+    world.feed(mode, [(0, ".", True)] * 20)
+    assert set(mode.replay.sample(COMMAND).action.tolist()) == set(world.truth)
+
+
+def test_records_reach_each_sample_of_a_round_also_after_a_checkpoint_that_had_none(monkeypatch):
+    monkeypatch.setattr("muster.policy.replay.ring._SEGMENT_BYTES", 400)
+    world, files = World(), {}
+    mode = learn_mode(batch_size=50)
+    for world.records in (False, True):
+        world.feed(mode, [(0, ".", True)] * 30)
+        state = mode.replay.state_dict()
+        state["ring"]["segments"] = {  # as in a checkpoint, a segment is written again only under a new stamp
+            index: files.setdefault((index, segment.stamp), copy.deepcopy(segment.tree))
+            for index, segment in state["ring"]["segments"].items()
+        }
+        mode = learn_mode(batch_size=50)
+        mode.replay.load_state_dict(state)
+
+    samples = list(mode.replay.samples(COMMAND | dict(round_updates=20)))
+
+    assert len(samples) == 20 and {int(code) for each in samples for code in each.action} == set(world.truth)
+    for sample in samples:
+        assert (sample.record["half"] == sample.action / 2 * (sample.action > 30)).all()
+        assert seen(sample.inputs) == sample.action[:, None].tolist()

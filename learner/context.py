@@ -1,0 +1,131 @@
+"""Gives learn mode its run's datasets, env functions and initial snapshot, each when it is first asked for."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from muster.core.config.controls import Controls, Progress
+from muster.core.data.archive import Array
+from muster.core.data.fragment import End, Fragment
+from muster.core.data.spaces import Spaces
+from muster.core.system.errors import ConfigError, MusterError
+from muster.learner.demonstrations import read_dataset
+from muster.policy.context import Context
+from muster.policy.observations.pipeline import Pipeline
+from muster.policy.runtime.experiment import Experiment
+from muster.policy.runtime.snapshot import Snapshot
+from muster.worker.env_factory import EnvFactory, attribute_of
+from muster.worker.slot import Slot, free_port
+
+
+class RunContext(Context):
+    def __init__(self, experiment: Experiment, spaces: Spaces, group: str, warn: Callable[[str], None]) -> None:
+        """`group` is empty for an env of one agent."""
+        super().__init__()
+        self.datasets: dict[str, Fragment] = {}
+        self.resources = ExitStack()
+        self._experiment, self._spaces, self._group, self._warn = experiment, spaces, group, warn
+        self._settings, self._env_settings = experiment.policy.settings, experiment.settings.env
+        self._checksum = ""
+
+    def dataset(self, name: str, key: str = "policy.demonstrations") -> Fragment:
+        if self._group:
+            raise ConfigError(f"{key} is for an env of one agent, as Minari's datasets are.")
+        if name not in self.datasets:
+            try:
+                steps, checksum = read_dataset(name, self._spaces, self._pipeline(), self._warn)
+            except (MusterError, OSError, ValueError, KeyError, AssertionError) as error:
+                raise ConfigError(f"{key}, {name}: {error}") from None
+            self.datasets[name] = self.shaped(steps)
+            self._checksum += checksum
+        return self.datasets[name]
+
+    def env_function(self, name: str) -> Any:
+        function = None if self._env_settings.is_external else attribute_of(self._env, name)
+        return function if callable(function) else None
+
+    def changing_control(self, compute: Callable[[], Array]) -> str | None:
+        for name, value in self._control_values():
+            with suppress(Exception):  # the env may refuse arguments or values that were made up
+                before, original = compute(), attribute_of(self._env, name)
+                _set_control(self._env, name, value)
+                try:
+                    if not np.array_equal(compute(), before, equal_nan=True):
+                        return name
+                finally:
+                    _set_control(self._env, name, original)
+        return None
+
+    def initial_snapshot(self) -> Snapshot | None:
+        if self._settings.init_from is None:
+            return None
+        snapshot = Snapshot.read(Path(self._settings.init_from))
+        if snapshot.spaces.groups and not self._group:
+            raise MusterError(f"{self._settings.init_from} is a policy of several agents, and this env has one.")
+        return snapshot.of_group(self._group) if snapshot.spaces.groups else snapshot
+
+    def treatment(self, part: str) -> tuple[bool, bool]:
+        return self._pipeline().treatment(part)
+
+    def shaped(self, steps: Fragment) -> Fragment:
+        """The steps with the rewards and ends that are learned from."""
+        end = steps.end
+        if self._settings.ignore_termination:
+            end = np.where(end == End.TERMINATED, End.TRUNCATED, end)
+        return replace(steps, reward=self._settings.shaped(steps.reward), end=end)
+
+    def dump(self) -> dict[str, Any]:
+        return {"demonstrations": self._checksum or None}
+
+    def check_same(self, checkpoint: dict[str, Any]) -> None:
+        """Refuse other datasets than the checkpoint's. An older one has only the first half of the checksum."""
+        stored = checkpoint.get("demonstrations") or ""
+        if bool(stored) != bool(self._checksum) or not self._checksum.startswith(stored):
+            raise ConfigError("policy.demonstrations: these are not the ones that the run began with. Put those back.")
+
+    def _pipeline(self) -> Pipeline:
+        return Pipeline(self._settings.preprocess, self._spaces)
+
+    @cached_property
+    def _env(self) -> Any:
+        """An env with the controls that are constant."""
+        workdir = Path(self.resources.enter_context(tempfile.TemporaryDirectory(prefix="muster-learner-")), "env")
+        env = EnvFactory.of(self._env_settings, None).build(Slot(-1, free_port(()), 0, workdir, "collect"))
+        self.resources.callback(getattr(env, "close", dict))
+        for name, value in self._constant_controls().items():
+            with suppress(Exception):  # collectors report a control that cannot be set
+                _set_control(env, name, value)
+        return env
+
+    def _constant_controls(self) -> Controls:
+        given = self._env_settings.controls
+        if not isinstance(given, dict):
+            return {}
+        return {name: value for name, value in given.items() if not isinstance(value, dict)}
+
+    def _control_values(self) -> Iterator[tuple[str, Any]]:
+        """Values of the other controls, at ever later steps. Numbers are also varied, as they may follow a score."""
+        controls = self._constant_controls()
+        for env_steps in (0, *(2**power for power in range(40))):
+            previous = controls
+            with suppress(Exception):  # the coordinator reports a curriculum that fails
+                if curriculum := self._experiment.curriculum():
+                    controls = previous | curriculum(Progress(env_steps, dict(previous), None, None))
+            for name, value in controls.items():
+                if repr(value) != repr(previous.get(name)):
+                    yield name, value
+                    if isinstance(value, int | float):
+                        yield from ((name, type(value)(other)) for other in (value / 2, 2 * value + 1))
+
+
+def _set_control(env: Any, name: str, value: Any) -> None:
+    if hasattr(env, "set_wrapper_attr"):
+        env.set_wrapper_attr(name, value)
+    else:
+        setattr(env, name, value)

@@ -1,0 +1,43 @@
+"""The context of a learn mode: what it can ask of its run, besides each lesson's batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+from muster.core.data.archive import Array
+from muster.core.data.fragment import Fragment
+from muster.core.system.errors import MusterError
+
+
+class Context:
+    """Learn mode finds it as `state.context`. No checkpoint holds it, and each learner makes its own.
+
+    This base class is the context outside a run, which has no env and no dataset.
+    """
+
+    def __init__(self) -> None:
+        self.checks: list[Callable[[Fragment], None]] = []
+        """Each is called with a lesson's steps as the env gave them, before learn mode gets the batch."""
+
+    def __deepcopy__(self, memo: Any) -> "Context":
+        """A copy of the shared state belongs to the same run."""
+        return self
+
+    def dataset(self, name: str, key: str = "policy.demonstrations") -> Fragment:
+        """A Minari dataset, an episode to a piece, preprocessed and with rewards scaled as a batch's are.
+
+        Ask for it first in `__init__`, so that `normalize` counts it and a resume can check it. Errors name `key`.
+        """
+        raise MusterError(f"{key}: only a run's learner reads datasets.")
+
+    def env_function(self, name: str) -> Any:
+        """A method of the env or of one of its wrappers, or None. The first call builds an env, which never steps."""
+
+    def changing_control(self, compute: Callable[[], Array]) -> str | None:
+        """The name of a control that varies during the run, and changes what `compute` gets from env functions."""
+
+    def initial_snapshot(self) -> Any:
+        """The `Snapshot` that `policy.init_from` names, read anew from its file. None without that key."""
+
+    def treatment(self, part: str) -> tuple[bool, bool]:
+        """Whether `policy.preprocess` changes an observation part before it is stored, and whether it normalizes it."""
+        return False, False
