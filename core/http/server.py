@@ -154,18 +154,22 @@ class Server:
         return len(self._strangers) > self._max_strangers or len(self._links) > self._max_connections
 
     def _serve(self, link: socket.socket) -> None:
+        """Run one connection. Only a stranger's requests take the lock, on which thousands of threads would queue."""
+
         def on_request() -> None:
-            with self._lock:
-                if self._closing or link not in self._links:
-                    raise ConnectionAbortedError
-                self._strangers.pop(link, None)
-                self._answering.add(link)
+            if link in self._strangers:
+                with self._lock:
+                    self._strangers.pop(link, None)
+            self._answering.add(link)
+            if self._closing or link not in self._links:
+                raise ConnectionAbortedError
 
         def on_reply(is_stranger: bool) -> None:
-            with self._lock:
-                self._answering.discard(link)
-                if is_stranger and link in self._links:
-                    self._strangers[link] = None
+            self._answering.discard(link)
+            if is_stranger:
+                with self._lock:
+                    if link in self._links:
+                        self._strangers[link] = None
 
         try:
             with suppress(OSError):
