@@ -27,7 +27,7 @@ def _with_due_steps(tables: Tree) -> Tree:
     return tables | {"rows": []}
 
 
-FORMAT = Versioned("journal", 3, upgrades={1: lambda tables: tables | {"receipts": []}, 2: _with_due_steps})
+FORMAT = Versioned("journal", 3, upgrades={2: _with_due_steps})
 
 _TABLES = {
     "state": "name TEXT PRIMARY KEY, json TEXT NOT NULL",
@@ -73,7 +73,7 @@ class Journal:
             if "state" not in present or not self._texts("state"):
                 return None
             tables = {name: json.loads(text) for name, text in self._database.execute("SELECT name, json FROM state")}
-            for name in present & {"lessons", "receipts"}:
+            for name in ("lessons", "receipts"):
                 tables[name] = [json.loads(text) for text in self._texts(name)]
             tables = FORMAT.upgrade(tables, version, self._path)
             receipts = map(Receipt.model_validate, tables["receipts"])
