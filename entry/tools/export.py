@@ -9,7 +9,7 @@ from muster.entry.terminal.output import new_file
 
 
 def export(path: Path, source: ConfigSource | None, output: Path, group: str | None, sample: bool | None) -> str:
-    """Returns the model's inputs and outputs in words."""
+    """Write the policy at `path` to `output`, and return a description of the model's inputs and outputs."""
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
     with new_file(output, (".onnx",)) as draft:
         from muster.policy.export.onnx_model import describe, to_onnx
@@ -26,5 +26,6 @@ def export(path: Path, source: ConfigSource | None, output: Path, group: str | N
         if sample and not (policy.declaration.is_stochastic and policy.pacing.unit.has_steps):
             raise ConfigError("--sample: this policy has no distribution to sample from.")
         samples = policy.settings.eval.sample if sample is None else sample
-        draft.write_bytes(model := to_onnx(snapshot, policy, samples=samples))
+        model = to_onnx(snapshot, policy, samples=samples)
+        draft.write_bytes(model)
     return describe(model)

@@ -1,18 +1,16 @@
 """Turns a stored policy into one ONNX model, and refuses one that would not act as the policy does."""
 
-import builtins
 import gc
 import io
 import logging
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import reduce
 from operator import getitem
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import onnx
@@ -24,6 +22,7 @@ from muster.core.config.settings import Outline
 from muster.core.data.archive import Array, Arrays
 from muster.core.data.spaces import MASK, Space, Spaces
 from muster.core.system.errors import ConfigError, MusterError
+from muster.policy.export.row_loop import BATCH, for_each_row
 from muster.policy.export.traceable import TraceablePolicy
 from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.configured import ConfiguredPolicy
@@ -48,7 +47,9 @@ _ADVICE = (
 )
 
 
+@torch.random.fork_rng(devices=[])  # building a network draws from the caller's generator
 def to_onnx(snapshot: Snapshot, policy: ConfiguredPolicy, *, samples: bool = False) -> bytes:
+    """Return the serialized model. With `samples`, its actions are drawn as in collect mode."""
     graph = TraceablePolicy(snapshot, policy, samples=samples).eval()
     try:
         model = _trace(graph)
@@ -72,7 +73,7 @@ def to_onnx(snapshot: Snapshot, policy: ConfiguredPolicy, *, samples: bool = Fal
 
 
 def describe(data: bytes) -> str:
-    """A line for each of a model's inputs and outputs."""
+    """Return a line for each of a model's inputs and outputs."""
     graph = onnx.load_from_string(data).graph
     lines = []
     for side, values in (("in", graph.input), ("out", graph.output)):
@@ -93,29 +94,18 @@ def _metadata(snapshot: Snapshot) -> dict[str, str]:
     }
 
 
-class _Traced(torch.nn.Module):
-    """Python's `len` gives an int, which would fix the batch size in the model. Here it gives a tensor's own size."""
-
-    def __init__(self, graph: TraceablePolicy) -> None:
-        super().__init__()
-        self._forward = graph.forward
-
-    def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        plain_len = len
-
-        def symbolic_len(value: Any) -> Any:
-            return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else plain_len(value)
-
-        with mock.patch.object(builtins, "len", symbolic_len):
-            return self._forward(tensors)
-
-
 def _trace(graph: TraceablePolicy) -> Any:
+    """Trace the policy for a batch of any size. If its code fixes that size, as `len(tensor)` does, loop over rows."""
     example = graph.example(rows=2)  # torch takes a size of 1 to be fixed
-    batch = torch.export.Dim("batch")
-    shapes = ([{0: batch} for _ in example],)
+    batch = torch.export.Dim(BATCH)
+    with suppress(Exception):  # a failure that has another cause comes again below
+        return _export(graph, example, shapes=([{0: batch} for _ in example],))
+    return for_each_row(_export(graph, graph.example(rows=1), shapes=None))
+
+
+def _export(graph: TraceablePolicy, example: list[torch.Tensor], shapes: Any) -> Any:
     with _quiet(), torch.no_grad():
-        program = torch.export.export(_Traced(graph).eval(), (example,), dynamic_shapes=shapes, strict=False)
+        program = torch.export.export(graph, (example,), dynamic_shapes=shapes, strict=False)
         exported = torch.onnx.export(
             program,
             input_names=graph.input_names,
@@ -131,20 +121,20 @@ def _trace(graph: TraceablePolicy) -> Any:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter warns about its own insides, and prints whole graphs when it fails."""
-    logging.disable(logging.CRITICAL)
-    gc.disable()  # collecting would take a fifth of the time
-    try:
+    """Silence the exporter, which warns about its own insides, and prints whole graphs when it fails."""
+    with ExitStack() as undo:
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        if gc.isenabled():
+            undo.callback(gc.enable)
+            gc.disable()  # collecting would take a fifth of the time
         with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
-    finally:
-        gc.enable()
-        logging.disable(logging.NOTSET)
 
 
 def _first_cause(error: BaseException) -> str:
-    """The innermost error's first line, and the policy's line that led to it."""
+    """Return the innermost error's first line, and the policy's line that led to it."""
     while error.__cause__ is not None:
         error = error.__cause__
     frames = traceback.extract_tb(error.__traceback__)
@@ -159,16 +149,22 @@ def _first_cause(error: BaseException) -> str:
 
 
 def _count_differences(session: Any, graph: TraceablePolicy, snapshot: Snapshot, policy: ConfiguredPolicy) -> int:
-    """Tracing freezes whatever is not a tensor operation, in silence. So play made-up episodes both ways."""
+    """Play made-up episodes with the model and with the policy, and count the actions that differ.
+
+    Tracing silently freezes whatever is not a tensor operation, and only this would show it.
+    """
     rng, envs = np.random.default_rng(0), np.arange(_TRIAL_ROWS)
     actor = Actor(policy, "eval", snapshot.spaces, _TRIAL_ROWS)
     actor.mode.state.load(snapshot.state)
     state = {name: zeros.numpy() for name, zeros in graph.first_state(_TRIAL_ROWS).items()}
-    differing, routes = 0, [route for route, _ in snapshot.spaces.action.parts] or [()]
+    routes = [route for route, _ in snapshot.spaces.action.parts] or [()]
+    differing = 0
     for step in range(_TRIAL_STEPS):
-        raw, is_first = _random_parts(snapshot.spaces, rng), step % (4 + 3 * envs) == 0
+        raw = _random_parts(snapshot.spaces, rng)
+        is_first = step % (4 + 3 * envs) == 0  # each row's episodes have a length of their own
         for first in (True, False):
-            if len(chosen := envs[is_first == first]):
+            chosen = envs[is_first == first]
+            if len(chosen):
                 actor.observe(chosen, {name: part[chosen] for name, part in raw.items()}, first=first)
         for memory in state.values():
             memory[is_first] = 0
@@ -192,7 +188,7 @@ def _random_parts(spaces: Spaces, rng: np.random.Generator) -> Arrays:
 
 
 def _random_rows(space: Space, rng: np.random.Generator) -> Array:
-    """Within the bounds, and no further than a few hundred from the value that is nearest to zero."""
+    """Draw values within the bounds, and no further than a few hundred from the value that is nearest to zero."""
     low, high = space.bounds
     nearest, reach = np.clip(0, low, high), np.where(np.isfinite(high - low), 255, 2)
     values = rng.uniform(

@@ -19,7 +19,7 @@ class TraceablePolicy(nn.Module):
     """Observation parts, the mask and the state in; the action and the next state out. Zeros start an episode."""
 
     def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy, *, samples: bool = False) -> None:
-        """If it `samples`, the action is collect mode's, and eval mode's is the last output."""
+        """With `samples`, the action comes from collect mode, and eval mode's action is an extra, last output."""
         super().__init__()
         self._spaces = spaces = snapshot.spaces
         self._mode, self._pipeline = policy.build("eval", spaces, reads_all=samples)
@@ -44,7 +44,8 @@ class TraceablePolicy(nn.Module):
             self._state[_MEMORY] = torch.zeros(1, self._mode.memory_size)
         self.input_names = [*self.part_names.values(), *self._state]
         self.output_names = [*self._actions, *(f"next_{name}" for name in self._state)]
-        self.output_names += [f"likeliest_{name}" for name in self._actions] * samples
+        if samples:
+            self.output_names += [f"likeliest_{name}" for name in self._actions]
 
     def first_state(self, rows: int) -> Tensors:
         return {name: row.new_zeros(rows, *row.shape[1:]) for name, row in self._state.items()}
@@ -53,7 +54,7 @@ class TraceablePolicy(nn.Module):
         return [*self._example_parts(rows).values(), *self.first_state(rows).values()]
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        """In the order of `input_names`, and of `output_names`."""
+        """Take tensors in the order of `input_names`, and return them in the order of `output_names`."""
         given, rows = dict(zip(self.input_names, tensors, strict=True)), tensors[0].shape[0]
         stored, after = self._preprocess({part: given[name] for part, name in self.part_names.items()}, given, rows)
         memory = given[_MEMORY] if _MEMORY in given else torch.zeros(rows, 0)
@@ -69,7 +70,7 @@ class TraceablePolicy(nn.Module):
         return [to_env(action.reshape(rows, -1)[:, span]) for to_env, span in self._actions.values()]
 
     def _preprocess(self, raw: Tensors, state: Tensors, rows: int) -> tuple[Tensors, Tensors]:
-        """Rows are at different points of their episodes, so both cases are worked out and each row takes its own."""
+        """Preprocess each row both as an episode's first step and as a later one, and keep the case that applies."""
         parts, memories = self._pipeline(raw, None)
         after = dict(zip(self._histories, memories, strict=True))
         if _STARTED in state:
@@ -97,7 +98,7 @@ def _choose(is_started: Tensor, later: Tensor, first: Tensor) -> Tensor:
 
 
 class _EnvActions:
-    """From the policy's actions to the env's: offset if discrete, scaled and clipped if a Box."""
+    """Turns the policy's actions into the env's: offset if discrete, scaled and clipped if a Box."""
 
     def __init__(self, space: Space) -> None:
         self._space, self._dtype = space, getattr(torch, space.dtype)

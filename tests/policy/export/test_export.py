@@ -1,6 +1,7 @@
 """An exported policy acts as the loaded one does. A graph takes seconds to export, so each case mixes many features."""
 
 import dataclasses
+import gc
 import json
 import logging
 import re
@@ -8,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import onnx
 import onnxruntime
@@ -243,10 +245,17 @@ def test_a_model_acts_as_the_loaded_policy_and_describes_itself(case):
     assert json.loads(metadata["muster.spaces"])["action"]["shape"] == list(CASES[case].actions.shape)
     assert b'.py"' not in path.read_bytes()
     assert f"out action: {CASES[case].actions.dtype} [batch" in said
+    if case == "ppo":
+        pytest.xfail("the built-in preprocessors still call len")
+    assert ("Scan" in {node.op_type for node in model.graph.node}) == (case == "sac"), "only its encoder calls len"
+
+
+def manual_examples():
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "deploying.md").read_text("utf-8"), re.DOTALL)
 
 
 def test_the_manuals_loop_plays_as_load_does_where_torch_and_muster_cannot_be_imported():
-    loading, loop = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "deploying.md").read_text("utf-8"), re.DOTALL)
+    loading, loop = manual_examples()
     Path("runs/cartpole").mkdir(parents=True)
     export_and_compare("es", Path("runs/cartpole/best.safetensors"), "cartpole.onnx")
 
@@ -255,6 +264,39 @@ def test_the_manuals_loop_plays_as_load_does_where_torch_and_muster_cannot_be_im
     printed = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
 
     assert printed.splitlines() == [str(names["total"]), str(names["observation"].tolist())]
+
+
+class Lamps(gymnasium.Env):
+    observation_space, action_space = spaces.Box(0, 1, (3,), bool), spaces.Discrete(3)
+
+    def reset(self, seed=None, options=None):
+        return np.array([False, False, True]), {}
+
+    def step(self, action):
+        return np.zeros(3, bool), action, True, False, {}
+
+
+class Pointing(ActMode):
+    def act(self, inputs, command):
+        return Decision(inputs.observation["observation"].float().argmax(1))
+
+
+def test_the_manuals_loop_plays_bool_observations_and_export_leaves_the_process_as_it_was(monkeypatch, request):
+    case = Case(Lamps.observation_space, Lamps.action_space, dict(type=own_policy(Pointing)))
+    policy = read_policy(case.store(Path("policy.safetensors")), ConfigSource.of(dict(policy=case.policy)))
+    request.addfinalizer(gc.enable)
+    request.addfinalizer(lambda: logging.disable(logging.NOTSET))
+    gc.disable()
+    logging.disable(logging.INFO)
+    generator = torch.get_rng_state()
+
+    Path("cartpole.onnx").write_bytes(to_onnx(*policy))
+    assert (gc.isenabled(), logging.root.manager.disable) == (False, logging.INFO)
+    assert torch.equal(generator, torch.get_rng_state())
+
+    monkeypatch.setattr(gymnasium, "make", lambda _: Lamps())
+    exec(manual_examples()[1], names := {})
+    assert names["total"] == 2
 
 
 class Branching(Momentum):
