@@ -17,6 +17,7 @@ import onnx
 import onnxruntime
 import onnxscript.ir.passes.common as passes
 import torch
+from onnxscript import opset18
 
 from muster.core.config.settings import Outline
 from muster.core.data.archive import Array, Arrays
@@ -112,11 +113,17 @@ def _export(graph: TraceablePolicy, example: list[torch.Tensor], shapes: Any) ->
             output_names=graph.output_names,
             dynamic_shapes=shapes,
             opset_version=_OPSET,
+            custom_translation_table={torch.ops.aten.uniform.default: _uniform},
             verbose=False,
         )
     assert exported is not None
     passes.ClearMetadataAndDocStringPass()(exported.model)  # its stack traces hold this machine's paths
     return exported.model_proto
+
+
+def _uniform(tensor: Any, low: float = 0.0, high: float = 1.0) -> Any:
+    """Translate `Tensor.uniform_`, which torch's exporter cannot."""
+    return opset18.RandomUniformLike(tensor, low=float(low), high=float(high))
 
 
 @contextmanager

@@ -266,6 +266,13 @@ def test_the_manuals_loop_plays_as_load_does_where_torch_and_muster_cannot_be_im
     assert printed.splitlines() == [str(names["total"]), str(names["observation"].tolist())]
 
 
+def test_sac_exports_a_model_that_samples():
+    export(ROOT / "tests" / "formats" / "cf084a0" / "sac", "policy.onnx", "--sample")
+    session = onnxruntime.InferenceSession("policy.onnx")
+    action, likeliest = session.run(None, {"observation": np.zeros((50, 3), np.float32)})
+    assert np.ptp(action) > 0.1 and np.ptp(likeliest) < 1e-5 and np.abs(action).max() <= 2
+
+
 class Lamps(gymnasium.Env):
     observation_space, action_space = spaces.Box(0, 1, (3,), bool), spaces.Discrete(3)
 
