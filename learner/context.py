@@ -114,7 +114,7 @@ class RunContext(Context):
         controls = self._constant_controls()
         for env_steps in (0, *(2**power for power in range(40))):
             previous = controls
-            with suppress(Exception):  # the coordinator reports a curriculum that fails
+            with suppress(Exception, SystemExit):  # the coordinator reports a curriculum that fails
                 if curriculum := self._experiment.curriculum():
                     controls = previous | curriculum(Progress(env_steps, dict(previous), None, None))
             for name, value in controls.items():

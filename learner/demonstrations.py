@@ -124,11 +124,11 @@ def _open(name: str) -> Any:
 
 
 def _check_memory(rows: int, episode_rows: int, raw: Spaces, stored: Spaces) -> None:
-    """Besides the stored rows, reading holds a chunk of raw episodes up to three times."""
+    """Besides the stored rows, reading holds a chunk of raw episodes up to four times."""
     raw_row, row = (
         sum(part.size * np.dtype(part.dtype).itemsize for part in each.stored.values()) for each in (raw, stored)
     )
-    need = rows * (row + 16 * raw.action.size + _INDEX_BYTES) + 3 * (_CHUNK_BYTES + episode_rows * raw_row)
+    need = rows * (row + 16 * raw.action.size + _INDEX_BYTES) + 4 * (_CHUNK_BYTES + episode_rows * raw_row)
     in_use, (limit, owner) = psutil.Process().memory_info().rss, memory_limit()
     if in_use + need > limit:
         raise MusterError(

@@ -101,7 +101,7 @@ def _small(experiment: Experiment) -> Json:
 
 
 def _two_batches(source: ConfigSource) -> Json:
-    """The first may only fit the statistics. A user's own policy may have a batch that `_small` cannot shrink."""
+    """A budget of two batches, of whatever size the policy has. The first may only fit the statistics."""
     experiment = Experiment.parse(source.load().config)
     pacing, episode_steps = experiment.policy.pacing, experiment.settings.env.max_episode_steps or 0
     return {"stop": {"env_steps": 2 * pacing.size * (1 if pacing.unit.has_steps else episode_steps)}}

@@ -18,13 +18,13 @@ from muster.worker.env_factory import EnvFactory
 from muster.worker.service import WorkerSignals
 
 _SECONDS = 2.0
-"""For each episode."""
+"""The longest that one episode is played."""
 _LEANINGS = (None, 0.0, 1.0)
 """An episode of random actions, one of the lowest, and one of the highest: a greedy policy may well repeat one."""
 
 
 def probe(factory: EnvFactory, workspace: Path) -> list[str]:
-    """The warnings. An env process keeps what the env prints or breaks out of the caller's."""
+    """Play the episodes, and return warnings. The env runs in a process of its own, as it may print or crash."""
     signals, settings = WorkerSignals(), factory.settings
     if not settings.info_keys and (settings.max_episode_steps or (factory.spec and factory.spec.max_episode_steps)):
         return []
@@ -48,7 +48,7 @@ def probe(factory: EnvFactory, workspace: Path) -> list[str]:
 
 
 def _episode(envs: EnvSet, seed: int, leaning: float | None) -> tuple[int, bool] | None:
-    """Its length and whether it was truncated. None if it did not end."""
+    """Play an episode. Returns its length and whether it was truncated, or None if it did not end."""
     envs.reset(0, seed)
     arrival, draws, deadline = _answer(envs), np.random.default_rng(seed), time.monotonic() + _SECONDS
     for length in count(1):
@@ -81,7 +81,7 @@ def _actions(spaces: Spaces, answer: Arrays, leaning: float) -> Any:
 
 
 def _action(space: Space, mask: Any, leaning: float) -> Any:
-    """From the lowest legal action at 0 to the highest at 1."""
+    """A legal action: the lowest for a `leaning` of 0, and the highest for 1."""
     if space.parts:
         return space.nest([_action(part, None, leaning) for _, part in space.parts])
     low, high = space.bounds

@@ -27,7 +27,7 @@ class _Episode:
 
 
 class RecordedEnvs(EnvSet):
-    """An episode that is played again, as after its env failed, replaces the earlier one of its seed."""
+    """Envs that keep their episodes. One that is played again, as after a failure, replaces that of its seed."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._by_seed: dict[int | None, _Episode] = {}

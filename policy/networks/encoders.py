@@ -17,7 +17,7 @@ from muster.policy.tensors import Tensors
 
 
 def build_encoder(parts: dict[str, Space], custom: Any) -> tuple[nn.Module, int]:
-    """The encoder, and how many features it gives."""
+    """Build the encoder. Returns it, and how many features it gives."""
     encoder = _PartsEncoder(parts) if custom is None else _CustomEncoder(parts, custom)
     features = encoder.probe()
     if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
