@@ -15,6 +15,7 @@ config = dict(
             epochs=2,
             batch_size=1024,
             gae_lambda=0.7,
+            magnet_weight=0,
             learning_rate=dict(start=2e-3, end=0, env_steps=STEPS),
             entropy_weight=dict(start=0.08, end=0.02, env_steps=STEPS),
         ),

@@ -19,6 +19,7 @@ config = dict(
             epochs=2,
             batch_size=600,
             gae_lambda=1,
+            magnet_weight=0,
             learning_rate=dict(start=1e-3, end=0, env_steps=STEPS),
             entropy_weight=dict(start=0.2, end=0.1, env_steps=STEPS),
         ),

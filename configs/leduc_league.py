@@ -19,6 +19,7 @@ config = dict(
             epochs=1,
             batch_size=600,
             gae_lambda=0.5,
+            magnet_weight=0,
             adam_betas=[0, 0.999],  # and likewise with momentum
             learning_rate=dict(start=2e-3, end=0, env_steps=STEPS),
             entropy_weight=dict(start=0.25, end=0.15, env_steps=STEPS),

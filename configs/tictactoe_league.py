@@ -13,6 +13,7 @@ config = dict(
             epochs=4,
             batch_size=512,
             gae_lambda=0.5,
+            magnet_weight=0,
             learning_rate=dict(start=2e-3, end=2e-4, env_steps=600_000),
             entropy_weight=dict(start=0.4, end=0.15, env_steps=600_000),
         ),

@@ -22,7 +22,7 @@ from muster.policy.algorithms.commands import check_command
 from muster.policy.contract import LearnMode, Policy
 from muster.policy.learning import data_parallel
 from muster.policy.learning.batch import Batch
-from muster.policy.learning.gradients import GradientSettings
+from muster.policy.learning.magnet import Magnet, MagnetSettings
 from muster.policy.learning.maths import explained_variance, v_trace
 from muster.policy.networks.layers import ActorCritic
 from muster.policy.observations.normalizers import ReturnNormalizer
@@ -35,7 +35,7 @@ class SmallBatches(CollectSettings):
     """Env steps per gradient step, over all collectors."""
 
 
-class LearnSettings(GradientSettings):
+class LearnSettings(MagnetSettings):
     learning_rate: Schedule = Schedule.constant(2e-3)
     critic_learning_rate: Schedule | None = None
     """For the layers that only the critic has. By default `learning_rate`."""
@@ -58,11 +58,15 @@ class Settings(ActorCriticSettings):
 
 
 class Learn(LearnMode[Settings]):
+    magnet: Magnet | None = None
+
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
         self.network: ActorCritic = state["network"]
         self.value_normalizer: ReturnNormalizer = state["value_normalizer"]
         self.optimizer = settings.learn.optimizer(*self.network.parameter_groups())
+        if settings.learn.magnet_weight:
+            self.magnet = Magnet(self.network, settings.learn.magnet_rate)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
         check_command(self, command, also_reads=("value_weight",))
@@ -93,6 +97,9 @@ class Learn(LearnMode[Settings]):
             )
             if has_scale:
                 self.value_normalizer.update(data_parallel.joined(target))
+            if self.magnet is not None:
+                pull = settings.magnet_weight * (self.magnet.log_prob(batch, batch.steps) - current)
+                advantage = advantage + ratio.clamp(max=settings.rho_clip) * pull * self.value_normalizer.scale.float()
 
         policy_loss = -(log_prob * advantage).mean() / self.value_normalizer.scale.float()
         value_loss = functional.mse_loss(normalized_value[rows], self.value_normalizer(target))
@@ -101,6 +108,8 @@ class Learn(LearnMode[Settings]):
         loss = policy_loss + value_weight * value_loss - command["entropy_weight"] * entropy
         rate = command["learning_rate"]
         self.optimizer.step(loss, rate, command.get("critic_learning_rate", rate))
+        if self.magnet is not None:
+            self.magnet.follow()
         return {
             "policy_loss": policy_loss.detach(),
             "value_loss": value_loss.detach(),

@@ -20,7 +20,7 @@ from muster.policy.algorithms.actor_critic import ActorCriticSettings, Collect, 
 from muster.policy.algorithms.commands import check_command
 from muster.policy.contract import LearnMode, Policy
 from muster.policy.learning.batch import Batch
-from muster.policy.learning.gradients import GradientSettings
+from muster.policy.learning.magnet import Magnet, MagnetSettings
 from muster.policy.learning.maths import explained_variance, generalized_advantages, mean_metrics, standardize
 from muster.policy.networks.layers import ActorCritic
 from muster.policy.observations.normalizers import ReturnNormalizer
@@ -32,7 +32,7 @@ MAX_LAG_WEIGHT = 10.0
 CLONE_WARMUP_BATCHES = 10
 
 
-class LearnSettings(GradientSettings):
+class LearnSettings(MagnetSettings):
     epochs: Count = 10
     """Passes over each batch."""
     batch_size: Count = 256
@@ -63,6 +63,7 @@ class Settings(ActorCriticSettings):
 
 class Learn(LearnMode[Settings]):
     warmup_left = 0
+    magnet: Magnet | None = None
 
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
@@ -70,6 +71,8 @@ class Learn(LearnMode[Settings]):
         self.value_normalizer: ReturnNormalizer = state["value_normalizer"]
         self.optimizer = settings.learn.optimizer(*self.network.parameter_groups())
         self.taped_update = taped(self, self.update)
+        if settings.learn.magnet_weight:
+            self.magnet = Magnet(self.network, settings.learn.magnet_rate)
         warmup = settings.learn.critic_warmup_batches
         self.warmup_left = CLONE_WARMUP_BATCHES * state.is_cloned if warmup is None else warmup
 
@@ -79,12 +82,12 @@ class Learn(LearnMode[Settings]):
         has_scale = settings.value_norm and self.value_normalizer.calibrate(batch.reward)
         if not command["entropy_weight"]:  # a tape takes an int as a constant, so it can leave the entropy out
             command = command | {"entropy_weight": 0}
-        if is_warmup := self.warmup_left > 0:  # an untrained critic's advantages are noise, which would undo a clone
+        warmup: Command = {}
+        if self.warmup_left > 0:  # an untrained critic's advantages are noise, which would undo a clone
+            self.warmup_left -= 1
             rate = command.get("critic_learning_rate", command["learning_rate"])
-            command, self.warmup_left = (
-                command | {"learning_rate": 0.0, "critic_learning_rate": rate},
-                self.warmup_left - 1,
-            )
+            warmup = {"critic_warmup": 1.0, "learning_rate": 0.0, "critic_learning_rate": rate}
+            command = command | warmup
         start_log_prob, _, advantage, returns = self.assess(batch)
         lag_log_ratio = start_log_prob - batch.record["log_prob"]
         lag_weight = lag_log_ratio.exp().clamp(max=MAX_LAG_WEIGHT)
@@ -93,6 +96,8 @@ class Learn(LearnMode[Settings]):
             self.value_normalizer.update(returns)
 
         updates, extra = [], self.columns(batch)
+        if self.magnet is not None:
+            extra = extra | {"magnet_log_prob": self.magnet.log_prob(batch, settings.batch_size)}
         for epoch in range(settings.epochs):
             limit = settings.target_kl if epoch else None
             if limit and approximate_kl(self.assess_actor(batch)[0] - start_log_prob) > limit:
@@ -108,6 +113,8 @@ class Learn(LearnMode[Settings]):
                 **extra,
             ):
                 updates.append(self.taped_update(inputs, columns, command))
+        if self.magnet is not None:
+            self.magnet.follow()
 
         log_prob, entropy = self.assess_actor(batch)
         log_ratio = log_prob - start_log_prob
@@ -117,7 +124,7 @@ class Learn(LearnMode[Settings]):
             "lag_kl": approximate_kl(lag_log_ratio),
             "clip_fraction": (log_ratio.expm1().abs() > command["clip_ratio"]).float().mean(),
             "explained_variance": fit,
-            **({"critic_warmup": torch.ones(())} if is_warmup else {}),
+            **{name: torch.tensor(value, dtype=torch.float64) for name, value in warmup.items()},
         }
 
     @torch.no_grad()
@@ -157,7 +164,8 @@ class Learn(LearnMode[Settings]):
     def loss(self, inputs: Inputs, columns: Tensors, command: Command) -> tuple[Tensor, Tensors]:
         """Of one minibatch, with the metrics whose means are logged."""
         distribution, value, _ = self.network.forward(inputs)
-        ratio = (distribution.log_prob(columns["action"]) - columns["start_log_prob"]).exp()
+        log_prob = distribution.log_prob(columns["action"])
+        ratio = (log_prob - columns["start_log_prob"]).exp()
         advantage = columns["advantage"]
         clipped = ratio.clamp(1 - command["clip_ratio"], 1 + command["clip_ratio"])
         policy_loss = -torch.min(ratio * advantage, clipped * advantage).mean()
@@ -166,6 +174,9 @@ class Learn(LearnMode[Settings]):
         loss = policy_loss + command.get("value_weight", self.settings.learn.value_weight) * value_loss
         if isinstance(entropy_weight := command["entropy_weight"], Tensor) or entropy_weight:
             loss = loss - entropy_weight * distribution.entropy().mean()
+        if self.magnet is not None:  # KL(policy, magnet) less 1, in a form whose gradient is 0 where the two agree
+            divergence = (ratio * (log_prob - columns["magnet_log_prob"] - 1)).mean()
+            loss = loss + self.settings.learn.magnet_weight * divergence
         return loss, {"policy_loss": policy_loss, "value_loss": value_loss}
 
     def update(self, inputs: Inputs, columns: Tensors, command: Command) -> Tensors:

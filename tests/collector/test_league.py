@@ -94,7 +94,9 @@ def runs(tmp_path_factory):
     """`paper` has learned to play that, with a set of weights for each seat. `mixed` plays all three alike."""
     folder = tmp_path_factory.mktemp("league")
     policy = dict(
-        learn=dict(epochs=8, learning_rate=1e-2), groups=dict(a=["left"]), eval=dict(sample=False, episodes=2)
+        learn=dict(epochs=8, learning_rate=1e-2, magnet_weight=0, entropy_weight=0),
+        groups=dict(a=["left"]),
+        eval=dict(sample=False, episodes=2),
     )
     league = dict(latest_share=0, opponents=[rock] * 8, add_every_steps=10**6)
     train(game(league, 512, model=dict(central_critic=True), **policy), dir=folder / "paper", serial=True)

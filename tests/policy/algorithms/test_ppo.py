@@ -122,3 +122,11 @@ def test_a_pass_over_the_batch_goes_in_chunks_and_gives_the_same(model, monkeypa
     monkeypatch.setattr(ActorCritic, "forward", counted)
     assert_same_state(train_on_noise(policy, MASKED, CHOICES)[0], whole)
     assert max(outputs) <= 2 * 16 < STEPS
+
+
+def test_during_the_critics_warm_up_rows_log_the_rates_that_were_used(tmp_path):
+    learn = dict(epochs=1, learning_rate=0.02, critic_warmup_batches=1)
+    train(bandit_config(128, spaces.Discrete(2), lambda action: action, learn=learn), dir=tmp_path / "run", serial=True)
+
+    warm_up, later = metrics(tmp_path / "run", "learn")
+    assert (warm_up["learning_rate"], warm_up["critic_learning_rate"], later["learning_rate"]) == (0, 0.02, 0.02)
