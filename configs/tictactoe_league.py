@@ -17,7 +17,7 @@ config = dict(
             learning_rate=dict(start=2e-3, end=2e-4, env_steps=600_000),
             entropy_weight=dict(start=0.4, end=0.15, env_steps=600_000),
         ),
-        eval=dict(sample=False, every_steps=50_000, score="-eval_losses"),
+        eval=dict(sample=False, opponents=["random"], every_steps=50_000, score="-eval_losses"),
     ),
     league=dict(opponents=["random"]),
     system=dict(envs_per_collector=128),
