@@ -12,6 +12,6 @@ config = dict(
         eval=dict(every_steps=STEPS // 10),
     ),
     league=dict(),
-    system=dict(envs_per_collector=256),
+    system=dict(envs_per_collector=64),
     stop=dict(env_steps=STEPS),
 )

@@ -19,10 +19,10 @@ from muster.policy.algorithms.actor_critic import (
     shared_state,
 )
 from muster.policy.algorithms.commands import check_command
+from muster.policy.algorithms.magnet import Magnet, MagnetSettings
 from muster.policy.contract import LearnMode, Policy
 from muster.policy.learning import data_parallel
 from muster.policy.learning.batch import Batch
-from muster.policy.learning.magnet import Magnet, MagnetSettings
 from muster.policy.learning.maths import explained_variance, v_trace
 from muster.policy.networks.layers import ActorCritic
 from muster.policy.observations.normalizers import ReturnNormalizer

@@ -18,9 +18,9 @@ from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.policy.algorithms.actor_critic import ActorCriticSettings, Collect, Eval, lag_pacing, shared_state
 from muster.policy.algorithms.commands import check_command
+from muster.policy.algorithms.magnet import Magnet, MagnetSettings
 from muster.policy.contract import LearnMode, Policy
 from muster.policy.learning.batch import Batch
-from muster.policy.learning.magnet import Magnet, MagnetSettings
 from muster.policy.learning.maths import explained_variance, generalized_advantages, mean_metrics, standardize
 from muster.policy.networks.layers import ActorCritic
 from muster.policy.observations.normalizers import ReturnNormalizer
