@@ -2,7 +2,7 @@
 
 from muster.configs._openspiel import Game
 
-STEPS = 400_000
+STEPS = 800_000
 
 config = dict(
     env=dict(factory=Game, kwargs=dict(name="kuhn_poker")),
