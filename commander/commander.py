@@ -66,6 +66,8 @@ class Commander:
 
         ledger.restarts += bool(ledger.incarnations and not ledger.ended)
         ledger.incarnations += 1
+        if ledger.ended or changes:  # after a mere crash, the orders stand
+            orders.reconsider(ledger, changes)
         ledger.ended, ledger.failure, ledger.signal = False, None, None
         if changes:  # which may be the answer to a warning
             ledger.warnings = {topic: text for topic, text in ledger.warnings.items() if topic == ENV_RESTART}
@@ -318,7 +320,6 @@ class Commander:
             if batch.orders is None and self.ledger.failure is None:
                 try:
                     batch.orders = orders.decide(batch, self.ledger, self.plan)
-                    self.ledger.controls = batch.orders.controls
                     zeros = orders.zero_rates(batch.orders, self.plan)
                 except Exception as error:  # command mode may be the user's own code
                     status: Any = 2 if isinstance(error, ConfigError) else 1

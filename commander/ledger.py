@@ -33,6 +33,10 @@ class OpenBatch(BaseModel):
     """The version that collects it."""
     orders: Orders | None = None
     """None only until the commander has settled."""
+    played_under: Orders | None = None
+    """The earlier orders of a batch that was full before a resume. It keeps their controls and opponents."""
+    controls_before: Controls | None = None
+    """The controls of the batch before, from which a resume decides this one's again."""
     fragments: dict[str, int] = Field(default_factory=dict)
     """The accepted ones, each with its steps."""
     done_by_rank: dict[int, int] = Field(default_factory=dict)

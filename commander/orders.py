@@ -1,5 +1,6 @@
 """Decides all that steers a batch. The ledger keeps the result, so a task that is handed out again gets the same."""
 
+from collections.abc import Collection
 from copy import deepcopy
 
 from muster.commander.league import draw_opponents
@@ -16,12 +17,25 @@ def decide(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Orders:
     if (budget := plan.settings.stop.updates) is not None and "round_updates" in command:  # so it is met exactly
         planned = sum(each.command.get("round_updates", 0) for each in ledger.batches if each.orders)
         command["round_updates"] = float(max(0, min(command["round_updates"], budget - ledger.updates - planned)))
-    opponents = draw_opponents(batch, ledger, plan)
-    return Orders(command=command, controls=_controls(batch, ledger, plan), opponents=opponents)
+    if batch.played_under is not None:
+        return batch.played_under.model_copy(update={"command": command})
+    batch.controls_before, ledger.controls = ledger.controls, _controls(batch, ledger, plan)
+    return Orders(command=command, controls=ledger.controls, opponents=draw_opponents(batch, ledger, plan))
+
+
+def reconsider(ledger: Ledger, changes: Collection[str]) -> None:
+    """On a resume: have all orders that nothing was learned from decided again, as they may be what ended the run."""
+    for batch in reversed(ledger.batches):
+        if batch.missing and batch.controls_before is not None:
+            ledger.controls = batch.controls_before
+        batch.played_under = None if batch.missing else batch.orders or batch.played_under
+        batch.orders = None
+    if any(key.startswith("env.controls") for key in changes):
+        ledger.controls = {}
 
 
 def _controls(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Controls:
-    """One that the user's function leaves out keeps its value, as it does on an env."""
+    """Call `env.controls`. A control that the function leaves out keeps its value, as it does on an env."""
     if plan.curriculum is None:
         return {}
     current, rows = deepcopy((ledger.controls, ledger.latest_rows))

@@ -3,8 +3,10 @@
 import json
 import logging
 import math
+import os
 import sqlite3
 import threading
+from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from secrets import token_hex
@@ -13,6 +15,7 @@ from muster.commander.batches import thin_batch_warning
 from muster.commander.commander import Accepted, Commander
 from muster.commander.leases import WorkerState
 from muster.commander.plan import Plan
+from muster.coordinator.callbacks import guarded
 from muster.coordinator.clock import Clock
 from muster.coordinator.polls import Parked, Polls
 from muster.coordinator.records.metrics import Metrics
@@ -27,9 +30,11 @@ from muster.core.data.file_names import task_of
 from muster.core.data.folder import RunFolder
 from muster.core.protocol import messages
 from muster.core.protocol.messages import Dispatch, Failure, Forgotten
+from muster.core.protocol.pacing import CommandMode
 from muster.core.protocol.status import Status
 from muster.core.system.errors import ConfigError, explain, is_machine_fault
 from muster.core.system.files import write_whole
+from muster.policy.runtime.configured import BUILT_IN
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import read_opponent
 
@@ -48,20 +53,27 @@ class Coordinator:
         self.experiment, self.folder = experiment, folder
         self.incarnation = token_hex(6)
         self.ended = threading.Event()
+        command: CommandMode = policy.command
+        if not isinstance(policy.settings.type, str) or policy.settings.type not in BUILT_IN:
+            command = guarded(command, "policy.type's command mode", is_serial=is_serial)
+        curriculum = experiment.curriculum()
+        if curriculum is not None and not isinstance(settings.env.controls, dict):
+            curriculum = guarded(curriculum, "env.controls", is_serial=is_serial)
         self._plan = Plan(
             settings,
             policy.pacing,
-            policy.command,
+            command,
             evaluation.episodes,
             evaluation.every_steps,
             lease_seconds=math.inf if is_serial else settings.system.heartbeat_timeout_seconds,
             eval_score=evaluation.score,
             final_episodes=experiment.final_episodes,
-            curriculum=experiment.curriculum(),
+            curriculum=curriculum,
         )
         fixed = (*experiment.league_opponents.values(), *experiment.eval_opponents.values())
         copies = {each.copy: read_opponent(each, folder if resume else None) for each in fixed if each.is_snapshot}
         self._journal, self.ledger, changes = open_run(folder, experiment, resume=resume)
+        self._journal_file = folder.journal.stat()
         self._clock = Clock(self._plan.lease_seconds)
         accepted = self.ledger.model_copy(deep=True)
         self._commander = Commander(self._plan, self.ledger, self._clock.now(), changes)
@@ -78,6 +90,8 @@ class Coordinator:
         if self.ledger.restarts > accepted.restarts:
             self._notices.carry_on(folder, self.ledger.env_steps)
         self._warned_of_thin_batch = False
+        self._heard: deque[str] = deque(maxlen=4096)
+        """The ids of the workers' latest news."""
         self.is_journalling = True
         """False once a commit has failed. The ledger is then ahead of the journal, and no file may go."""
         self.repair(list(self.ledger.snapshots.values()))
@@ -235,9 +249,13 @@ class Coordinator:
         """Check these snapshots, and go on without any that is lost."""
         with self._lock:
             versions = [version for version, name in self.ledger.snapshots.items() if name in snapshots]
-            if notices := [] if self.ended.is_set() else repair_snapshots(self._commander, self.folder, versions):
+            if self.ended.is_set():
+                return
+            with self._journalling():
+                notices = repair_snapshots(self._commander, self.folder, versions)
                 self._commander.notices += notices
-                self._commit()
+                if notices:
+                    self._commit()
 
     def needs(self, *, with_lessons: bool) -> Needs:
         with self._lock:
@@ -300,6 +318,10 @@ class Coordinator:
     def _hear(self, message: messages.Heartbeat, now: float) -> Member:
         member = self._roster.seen(message.worker, now)
         member.activity = message.activity
+        if message.news is not None and message.news in self._heard:
+            return member
+        if message.news is not None:
+            self._heard.append(message.news)
         self._commander.count_env_restarts(message.env_restarts)
         for text in message.notices:
             self.notice(f"{member.label}: {text}")
@@ -345,13 +367,22 @@ class Coordinator:
         if not self.is_journalling:
             return
         row = None if accepted.row is None else json.dumps(accepted.row)
-        try:
+        with self._journalling():
+            # In a folder that was moved, every file seems lost. The journal is still open, and must not hear of that.
+            if not os.path.samestat(self.folder.journal.stat(), self._journal_file):
+                raise OSError("another folder has taken its place")
             if accepted.receipt is not None:
                 self._journal.add(accepted.receipt)
             else:
                 self._journal.commit(self.ledger, accepted.lesson, row)
             if accepted.row is not None and row is not None:
                 self._metrics.write(accepted.row, row)
+
+    @contextmanager
+    def _journalling(self) -> Iterator[None]:
+        """An error on the disk fails the run, and nothing is committed after it."""
+        try:
+            yield
         except (OSError, sqlite3.Error) as error:
             self.is_journalling = False
             self.fail(error)

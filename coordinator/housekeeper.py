@@ -101,7 +101,9 @@ class Housekeeper:
         subfolders = EXCHANGE if is_thorough else ["snapshots"]
         listing = store.listing(subfolders)  # first, or a file that is announced meanwhile would seem unused
         needs = coordinator.needs(with_lessons=is_thorough)
-        unused = [name for name in listing if not needs.includes(name)] if coordinator.is_journalling else []
+        if not coordinator.is_journalling:  # the ledger may be ahead of the journal, so nothing may follow from it
+            return True
+        unused = [name for name in listing if not needs.includes(name)]
         policies = {self._folder.best: needs.best, self._folder.final: needs.newest if is_final else None}
         policies |= {self._folder.policy_at(env_steps): name for env_steps, name in needs.kept.values()}
         fresh = {path: name for path, name in policies.items() if name and not store.is_published(name, path)}

@@ -1,10 +1,12 @@
 """The line between a worker, which talks to the coordinator, and its service, which does the tasks."""
 
 import logging
+import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -38,11 +40,12 @@ class WorkerSignals:
         self.stopping = False
         """The run needs no more training steps, though it may still need an evaluation."""
         self.stopwatch = Stopwatch()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._notices: deque[str] = deque(maxlen=50)
         self._warnings: dict[str, str] = {}
         self._topics: set[str] = set()
         self._env_restarts = 0
+        self._unconfirmed: dict[str, Any] = {}
 
     def describe(self) -> str:
         activity = self.activity
@@ -74,12 +77,28 @@ class WorkerSignals:
         time.sleep(0.2)
 
     def drain(self) -> dict[str, Any]:
-        """What has happened since the last call, as a heartbeat's fields."""
+        """Take what has happened since the last call, as a heartbeat's fields."""
         with self._lock:
             news = {"notices": list(self._notices), "warnings": self._warnings, "env_restarts": self._env_restarts}
             self._notices.clear()
             self._warnings, self._env_restarts = {}, 0
         return news
+
+    @contextmanager
+    def sending_news(self) -> Iterator[dict[str, Any]]:
+        """Give a request its fields of news. Until one such block ends without an error, each gives the same."""
+        with self._lock:
+            if not self._unconfirmed and any((news := self.drain()).values()):
+                self._unconfirmed = news | {"news": secrets.token_hex(8)}
+            sent = self._unconfirmed
+        yield sent
+        with self._lock:
+            if self._unconfirmed is sent:
+                self._unconfirmed = {}
+
+    @property
+    def has_unconfirmed_news(self) -> bool:
+        return bool(self._unconfirmed)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from muster.core.config.code import Json, other_code, restore_code, strip_code
 from muster.core.config.settings import Outline, SystemSettings
@@ -20,7 +20,7 @@ from muster.core.data.folder import RunFolder, read_json
 from muster.core.http.client import Client, Unreachable
 from muster.core.http.token import read_token
 from muster.core.protocol import messages
-from muster.core.protocol.messages import Failed, Failure, Forgotten, Link, Phase, Result, Role, Welcome
+from muster.core.protocol.messages import Dispatch, Failed, Failure, Forgotten, Link, Phase, Result, Role, Welcome
 from muster.core.system.errors import (
     ConfigError,
     DamagedFile,
@@ -35,6 +35,8 @@ from muster.worker.exchange import Exchange
 from muster.worker.service import Assignment, GaveUp, Service, WorkerSignals
 
 log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=messages.Heartbeat)
 
 FRESH_POLL_SECONDS = 1.25
 _IDLE_SECONDS = 0.1
@@ -98,7 +100,7 @@ class Worker:
         if time.monotonic() - self._polled_at < min(FRESH_POLL_SECONDS, self.lease_seconds / 8):
             return
         try:
-            self._follow(self._link.heartbeat(messages.Heartbeat(worker=worker, **self._news())).phase)
+            self._follow(self._send(self._link.heartbeat, messages.Heartbeat, worker=worker).phase)
         except Forgotten:
             self.signals.wrap_up |= worker == self._id  # its next poll finds out the same, and it joins again
         except Unreachable:
@@ -111,7 +113,9 @@ class Worker:
     def leave(self, failure: Failure | None = None) -> None:
         if self._id is not None:
             with suppress(MusterError):  # if this is lost, the coordinator notices the silence
-                self._link.leave(messages.Leave(worker=self._id, failure=failure, **self._news()))
+                if self.signals.has_unconfirmed_news:
+                    self._send(self._link.heartbeat, messages.Heartbeat, worker=self._id)
+                self._send(self._link.leave, messages.Leave, worker=self._id, failure=failure)
 
     def close(self) -> None:
         service, self._service = self._service, None
@@ -130,16 +134,16 @@ class Worker:
         elif not unfinished and not results and not self._leaving:  # it has no envs just now, and says so itself
             time.sleep(_IDLE_SECONDS)
         self._serial += 1
-        poll = messages.Poll(
+        self._polled_at = time.monotonic()
+        dispatch = self._send(
+            self._link.poll,
+            messages.Poll,
             worker=worker,
             serial=self._serial,
             results=results,
             wants_task=wants_task,
             wait_seconds=0 if unfinished or self._leaving else wait_seconds,
-            **self._news(),
         )
-        self._polled_at = time.monotonic()
-        dispatch = self._link.poll(poll)
         self.signals.stopwatch.lap("waiting")
         self.holding = unfinished
         self._follow(dispatch.phase)
@@ -150,15 +154,15 @@ class Worker:
 
     def _swap_notes(self, notes: messages.Notes, wait_seconds: float) -> dict[str, str] | None:
         self._serial += 1
-        poll = messages.Poll(
+        dispatch = self._send(
+            self._link.poll,
+            messages.Poll,
             worker=self._id or "",
             serial=self._serial,
             wants_task=False,
             wait_seconds=wait_seconds,
             notes=notes,
-            **self._news(),
         )
-        dispatch = self._link.poll(poll)
         self._follow(dispatch.phase)
         return dispatch.notes
 
@@ -297,8 +301,10 @@ class Worker:
         if self._service is not None:
             self._service.drop_tasks()
 
-    def _news(self) -> dict[str, Any]:
-        return {"holding": self.holding, "activity": self.signals.describe(), **self.signals.drain()}
+    def _send(self, route: Callable[[M], Dispatch], kind: type[M], **fields: Any) -> Dispatch:
+        """Send a message that also says which tasks this worker holds, what it is doing, and its news."""
+        with self.signals.sending_news() as news:
+            return route(kind(holding=list(self.holding), activity=self.signals.describe(), **news, **fields))
 
 
 class _OwnFault(ConfigError):

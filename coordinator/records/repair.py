@@ -47,6 +47,9 @@ def _published_best(folder: RunFolder, newest: int, plan: Plan) -> tuple[Score, 
 
 
 def _version_of(path: Path) -> int | None:
-    with suppress(DamagedFile, FileNotFoundError):
+    """The version in a snapshot file, or None if it is proved missing or damaged. Raises if its folder has gone."""
+    if path not in path.parent.iterdir():
+        return None
+    with suppress(DamagedFile):
         return Snapshot.from_bytes(path.read_bytes(), path).version
     return None

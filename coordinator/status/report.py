@@ -75,8 +75,22 @@ def _warnings(commander: Commander) -> Iterator[str]:
         )
     is_built_in = str(commander.plan.settings.policy["type"]).isalnum()  # another may have an optimizer of its own
     if ledger.ended and ledger.stop_reason in ending.BUDGETS and not ledger.updates and is_built_in:
-        yield "The run made no update: its budget went to the warm-up, or to the batch that only fits the statistics."
+        yield f"The run made no update: {_why_no_update(commander)}."
     yield from (text for topic, text in ledger.warnings.items() if text and topic != ENV_RESTART)
+
+
+def _why_no_update(commander: Commander) -> str:
+    ledger, pacing = commander.ledger, commander.plan.pacing
+    if ledger.version < 1:
+        return (
+            f"stop.{ledger.stop_reason} was reached before its first batch of {pacing.size:,} {pacing.unit.name} "
+            f"({pacing.unit.size_key}) was learned from"
+        )
+    if ledger.dropped_steps == ledger.learned_steps:
+        return "all of its steps were dropped"
+    if pacing.is_replayed:
+        return "it ended before its steps had earned one, by policy.collect.warmup_steps and learn.updates_per_step"
+    return "its only batch went to fitting the statistics of the preprocessor 'normalize'"
 
 
 def present(commander: Commander, roster: Roster, pace: ProgressClock, now: float) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 A config that leaves its process has a placeholder wherever it held code: a live object, or an import
 path. Only a local config can fill a placeholder in, so nothing read from the network or from a run
 folder is ever imported. The placeholder of an object has its fingerprint, by which two are told apart.
+A secret, such as a password, is kept out in the same way.
 """
 
 import functools
@@ -14,7 +15,7 @@ from typing import Any, get_args
 
 import numpy as np
 
-from muster.core.config.fingerprint import fingerprint, name_of
+from muster.core.config.fingerprint import fingerprint, name_of, place_of
 from muster.core.config.section import Section, section_of
 from muster.core.config.settings import Settings
 from muster.core.system.errors import ConfigError, refuse_exit
@@ -23,6 +24,14 @@ Json = dict[str, Any]
 Place = tuple[str | int, ...]
 
 _CODE, _FINGERPRINT, _TUPLE = "$code", "$fingerprint", "$tuple"
+_SECRET = "a secret"
+_PATHS, PATHS_AS_GIVEN = "$paths", "$paths_as_given"
+"""Where an object's paths lead from the config's folder, and a digest of them as they were given."""
+_SECRET_NAME = re.compile(
+    r"(?i)(password|passwd|passphrase|secret|token|credential|authorization"
+    r"|(api|access|private|secret|licen[cs]e).?key)s?$"
+)
+_PASSWORD_IN_URL = re.compile(r"(://[^/@:\s]*):[^/@\s]+@")
 _IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 
@@ -51,6 +60,8 @@ def strip_code(value: Any, at: Place = ()) -> Any:
     """The JSON form of a config."""
     if isinstance(value, np.generic):
         value = value.item()
+    if isinstance(value, str | bytes) and (hidden := _hidden(value, at)) is not None:
+        return {_CODE: hidden}
     if type(value) is dict and all(isinstance(key, str) for key in value):
         return {key: strip_code(item, (*at, key)) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -60,7 +71,21 @@ def strip_code(value: Any, at: Place = ()) -> Any:
         return {_CODE: value} if _names_code(value, at) else value
     if value is None or isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return value
-    return {_CODE: name_of(value), _FINGERPRINT: fingerprint(value, with_weights=at[:1] != ("policy",))}
+    digest, paths = fingerprint(value, with_weights=at[:1] != ("policy",))
+    placeholder: Json = {_CODE: name_of(value), _FINGERPRINT: digest}
+    if paths:
+        as_given = fingerprint([path.as_posix() for path in paths], with_weights=False)[0]
+        placeholder |= {_PATHS: list(map(place_of, paths)), PATHS_AS_GIVEN: as_given}
+    return placeholder
+
+
+def hide_secrets(stored: Any, at: Place = ()) -> Any:
+    """A stored config as `strip_code` would give it now. Earlier releases stored secrets as they were."""
+    if isinstance(stored, dict) and not _is_code(stored):
+        return {key: hide_secrets(item, at if key == _TUPLE else (*at, key)) for key, item in stored.items()}
+    if isinstance(stored, list):
+        return [hide_secrets(item, (*at, index)) for index, item in enumerate(stored)]
+    return strip_code(stored, at) if isinstance(stored, str) else stored
 
 
 def restore_code(value: Any, local: Json | None, at: Place = ()) -> Any:
@@ -81,8 +106,10 @@ def restore_code(value: Any, local: Json | None, at: Place = ()) -> Any:
 def differences(first: Any, second: Any, at: str = "") -> dict[str, str]:
     """Where two JSON values differ: each dotted key with "first, not second"."""
     if _is_code(first) and _is_code(second) and first[_CODE] == second[_CODE]:
-        known = {side[_FINGERPRINT] for side in (first, second) if _FINGERPRINT in side}  # older files have none
-        return {at: f"another {first[_CODE]}, with other values"} if len(known) > 1 else {}
+        differing = {key for key in first.keys() & second.keys() if first[key] != second[key]}  # older files lack some
+        if differing >= {_PATHS, PATHS_AS_GIVEN}:
+            return {at: f"{', '.join(first[_PATHS]):.200}, not {', '.join(second[_PATHS]):.200}"}
+        return {at: f"another {first[_CODE]}, with other values"} if _FINGERPRINT in differing else {}
     if isinstance(first, dict) and isinstance(second, dict) and not (_is_code(first) or _is_code(second)):
         pairs = [(key, first.get(key), second.get(key)) for key in first | second]
     elif isinstance(first, list) and isinstance(second, list) and len(first) == len(second) and _has_dict(first):
@@ -98,6 +125,8 @@ def differences(first: Any, second: Any, at: str = "") -> dict[str, str]:
 def other_code(sent: Any, own: Any, at: str = "") -> dict[str, str]:
     """Where `own`, the JSON form of `restore_code(sent, ...)`, has other code or data than the sender had."""
     if _is_code(sent):
+        if any(path.startswith("../") for path in sent.get(_PATHS, ())):  # each machine may mount such data elsewhere
+            sent = {key: item for key, item in sent.items() if key != _PATHS}
         is_path = [_is_code(side) and ":" in str(side[_CODE]) for side in (sent, own)]
         is_comparable = _is_code(own) or at.startswith("env.")  # a policy's setting may turn plain text into an object
         return differences(own, sent, at) if is_comparable and is_path[0] == is_path[1] else {}
@@ -118,6 +147,17 @@ def _has_dict(items: list[Any]) -> bool:
 
 def _show(value: Any) -> str:
     return f"{value[_CODE] if _is_code(value) else json.dumps(value):.200}"
+
+
+def _hidden(text: str | bytes, at: Place) -> str | None:
+    """What is stored in place of this text if it is a secret, or else None."""
+    if not (at[:2] in (("env", "kwargs"), ("env", "eval_kwargs")) or at[:1] == ("policy",)) or "groups" in at[:2]:
+        return None
+    if text and any(_SECRET_NAME.search(step) for step in at if isinstance(step, str)):
+        return _SECRET
+    if isinstance(text, str) and _PASSWORD_IN_URL.search(text):
+        return _PASSWORD_IN_URL.sub(r"\1:***@", text)
+    return None
 
 
 def _names_code(text: str, at: Place) -> bool:
@@ -141,15 +181,16 @@ def _allows_any(kind: Any) -> bool:
 
 def _local_code(local: Any, at: Place, name: object) -> Any:
     key = ".".join(map(str, at))
+    what = _SECRET if name == _SECRET or ":***@" in str(name) else f"your own code ({name})"
     if local is None:
         raise ConfigError(
-            f"{key} is your own code ({name}), and Muster takes code only from a local config. "
+            f"{key} is {what}, which Muster takes only from a local config. "
             "Pass the config file with --config FILE, or with config=... in Python."
         )
     try:
         code = functools.reduce(lambda section, step: section[step], at, local)
     except (LookupError, TypeError):
-        raise ConfigError(f"{key} is your own code ({name}), but the --config file has no {key}.") from None
+        raise ConfigError(f"{key} is {what}, but the --config file has no {key}.") from None
     if at[-1] == "type" and isinstance(code, str) and not _names_code(code, at):
         raise ConfigError(f"{key} is your own code ({name}), but the --config file has {code!r}. Give the run's file.")
     return code

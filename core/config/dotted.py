@@ -2,7 +2,7 @@
 
 import json
 
-from muster.core.config.code import Json
+from muster.core.config.code import PATHS_AS_GIVEN, Json
 
 
 def dotted(section: Json, at: str = "") -> dict[str, str]:
@@ -11,6 +11,6 @@ def dotted(section: Json, at: str = "") -> dict[str, str]:
     for key, value in section.items():
         if isinstance(value, dict) and value:
             found |= dotted(value, f"{at}{key}.")
-        else:
+        elif key != PATHS_AS_GIVEN:  # which differs between two copies of one project
             found[f"{at}{key}"] = json.dumps(value, ensure_ascii=False)
     return found

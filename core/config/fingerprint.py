@@ -9,15 +9,18 @@ import enum
 import functools
 import hashlib
 import numbers
+import os
 import sys
 from argparse import Namespace
 from collections import deque
 from collections.abc import Mapping, Set
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+
+from muster.core.system.pickle_for_child import CONFIG_MODULE
 
 _MAX_DEPTH = 8
 _VALUES = (str, bytes, numbers.Number, range, slice, enum.Enum, datetime.date, datetime.timedelta, type(None))
@@ -27,15 +30,20 @@ def name_of(value: Any) -> str:
     return str(getattr(value, "__qualname__", type(value).__name__))
 
 
-def fingerprint(value: Any, *, with_weights: bool) -> str:
-    """A torch module's weights count only `with_weights`: a policy's are new in each process, and then replaced."""
+def fingerprint(value: Any, *, with_weights: bool) -> tuple[str, list[PurePath]]:
+    """Return the value's digest, and the paths in it. Only a path's last name is in the digest.
+
+    A torch module's weights count only `with_weights`: a policy's are new in each process, and then replaced.
+    """
+    paths: list[PurePath] = []
 
     def describe(value: Any, depth: int) -> Any:
         if isinstance(value, np.generic):
             value = value.item()
         if isinstance(value, _VALUES):
             return repr(value)
-        if isinstance(value, PurePath):  # the folders above it differ from machine to machine
+        if isinstance(value, PurePath):
+            paths.append(value)
             return value.name
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             value = value.detach().cpu().double().numpy()
@@ -44,7 +52,8 @@ def fingerprint(value: Any, *, with_weights: bool) -> str:
         if depth == _MAX_DEPTH:
             return name_of(value)
         if isinstance(value, Set):
-            return sorted(repr(describe(item, depth + 1)) for item in value)
+            items = sorted(value, key=repr)  # so that the paths in it have an order
+            return sorted(repr(describe(item, depth + 1)) for item in items)
         if isinstance(value, Mapping):
             return sorted(repr(describe(item, depth + 1)) for item in value.items())
         if isinstance(value, list | tuple | deque | np.ndarray):
@@ -54,7 +63,16 @@ def fingerprint(value: Any, *, with_weights: bool) -> str:
             return "muster", sorted(name_of(part) for part in parts if callable(part) and _package_of(part) != "muster")
         return name_of(value), describe(_contents(value, with_weights), depth + 1)
 
-    return _digest(repr(describe(value, 0)).encode())
+    return _digest(repr(describe(value, 0)).encode()), paths
+
+
+def place_of(path: PurePath) -> str:
+    """Spell a path so that it stays the same when its project moves: from the config's folder, if it is absolute."""
+    config_file = getattr(sys.modules.get(CONFIG_MODULE), "__file__", None)
+    project = Path(config_file).parent if config_file else Path.cwd()
+    if not path.is_absolute() or path.anchor != project.anchor:
+        return path.as_posix()
+    return Path(os.path.relpath(path, project)).as_posix()
 
 
 def _contents(value: Any, with_weights: bool) -> Any:

@@ -157,7 +157,8 @@ def _place(path: Path, error: BaseException) -> str:
 def _plain(value: Any, at: str = "") -> Any:
     """A copy in built-in containers. What is passed on to the env keeps its tuples and its arrays."""
     is_for_env = at.removeprefix("sweep.space.").startswith(("env.kwargs.", "env.eval_kwargs."))
-    if type(value) is dict or isinstance(value, EasyDict) or (isinstance(value, Mapping) and not is_for_env):
+    is_section = isinstance(value, Mapping) and not is_for_env and not hasattr(value, "sample")  # as a Dict space has
+    if type(value) is dict or isinstance(value, EasyDict) or is_section:
         items = dict.items(value) if isinstance(value, dict) else value.items()  # a key may hide `items`
         return {key: _plain(item, f"{at}.{key}" if at else str(key)) for key, item in items}
     if type(value) in (list, tuple):

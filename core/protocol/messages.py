@@ -295,6 +295,8 @@ class Heartbeat(FromWorker):
     warnings: dict[Label, str] = Field(default_factory=dict)
     """By topic. The first of each is shown, and kept for the run's summary. An empty one withdraws it."""
     env_restarts: Natural = 0
+    news: Nonce | None = None
+    """An id for the three fields above. They are sent again until a request is answered, and count once."""
 
 
 class Notes(Message):

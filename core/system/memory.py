@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+import sys
 from pathlib import Path, PurePosixPath
 
 import psutil
@@ -21,9 +22,16 @@ def keep_freed_memory() -> None:
 
 
 def memory_limit(root: Path = Path("/")) -> tuple[int, str]:
-    """In bytes, and whose limit it is: the machine's, or that of a container or a job."""
+    """In bytes, and whose limit it is: the machine's, a container's, a job's or the shell's."""
     limits = [(int(psutil.virtual_memory().total), "this machine has")]
-    return min(limits + [(limit, "this container or job may use") for limit in _cgroup_limits(root)])
+    limits += [(limit, "this container or job may use") for limit in _cgroup_limits(root)]
+    if sys.platform == "linux":  # other systems have no such limit, or do not enforce it
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, flag, size in ((psutil.RLIMIT_AS, "-v", used.vms), (psutil.RLIMIT_DATA, "-d", used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                limits.append((max(0, limit - size), f"`ulimit {flag}` leaves this process"))
+    return min(limits)
 
 
 def _cgroup_limits(root: Path) -> list[int]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from muster.core.config.code import Json, differences, resolve, restore_code, strip_code
+from muster.core.config.code import Json, differences, hide_secrets, resolve, restore_code, strip_code
 from muster.core.config.controls import Curriculum, scheduled
 from muster.core.config.section import validate
 from muster.core.config.settings import Settings, SystemSettings
@@ -147,6 +147,7 @@ def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:
 
 def complete(stored: Json, policy: type[PolicySettings] = PolicySettings) -> Json:
     """A stored config with the keys that were added since. `policy` is for one that is not built in."""
+    stored = hide_secrets(stored)
     section = stored.get("policy")
     if not isinstance(section, dict):
         return stored
