@@ -5,18 +5,20 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from muster.collector.envs.checks import Arrivals, check_declared_shapes, find_faults
+from muster.collector.envs.controls import check_names
 from muster.collector.envs.failures import Failures
 from muster.collector.envs.gym_adapter import Crash, Outcome, Started
-from muster.collector.info_metrics import InfoWarnings
+from muster.collector.info_warnings import InfoWarnings
 from muster.collector.managers.inline import InlineManager
 from muster.collector.managers.manager import Manager
 from muster.collector.managers.pooled import PoolManager
 from muster.collector.managers.processes import ProcessManager
+from muster.collector.rows import RECEIVE_SECONDS, News, Rows
 from muster.core.config.controls import Controls
 from muster.core.config.source import ConfigSource
 from muster.core.data.archive import Array
@@ -27,15 +29,6 @@ from muster.policy.runtime.experiment import Experiment
 from muster.worker.env_factory import EnvFactory, longest_episode
 from muster.worker.service import GaveUp, WorkerSignals
 from muster.worker.slot import EnvMode, Slot, free_port
-
-_RECEIVE_SECONDS = 0.1
-
-
-class News(NamedTuple):
-    steps: Arrivals | None
-    resets: Arrivals | None
-    lost: list[int]
-    """Envs that failed. Whatever they were doing never happened, and each will come back as a reset."""
 
 
 def _manager_for(factory: EnvFactory, mode: EnvMode, workspace: Path) -> Manager:
@@ -53,12 +46,8 @@ def env_factory(experiment: Experiment, source: ConfigSource | None, mode: EnvMo
     )
 
 
-class EnvSet:
-    """Envs are counted from 0 here. Each starts with a reset; after that the caller resets and steps them."""
-
-    spaces: Spaces
-    time_limit: int | None
-    """The config's, or else the one that the env declares."""
+class EnvSet(Rows):
+    """Envs that a `Manager` runs: inline, in a process each, or in EnvPool."""
 
     def __init__(
         self,
@@ -84,10 +73,11 @@ class EnvSet:
         self._is_resetting = [True] * len(indices)
         self._called_at = np.full(len(indices), math.inf)
         self._early: list[tuple[int, Outcome]] = []
-        self.stream = np.zeros(len(indices), np.int64)
-        """Names each env's present life."""
         self.step_count = np.zeros(len(indices), np.int64)
-        """Steps in that life."""
+        """Steps since each env was built, or in an evaluation since its episode began."""
+        self._episode_seeds: dict[int, int] = {}
+        """Of the evaluation episodes in progress."""
+        self._needs_ports, self._ports = factory.may_take_slot, set[int]()
         if shared := [] if factory.settings.in_processes or len(indices) == 1 else factory.uncopyable(mode):
             signals.warn(
                 f"{', '.join(shared)} cannot be copied, so inline envs share it, though env processes would not. "
@@ -104,9 +94,8 @@ class EnvSet:
         return len(self._indices)
 
     @property
-    def idle(self) -> list[int]:
-        """The envs that owe no answer."""
-        return [int(env) for env in np.flatnonzero(np.isinf(self._called_at))]
+    def idle(self) -> Array:
+        return np.flatnonzero(np.isinf(self._called_at))
 
     @property
     def longest_episode(self) -> int:
@@ -116,13 +105,19 @@ class EnvSet:
         return self._manager.separate(generators)
 
     def set_controls(self, controls: Controls) -> None:
-        """They hold from each env's next reset. An episode that nobody has seen yet starts again with them."""
+        """An episode that nobody has seen yet starts again with them."""
+        check_names(controls, self._attributes, self.mode)
         self._controls = controls
         while controls and self._early:
             env, _ = self._early.pop(0)
-            self.reset(env, self._slots[env].seed)
+            self._reset(env, self._slots[env].seed)
 
     def reset(self, env: int, seed: int | None = None) -> None:
+        if self.mode == "eval" and seed is not None:
+            self._episode_seeds[env], self.step_count[env] = seed, 0
+        self._reset(env, seed)
+
+    def _reset(self, env: int, seed: int | None) -> None:
         self._is_resetting[env], self._called_at[env] = True, time.monotonic()
         self._manager.reset(env, seed, self._controls)
 
@@ -131,7 +126,6 @@ class EnvSet:
         self._manager.step(envs.tolist(), actions)
 
     def receive(self) -> News:
-        """Whatever is ready within a moment."""
         outcomes, lost = self._gather()
         while self._lock_step and len(outcomes) + len(self.idle) < len(self) and not self._signals.wrap_up:
             self._hold(outcomes)
@@ -182,14 +176,18 @@ class EnvSet:
         One that could not start gets its own, in case it drew a port or a file name."""
         index, life = self._indices[env], (self._seed, env, self._lives[env])
         self._lives[env] += 1
+        port = free_port(self._ports) if self._needs_ports else 0
+        self._ports.add(port)
+        if env in self._slots:
+            self._ports.discard(self._slots[env].port)
         self._slots[env] = slot = Slot(
             index=index,
-            port=free_port(promised={slot.port for slot in self._slots.values()}),
+            port=port,
             seed=derive_seed(*life),
             workdir=self._workspace / "slots" / str(index),
             mode=self.mode,
         )
-        self.stream[env], self.step_count[env] = derive_seed(*life, bits=63), 0
+        self.step_count[env] = 0
         self._is_resetting[env], self._called_at[env] = True, time.monotonic()
         build_seed = 0 if self.mode == "eval" and not failed_to_start else derive_seed(*life, "build")
         self._manager.start(env, slot, build_seed)
@@ -199,15 +197,15 @@ class EnvSet:
             outcomes, self._early = self._early, []
             return outcomes, []
         outcomes, lost = [], []
-        for env, reply in self._manager.receive(_RECEIVE_SECONDS):
+        for env, reply in self._manager.receive(RECEIVE_SECONDS):
             if isinstance(reply, Crash):
                 self._restart(env, reply)
                 lost.append(env)
             elif isinstance(reply, Started):
                 self._check_spaces(env, reply.spaces)
-                self.time_limit = reply.time_limit
+                self.time_limit, self._attributes = reply.time_limit, reply.attributes
                 if self._controls:
-                    self.reset(env, self._slots[env].seed)
+                    self._reset(env, self._slots[env].seed)
                 else:
                     outcomes.append((env, reply.first))
             else:
@@ -219,7 +217,7 @@ class EnvSet:
         if not outcomes:
             return None
         envs, replies = zip(*outcomes, strict=True)
-        parts, reward, terminated, truncated, numbers, names = zip(*replies, strict=True)
+        parts, reward, terminated, truncated, numbers, names, agents = zip(*replies, strict=True)
         if any(names):
             self._info_warnings.note_names(set().union(*names), has_mask=self.spaces.mask_in is not None)
         arrivals = Arrivals(
@@ -229,6 +227,7 @@ class EnvSet:
             np.array(terminated),
             np.array(truncated),
             np.array(numbers),
+            *map(np.array, zip(*agents, strict=True)),
         )
         if faults := find_faults(arrivals, self.spaces):
             for row, fault in faults.items():
@@ -246,9 +245,10 @@ class EnvSet:
 
     def _restart(self, env: int, crash: Crash) -> None:
         steps = int(self.step_count[env])
-        self._failures.note(self._slots[env], crash, steps, in_reset=self._is_resetting[env])
+        episode_seed = self._episode_seeds.pop(env, None)
+        self._failures.note(self._slots[env], crash, steps, in_reset=self._is_resetting[env], episode_seed=episode_seed)
         self._manager.stop(env)
-        self._start(env, failed_to_start=not steps and self._is_resetting[env])
+        self._start(env, failed_to_start=not steps and self._is_resetting[env] and episode_seed is None)
 
     def _check_spaces(self, env: int, spaces: Spaces) -> None:
         if not hasattr(self, "spaces"):

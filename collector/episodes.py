@@ -1,140 +1,144 @@
-"""Plays one whole episode per seed."""
+"""Plays one whole episode for each seed: for evaluations, matches, recordings and evolution strategies."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
-from itertools import count
-from typing import Any, NamedTuple, Protocol
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
-from muster.collector.env_set import EnvSet
+from muster.collector.actor import Actor
 from muster.collector.envs import generators
-from muster.collector.envs.checks import Arrivals
-from muster.collector.info_metrics import InfoMeans
-from muster.core.data.archive import Array, Arrays
-from muster.core.protocol.messages import Command, Tallies
-from muster.core.system.seeding import derive_seed
-from muster.policy.inspection.seeded import seed_torch, seeded
+from muster.collector.rows import News, Rows
+from muster.collector.tally import Columns, EpisodeTally
+from muster.core.config.settings import EnvSettings
+from muster.core.data.archive import Array
+from muster.policy.inspection.seeded import seed_torch
+from muster.worker.env_factory import longest_episode
 from muster.worker.service import GaveUp, WorkerSignals
 
-Act = Callable[[Array, Array, Array], list[object]]
+T = TypeVar("T")
+Turns = Generator[None, None, T]
+"""Work that yields after each turn with its envs, so that other work can go on between, and returns its result."""
+Act = Callable[[Array, Array, Array], Any]
 """From envs, the episodes that they are playing and the steps taken in those, to their actions."""
 
-
-class Acting(Protocol):
-    def observe(self, envs: Array, answer: Arrays, /, *, first: bool) -> object: ...
-    def act(self, envs: Array, command: Command) -> Any: ...
+_TRIES = 2
+"""An episode whose env fails is played again, once."""
 
 
-class Referee(Protocol):
-    """Of games against opponents."""
+@dataclass
+class Episodes:
+    """What came of each seed."""
 
-    def begin(self, env: int, episode: int) -> None: ...
+    columns: Columns
+    is_cut: Array
+    is_failed: Array
 
-    def judge(self, steps: Arrivals, episodes: Array) -> Arrivals:
-        """The steps as they count for the policy's side."""
+    def count_failed_as_worst(self, name: str, worst: Callable[..., Any], known: Sequence[float] = ()) -> None:
+        """Give each failed episode the `worst` (min or max) of a metric's values, so that no failure improves it.
 
-
-class Episodes(NamedTuple):
-    """By seed."""
-
-    returns: list[float]
-    lengths: list[int]
-    cut: int
-    """How many had not ended by `max_steps`."""
-    tallies: Tallies
-
-
-def seeded_actions(
-    actor: Acting, command: Command, seeds: Sequence[int], envs: Array, episodes: Array, steps: Array
-) -> list[object]:
-    """One env at a time, so that an episode's draws follow from its seed, whatever else is being played."""
-    actions: list[object] = []
-    for env, episode, step in zip(envs.tolist(), episodes.tolist(), steps.tolist(), strict=True):
-        with seeded(derive_seed(seeds[episode], "action", step)):
-            actions += actor.act(np.array([env]), command).env_action
-    return actions
+        Those are the values of all episodes, of the failed as far as they got, and any that are `known` from elsewhere.
+        """
+        sums, counts = self.columns[name]
+        if values := [*(sums[counts > 0] / counts[counts > 0]), *known]:
+            weight = max(1, counts.max())
+            self.columns[name] = (
+                np.where(self.is_failed, weight * worst(values), sums),
+                np.where(self.is_failed, weight, counts),
+            )
 
 
-def play(
-    actor: Acting,
-    envs: EnvSet,
-    seeds: Sequence[int],
-    signals: WorkerSignals,
-    max_steps: float | None,
-    act: Act | None = None,
-    referee: Referee | None = None,
-) -> Episodes:
-    """The same episode for each seed, whatever the number of envs and their speed.
-
-    Episodes are cut at `max_steps`, or else at `envs.longest_episode`. `act` stands in for the actor's plain actions.
-    """
+def finish(turns: Turns[T]) -> T:
+    """Take all the turns, and return the result."""
     while True:
-        seed_torch(seeds[0])
-        limit = envs.longest_episode if max_steps is None else max_steps
-        if (episodes := _play(actor, envs, seeds, signals, limit, act, referee)) is not None:
-            return episodes
+        try:
+            next(turns)
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
 
 
-def _play(
-    actor: Acting,
-    envs: EnvSet,
-    seeds: Sequence[int],
-    signals: WorkerSignals,
-    max_steps: float,
-    act: Act | None,
-    referee: Referee | None,
-) -> Episodes | None:
-    """None if the envs turn out to share a global generator. They then have one each, and must start again."""
-    returns, lengths, cut = np.zeros(len(seeds)), np.zeros(len(seeds), np.int64), 0
-    info = InfoMeans(envs.info_keys, envs.spaces.groups, len(seeds), is_evaluation=envs.mode == "eval")
-    waiting = deque(range(len(seeds)))
-    episode = np.full(len(envs), -1)  # the one that each env is playing
-    before = generators.get_states(generators.imported())
-    signals.activity = lambda: f"episodes to go: {len(waiting) + (episode >= 0).sum()}, {envs.describe_wait()}"
+class EpisodePlayer:
+    """A seed gives the same episode whatever the number of envs and their speed."""
 
-    for turn in count(1):
-        is_done = not waiting and episode.max() < 0
-        is_check_due = is_done or (turn >= 16 and turn.bit_count() == 1)  # ever more seldom, as it is not free
-        if is_check_due and envs.separate(generators.drawn_from(before)):
-            return None
-        if is_done:
-            break
-        if signals.wrap_up:
-            raise GaveUp("stopped playing episodes")
-        for env in envs.idle[: len(waiting)] if waiting else ():
-            episode[env] = number = waiting.popleft()
-            returns[number] = lengths[number] = 0
-            info.clear(number)
-            envs.reset(env, seeds[number])
-            if referee is not None:
-                referee.begin(env, number)
-        signals.stopwatch.lap("acting")
-        news = envs.receive()
-        signals.stopwatch.lap("env")
+    def __init__(self, actor: Actor, rows: Rows, settings: EnvSettings, signals: WorkerSignals, act: Act) -> None:
+        self._actor, self._rows, self._settings, self._signals, self._act = actor, rows, settings, signals, act
 
+    def play(self, seeds: Sequence[int], max_steps: float | None, *, is_evaluation: bool) -> Turns[Episodes]:
+        """Episodes are cut at `max_steps`, or else at the length that counts as endless."""
+        self._seeds, self._cut_at = seeds, max_steps or longest_episode(self._rows.time_limit)
+        try:
+            while not (yield from self._play_all()):
+                pass
+        finally:
+            self._rows.release(np.arange(len(self._rows)))
+        tally = self._tally
+        columns = tally.episode_columns(np.arange(len(seeds)), is_evaluation=is_evaluation)
+        is_failed = np.array([self._failures[episode] == _TRIES for episode in range(len(seeds))])
+        return Episodes(columns | tally.info_columns(is_evaluation=is_evaluation), tally.is_cut, is_failed)
+
+    def _play_all(self) -> Turns[bool]:
+        """Return False if the envs turn out to share a global generator. They then have one each, and start again."""
+        rows, signals = self._rows, self._signals
+        self._tally = EpisodeTally(len(self._seeds), rows, self._settings, self._cut_at)
+        self._waiting, self._failures = deque(range(len(self._seeds))), Counter[int]()
+        self._playing = np.full(len(rows), -1)
+        """The episode that each env is playing, or -1."""
+        seed_torch(self._seeds[0])
+        before, turn = generators.get_states(generators.imported()), 0
+        self._start_episodes()
+        while self._to_go():
+            if signals.wrap_up:
+                raise GaveUp("stopped playing episodes")
+            signals.activity = self._describe
+            signals.stopwatch.lap("acting")
+            news = rows.receive()
+            signals.stopwatch.lap("env")
+            self._take(news)
+            self._start_episodes()
+            turn += 1
+            is_check_due = turn >= 16 and turn.bit_count() == 1  # ever more seldom, as it is not free
+            if is_check_due and rows.separate(generators.drawn_from(before)):
+                return False
+            yield
+        return not rows.separate(generators.drawn_from(before))
+
+    def _start_episodes(self) -> None:
+        if self._playing.min() >= 0:
+            return
+        free = self._rows.idle[self._playing[self._rows.idle] < 0]
+        starting = min(len(free), len(self._waiting))
+        for env in free[:starting].tolist():
+            self._playing[env] = episode = self._waiting.popleft()
+            self._tally.begin(episode)
+            self._actor.begin(env, episode)
+            self._rows.reset(env, self._seeds[episode])
+        self._rows.release(free[starting:])
+
+    def _take(self, news: News) -> None:
+        playing, ready = self._playing, np.zeros(0, np.int64)
         for env in news.lost:
-            if episode[env] >= 0:
-                waiting.appendleft(episode[env])
-                episode[env] = -1
-        ready = np.zeros(0, np.int64)
+            if (episode := int(playing[env])) >= 0:
+                self._failures[episode] += 1
+                if self._failures[episode] < _TRIES:
+                    self._waiting.appendleft(episode)
+                playing[env] = -1
         if (steps := news.steps) is not None:
-            actor.observe(steps.envs, steps.observation, first=False)
-            if (numbers := episode[steps.envs]).min() < 0:
-                steps, numbers = steps.take(numbers >= 0), numbers[numbers >= 0]
-            if referee is not None:
-                steps = referee.judge(steps, numbers)
-            returns[numbers] += steps.reward
-            lengths[numbers] += 1
-            info.add(numbers, steps.numbers)
-            is_over, is_at_limit = steps.terminated | steps.truncated, lengths[numbers] >= max_steps
-            cut += int(np.count_nonzero(is_at_limit & ~is_over))
-            episode[steps.envs[is_over | is_at_limit]] = -1
+            self._actor.observe(steps, first=False)
+            if playing[steps.envs].min() < 0:  # steps of episodes that were given up
+                steps = steps.take(playing[steps.envs] >= 0)
+            steps = self._tally.add(playing[steps.envs], self._actor.own_side(steps))
+            playing[steps.envs[steps.terminated | steps.truncated]] = -1
             ready = steps.envs
-        if (resets := news.resets) is not None:
-            actor.observe(resets.envs, resets.observation, first=True)
-            ready = np.concatenate([ready, resets.envs])
-        if len(acting := ready[episode[ready] >= 0]):
-            own = episode[acting]
-            envs.step(acting, act(acting, own, lengths[own]) if act else actor.act(acting, {}).env_action)
-    return Episodes(returns.tolist(), lengths.tolist(), cut, info.tallies())
+        if news.resets is not None:
+            self._actor.observe(news.resets, first=True)
+            ready = np.concatenate([ready, news.resets.envs])
+        if len(envs := ready[playing[ready] >= 0]):
+            self._rows.step(envs, self._act(envs, playing[envs], self._tally.lengths[playing[envs]]))
+
+    def _to_go(self) -> int:
+        return len(self._waiting) + int(np.count_nonzero(self._playing >= 0))
+
+    def _describe(self) -> str:
+        return f"episodes to go: {self._to_go()}, {self._rows.describe_wait()}"

@@ -1,51 +1,119 @@
 """Scores a snapshot, during a run and after it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import fmean, pstdev
 
-from muster.collector.env_set import EnvSet
-from muster.collector.episodes import Episodes, play, seeded_actions
+import numpy as np
+
+from muster.collector.actor import Actor
+from muster.collector.episodes import EpisodePlayer, Episodes, Turns
 from muster.collector.league.matches import Matches
-from muster.collector.league.players import Player
-from muster.collector.league.seating import Seating
+from muster.collector.league.players import Player, member_player
 from muster.collector.league.sides import find_sides
+from muster.collector.rows import Rows
+from muster.collector.tally import add_columns
+from muster.core.data.archive import Array
 from muster.core.data.spaces import Spaces
-from muster.core.system.errors import ConfigError
-from muster.policy.runtime.actor import Actor
+from muster.core.protocol.messages import Command, EpisodesTask, Played, WorstMatch
+from muster.core.system.errors import ConfigError, Fatal
+from muster.core.system.seeding import derive_seed
+from muster.policy.inspection.seeded import seeded
 from muster.policy.runtime.experiment import Experiment
-from muster.policy.runtime.group_actor import GroupActor, actor_for
 from muster.policy.runtime.snapshot import Snapshot
+from muster.policy.state import ModeName
 from muster.worker.service import WorkerSignals
 
 
 class Evaluator:
-    def __init__(self, experiment: Experiment, spaces: Spaces, envs: int, opponents: dict[str, Player]) -> None:
-        policy = self._policy = experiment.policy
-        self._settings, self._opponents = policy.settings.eval, opponents
+    def __init__(
+        self, experiment: Experiment, spaces: Spaces, envs: int, opponents: dict[str, Player], signals: WorkerSignals
+    ) -> None:
+        policy = experiment.policy
+        self._experiment, self._settings = experiment, policy.settings.eval
+        self._opponents, self._signals = opponents, signals
+        self._new_member = partial(member_player, policy, spaces, envs)
         metric, _, group = self._settings.score.removeprefix("-").partition("/")
         if metric == "eval_return" and group and group not in spaces.groups:
             raise ConfigError(f"policy.eval.score: {group!r} is not among the env's groups, {list(spaces.groups)}.")
-        actor = actor_for(policy, "collect" if self._settings.sample else "eval", spaces, envs)
-        actor.try_once(policy.sampling_command(0, 0) if self._settings.sample else {})
-        self._actor: Actor | GroupActor | Seating = actor
+        mode: ModeName = "collect" if self._settings.sample else "eval"
         if opponents:
-            sides = find_sides(spaces, experiment.settings.league)
-            assert isinstance(actor, GroupActor)
-            self._actor = Seating(actor, spaces, sides, envs)
+            self._actor: Actor = Matches(policy, mode, spaces, envs, find_sides(spaces, experiment.settings.league))
+        else:
+            self._actor = Actor(policy, mode, spaces, envs)
+        self._actor.try_once(policy.sampling_command(0, 0) if self._settings.sample else {})
 
-    def play(self, snapshot: Snapshot, envs: EnvSet, seeds: Sequence[int], signals: WorkerSignals) -> Episodes:
-        actor, limit = self._actor, self._settings.max_episode_steps
-        actor.load(snapshot)
-        command = self._policy.sampling_command(snapshot.env_steps, snapshot.version) if self._settings.sample else {}
-        sample = partial(seeded_actions, actor, command, seeds)
-        if not isinstance(actor, Seating):
-            return play(actor, envs, seeds, signals, limit, sample if self._settings.sample else None)
-        if len(seeds) % (turn := 2 * len(self._opponents)):
-            signals.warn(
+    def do(self, task: EpisodesTask, rows: Rows, read: Callable[[str], Snapshot]) -> Turns[Played]:
+        """Play an evaluation task. In a league, the version and its rival also play the members that the task names."""
+        snapshot = read(task.snapshot)
+        self._signals.stopwatch.lap("transfer")
+        played = yield from self.score(snapshot, rows, task.seeds, task.lowest_return)
+        members: dict[str, Player] = {}
+        for name in task.members:
+            members[name] = player = self._new_member()
+            player.load(read(name))
+        worst = []
+        for contestant in ([snapshot, read(task.rival)] if task.rival else [snapshot]) if members else ():
+            worst.append((yield from self._worst_match(contestant, rows, task.seeds, members)))
+        return played.model_copy(update={"task": task.id, "worst_matches": worst})
+
+    def score(
+        self, snapshot: Snapshot, rows: Rows, seeds: Sequence[int], lowest_return: float | None = None
+    ) -> Turns[Played]:
+        """Play the seeds. A failed episode counts as the worst, which for its return includes `lowest_return`."""
+        if self._opponents and len(seeds) % (turn := 2 * len(self._opponents)):
+            self._signals.warn(
                 f"{len(seeds)} games cannot be shared out evenly over both seats against each opponent, so some count "
                 f"for more. That takes a multiple of {turn}.",
                 topic="uneven games",
             )
-        matches = Matches(actor, self._opponents, len(seeds))
-        episodes = play(actor, envs, seeds, signals, limit, sample, matches)
-        return episodes._replace(tallies=episodes.tallies | matches.tallies(episodes.returns))
+        episodes = yield from self._play(snapshot, rows, seeds, self._opponents)
+        failed = np.array(seeds)[episodes.is_failed].tolist()
+        if len(failed) == len(seeds):
+            raise Fatal(f"Every evaluation episode failed twice. {self._signals.last_env_failure}")
+        if failed:
+            episodes.count_failed_as_worst("eval_return", min, [] if lowest_return is None else [lowest_return])
+            if (name := self._settings.score.removeprefix("-")) in episodes.columns:
+                episodes.count_failed_as_worst(name, min if name == self._settings.score else max)
+        returns, lengths = (episodes.columns.pop(name)[0].tolist() for name in ("eval_return", "eval_length"))
+        cut, tallies = int(episodes.is_cut.sum()), add_columns({}, episodes.columns)
+        return Played(task="", returns=returns, lengths=lengths, cut=cut, failed_seeds=failed, tallies=tallies)
+
+    def _worst_match(
+        self, snapshot: Snapshot, rows: Rows, seeds: Sequence[int], members: dict[str, Player]
+    ) -> Turns[WorstMatch]:
+        episodes = yield from self._play(snapshot, rows, seeds, members)
+        matches = []
+        for name in members:
+            episodes.count_failed_as_worst(f"eval_against/{name}", min)
+            sums, counts = episodes.columns[f"eval_against/{name}"]
+            if returns := (sums[counts > 0] / counts[counts > 0]).tolist():
+                matches.append(WorstMatch(mean=fmean(returns), error=pstdev(returns) / len(returns) ** 0.5))
+        return min(matches, key=lambda match: match.mean)
+
+    def _play(
+        self, snapshot: Snapshot, rows: Rows, seeds: Sequence[int], opponents: dict[str, Player]
+    ) -> Turns[Episodes]:
+        actor, policy, samples = self._actor, self._experiment.policy, self._settings.sample
+        actor.load(snapshot)
+        command = policy.sampling_command(snapshot.env_steps, snapshot.version) if samples else {}
+
+        def act(envs: Array, episodes: Array, steps: Array) -> list[object]:
+            if not samples and not opponents:
+                return list(actor.act(envs, command).for_envs)
+            own_seeds = [seeds[episode] for episode in episodes.tolist()]
+            return [_draw(actor, command, *each) for each in zip(envs.tolist(), own_seeds, steps.tolist(), strict=True)]
+
+        if isinstance(actor, Matches):
+            actor.schedule(opponents, len(seeds))
+        player = EpisodePlayer(actor, rows, self._experiment.settings.env, self._signals, act)
+        episodes = yield from player.play(seeds, self._settings.max_episode_steps, is_evaluation=True)
+        if isinstance(actor, Matches):
+            episodes.columns |= actor.columns(episodes.columns["eval_return"][0])
+        return episodes
+
+
+def _draw(actor: Actor, command: Command, env: int, seed: int, step: int) -> object:
+    """Act for one env, so that an episode's random draws follow from its seed, whatever else is being played."""
+    with seeded(derive_seed(seed, "action", step)):
+        return actor.act(np.array([env]), command).for_envs[0]

@@ -1,154 +1,162 @@
 """Gives a collector's tasks to its training envs or to its evaluation envs."""
 
+import time
 from contextlib import ExitStack, closing
+from functools import partial
 
-from muster.collector.agent_steps import AgentStepsRunner
+from muster.collector.actor import Actor
 from muster.collector.env_set import EnvSet, env_factory
 from muster.collector.envs.generators import seed_generators
+from muster.collector.episodes import Turns
 from muster.collector.evaluation import Evaluator
+from muster.collector.external.rows import ExternalEnvs
 from muster.collector.generation import play_generation
 from muster.collector.league.players import Player, fixed_player
-from muster.collector.league.seating import Seating
 from muster.collector.league.sides import find_sides
-from muster.collector.league.steps import LeagueStepsRunner
-from muster.collector.steps import StepsRunner
-from muster.collector.training import Training
-from muster.collector.vector.envs import VectorEnvs
-from muster.collector.vector.steps import VectorStepsRunner
+from muster.collector.league.training import LeagueActor
+from muster.collector.rollout import Rollout
+from muster.collector.rows import Rows
+from muster.collector.vector.envs import VectorRows
 from muster.core.data.opponents import FixedOpponent
-from muster.core.data.spaces import Spaces
-from muster.core.protocol.messages import EpisodesTask, Played, Result, StepsTask, Task
+from muster.core.protocol.messages import EpisodesTask, Result, StepsTask, Task
 from muster.core.protocol.pacing import Counters
 from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
-from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.experiment import Experiment
-from muster.policy.runtime.group_actor import GroupActor, actor_for
-from muster.policy.runtime.snapshot import Snapshot
+from muster.policy.runtime.snapshot import read_snapshot
 from muster.worker.service import Assignment
 from muster.worker.slot import EnvMode
 
+_ASK_SECONDS = 0.02
+"""How often a collector asks for a training task, while it evaluates on envs that training shares."""
+
 
 class CollectorService:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, address: tuple[str, int] | None = None) -> None:
+        """`address` is where to listen for external simulators, if not at the config's."""
         assert assignment.seat is not None
-        self._assignment, self._seat = assignment, assignment.seat
+        self._assignment, self._seat, self._signals = assignment, assignment.seat, assignment.signals
         self._experiment = experiment = Experiment.parse(assignment.config).for_collector(assignment.signals.warn)
         self._seed = derive_seed(experiment.settings.seed, "envs", str(self._seat.rank), self._seat.life)
-        self._episodes: EpisodesTask | None = None
-        self._eval_envs: EnvSet | None = None
-        self._steps: StepsRunner | VectorStepsRunner | None = None
-        self._open = ExitStack()
+        self._read = partial(read_snapshot, assignment.exchange.read)
+        self._rollout: Rollout | None = None
+        self._episodes: Turns[Result] | None = None
+        """The task of whole episodes that is being played."""
+        self._eval_rows: Rows | None = None
         seed_generators(self._seed)
-        try:
-            self._set_up()
-        except BaseException:
-            self.close()
-            raise
-
-    def _set_up(self) -> None:
-        """Both modes act once before the collector calls itself ready, so a bad policy stops no run halfway."""
-        seat, experiment, policy = self._seat, self._experiment, self._experiment.policy
-        envs: EnvSet | VectorEnvs
-        if seat.envs and experiment.settings.env.is_vector:
-            envs = self._set_up_vector(seat.slots[: seat.envs])
-        elif seat.envs:
-            envs = self._build_envs("collect", seat.slots[: seat.envs])
-            actor = actor_for(policy, "collect", envs.spaces, seat.envs)
-            actor.try_once(policy.command(Counters(env_steps=0, version=0)))
-            self._envs, self._actor = envs, actor
-            if policy.pacing.unit.has_steps:
-                self._steps = self._runner(envs, actor)
-        elif seat.eval_envs:
-            envs = self._eval_envs = self._build_envs("eval", seat.slots)
-        else:
-            raise ConfigError("This collector is --eval-only, but policy.eval.every_steps is None.")
-        self.spaces = envs.spaces
-        opponents = self._players(experiment.eval_opponents, self.spaces, eval_envs := max(1, seat.eval_envs))
-        self._evaluator = Evaluator(experiment, self.spaces, eval_envs, opponents)
-
-    def _set_up_vector(self, indices: range) -> VectorEnvs:
-        experiment, assignment, seed = self._experiment, self._assignment, derive_seed(self._seed, "collect")
-        factory = env_factory(experiment, assignment.source, "collect")
-        envs = VectorEnvs(factory, indices, seed, assignment.workspace, assignment.signals)
-        self._open.enter_context(closing(envs))
-        training = Training(experiment, envs.spaces, len(indices), seed, assignment.exchange)
-        self._steps = VectorStepsRunner(experiment, envs, training, assignment.signals)
-        return envs
-
-    def _runner(self, envs: EnvSet, actor: Actor | GroupActor) -> StepsRunner:
-        experiment, exchange, signals = self._experiment, self._assignment.exchange, self._assignment.signals
-        if isinstance(actor, Actor):
-            return StepsRunner(experiment, envs, actor, exchange, signals)
-        if (league := experiment.settings.league) is None:
-            return AgentStepsRunner(experiment, envs, actor, exchange, signals)
-        seating = Seating(actor, envs.spaces, find_sides(envs.spaces, league), len(envs))
-        fixed = self._players(experiment.league_opponents, envs.spaces, len(envs))
-        return LeagueStepsRunner(experiment, envs, seating, exchange, signals, fixed)
-
-    def _players(self, opponents: dict[str, FixedOpponent], spaces: Spaces, envs: int) -> dict[str, Player]:
-        def read(opponent: FixedOpponent) -> Snapshot:
-            return Snapshot.from_bytes(self._assignment.exchange.read(opponent.copy), opponent.copy)
-
-        local = self._assignment.config
-        return {name: fixed_player(each, spaces, envs, read, local) for name, each in opponents.items()}
+        with ExitStack() as self._open:
+            self._rows = self._first_rows(address)
+            self.spaces = self._rows.spaces
+            self._set_up_modes()
+            self._open = self._open.pop_all()
 
     @property
     def wants_task(self) -> bool:
-        return self._episodes is None and (self._steps is None or self._steps.wants_task)
+        self._signals.activity = self._rows.describe_wait
+        has_room = self._rollout is None or self._rollout.wants_task
+        return has_room and (self._episodes is None or self._rows.is_shared) and self._rows.is_attended
 
     def accept(self, task: Task) -> None:
-        if isinstance(task, EpisodesTask):
-            self._episodes = task
+        if isinstance(task, StepsTask):
+            assert self._rollout is not None
+            self._rollout.accept(task)
+            return
+        assert isinstance(task, EpisodesTask)
+        if task.kind == "evaluation":
+            self._episodes = self._evaluate(task)
         else:
-            assert isinstance(task, StepsTask) and self._steps is not None
-            self._steps.accept(task)
+            env = self._experiment.settings.env
+            self._episodes = play_generation(task, self._actor, self._rows, env, self._assignment)
 
     def work(self) -> list[Result]:
-        if (task := self._episodes) is not None:
-            result = self._evaluate(task) if task.kind == "evaluation" else self._play_share(task)
-            self._episodes = None
-            return [result]
-        assert self._steps is not None
-        return self._steps.work()
+        self._signals.activity = self._rows.describe_wait
+        rollout, is_shared, began = self._rollout, self._rows.is_shared, time.monotonic()
+        while True:
+            if rollout is not None and (rollout.has_task or is_shared) and (reports := rollout.advance()) is not None:
+                return reports
+            if self._episodes is None:
+                continue
+            try:
+                next(self._episodes)
+            except StopIteration as played:
+                self._episodes = None
+                return [played.value]
+            if is_shared and rollout and not rollout.has_task and time.monotonic() - began > self._ask_seconds:
+                return []
 
     def drop_tasks(self) -> None:
-        self._episodes = None
-        if self._steps is not None:
-            self._steps.drop_tasks()
+        if self._episodes is not None:
+            self._episodes.close()
+            self._episodes = None
+        if self._rollout is not None:
+            self._rollout.drop_tasks()
 
     def close(self) -> None:
         self._open.close()
 
-    def _evaluate(self, task: EpisodesTask) -> Played:
-        signals = self._assignment.signals
-        if self._eval_envs is None:
-            self._eval_envs = self._build_envs("eval", self._seat.slots[self._seat.envs :])
-            if found := self._eval_envs.spaces.differences(self.spaces):
+    @property
+    def _ask_seconds(self) -> float:
+        """A run that is stopping has no training tasks, but a serial one still needs the turn back."""
+        return 1.0 if self._signals.stopping else _ASK_SECONDS
+
+    def _first_rows(self, address: tuple[str, int] | None) -> Rows:
+        """Build the training envs, or those for evaluation in a collector that does nothing else."""
+        experiment, seat = self._experiment, self._seat
+        if experiment.settings.env.is_external:
+            external = ExternalEnvs(experiment, self._assignment, address, self._seed)
+            self._open.callback(external.close)
+            external.await_spaces()
+            self._eval_rows = external.evaluation
+            return external.training
+        if address is not None:
+            raise ConfigError("--listen is for a run with env.manager='external'.")
+        if seat.envs:
+            return self._build_rows("collect", seat.slots[: seat.envs])
+        if not seat.eval_envs:
+            raise ConfigError("This collector is --eval-only, but policy.eval.every_steps is None.")
+        self._eval_rows = self._build_rows("eval", seat.slots)
+        return self._eval_rows
+
+    def _build_rows(self, mode: EnvMode, indices: range) -> Rows:
+        """Whole episodes are played by their seeds, so for those a vector env is built once for each row."""
+        experiment, assignment = self._experiment, self._assignment
+        factory, seed = env_factory(experiment, assignment.source, mode), derive_seed(self._seed, mode)
+        rows: Rows
+        if mode == "collect" and experiment.settings.env.is_vector and experiment.policy.pacing.unit.has_steps:
+            rows = VectorRows(factory, indices, seed, assignment.workspace, self._signals)
+        else:
+            place = {"workspace": assignment.workspace, "lock_step": experiment.settings.system.deterministic}
+            rows = EnvSet(factory, indices, mode, seed=seed, signals=self._signals, **place)  # type: ignore[arg-type]
+        return self._open.enter_context(closing(rows))
+
+    def _set_up_modes(self) -> None:
+        """Both modes act once before the collector calls itself ready, so a bad policy stops no run halfway."""
+        experiment, rows, spaces = self._experiment, self._rows, self.spaces
+        policy, league = experiment.policy, experiment.settings.league
+        if self._seat.envs:
+            if league is None:
+                self._actor = Actor(policy, "collect", spaces, len(rows), in_arrays=rows.steps_together)
+            else:
+                fixed = self._players(experiment.league_opponents, len(rows))
+                self._actor = LeagueActor(policy, spaces, len(rows), find_sides(spaces, league), fixed)
+            self._actor.try_once(policy.command(Counters(env_steps=0, version=0)))
+            if policy.pacing.unit.has_steps:
+                seed = derive_seed(self._seed, "collect")
+                self._rollout = Rollout(experiment, rows, self._actor, seed, self._assignment)
+        eval_envs = max(1, self._seat.eval_envs)
+        opponents = self._players(experiment.eval_opponents, eval_envs)
+        self._evaluator = Evaluator(experiment, spaces, eval_envs, opponents, self._signals)
+
+    def _players(self, opponents: dict[str, FixedOpponent], envs: int) -> dict[str, Player]:
+        return {
+            name: fixed_player(each, self.spaces, envs, lambda each: self._read(each.copy), self._assignment.config)
+            for name, each in opponents.items()
+        }
+
+    def _evaluate(self, task: EpisodesTask) -> Turns[Result]:
+        if self._eval_rows is None:
+            self._eval_rows = self._build_rows("eval", self._seat.slots[self._seat.envs :])
+            if found := self._eval_rows.spaces.differences(self.spaces):
                 raise ConfigError(f"env.eval_kwargs: the evaluation envs have other spaces: {found}.")
-        episodes = self._evaluator.play(self._snapshot(task), self._eval_envs, task.seeds, signals)
-        return Played(task=task.id, seconds=signals.stopwatch.drain(), **episodes._asdict())
-
-    def _play_share(self, task: EpisodesTask) -> Result:
-        assignment = self._assignment
-        assert isinstance(self._actor, Actor)
-        self._actor.load(self._snapshot(task))
-        return play_generation(task, self._actor, self._envs, assignment.exchange, assignment.signals)
-
-    def _snapshot(self, task: EpisodesTask) -> Snapshot:
-        snapshot = Snapshot.from_bytes(self._assignment.exchange.read(task.snapshot), task.snapshot)
-        self._assignment.signals.stopwatch.lap("transfer")
-        return snapshot
-
-    def _build_envs(self, mode: EnvMode, indices: range) -> EnvSet:
-        assignment, settings = self._assignment, self._experiment.settings
-        envs = EnvSet(
-            env_factory(self._experiment, assignment.source, mode),
-            indices,
-            mode,
-            seed=derive_seed(self._seed, mode),
-            workspace=assignment.workspace,
-            signals=assignment.signals,
-            lock_step=settings.system.deterministic,
-        )
-        return self._open.enter_context(closing(envs))
+        played = yield from self._evaluator.do(task, self._eval_rows, self._read)
+        return played.model_copy(update={"seconds": self._signals.stopwatch.drain()})

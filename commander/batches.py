@@ -23,9 +23,20 @@ def open_batches(ledger: Ledger, plan: Plan) -> None:
         if pacing.unit.has_steps and budget is not None and budget - planned < 1.5 * size:
             size = budget - planned  # the budget is met exactly, and without a sliver of a last batch
         if size <= 0:
-            return
+            break
         version = min(known for known in ledger.snapshots if known >= number - 1 - pacing.max_lag)
         ledger.batches.append(OpenBatch(number=number, env_steps=planned, size=size, version=version))
+
+
+def fit_to_budget(ledger: Ledger, plan: Plan, leases: Leases) -> None:
+    """Take out of the last open batch what the earlier ones have run over, or what a resume has cut the budget by."""
+    budget, system = plan.settings.stop.env_steps, plan.settings.system
+    if budget is None or not ledger.batches or not plan.pacing.unit.has_steps:
+        return
+    if not system.deterministic or system.collectors == 1:  # or else its size would be a matter of timing
+        last = ledger.batches[-1]
+        excess = _steps_up_to(last, ledger) - budget
+        last.size -= max(0, min(excess, unassigned(last, leases), last.size - 1))
 
 
 def unassigned(batch: OpenBatch, leases: Leases) -> int:
@@ -60,9 +71,26 @@ def task_for(share: Sequence[int], state: WorkerState, batch: OpenBatch, ledger:
     if plan.pacing.unit.has_steps:
         turn = (batch.number, str(state.rank), batch.done_by_rank.get(state.rank or 0, 0), len(state.leases))
         seed = derive_seed(seed, "collect", *turn)
-        return StepsTask(steps=len(share), seed=seed, opponents=batch.orders.opponents, **terms)
+        spare = _spare_steps(state, batch, ledger, plan)
+        return StepsTask(steps=len(share), spare_steps=spare, seed=seed, opponents=batch.orders.opponents, **terms)
     seeds = [derive_seed(seed, "episode", batch.number, number // plan.pacing.episodes_per_seed) for number in share]
     return EpisodesTask(kind="episodes", numbers=list(share), seeds=seeds, **terms)
+
+
+def _spare_steps(state: WorkerState, batch: OpenBatch, ledger: Ledger, plan: Plan) -> int:
+    """A vector env's rows step together. Were those past a task's end left to the next, `max_lag` would not hold.
+
+    A replay has no such promise, and needs rounds of exactly their size.
+    """
+    if not plan.settings.env.is_vector or plan.pacing.is_replayed:
+        return 0
+    budget = plan.settings.stop.env_steps
+    return state.envs if budget is None else max(0, min(state.envs, budget - _steps_up_to(batch, ledger)))
+
+
+def _steps_up_to(last: OpenBatch, ledger: Ledger) -> int:
+    """The env steps that the run will have learned from, once it has learned from this batch."""
+    return ledger.learned_steps + sum(each.size + each.overrun for each in ledger.batches if each.number <= last.number)
 
 
 def _share_by_speed(state: WorkerState, batch: OpenBatch, left: int, speeds: CollectorSpeeds, plan: Plan) -> int:
@@ -86,6 +114,10 @@ def credit(ledger: Ledger, receipt: Receipt) -> None:
     if result.fragment is not None:
         batch.fragments[result.fragment] = result.steps
     batch.played += receipt.numbers
+    batch.overrun += receipt.overrun
+    if result.oldest_version is not None:
+        known = batch.version if batch.oldest_version is None else batch.oldest_version
+        batch.oldest_version = min(known, result.oldest_version)
     batch.done_by_rank[receipt.rank] = batch.done_by_rank.get(receipt.rank, 0) + receipt.amount
     batch.episodes += result.episodes
     batch.agent_steps += result.agent_steps

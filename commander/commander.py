@@ -210,7 +210,7 @@ class Commander:
                 accepted = self._failed(lease, result)
             case _ if result.part < lease.next_part:
                 return None
-            case StepsTask(), messages.Collected() if result.steps <= lease.left:
+            case StepsTask() as task, messages.Collected() if result.steps <= lease.left + task.spare_steps:
                 accepted = self._collected(lease, result)
             case EpisodesTask(kind="episodes"), messages.Collected() if result.fragment is not None:
                 accepted = self._collected(lease, result)
@@ -240,7 +240,8 @@ class Commander:
     def _collected(self, lease: Lease, result: messages.Collected) -> Accepted:
         assert lease.holder.rank is not None
         numbers = lease.task.numbers if isinstance(lease.task, EpisodesTask) else []
-        receipt = Receipt(batch=lease.subject, rank=lease.holder.rank, numbers=numbers, result=result)
+        overrun = 0 if numbers else max(0, result.steps - lease.left)
+        receipt = Receipt(batch=lease.subject, rank=lease.holder.rank, numbers=numbers, result=result, overrun=overrun)
         batches.credit(self.ledger, receipt)
         self.leases.pay(lease, receipt.amount)
         if result.steps and (busy := result.seconds.get("env", 0) + result.seconds.get("acting", 0)) > 0:
@@ -253,6 +254,12 @@ class Commander:
             self.notices.append(
                 f"{result.cut} of {len(result.returns)} evaluation episodes had not ended after "
                 f"{max(result.lengths):,} steps, and were cut. policy.eval.max_episode_steps sets that limit."
+            )
+        if result.failed_seeds:
+            self.warn(
+                "failed episodes",
+                f"The env failed twice in the evaluation episode with seed {result.failed_seeds[0]}, which counts as "
+                f"the worst. To repeat it, give `muster eval` --seed {result.failed_seeds[0]} --episodes 1.",
             )
         try:
             return Accepted(row=evaluations.record(self.ledger, self.plan, task, result))
@@ -306,6 +313,7 @@ class Commander:
             ledger.stop_reason = next(iter(ending.conditions_met(ledger, plan)), None)
         if ledger.stop_reason is None:
             batches.open_batches(ledger, plan)
+            batches.fit_to_budget(ledger, plan, self.leases)
         self._decide_orders()
         if ledger.stop_reason is not None:
             is_learning = ending.may_learn(ledger, plan) or self.leases.of_kind("learn")
@@ -313,7 +321,8 @@ class Commander:
                 evaluations.consider(ledger, plan, is_last=True)
             since = None if self._interrupted_at is None else self._now - self._interrupted_at
             ledger.ended |= ending.is_over(ledger, plan, self.leases, self.group is not None, since)
-        snapshots.forget_unused(ledger, plan)
+        in_use = [name for lease in self.leases.of_kind("evaluation") for name in messages.snapshots_of(lease.task)]
+        snapshots.forget_unused(ledger, plan, in_use)
 
     def _decide_orders(self) -> None:
         for batch in self.ledger.batches:

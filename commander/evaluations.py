@@ -1,11 +1,15 @@
 """Which versions are evaluated, and which of them is best."""
 
-from muster.commander import ending, rows
+import math
+
+from muster.commander import ending, league, rows
 from muster.commander.ledger import Ledger, Score
 from muster.commander.plan import Plan
 from muster.core.protocol.messages import EpisodesTask, Played
 from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import evaluation_seeds
+
+_MEMBERS_TO_PLAY = 3
 
 
 def consider(ledger: Ledger, plan: Plan, *, is_last: bool = False) -> None:
@@ -30,15 +34,35 @@ def next_task(ledger: Ledger, plan: Plan, task: str) -> EpisodesTask:
         version, seeds = ledger.best_score.version, seeds[plan.eval_episodes :]
     else:
         version, seeds = ledger.evaluations_due[0], seeds[: plan.eval_episodes]
-    return EpisodesTask(id=task, snapshot=ledger.snapshots[version], version=version, seeds=seeds, is_final=is_final)
+    best, members = ledger.best_score, [] if is_final else _strongest_members(ledger, plan, version)
+    return EpisodesTask(
+        id=task,
+        snapshot=ledger.snapshots[version],
+        version=version,
+        seeds=seeds,
+        is_final=is_final,
+        lowest_return=ledger.lowest_eval_return,
+        members=members,
+        rival=ledger.snapshots[best.version] if members and best else None,
+    )
+
+
+def _strongest_members(ledger: Ledger, plan: Plan, version: int) -> list[str]:
+    """Pick the pool's newest member and those that lately beat the policy most, other than this version itself."""
+    if ledger.league is None or plan.best_by != "league":
+        return []
+    *older, newest = [member for member in ledger.league.members if member.version != version] or ledger.league.members
+    chances = league.chances(ledger.league)
+    older.sort(key=lambda member: chances[member.name], reverse=True)
+    return [member.snapshot for member in (newest, *older)][:_MEMBERS_TO_PLAY]
 
 
 def record(ledger: Ledger, plan: Plan, task: EpisodesTask, result: Played) -> rows.Row | None:
-    """Returns the row of metrics. The final evaluation has none, as it is no point of the learning curve.
-
-    A tie goes to the later version, which has had more training.
-    """
+    """Returns the row of metrics. The final evaluation has none, as it is no point of the learning curve."""
     ledger.cut_eval_episodes += result.cut
+    ledger.failed_eval_episodes += len(result.failed_seeds)
+    known = [] if ledger.lowest_eval_return is None else [ledger.lowest_eval_return]
+    ledger.lowest_eval_return = min(result.returns + known)
     if task.is_final:
         ledger.final_row = {"version": task.version} | rows.eval_metrics(task, result)
         return None
@@ -50,9 +74,20 @@ def record(ledger: Ledger, plan: Plan, task: EpisodesTask, result: Played) -> ro
         )
     ledger.evaluations_due.remove(task.version)
     ledger.last_score = score
-    if ledger.best_score is None or score.score >= ledger.best_score.score:
+    if ledger.best_score is None or _is_better(score, ledger.best_score, result, plan):
         ledger.best_score = score
     return row
+
+
+def _is_better(score: Score, best: Score, result: Played, plan: Plan) -> bool:
+    """The later version has had more training. So it wins a tie, and in a league a difference that is mere noise."""
+    if len(result.worst_matches) < 2:
+        return score.score >= best.score
+    targets = [(score.mean_return, plan.settings.stop.eval_return), (score.score, plan.settings.stop.eval_score)]
+    if any(target is not None and value >= target for value, target in targets):
+        return True
+    own, rivals = result.worst_matches
+    return own.mean + math.hypot(own.error, rivals.error) > rivals.mean
 
 
 def score_of(row: rows.Row, plan: Plan) -> Score | None:

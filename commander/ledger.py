@@ -43,6 +43,10 @@ class OpenBatch(BaseModel):
     """In the unit of `size`."""
     played: list[int] = Field(default_factory=list)
     """The numbers of the accepted episodes, in a batch that is made of episodes."""
+    overrun: int = 0
+    """The steps that it has beyond its `size`, from the last calls of vector envs."""
+    oldest_version: int | None = None
+    """The oldest that chose one of its actions."""
     agent_steps: int = 0
     episodes: int = 0
     tallies: dict[str, tuple[float, int]] = Field(default_factory=dict)
@@ -73,10 +77,12 @@ class Receipt(BaseModel):
     numbers: list[int]
     """Of its episodes, in a batch that is made of those."""
     result: Collected
+    overrun: int = 0
+    """Its steps beyond those that the task asked for."""
 
     @property
     def amount(self) -> int:
-        return len(self.numbers) or self.result.steps
+        return len(self.numbers) or self.result.steps - self.overrun
 
 
 class Score(BaseModel):
@@ -119,6 +125,8 @@ class Ledger(BaseModel):
     """`learned_steps` when the last evaluation fell due."""
     skipped_evaluations: int = 0
     cut_eval_episodes: int = 0
+    failed_eval_episodes: int = 0
+    lowest_eval_return: float | None = None
     last_score: Score | None = None
     best_score: Score | None = None
     final_row: dict[str, Any] | None = None

@@ -17,6 +17,7 @@ class Plan:
     eval_every_steps: int | None
     lease_seconds: float
     eval_score: str = "eval_return"
+    best_by: str = "score"
     final_episodes: int = 0
     curriculum: Curriculum | None = None
 

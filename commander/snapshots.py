@@ -5,11 +5,11 @@ from muster.commander.ledger import Ledger, Score
 from muster.commander.plan import Plan
 
 
-def forget_unused(ledger: Ledger, plan: Plan) -> None:
+def forget_unused(ledger: Ledger, plan: Plan, in_use: list[str]) -> None:
     needed = {*ledger.evaluations_due, *ledger.policies_due, *(batch.version for batch in ledger.batches)}
     needed |= {*range(ledger.version - plan.pacing.max_lag, ledger.version + 1)}
     needed |= {ledger.best_score.version} if ledger.best_score else set()
-    pool = league.needed_snapshots(ledger)
+    pool = league.needed_snapshots(ledger) | set(in_use)
     ledger.snapshots = {
         version: name for version, name in ledger.snapshots.items() if version in needed or name in pool
     }

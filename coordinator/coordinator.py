@@ -26,13 +26,14 @@ from muster.coordinator.roster import Member, Refused, Roster
 from muster.coordinator.status import report
 from muster.coordinator.status.notices import Notices
 from muster.coordinator.status.progress import ProgressClock
+from muster.core.config.combinations import Unfit
 from muster.core.data.file_names import task_of
 from muster.core.data.folder import RunFolder
 from muster.core.protocol import messages
 from muster.core.protocol.messages import Dispatch, Failure, Forgotten
 from muster.core.protocol.pacing import CommandMode
 from muster.core.protocol.status import Status
-from muster.core.system.errors import ConfigError, explain, is_machine_fault
+from muster.core.system.errors import explain, is_machine_fault
 from muster.core.system.files import write_whole
 from muster.policy.runtime.configured import BUILT_IN
 from muster.policy.runtime.experiment import Experiment
@@ -47,8 +48,7 @@ class Coordinator:
     def __init__(self, experiment: Experiment, folder: RunFolder, *, resume: bool, is_serial: bool = False) -> None:
         """Workers of a serial run cannot be lost, and may sit in a debugger for as long as they like."""
         settings, policy = experiment.settings, experiment.policy
-        if is_serial and settings.system.learners > 1:
-            raise ConfigError("Several learners need a process each. Leave out --serial, or set system.learners to 1.")
+        Unfit.SERIAL_LEARNERS.refuse_if(is_serial and settings.system.learners > 1)
         evaluation = policy.settings.eval
         self.experiment, self.folder = experiment, folder
         self.incarnation = token_hex(6)
@@ -67,6 +67,7 @@ class Coordinator:
             evaluation.every_steps,
             lease_seconds=math.inf if is_serial else settings.system.heartbeat_timeout_seconds,
             eval_score=evaluation.score,
+            best_by=evaluation.best_by,
             final_episodes=experiment.final_episodes,
             curriculum=curriculum,
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from muster.core.config.combinations import Unfit
 from muster.core.config.controls import Controls, Progress
 from muster.core.data.archive import Array
 from muster.core.data.fragment import End, Fragment
@@ -35,8 +36,7 @@ class RunContext(Context):
         self._checksum = ""
 
     def dataset(self, name: str, key: str = "policy.demonstrations") -> Fragment:
-        if self._group:
-            raise ConfigError(f"{key} is for an env of one agent, as Minari's datasets are.")
+        Unfit.DEMONSTRATIONS_AGENTS.refuse_if(self._group)
         if name not in self.datasets:
             try:
                 steps, checksum = read_dataset(name, self._spaces, self._pipeline(), self._warn)

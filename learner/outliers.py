@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from muster.core.data.agents import GroupFragments
 from muster.core.data.archive import Array
 from muster.core.data.fragment import Fragment
-from muster.learner.trainer import by_group
 
 _SUSPECT_SIZE = 1e4
 
@@ -15,8 +15,8 @@ class LargestValue:
     def __init__(self) -> None:
         self._size, self._place = _SUSPECT_SIZE, ""
 
-    def note(self, batch: int, fragments: Iterable[object]) -> None:
-        for fragment in (own for each in fragments for own in by_group(each).values()):
+    def note(self, batch: int, fragments: Iterable[GroupFragments]) -> None:
+        for fragment in (own for each in fragments for own in each.groups.values()):
             if isinstance(fragment, Fragment):
                 self._note_column(batch, fragment, "reward", fragment.reward)
                 for name, part in fragment.observation.items():

@@ -12,33 +12,28 @@ from typing import Any
 import numpy as np
 import torch
 
+from muster.core.config.combinations import Unfit
 from muster.core.data.agents import GroupFragments, part_name
 from muster.core.data.fragment import Fragment
-from muster.core.data.spaces import Spaces
+from muster.core.data.spaces import UNNAMED, Spaces
 from muster.core.protocol.messages import Command, Lesson
-from muster.core.system.errors import ConfigError, NotFinite
+from muster.core.system.errors import NotFinite
 from muster.core.system.seeding import derive_seed
 from muster.learner.context import RunContext
 from muster.learner.private_state import PrivateState
 from muster.learner.warm_start import warm_start
 from muster.policy.contract import LearnMode
 from muster.policy.inspection.seeded import seeded
-from muster.policy.learning.batch import Batch
+from muster.policy.learning.batch import PART_BYTES, Batch
 from muster.policy.learning.optimizer import Optimizer
 from muster.policy.runtime.experiment import Experiment
+from muster.policy.runtime.footprint import check_learner
 from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.tensors import on_device
 
 Hook = Callable[[], None]
 SKIPPED = "skipped_updates"
 """The metric that counts a lesson's updates whose gradient was NaN or infinite."""
-UNNAMED = ""
-"""The group of an env with one agent. Stored files leave its name out."""
-
-
-def by_group(fragment: Any) -> Mapping[str, Any]:
-    """What a collector's file holds for each group: a `Fragment`, or `Outcomes`."""
-    return fragment.groups if isinstance(fragment, GroupFragments) else {UNNAMED: fragment}
 
 
 class Trainer:
@@ -50,21 +45,24 @@ class Trainer:
         self.version, self._env_steps = -1, 0
         self.modes: dict[str, LearnMode[Any]] = {}
         self._experiment, self._spaces, self._device = experiment, spaces, device
-        self._groups = {name: group.spaces for name, group in spaces.groups.items()} or {UNNAMED: spaces}
+        self._groups = {name: group.spaces for name, group in spaces.by_group.items()}
         self._contexts = {group: RunContext(experiment, own, group, warn) for group, own in self._groups.items()}
         self._private: dict[str, PrivateState] = {}
+        check_learner(experiment.policy.settings, experiment.policy.pacing, spaces)
         for group, context in self._contexts.items():
             weakref.finalize(self, context.resources.close)
             seed = derive_seed(experiment.settings.seed, "weights", *filter(None, [group]))
             with seeded(seed, device), _no_denormals():
                 self._adopt(group, experiment.policy.build("learn", self._groups[group], device, context=context)[0])
+            if context.datasets:  # which are in memory now
+                check_learner(experiment.policy.settings, experiment.policy.pacing, spaces)
 
-    def read_fragment(self, data: bytes, name: str) -> Any:
-        kind = GroupFragments if self._spaces.groups else self._experiment.policy.pacing.unit.data
-        return kind.from_bytes(data, name)
+    def read_fragment(self, data: bytes, name: str) -> GroupFragments:
+        kind = self._experiment.policy.pacing.unit.data
+        return GroupFragments.from_bytes(data, name, kind, has_groups=bool(self._spaces.groups))
 
     def learn(
-        self, lesson: Lesson, fragments: list[Any], after_update: Hook = lambda: None
+        self, lesson: Lesson, fragments: list[GroupFragments], after_update: Hook = lambda: None
     ) -> tuple[int, dict[str, float]]:
         """Returns the most gradient steps of any group, and the metrics: as `NAME/GROUP` if there are several."""
         assert lesson.version == self.version + 1
@@ -72,7 +70,7 @@ class Trainer:
         updates = 0
         metrics: dict[str, float] = {}
         for group in self._groups:
-            own = [each[group] for each in map(by_group, fragments) if group in each]
+            own = [each.groups[group] for each in fragments if group in each.groups]
             with seeded(derive_seed(lesson.seed, group) if group else lesson.seed, self._device), _no_denormals():
                 if lesson.version == 0:
                     self._start(group)
@@ -113,8 +111,7 @@ class Trainer:
     def _adopt(self, group: str, mode: LearnMode[Any]) -> None:
         self.modes[group], self._private[group] = mode, PrivateState(mode)
         has_own_optimizer = any(not isinstance(each, Optimizer) for each in self._private[group].optimizers().values())
-        if has_own_optimizer and self._experiment.settings.system.learners > 1:
-            raise ConfigError("system.learners: only muster.policy.Optimizer shares gradients. Use it, or 1 learner.")
+        Unfit.OWN_OPTIMIZER_LEARNERS.refuse_if(has_own_optimizer and self._experiment.settings.system.learners > 1)
 
     def _start(self, group: str) -> None:
         """Make version 0: load `policy.init_from`, and count the datasets in the observation statistics."""
@@ -124,9 +121,14 @@ class Trainer:
             context.checks.clear()
             self._adopt(group, type(mode)(mode.settings, mode.spaces, mode.state))  # its targets copy the new weights
         for dataset in context.datasets.values():
-            parts, megabytes = dataset.observation, sum(part.nbytes for part in dataset.observation.values()) >> 20
-            for rows in np.array_split(dataset.rows, min(dataset.steps, 1 + megabytes // 8)):  # never a whole copy
-                mode.state.update_statistics({name: on_device(parts[name][rows], self._device) for name in parts})
+            self._count_observations(mode, dataset)
+
+    def _count_observations(self, mode: LearnMode[Any], steps: Fragment) -> None:
+        """Merge the steps' observations into the statistics, in parts, so that there is never a whole copy."""
+        parts = steps.observation
+        count = min(steps.steps, 1 + sum(part.nbytes for part in parts.values()) // PART_BYTES)
+        for rows in np.array_split(steps.rows, count):
+            mode.state.update_statistics({name: on_device(parts[name][rows], self._device) for name in parts})
 
     def _learn_and_count(
         self, group: str, fragments: list[Any], command: Command, after_update: Hook
@@ -159,7 +161,7 @@ class Trainer:
         is_first = not normalizer.is_fitted
         metrics = {} if is_first else mode.learn(batch, command)
         if isinstance(batch, Batch):
-            mode.state.update_statistics({name: part[batch.rows] for name, part in batch.stored.items()})
+            self._count_observations(mode, batch.fragment)
         else:
             for statistics in batch.statistics:
                 normalizer.merge(statistics)

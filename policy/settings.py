@@ -54,8 +54,8 @@ class ActorCriticModel(Model):
     """The critic's own `head_hidden`. By default the actor's."""
     squash_mean: bool = False
     """For Box actions: the Gaussian's mean goes through tanh, and so stays within the bounds."""
-    central_critic: bool = False
-    """With several agents: the critic also sees `env.state()`, or else all agents' observations. It has no memory."""
+    central_critic: bool | Literal["observations"] = False
+    """With several agents: the critic also sees `env.state()`, or else all agents' `"observations"`."""
 
     @model_validator(mode="after")
     def _check_sharing(self) -> "ActorCriticModel":
@@ -81,6 +81,8 @@ class Evaluation(Section):
     """For a game of two sides: whom to play, from both seats. As `league.opponents`; in a league, `["random"]`."""
     score: str = "eval_return"
     """The metric whose highest value picks the best policy, as `"eval_final/is_success"`. A leading `-` negates it."""
+    best_by: Annotated[Literal["score", "league"], MAY_CHANGE] = "score"
+    """`"league"` picks the one that is hardest to beat: in a league, the default without `opponents` and `score`."""
     final_episodes: Annotated[Annotated[int, Field(ge=0, le=100_000)] | None, MAY_CHANGE] = None
     """At a normal end the best policy plays this many fresh seeds. By default `episodes`; 0 is off."""
 
@@ -113,7 +115,7 @@ class PolicySettings(Section):
     eval: Evaluation = Evaluation()
 
     @property
-    def has_central_critic(self) -> bool:
+    def has_central_critic(self) -> bool | str:
         return isinstance(model := getattr(self, "model", None), ActorCriticModel) and model.central_critic
 
     @property

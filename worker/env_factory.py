@@ -24,6 +24,7 @@ from muster.core.system.errors import ConfigError
 from muster.core.system.extras import extra_advice
 from muster.worker.slot import EnvMode, Slot
 from muster.worker.vector_env import OneRow
+from muster.worker.wrappers import check_layers, is_kind, layers_of
 
 DEFAULT_EPISODE_STEPS = 30_000
 
@@ -42,8 +43,8 @@ class EnvFactory:
     """Wraps an env to film it. With one, the env is asked to render to arrays."""
     groups: dict[str, list[str]] = field(default_factory=dict)
     """`policy.groups`."""
-    gives_state: bool = False
-    """For a central critic."""
+    gives_state: bool | str = False
+    """`policy.model.central_critic`."""
     gives_returns: str | None = None
     """The setting for whose sake each agent's return is reported, so that a game's winner is known."""
 
@@ -63,6 +64,16 @@ class EnvFactory:
     @property
     def settings_json(self) -> Json:
         return dict(strip_code(dict(self.settings), ("env",)))
+
+    @property
+    def may_take_slot(self) -> bool:
+        """Whether the factory has a parameter named `slot`. One that is yet to be imported may have."""
+        factory = self.settings.factory
+        if isinstance(factory, str) and not self.settings.in_processes:
+            factory = resolve(factory, "env.factory")
+        with suppress(ValueError):  # a class from a C extension may have no signature
+            return isinstance(factory, str) or (callable(factory) and "slot" in inspect.signature(factory).parameters)
+        return False
 
     def import_code(self) -> None:
         """Ahead of `build`, which reports what goes wrong."""
@@ -88,7 +99,9 @@ class EnvFactory:
         settings, (factory, kwargs) = self.settings, self._arguments(slot.mode, [])
         limit = {} if settings.max_episode_steps is None else {"max_episode_steps": settings.max_episode_steps}
         if settings.id is not None:
-            kwargs |= limit if self.spec and self.spec.max_episode_steps else {}
+            self.import_code()
+            spec = self.spec or gymnasium.registry.get(settings.id.rpartition(":")[2])
+            kwargs |= limit if spec and spec.max_episode_steps else {}
             unshaped = {"reward_clipping": False} if "ALE/" in settings.id else {}  # or no return would be the game's
             env = self._make(settings.id, unshaped | kwargs, rows)
         else:
@@ -112,7 +125,7 @@ class EnvFactory:
                 env = gymnasium.wrappers.AtariPreprocessing(env)
             except (gymnasium.error.Error, AttributeError, ValueError) as error:
                 raise ConfigError(f"env.atari: {error}{_advice(error)}") from None
-        env = self._wrapped(env)
+        env = _in_turns(self._wrapped(env))
         return env if settings.discrete_actions is None else _with_discrete_actions(env, settings.discrete_actions)
 
     def _wrapped(self, env: Any) -> Any:
@@ -120,6 +133,7 @@ class EnvFactory:
             env = _wrap(env, resolve(wrapper, key := f"env.wrappers.{index}"), key)
             if not self.settings.is_vector:
                 _check_is_env(env, key)
+        check_layers(env)
         return env
 
     def _arguments(self, mode: EnvMode, shared: list[str]) -> tuple[Any, dict[str, Any]]:
@@ -234,11 +248,23 @@ def _wrap(env: Any, wrapper: Any, key: str) -> Any:
         raise ConfigError(f"{key} cannot wrap the env: {type(error).__name__}: {error}") from None
 
 
+def _in_turns(env: Any) -> Any:
+    """Undo PettingZoo's `turn_based_aec_to_parallel`, which asks players for actions that it then ignores."""
+    for layer in layers_of(env):
+        if is_kind(layer, "turn_based_aec_to_parallel_wrapper"):
+            if layer is not env:
+                raise ConfigError(
+                    "env: it is a game in turns, under turn_based_aec_to_parallel and further wrappers. Give the env "
+                    "in turns itself, with PettingZoo's wrappers for AEC envs."
+                )
+            return layer.aec_env
+    return env
+
+
 def _refuse_vector_env(env: Any) -> None:
     kind = type(env).__name__
-    if {"VectorEnv", "VecEnv"} & {base.__name__ for base in type(env).__mro__} or (
-        hasattr(env, "num_envs") and hasattr(env, "single_observation_space")
-    ):
+    has_rows = hasattr(env, "num_envs") and hasattr(env, "single_observation_space")
+    if has_rows or is_kind(env, "VectorEnv") or is_kind(env, "VecEnv"):
         raise ConfigError(
             f"env.factory gave a {kind}, which is a vector env. It must build a single env: Muster calls it once "
             "for each of system.envs_per_collector. For a factory that takes num_envs, set env.manager='vector'."

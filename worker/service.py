@@ -40,6 +40,7 @@ class WorkerSignals:
         self.stopping = False
         """The run needs no more training steps, though it may still need an evaluation."""
         self.stopwatch = Stopwatch()
+        self.last_env_failure = ""
         self._lock = threading.RLock()
         self._notices: deque[str] = deque(maxlen=50)
         self._warnings: dict[str, str] = {}

@@ -8,7 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from muster.core.system.errors import ConfigError
+
 EnvMode = Literal["collect", "eval"]
+
+_TRIES = 1000
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,13 @@ class Slot:
 
 
 def free_port(promised: Collection[int]) -> int:
-    """A port that nothing is bound to, and that no env which has yet to bind was given."""
-    while True:
+    """Find a port that nothing is bound to, and that no env which has yet to bind was given."""
+    for _ in range(_TRIES):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port: int = probe.getsockname()[1]
         if port not in promised:
             return port
+    raise ConfigError(
+        f"system.envs_per_collector: after {len(promised):,} envs, this machine has no free port for another slot. "
+        "Use fewer envs, or an env.factory without a `slot` parameter."
+    )

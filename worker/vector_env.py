@@ -36,10 +36,21 @@ class VectorEnv:
             )
         self.env, self.autoreset = env, mode
         self._device: Any = None
+        self._reset_keys = {"final_obs", "_final_obs", "final_info", "_final_info"}
 
     def reset(self, **arguments: Any) -> tuple[Any, Any]:
         observation, info = self._answer(self.env.reset(**map_leaves(self._for_env, arguments)), "reset", 2)
+        self._reset_keys.update(info)
         return observation, info
+
+    def final_info(self, info: Mapping[str, Any]) -> dict[str, Any]:
+        """In SameStep, return the `info` of the steps that ended episodes.
+
+        The env's own is under `final_info`. A wrapper around the vector env adds its keys beside the next reset's.
+        """
+        if "final_info" not in info:
+            return dict(info)
+        return {key: rows for key, rows in info.items() if key not in self._reset_keys} | dict(info["final_info"])
 
     def step(self, actions: Any) -> tuple[Any, ...]:
         answer = self._answer(self.env.step(map_leaves(self._for_env, actions)), "step", 5)
@@ -92,7 +103,7 @@ class OneRow(gymnasium.Env[Any, Any]):
         observation, *columns, info = self._vector.step(map_leaves(lambda part: np.asarray(part)[None], action))
         reward, terminated, truncated = map(_first_row, columns)
         if self._vector.autoreset == "SameStep" and (terminated or truncated):
-            observation, info = final_observations(info), info.get("final_info", info)
+            observation, info = final_observations(info), self._vector.final_info(info)
         return _first_row(observation), reward, terminated, truncated, _first_info(info)
 
     def render(self) -> Any:

@@ -22,8 +22,9 @@ class _Agent:
     row: int
     is_open: bool = False
     """It has acted, and has yet to see what came of that."""
+    has_acted: bool = False
     owed: float = 0.0
-    """The reward since then."""
+    """The pay for its latest action that no answer has carried yet."""
     total: float = 0.0
     takes_part: bool = False
     flags: int = 0
@@ -56,8 +57,8 @@ class AgentTable:
 
     def clear(self) -> None:
         for agent in self._agents.values():
-            agent.is_open = agent.takes_part = False
-            agent.total, agent.flags = 0.0, 0
+            agent.is_open = agent.has_acted = agent.takes_part = False
+            agent.total, agent.owed, agent.flags = 0.0, 0.0, 0
 
     def count_in(self, agents: Iterable[Any]) -> None:
         for agent in agents:
@@ -72,10 +73,14 @@ class AgentTable:
         return bool(self._agents[key].flags & (TERMINATED | TRUNCATED))
 
     def pay(self, key: Any, reward: float) -> None:
-        """One that has not acted yet has no step to hold it, so it counts only in the return."""
-        if (agent := self._agents.get(key)) is not None:
+        """Add to an agent's return, and to the pay for its latest action if it has one, even after it has ended."""
+        if (agent := self._agents.get(key)) is None:
+            return
+        agent.total += reward
+        if agent.is_open:
             agent.owed += reward
-            agent.total += reward
+        elif agent.has_acted:
+            agent.reward += reward
 
     def ask(self, key: Any, observation: Any, info: Mapping[str, Any]) -> None:
         """It is to act on this."""
@@ -84,9 +89,13 @@ class AgentTable:
         if agent.spaces.mask_in is None:
             self.has_stray_mask |= MASK in info
         elif not agent.may_act():
-            raise BadValue(f"the {MASK} of {agent.name} is missing, or allows no action.")
-        agent.flags, agent.reward = ACTS | (CLOSES if agent.is_open else FIRST), agent.owed
-        agent.is_open, agent.owed = True, 0.0
+            raise BadValue(
+                f"the {MASK} of {agent.name} is missing, or allows no action. If it is not its turn, give it no "
+                "observation, or give the env in turns (AEC)."
+            )
+        agent.flags = ACTS | (CLOSES if agent.is_open else FIRST)
+        agent.reward, agent.owed = agent.reward + agent.owed, 0.0
+        agent.is_open = agent.has_acted = True
 
     def end(self, key: Any, observation: Any, info: Mapping[str, Any], *, terminated: bool) -> None:
         """Without a final observation, its last one stands in."""
@@ -96,17 +105,19 @@ class AgentTable:
             if agent.spaces.mask_in and not agent.may_act():
                 agent.parts[-1][agent.row] = True
             agent.flags, agent.reward = CLOSES | (TERMINATED if terminated else TRUNCATED), agent.owed
-            agent.is_open = False
+            agent.is_open, agent.owed = False, 0.0
 
-    def take_arrays(self) -> list[Array]:
-        """In the order of `whole_spaces`."""
-        arrays = []
-        for agents in self._groups:
-            arrays += [part.copy() for part in agents[0].parts]
-            arrays += [np.array([agent.reward for agent in agents]), np.array([agent.flags for agent in agents], "u1")]
-            for agent in agents:
-                agent.flags, agent.reward = 0, 0.0
-        return arrays
+    def parts(self) -> list[Array]:
+        """Copies of each group's observation parts, in the order of `whole_spaces`."""
+        return [part.copy() for agents in self._groups for part in agents[0].parts]
+
+    def take_rewards_and_flags(self) -> tuple[Array, Array]:
+        """Those of this answer, for each agent."""
+        agents = self._agents.values()
+        rewards, flags = np.array([agent.reward for agent in agents]), np.array([agent.flags for agent in agents], "u1")
+        for agent in agents:
+            agent.flags, agent.reward = 0, 0.0
+        return rewards, flags
 
     def returns(self) -> tuple[float, list[float]]:
         """So far: the mean over the agents that have taken part, and that of each group, which may be NaN."""

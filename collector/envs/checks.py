@@ -1,5 +1,6 @@
 """Checks what envs give before anything is made of it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +8,13 @@ import numpy as np
 from muster.collector.envs.gym_adapter import Crash
 from muster.core.config.settings import EnvSettings
 from muster.core.data.archive import Array, Arrays
-from muster.core.data.spaces import MASK, Spaces
+from muster.core.data.fragment import concatenate
+from muster.core.data.spaces import MASK, Space, Spaces
 from muster.core.system.errors import ConfigError
 
-_TOO_LARGE = 3e38
-"""For float32. A NaN is not below it either."""
+_TOO_LARGE = 1e19
+"""A larger number has no square in float32, so no loss or variance could be computed from it."""
+_NO_AGENTS = np.zeros(0)
 
 
 class Arrivals(NamedTuple):
@@ -24,10 +27,23 @@ class Arrivals(NamedTuple):
     truncated: Array
     numbers: Array
     """[envs, info keys], and with several agents each group's return so far."""
+    agent_reward: Array = _NO_AGENTS
+    """[envs, agents], or empty for one agent: the pay for each agent's latest action, as its step closes or after."""
+    agent_flags: Array = _NO_AGENTS
+    """[envs, agents], or empty for one agent."""
 
     def take(self, rows: Array) -> "Arrivals":
         observation = {name: part[rows] for name, part in self.observation.items()}
-        return Arrivals(self.envs[rows], observation, *(column[rows] for column in self[2:]))
+        columns = (column if column is _NO_AGENTS else column[rows] for column in self[2:])
+        return Arrivals(self.envs[rows], observation, *columns)
+
+    @classmethod
+    def join(cls, parts: "Sequence[Arrivals]") -> "Arrivals | None":
+        if len(parts) < 2:
+            return parts[0] if parts else None
+        envs, observations, *columns = zip(*parts, strict=True)
+        joined = (each[0] if each[0] is _NO_AGENTS else np.concatenate(each) for each in columns)
+        return cls(np.concatenate(envs), concatenate(observations), *joined)
 
 
 def check_declared_shapes(settings: EnvSettings, spaces: Spaces) -> None:
@@ -43,13 +59,11 @@ def check_declared_shapes(settings: EnvSettings, spaces: Spaces) -> None:
 
 
 def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, Crash]:
-    """By row, what must not reach the learner. An empty mask at an episode's end is filled in instead."""
+    """Find by row what must not reach the learner. An empty mask at an episode's end is filled in instead."""
     faults: dict[int, Crash] = {}
     for name, values in (*arrivals.observation.items(), ("reward", arrivals.reward)):
-        if values.dtype.kind == "f" and not float(np.vdot(values, values)) < _TOO_LARGE:  # a quick first look
-            is_sound = (np.abs(values) < _TOO_LARGE).reshape(len(values), -1).all(axis=1)
-            crash = Crash(f"its {name!r} is NaN or infinite, or too large for float32.")
-            faults |= dict.fromkeys(np.flatnonzero(~is_sound).tolist(), crash)
+        if values.dtype.kind == "f" and not float(np.vdot(values, values)) < _TOO_LARGE**2:  # a quick first look
+            faults |= _too_large(name, values, None if values is arrivals.reward else spaces.observation[name])
         elif values.dtype.kind == "i" and (space := spaces.observation[name]).kind == "discrete":
             entries = values.reshape(len(values), -1)
             if (is_outside := (entries < space.low) | (entries > space.high)).any():
@@ -62,3 +76,14 @@ def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, Crash]:
         for row in np.flatnonzero(is_stuck & ~is_over).tolist():
             faults[row] = Crash(f"its {MASK} allows no action.", is_bad_value=True)
     return faults
+
+
+def _too_large(name: str, values: Array, space: Space | None) -> dict[int, Crash]:
+    """An observation may be as large as its space's finite bounds say."""
+    bounds = np.abs(space.bounds) if space else np.zeros(1)
+    limit = bounds[np.isfinite(bounds)].max(initial=_TOO_LARGE)
+    largest = np.abs(values).reshape(len(values), -1).max(axis=1)
+    return {
+        row: Crash(f"its {name!r} is NaN or infinite, or too large to learn from: {largest[row]:g}.")
+        for row in np.flatnonzero(~(largest <= limit)).tolist()
+    }

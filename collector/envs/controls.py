@@ -3,35 +3,38 @@
 import copy
 import difflib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection
 from typing import Any
 
 from muster.core.config.controls import Controls
 from muster.core.system.errors import ConfigError
 from muster.worker.slot import EnvMode
+from muster.worker.wrappers import layers_of
 
 _ABSENT = object()
+_KEYS = {"collect": "env.controls", "eval": "env.eval_controls"}
+
+
+def attribute_names(env: Any) -> list[str]:
+    return list({name for layer in layers_of(env) for name in dir(layer) if not name.startswith("__")})
+
+
+def check_names(controls: Controls, attributes: Collection[str], mode: EnvMode) -> None:
+    for name in (name for name in controls if name not in attributes):
+        close = difflib.get_close_matches(name, attributes, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else "Set it in the env's __init__."
+        raise ConfigError(f"{_KEYS[mode]}: neither the env nor any of its wrappers has an attribute {name!r}. {hint}")
 
 
 def apply_controls(env: Any, controls: Controls, mode: EnvMode) -> None:
-    key = "env.eval_controls" if mode == "eval" else "env.controls"
+    key = _KEYS[mode]
     for name, value in controls.items():
-        owners = (layer for layer in _layers(env) if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT)
+        owners = (layer for layer in layers_of(env) if inspect.getattr_static(layer, name, _ABSENT) is not _ABSENT)
         if (owner := next(owners, None)) is None:
-            close = difflib.get_close_matches(name, [known for layer in _layers(env) for known in dir(layer)], n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else "Set it in the env's __init__."
-            raise ConfigError(f"{key}: neither the env nor any of its wrappers has an attribute {name!r}. {hint}")
+            return check_names({name: value}, set(attribute_names(env)) - {name}, mode)
         if inspect.isroutine(found := inspect.getattr_static(owner, name)) and not inspect.ismethoddescriptor(found):
             raise ConfigError(f"{key}: {name!r} is a method of the env. A control is an attribute, or a property.")
         try:
             setattr(owner, name, copy.deepcopy(value))
         except AttributeError as error:
             raise ConfigError(f"{key}: cannot set {name!r} on the env: {error}") from None
-
-
-def _layers(env: Any) -> Iterator[Any]:
-    """From the outermost wrapper inwards."""
-    while env is not None:
-        yield env
-        own = getattr(env, "__dict__", {})
-        env = own.get("env", own.get("aec_env"))

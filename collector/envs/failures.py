@@ -18,21 +18,30 @@ class Failures:
         self._last_cause = ""
         """When it recurs, its traceback is left out."""
 
-    def note(self, slot: Slot, crash: Crash, steps: int, *, in_reset: bool) -> None:
-        """Returns only if the env is to be restarted. `steps` are those of its present life."""
+    def note(self, slot: Slot, crash: Crash, steps: int, *, in_reset: bool, episode_seed: int | None = None) -> None:
+        """Raise if the run is to end, and return if the env is to be restarted. `steps` are those that it has made.
+
+        A failure in an evaluation episode, which has an `episode_seed`, counts against that episode and not the env.
+        """
         if crash.is_config_error:
             raise ConfigError(crash.cause)
+        moment = "in a reset" if in_reset else f"at step {steps + 1}"
+        which = f"seed {slot.seed}" if episode_seed is None else f"evaluation episode with seed {episode_seed}"
+        told = f"env {slot.index} ({which}) failed {moment}: {crash.cause}"
+        if episode_seed is None:
+            self._count(slot, crash._replace(cause=told), steps)
+        self._signals.last_env_failure = told
+        told = told.partition("\n")[0] if crash.cause == self._last_cause else told
+        self._last_cause = crash.cause
+        self._signals.warn(f"{told}\nIt is being restarted.", env_restart=True)
+
+    def _count(self, slot: Slot, crash: Crash, steps: int) -> None:
         failures = self._by_env[slot.index]
         if steps >= _HEALTHY_STEPS:
             failures[:] = [failure for failure in failures if failure.is_bad_value]
-        moment = "in a reset" if in_reset else f"at step {steps + 1}"
-        told = f"env {slot.index} (seed {slot.seed}) failed {moment}: {crash.cause}"
-        failures.append(crash._replace(cause=told))
+        failures.append(crash)
         if len(failures) >= self._most:
             raise Fatal(
                 f"{failures[0].cause}\nThis env has now failed {len(failures)} times (env.max_failures). "
                 "The policy never sees a step that fails, so it learns nothing of what led to it."
             )
-        told = told.partition("\n")[0] if crash.cause == self._last_cause else told
-        self._last_cause = crash.cause
-        self._signals.warn(f"{told}\nIt is being restarted.", env_restart=True)

@@ -4,9 +4,7 @@ import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-import numpy as np
-
-from muster.core.data.agents import FLAGS, REWARD, part_name
+from muster.core.data.agents import part_name
 from muster.core.data.spaces import STATE, Group, Space, Spaces
 from muster.core.system.errors import ConfigError
 
@@ -40,8 +38,6 @@ def whole_spaces(groups: dict[str, Group], state: Space | None) -> Spaces:
         count = len(group.agents)
         for part, space in group.spaces.stored.items():
             parts[part_name(name, part)] = Space.of(space.kind, (count, *space.shape), *space.bounds, space.dtype)
-        parts[part_name(name, REWARD)] = Space.box((count,), dtype=np.float64)
-        parts[part_name(name, FLAGS)] = Space.box((count,), 0, 255, np.uint8)
     if state is not None:
         parts[STATE] = state
         groups = {

@@ -1,13 +1,13 @@
 """One env behind one calling convention, whichever Gym API it speaks."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from muster.collector.envs.controls import apply_controls
+from muster.collector.envs.controls import apply_controls, attribute_names
 from muster.collector.envs.info import InfoReader
 from muster.core.config.controls import Controls
 from muster.core.data.archive import Array
@@ -16,8 +16,9 @@ from muster.core.system.errors import BadValue, ConfigError, explain
 from muster.worker.env_factory import EnvFactory, attribute_of, time_limit_of
 from muster.worker.slot import Slot
 
-Outcome = tuple[list[Array], float, bool, bool, list[float], list[str]]
-"""The observation's parts, the reward, terminated, truncated, and what an `InfoReader` gives."""
+Outcome = tuple[list[Array], float, bool, bool, list[float], list[str], Sequence[Array]]
+"""The observation's parts, the reward, terminated, truncated, what an `InfoReader` gives, and with several agents
+their rewards and flags."""
 
 _FLAGS, _NUMBERS, _SEQUENCES = (bool, np.bool_), (float, int), (tuple, list)
 
@@ -26,6 +27,8 @@ class Started(NamedTuple):
     spaces: Spaces
     time_limit: int | None
     first: Outcome
+    attributes: list[str]
+    """The names that a control may have."""
 
 
 class Crash(NamedTuple):
@@ -59,7 +62,9 @@ class GymAdapter:
         if self._mask_method is not None:
             spaces = Spaces.of(self.env.observation_space, self.env.action_space, {MASK: None})
         self._flatten, self._has_mask = Flattener(spaces), spaces.mask_in is not None
-        return Started(spaces, self._limit or time_limit_of(self.env), self._first(observation, info))
+        return Started(
+            spaces, self._limit or time_limit_of(self.env), self._first(observation, info), attribute_names(self.env)
+        )
 
     def reset(self, seed: int | None, controls: Controls) -> Outcome:
         if controls:
@@ -96,6 +101,7 @@ class GymAdapter:
             truncated or self._steps == self._limit,
             numbers,
             names,
+            (),
         )
 
     def close(self) -> None:
@@ -120,7 +126,7 @@ class GymAdapter:
         if self._mask_method is not None:
             info = {MASK: self._mask_method()}
         try:
-            return self._flatten(observation, info), 0.0, False, False, [], []
+            return self._flatten(observation, info), 0.0, False, False, [], [], ()
         except BadValue:
             if self._is_pair_with_observation(observation, info):
                 raise BadValue(f"reset returned an info that is {show(observation[1])}, not a dict.") from None

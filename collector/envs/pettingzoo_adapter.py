@@ -1,20 +1,20 @@
 """An env of several agents, in either of PettingZoo's APIs, behind the calling convention of a single one.
 
-Its answer is one observation that holds all agents' rows, and its action a dict for those that were flagged to act.
+Its observation holds all agents' rows, and its action a dict for those that were flagged to act.
 """
 
 from collections.abc import Mapping
-from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from muster.collector.envs.agent_table import AgentTable
-from muster.collector.envs.controls import apply_controls
+from muster.collector.envs.controls import apply_controls, attribute_names
 from muster.collector.envs.grouping import group_agents, whole_spaces
-from muster.collector.envs.gym_adapter import Outcome, Started, as_flag, as_number
+from muster.collector.envs.gym_adapter import Outcome, Started, as_flag
 from muster.collector.envs.info import InfoReader
+from muster.collector.envs.turn_pay import TurnPay, amounts
 from muster.core.config.controls import Controls
 from muster.core.data.archive import Array
 from muster.core.data.spaces import MASK, Space, Spaces, show
@@ -42,10 +42,12 @@ class PettingZooAdapter:
             {name: self._describe(agent, infos) for name, agent in self._ids.items()}, self._factory.groups
         )
         self._table = AgentTable(groups, self._ids)
-        self._has_own_state = self._factory.gives_state and _has_state(self.env)
+        self._turn_pay = TurnPay(self.env) if self._takes_turns else None
+        self._has_own_state = self._factory.gives_state is True
         outcome = self._begin(first)
         state = None if self._state is None else Space.box(self._state.shape)
-        return Started(whole_spaces(groups, state), self._time_limit(), outcome)
+        spaces = whole_spaces(groups, state).model_copy(update={"takes_turns": self._takes_turns})
+        return Started(spaces, self._time_limit(), outcome, attribute_names(self.env))
 
     def reset(self, seed: int | None, controls: Controls) -> Outcome:
         apply_controls(self.env, controls, self._slot.mode)
@@ -55,12 +57,19 @@ class PettingZooAdapter:
         self._steps += 1
         is_cut = self._steps == self._factory.settings.max_episode_steps
         own = {self._ids[name]: action for name, action in actions.items()}
-        infos, is_over = self._take_turn(own, is_cut) if self._takes_turns else self._step_together(own, is_cut)
+        if self._turn_pay is None:
+            infos, is_over = self._step_together(own, is_cut)
+        else:
+            for action in own.values():  # there is one, unless the agent has only just come back
+                self._turn_pay.step(action)
+            infos = dict(self.env.infos)  # an agent's is removed with it
+            is_over = self._next_turn(self._turn_pay, is_cut)
         before, (self._return, group_returns) = self._return, self._table.returns()
         numbers, names = self._numbers(infos)
         names += [MASK] * self._table.has_stray_mask
         numbers += group_returns + (self._table.agent_returns() if self._factory.gives_returns else [])
-        return self._arrays(is_over), self._return - before, is_over, is_cut, numbers, names
+        parts = self._parts(is_over)
+        return parts, self._return - before, is_over, is_cut, numbers, names, self._table.take_rewards_and_flags()
 
     def close(self) -> None:
         if hasattr(self.env, "close"):
@@ -72,12 +81,13 @@ class PettingZooAdapter:
             raise BadValue("reset left its agents empty.")
         self._table.clear()
         self._table.count_in(self.env.agents)
-        if self._takes_turns:
-            self._next_turn(is_cut=False)
+        if self._turn_pay is not None:
+            self._turn_pay.begin()
+            self._next_turn(self._turn_pay, is_cut=False)
         else:
             for agent in (agent for agent in self.env.agents if agent in result[0]):
                 self._table.ask(agent, result[0][agent], infos.get(agent) or {})
-        return self._arrays(is_over=False), 0.0, False, False, [], []
+        return self._parts(is_over=False), 0.0, False, False, [], [], self._table.take_rewards_and_flags()
 
     def _step_together(self, actions: dict[Any, Any], is_cut: bool) -> tuple[Infos, bool]:
         """An agent that gets no observation sits the next step out, and its own step goes on."""
@@ -88,7 +98,9 @@ class PettingZooAdapter:
                 "truncations and infos."
             )
         observations, rewards, terminations, truncations, infos = result
-        self._pay(rewards)
+        table.count_in(self.env.agents)
+        for agent, amount in amounts(rewards).items():
+            table.pay(agent, amount)
         live = [agent for agent in self.env.agents if not _has_ended(agent, terminations, truncations)]
         for agent in table.open_agents():
             if is_cut or agent not in live:
@@ -99,29 +111,27 @@ class PettingZooAdapter:
                 table.ask(agent, observations[agent], infos.get(agent) or {})
         return infos, not live
 
-    def _take_turn(self, actions: dict[Any, Any], is_cut: bool) -> tuple[Infos, bool]:
-        for action in actions.values():  # there is one, unless the agent has only just come back
-            self.env.step(action)
-            self._pay(self.env.rewards)
-        infos = dict(self.env.infos)  # an agent's is removed with it
-        return infos, self._next_turn(is_cut)
-
-    def _next_turn(self, is_cut: bool) -> bool:
-        """Lets those that have ended step with None, until one is to act. True if none is left."""
+    def _next_turn(self, pay: TurnPay, is_cut: bool) -> bool:
+        """Let the agents that have ended step with None, until one is to act. Return True if none is left."""
         env, table = self.env, self._table
+        table.count_in(env.agents)
         for _ in range(2 * len(self._ids)):
             if not env.agents or not _has_ended(agent := env.agent_selection, env.terminations, env.truncations):
                 break
+            table.pay(agent, pay.for_turn())
             self._end_in_turn(agent)
-            env.step(None)
-        table.count_in(env.agents)
+            pay.step(None)
+            table.count_in(env.agents)
         live = [agent for agent in env.agents if not _has_ended(agent, env.terminations, env.truncations)]
+        for agent, amount in pay.of_the_rest(is_over=is_cut or not live):
+            table.pay(agent, amount)
         for agent in table.open_agents():
             if is_cut or not live or agent not in env.agents:
                 self._end_in_turn(agent)
         if live and not is_cut:
             if (agent := env.agent_selection) not in live:
                 raise BadValue(f"its agent_selection stays on {agent}, which has ended. step(None) must move it on.")
+            table.pay(agent, pay.for_turn())
             if not table.has_just_ended(agent):  # or else its row holds the final observation of its last life
                 table.ask(agent, env.observe(agent), env.infos.get(agent) or {})
         return not live
@@ -132,21 +142,33 @@ class PettingZooAdapter:
         terminated = as_flag(env.terminations.get(agent), "terminated")
         self._table.end(agent, observation, env.infos.get(agent) or {}, terminated=terminated)
 
-    def _pay(self, rewards: Mapping[Any, Any]) -> None:
-        self._table.count_in(self.env.agents)
-        for agent, reward in rewards.items():
-            self._table.pay(agent, float(reward if isinstance(reward, float | int) else as_number(reward, "reward")))
-
-    def _arrays(self, is_over: bool) -> list[Array]:
+    def _parts(self, is_over: bool) -> list[Array]:
+        """Each group's observation parts, and after them the state for a central critic."""
         if self._has_own_state:
-            with suppress(*[Exception] * is_over):  # an env without agents may have none, and the last stands in
-                state = np.array(self.env.state(), np.float32).ravel()
-                if self._state is not None and state.shape != self._state.shape:
-                    raise BadValue(f"state() gave {state.size} numbers, and earlier {self._state.size}.")
-                self._state = state
-        elif self._factory.gives_state:
+            self._read_state(is_over)
+        if self._factory.gives_state and not self._has_own_state:
             self._state = self._table.observations()
-        return self._table.take_arrays() + ([] if self._state is None else [self._state])
+        return self._table.parts() + ([] if self._state is None else [self._state])
+
+    def _read_state(self, is_over: bool) -> None:
+        """An env whose agents have all gone may have no state. Then the last one stands in."""
+        is_first = self._state is None
+        try:
+            given = self.env.state() if hasattr(self.env, "state") else None
+            if given is None:
+                raise NotImplementedError("it gave None")
+            state = np.array(given, np.float32).ravel()
+            if self._state is not None and state.shape != self._state.shape:
+                raise ValueError(f"it gave {state.size} numbers, and earlier {self._state.size}")
+            self._state = state
+        except Exception as error:
+            if is_first and isinstance(error, NotImplementedError):
+                self._has_own_state = False
+            elif not is_over:
+                raise ConfigError(
+                    f"policy.model.central_critic: the env's state() must give an array of one size, and failed with "
+                    f"{type(error).__name__}: {error}. central_critic='observations' takes all agents' observations."
+                ) from None
 
     def _numbers(self, infos: Infos) -> tuple[list[float], list[str]]:
         """Each of `env.info_keys`, as the mean over the agents that have it."""
@@ -184,9 +206,3 @@ def _has_ended(agent: Any, terminations: Mapping[Any, Any], truncations: Mapping
     if type(terminated) is type(truncated) is bool:
         return terminated or truncated
     return as_flag(terminated, "terminated") or as_flag(truncated, "truncated")
-
-
-def _has_state(env: Any) -> bool:
-    with suppress(NotImplementedError):
-        return callable(getattr(env, "state", None)) and env.state() is not None
-    return False

@@ -1,37 +1,38 @@
-"""An evaluation's games: against each opponent in turn, from both seats."""
+"""An evaluation's actor in a game of two sides: it plays each opponent in turn, from both seats."""
 
 import numpy as np
 
 from muster.collector.envs.checks import Arrivals
 from muster.collector.league.players import Player
 from muster.collector.league.seating import Seating
+from muster.collector.tally import Columns, finite_column
 from muster.core.data.archive import Array
-from muster.core.protocol.messages import Tallies
 
 
-class Matches:
-    """A `Referee`."""
-
-    def __init__(self, seating: Seating, opponents: dict[str, Player], games: int) -> None:
-        self._seating, self._opponents = seating, opponents
-        self._players = list(opponents.values())
+class Matches(Seating):
+    def schedule(self, opponents: dict[str, Player], games: int) -> None:
+        """Share the next `games` episodes out over these opponents and the two seats."""
+        self._names, self._players = list(opponents), list(opponents.values())
         rounds, self._against = np.divmod(np.arange(games), len(opponents))
-        self._seats = (rounds + self._against) % 2
-        self._margins = np.zeros(games)
+        self._game_seats = (rounds + self._against) % 2
+        self._game_margins = np.zeros(games)
+        self._games = np.zeros(len(self._margin), np.int64)
+        """The game that each env is playing."""
 
     def begin(self, env: int, episode: int) -> None:
-        self._seating.seat(env, self._players[self._against[episode]], self._seats[episode])
+        self._games[env] = episode
+        self._seat(env, self._players[self._against[episode]], self._game_seats[episode])
 
-    def judge(self, steps: Arrivals, episodes: Array) -> Arrivals:
-        steps = self._seating.own_side(steps)
-        self._margins[episodes] = self._seating.margin[steps.envs]
+    def own_side(self, steps: Arrivals) -> Arrivals:
+        steps = super().own_side(steps)
+        self._game_margins[self._games[steps.envs]] = self._margin[steps.envs]
         return steps
 
-    def tallies(self, returns: list[float]) -> Tallies:
-        wins, draws, losses = (np.count_nonzero(np.sign(self._margins) == sign) for sign in (1, 0, -1))
-        counts = {"wins": wins, "draws": draws, "losses": losses, "points": wins + draws / 2}
-        tallies = {f"eval_{name}": (float(count), len(returns)) for name, count in counts.items()}
-        for index, name in enumerate(self._opponents):
-            own = np.array(returns)[self._against == index]
-            tallies[f"eval_against/{name}"] = (float(own.sum()), len(own))
-        return tallies
+    def columns(self, returns: Array) -> Columns:
+        """The metrics of the scheduled games, given the policy's return in each."""
+        sign = np.sign(self._game_margins)
+        shares = {"wins": sign > 0, "draws": sign == 0, "losses": sign < 0, "points": (sign + 1) / 2}
+        columns = {f"eval_{name}": finite_column(values) for name, values in shares.items()}
+        for index, name in enumerate(self._names):
+            columns[f"eval_against/{name}"] = finite_column(np.where(self._against == index, returns, np.nan))
+        return columns

@@ -7,21 +7,22 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from muster.collector.actor import Actor
+from muster.collector.envs.checks import Arrivals
 from muster.core.config.code import Json, resolve
 from muster.core.config.league import RANDOM
-from muster.core.data.agents import ACTS, FLAGS, part_name
+from muster.core.data.agents import ACTS, part_name
 from muster.core.data.archive import Array, Arrays
 from muster.core.data.opponents import FixedOpponent
 from muster.core.data.spaces import MASK, Space, Spaces
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError, Fatal, explain
 from muster.policy.runtime.configured import ConfiguredPolicy
-from muster.policy.runtime.group_actor import GroupActor
 from muster.policy.runtime.snapshot import Snapshot
 
 
 class Player(Protocol):
-    def observe(self, envs: Array, answer: Arrays) -> None: ...
+    def observe(self, answers: Arrivals) -> None: ...
 
     def act(self, envs: Array) -> list[dict[str, Any]]:
         """For each env, the actions by agent."""
@@ -44,44 +45,54 @@ def fixed_player(
     return player
 
 
+def member_player(policy: ConfiguredPolicy, spaces: Spaces, envs: int) -> "SnapshotPlayer":
+    """Build a player into which any of the run's own versions can be loaded."""
+    return SnapshotPlayer(policy, spaces, spaces, envs, samples=policy.declaration.is_stochastic)
+
+
 class SnapshotPlayer:
     """It has its own preprocessing, normalizers and memory, and may have sorted the agents into other groups."""
 
     def __init__(self, policy: ConfiguredPolicy, trained: Spaces, spaces: Spaces, envs: int, *, samples: bool) -> None:
         _check_spaces(trained, spaces)
         self._policy, self._samples = policy, samples
-        self._actor = GroupActor(policy, "collect" if samples else "eval", trained, envs)
+        self._actor = Actor(policy, "collect" if samples else "eval", trained, envs)
         self._command: Command = {}
         places = {agent: (name, at) for name, group in spaces.groups.items() for at, agent in enumerate(group.agents)}
         self._regrouped = {
             part_name(name, part): [(part_name(places[agent][0], part), places[agent][1]) for agent in group.agents]
             for name, group in trained.groups.items()
             if name not in spaces.groups or spaces.groups[name].agents != group.agents
-            for part in (*group.spaces.stored, FLAGS)
+            for part in group.spaces.stored
         }
+        self._agent_places = np.array([spaces.agents.index(agent) for agent in trained.agents])
 
     def load(self, snapshot: Snapshot) -> None:
         self._actor.load(snapshot)
         self._command = self._policy.sampling_command(snapshot.env_steps, snapshot.version) if self._samples else {}
 
-    def observe(self, envs: Array, answer: Arrays) -> None:
-        own = {name: np.stack([answer[key][:, at] for key, at in where], 1) for name, where in self._regrouped.items()}
-        self._actor.observe(envs, answer | own, first=False)
+    def observe(self, answers: Arrivals) -> None:
+        if self._regrouped:
+            parts = answers.observation
+            own = {name: np.stack([parts[key][:, at] for key, at in to], 1) for name, to in self._regrouped.items()}
+            answers = answers._replace(observation=parts | own, agent_flags=answers.agent_flags[:, self._agent_places])
+        self._actor.observe(answers, first=False)
 
     def act(self, envs: Array) -> list[dict[str, Any]]:
-        return self._actor.act(envs, self._command).env_action
+        return list(self._actor.act(envs, self._command).for_envs)
 
 
 class FunctionPlayer:
     def __init__(self, function: Callable[[Any, Any], Any] | None, key: str, spaces: Spaces) -> None:
         """Without a function it plays at random."""
-        self._function, self._key, self._groups = function, key, spaces.groups
+        self._function, self._key, self._groups, self._spans = function, key, spaces.groups, spaces.group_spans
         self._due: dict[int, list[tuple[str, Spaces, Arrays]]] = {}
 
-    def observe(self, envs: Array, answer: Arrays) -> None:
+    def observe(self, answers: Arrivals) -> None:
+        envs, answer = answers.envs, answers.observation
         self._due |= {env: [] for env in envs.tolist()}
         for name, group in self._groups.items():
-            for row, at in zip(*np.nonzero(answer[part_name(name, FLAGS)] & ACTS), strict=True):
+            for row, at in zip(*np.nonzero(answers.agent_flags[:, self._spans[name]] & ACTS), strict=True):
                 parts = {part: answer[part_name(name, part)][row, at] for part in group.spaces.observation}
                 parts[MASK] = answer[part_name(name, MASK)][row, at] if group.spaces.mask_in else None
                 self._due[envs[row]].append((group.agents[at], group.spaces, parts))

@@ -45,7 +45,7 @@ class PoolManager:
     def start(self, env: int, slot: Slot, build_seed: int) -> None:
         if self._spaces is None:  # Gymnasium's env has the last word, as evaluation and deployment use it
             with closing(build_adapter(self._factory, slot, build_seed)) as original:
-                self._spaces, self._time_limit, _ = original.start()
+                self._spaces, self._time_limit, *_ = original.start()
         self._starting.add(env)
         self.reset(env, slot.seed, {})
 
@@ -85,16 +85,16 @@ class PoolManager:
         numbers, count = np.array(list(envs), np.int32), len(envs)
         if is_reset:
             observation, info = pool.reset(numbers)
-            columns = [[0.0] * count, [False] * count, [False] * count, [[]] * count, [[]] * count]
+            columns: list[Any] = [[0.0] * count, [False] * count, [False] * count, [[]] * count, [[]] * count]
         else:
             observation, *ends, info = pool.step(np.array([self._calls[env] for env in envs.values()]), numbers)
             columns = [*(column.tolist() for column in ends), *self._read_info(info, count)]
         space = self._spaces.observation[PLAIN]
         observation = as_declared(observation, np.dtype(space.dtype), PLAIN).reshape(count, *space.shape)
-        outcomes: Iterator[Any] = zip(([row] for row in observation), *columns, strict=True)
+        outcomes: Iterator[Any] = zip(([row] for row in observation), *columns, [()] * count, strict=True)
         for number, outcome in zip(info["env_id"].tolist(), outcomes, strict=True):
             env = envs[number]
-            yield env, Started(self._spaces, self._time_limit, outcome) if env in self._starting else outcome
+            yield env, Started(self._spaces, self._time_limit, outcome, []) if env in self._starting else outcome
 
     def _read_info(self, info: dict[str, Any], count: int) -> tuple[list[Any], list[Any]]:
         """As an `InfoReader` does, for each of the envs."""

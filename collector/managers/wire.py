@@ -4,12 +4,14 @@ Calls go down as pickles. Replies come up as plain values, so nothing that an en
 """
 
 import marshal
-from typing import IO
+from collections.abc import Sequence
+from typing import IO, Any
 
 import numpy as np
 
 from muster.collector.envs.gym_adapter import Crash, Outcome, Started
 from muster.collector.managers.manager import Reply
+from muster.core.data.archive import Array
 from muster.core.data.spaces import Spaces
 
 
@@ -29,8 +31,9 @@ def encode(reply: Reply) -> bytes:
     if isinstance(reply, Crash):
         return marshal.dumps(("crash", *reply))
     if isinstance(reply, Started):
-        return marshal.dumps(("started", reply.spaces.model_dump_json(), reply.time_limit, encode(reply.first)))
-    return marshal.dumps(("outcome", [(part.tobytes(), part.dtype.str, part.shape) for part in reply[0]], *reply[1:]))
+        spaces, time_limit, first, attributes = reply
+        return marshal.dumps(("started", spaces.model_dump_json(), time_limit, encode(first), attributes))
+    return marshal.dumps(("outcome", _pack(reply[0]), *reply[1:-1], _pack(reply[-1])))
 
 
 def decode(data: bytes) -> Reply:
@@ -39,7 +42,14 @@ def decode(data: bytes) -> Reply:
         return Crash(*fields)
     if kind == "started":
         first: Outcome = decode(fields[2])  # type: ignore[assignment]
-        return Started(Spaces.model_validate_json(fields[0]), fields[1], first)
-    parts, reward, terminated, truncated, numbers, names = fields
-    arrays = [np.frombuffer(raw, dtype).reshape(shape) for raw, dtype, shape in parts]
-    return arrays, reward, terminated, truncated, numbers, names
+        return Started(Spaces.model_validate_json(fields[0]), fields[1], first, fields[3])
+    parts, reward, terminated, truncated, numbers, names, agents = fields
+    return _unpack(parts), reward, terminated, truncated, numbers, names, _unpack(agents)
+
+
+def _pack(arrays: Sequence[Array]) -> list[Any]:
+    return [(array.tobytes(), array.dtype.str, array.shape) for array in arrays]
+
+
+def _unpack(packed: list[Any]) -> list[Array]:
+    return [np.frombuffer(raw, dtype).reshape(shape) for raw, dtype, shape in packed]

@@ -34,9 +34,9 @@ class Reader:
             self._numbers(info),
         )
 
-    def put_finals(self, steps: Arrivals, ended: Array, info: Info) -> None:
+    def put_finals(self, steps: Arrivals, ended: Array, info: Info, final_info: Info) -> None:
         """In SameStep, the rows that have ended show their next episode. This puts their own last step there."""
-        final, final_info = final_observations(info), info.get("final_info", {})
+        final = final_observations(info)
         if isinstance(final, np.ndarray) and final.dtype == object:
             flatten = Flattener(self._spaces)
             parts = zip(*(flatten(each, {}) for each in final[ended]), strict=True)
@@ -47,8 +47,7 @@ class Reader:
             finals[MASK] = self._mask(final_info.get(MASK))[ended]
         for name, part in finals.items():
             steps.observation[name][ended] = part
-        if "final_info" in info:
-            steps.numbers[ended] = self._numbers(final_info)[ended]
+        steps.numbers[ended] = self._numbers(final_info)[ended]
 
     def _parts(self, observation: Any, info: Info) -> Arrays:
         parts = {}
@@ -71,17 +70,14 @@ class Reader:
         return self._column(np.hstack(given) if isinstance(given, tuple) else given, MASK, (self._mask_size,), bool)
 
     def _numbers(self, info: Info) -> Array:
-        """Beside a key, Gymnasium says under `_KEY` which rows have it."""
         numbers = np.full((len(self._envs), len(self._keys)), np.nan)
         for column, key in enumerate(self._keys):
             if (values := lookup(info, key)) is not None:
-                outer, dot, inner = key.rpartition(".")
-                has_it = lookup(info, f"_{key}" if key in info else f"{outer}{dot}_{inner}")
                 try:
                     values = self._column(values, key, (), np.float64)
                 except BadValue as error:
                     raise ConfigError(f"env.info_keys: {error} It takes one number for each env.") from None
-                numbers[:, column] = values if has_it is None else np.where(has_it, values, np.nan)
+                numbers[:, column] = np.where(_rows_with(info, key), values, np.nan)
         return numbers
 
     def _column(self, value: Any, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
@@ -89,3 +85,11 @@ class Reader:
         if array.shape != wanted and not array.size == np.prod(wanted) == len(self._envs):
             raise BadValue(f"{name!r} has shape {array.shape}, but {wanted[0]} envs should give {wanted}.")
         return array.reshape(wanted).copy()
+
+
+def _rows_with(info: Info, key: str) -> Any:
+    """Which rows have a key. Gymnasium says so under `_KEY`, beside the key itself or beside a dict that holds it."""
+    for name, inner in info.items():
+        if key not in info and isinstance(inner, Mapping) and key.startswith(f"{name}."):
+            return np.logical_and(info.get(f"_{name}", True), _rows_with(inner, key.removeprefix(f"{name}.")))
+    return info.get(f"_{key}", True)

@@ -1,4 +1,4 @@
-"""A vector env whose steps and resets come apart, whatever its autoreset mode. It fails and restarts as a whole."""
+"""A vector env as `Rows`, whatever its autoreset mode. It steps, fails and restarts as a whole."""
 
 import time
 from contextlib import suppress
@@ -13,7 +13,8 @@ from muster.collector.envs.failures import Failures
 from muster.collector.envs.generators import seed_generators
 from muster.collector.envs.gym_adapter import Crash
 from muster.collector.envs.info import names_in
-from muster.collector.info_metrics import InfoWarnings
+from muster.collector.info_warnings import InfoWarnings
+from muster.collector.rows import News, Rows
 from muster.collector.vector.answers import Reader
 from muster.core.config.controls import Controls
 from muster.core.data.archive import Array
@@ -26,54 +27,72 @@ from muster.worker.slot import Slot, free_port
 from muster.worker.vector_env import VectorEnv
 
 
-class VectorEnvs:
-    """Call `reset` and `step` in turns."""
+class VectorRows(Rows):
+    """Calls are noted, and made in `receive`. In NextStep mode a row is idle while its reset waits for that step."""
 
-    spaces: Spaces
+    steps_together = True
 
     def __init__(self, factory: EnvFactory, indices: range, seed: int, workspace: Path, signals: WorkerSignals) -> None:
         self._factory, self._indices, self._seed = factory, indices, seed
         self._workspace, self._signals = workspace, signals
+        self.time_limit = factory.settings.max_episode_steps
         self._failures = Failures(factory.settings.max_failures, signals)
         self._warnings = InfoWarnings(factory.settings.info_keys, signals)
         self._controls: Controls = {}
         self._env: VectorEnv | None = None
         self._lives = self._steps = 0
         self._called_at: float | None = None
-        self._first = self.reset(np.zeros(0, np.int64))
-        """The first observations that the env has given, and `reset` has yet to."""
+        self._actions: Any = None
+        self._to_reset: list[int] = []
+        self._first: Arrivals | None = None
+        """First observations that the env has given, and `receive` has yet to."""
+        first = None
+        while first is None:
+            first = self.receive().resets
+        self._first = first
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    @property
+    def idle(self) -> Array:
+        is_busy = self._env is None or self._first is not None or self._actions is not None or bool(self._to_reset)
+        return np.arange(0 if is_busy else len(self))
 
     def set_controls(self, controls: Controls) -> None:
         """The env is to read them as it resets a row. Episodes that nobody has seen yet start again with them."""
         self._controls = controls
         if controls and self._env is not None:
             apply_controls(self._env.env, controls, "collect")
-            if not self._steps:
-                self._first = self._reset_all(self._env)
+            if not self._steps and self._first is not None:
+                self._first = self._reset_all(self._env, self._slot.seed)
 
-    def reset(self, ended: Array) -> Arrivals | None:
-        """Takes the rows whose episodes ended with the last step. Returns those in which one begins now."""
-        while True:
-            try:
-                return self._start() if self._env is None else self._reset(self._env, ended)
-            except (Exception, SystemExit) as error:
-                self._fail(Crash.of(error), in_reset=True)
+    def reset(self, env: int, seed: int | None = None) -> None:
+        """An env that resets its own rows needs no call for an episode that it has ended."""
+        if self.can_cut or not self._has_ended[env]:
+            self._to_reset.append(env)
 
-    def step(self, actions: Any) -> Arrivals | None:
-        """None if no row has made a step: all were being reset, or the env has failed."""
-        assert self._env is not None
+    def step(self, envs: Array, actions: Any) -> None:
+        self._actions = actions
+
+    def receive(self) -> News:
+        actions, self._actions = self._actions, None
         self._called_at = time.monotonic()
         try:
-            return self._step(self._env, actions)
+            if self._env is None:
+                return News(None, self._start(), [])
+            return self._reset(self._env) if actions is None else self._step(self._env, actions)
         except (Exception, SystemExit) as error:
-            self._fail(Crash.of(error), in_reset=False)
-            return None
+            self.close()
+            self._failures.note(self._slot, Crash.of(error), self._steps, in_reset=actions is None)
+            return News(None, None, list(range(len(self))))
         finally:
             self._called_at = None
 
     def describe_wait(self) -> str:
-        seconds = 0 if (since := self._called_at) is None else time.monotonic() - since
-        return "stepping envs" if seconds < 1 else f"the vector env has been in a step for {seconds:.0f} s"
+        called_at = self._called_at
+        seconds = 0 if called_at is None else time.monotonic() - called_at
+        return "stepping envs" if seconds < 1 else f"the vector env has been in a call for {seconds:.0f} s"
 
     def close(self) -> None:
         env, self._env = self._env, None
@@ -84,51 +103,53 @@ class VectorEnvs:
     def _start(self) -> Arrivals:
         index, life = self._indices[0], (self._seed, self._lives)
         self._slot = Slot(index, free_port(()), derive_seed(*life), self._workspace / "slots" / str(index), "collect")
-        self._lives, self._steps, self._first = self._lives + 1, 0, None
+        self._lives, self._steps = self._lives + 1, 0
         self._factory.import_code()
         seed_generators(derive_seed(*life, "build"))
-        self._env = VectorEnv(self._factory.build_vector(self._slot, len(self._indices)), len(self._indices))
+        self._env = VectorEnv(self._factory.build_vector(self._slot, len(self)), len(self))
+        self.can_cut = self._env.autoreset == "Disabled"
         apply_controls(self._env.env, self._controls, "collect")
-        return self._reset_all(self._env)
+        return self._reset_all(self._env, self._slot.seed)
 
-    def _reset_all(self, env: VectorEnv) -> Arrivals:
-        seed_generators(self._slot.seed)
-        observation, info = env.reset(seed=self._slot.seed % 2**31)
+    def _reset_all(self, env: VectorEnv, seed: int) -> Arrivals:
+        seed_generators(seed)
+        observation, info = env.reset(seed=seed % 2**31)
         spaces = Spaces.of(env.env.single_observation_space, env.env.single_action_space, info)
         check_declared_shapes(self._factory.settings, spaces)
         if found := spaces.differences(getattr(self, "spaces", spaces)):
             raise ConfigError(f"The vector env has come back with other spaces: {found}.")
-        self.spaces, self._read = spaces, Reader(spaces, len(self._indices), self._factory.settings.info_keys)
-        self._has_ended = np.zeros(len(self._indices), bool)
+        self.spaces, self._read = spaces, Reader(spaces, len(self), self._factory.settings.info_keys)
+        self._has_ended, self._to_reset, self._first = np.zeros(len(self), bool), [], None
         return self._checked(self._read.resets(observation, info))
 
-    def _reset(self, env: VectorEnv, ended: Array) -> Arrivals | None:
-        first, self._first = self._first, None
-        if env.autoreset == "Disabled" and len(ended):
-            self._has_ended[ended] = True
-            return self._checked(self._read.resets(*env.reset(options={"reset_mask": self._has_ended})).take(ended))
-        if not self._has_ended[ended].all():
-            raise ConfigError(
-                "env.max_episode_steps: this vector env resets its own rows, and has let one go past that limit. "
-                "Have it take max_episode_steps and truncate them, or give it the autoreset_mode Disabled."
-            )
-        return first
+    def _reset(self, env: VectorEnv) -> News:
+        rows, first = np.array(self._to_reset, np.int64), self._first
+        self._to_reset, self._first = [], None
+        if not len(rows):
+            return News(None, first, [])
+        if not self.can_cut:  # so all rows start again
+            return News(None, self._reset_all(env, derive_seed(self._slot.seed, self._steps)), list(range(len(self))))
+        mask = np.zeros(len(self), bool)
+        mask[rows] = True
+        return News(None, self._checked(self._read.resets(*env.reset(options={"reset_mask": mask})).take(rows)), [])
 
-    def _step(self, env: VectorEnv, actions: Any) -> Arrivals | None:
+    def _step(self, env: VectorEnv, actions: Any) -> News:
         answer = env.step(actions)
-        steps, info = self._read.steps(*answer), answer[-1]
+        steps, info, resets = self._read.steps(*answer), answer[-1], None
         had_ended, self._has_ended = self._has_ended, steps.terminated | steps.truncated
-        if env.autoreset == "SameStep" and len(ended := np.flatnonzero(self._has_ended)):
+        if env.autoreset == "SameStep" and self._has_ended.any():
+            ended = np.flatnonzero(self._has_ended)
             self._first = self._as_first(steps.take(ended))
-            self._read.put_finals(steps, ended, info)
+            self._read.put_finals(steps, ended, info, env.final_info(info))
         elif env.autoreset == "NextStep" and had_ended.any():
-            self._check_no_step(resets := steps.take(np.flatnonzero(had_ended)))
-            self._first, steps = self._as_first(resets), steps.take(np.flatnonzero(~had_ended))
+            resets, steps = steps.take(np.flatnonzero(had_ended)), steps.take(np.flatnonzero(~had_ended))
+            self._check_no_step(resets)
+            resets = self._as_first(resets)
         self._steps += 1
         if self._factory.settings.info_keys or MASK in info:
             self._warnings.note_names(set(names_in(info)), has_mask=self.spaces.mask_in is not None)
             self._warnings.note_numbers(steps.numbers, has_ended=bool(self._has_ended.any()))
-        return self._checked(steps) if len(steps.envs) else None
+        return News(self._checked(steps) if len(steps.envs) else None, resets, [])
 
     def _check_no_step(self, resets: Arrivals) -> None:
         words = "Its autoreset_mode is NextStep, so the call after an episode's end only resets that row"
@@ -149,7 +170,3 @@ class VectorEnvs:
         for row, fault in find_faults(arrivals, self.spaces).items():
             raise BadValue(f"in row {arrivals.envs[row]}, {fault.cause}")
         return arrivals
-
-    def _fail(self, crash: Crash, *, in_reset: bool) -> None:
-        self.close()
-        self._failures.note(self._slot, crash, self._steps, in_reset=in_reset)

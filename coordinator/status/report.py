@@ -34,6 +34,7 @@ def summarize(commander: Commander, folder: RunFolder) -> Summary:
         "env_restarts",
         "skipped_evaluations",
         "cut_eval_episodes",
+        "failed_eval_episodes",
         "changes",
     }
     return Summary(

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, field_validator, model_validator
 
+from muster.core.config.combinations import Unfit
 from muster.core.config.controls import check_controls
 from muster.core.config.league import LeagueSettings
 from muster.core.config.section import MAY_CHANGE, Count, Positive, Section, validate
@@ -119,26 +120,26 @@ class EnvSettings(Section):
 
     @model_validator(mode="after")
     def _check_combination(self) -> "EnvSettings":
-        for key in _BUILT_HERE if self.is_external else ("observation_space", "action_space", "host", "port"):
-            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
-                advice = "cannot go with" if self.is_external else "needs"
-                raise ValueError(f"{key} {advice} manager='external', whose simulators build their own envs.")
+        given = {
+            key
+            for key, field in type(self).model_fields.items()
+            if getattr(self, key) != field.get_default(call_default_factory=True)
+        }
+        if not self.is_external and (keys := given & {"observation_space", "action_space", "host", "port"}):
+            raise ValueError(f"{min(keys)} needs manager='external', whose simulators build their own envs.")
         if self.is_external:
             if self.observation_space is None or self.action_space is None:
                 raise ValueError("manager='external' needs observation_space and action_space, as Gymnasium spaces.")
+            for key in given.intersection(_BUILT_HERE):
+                Unfit.EXTERNAL_ENV_KEYS.refuse_if(True, f"Remove env.{key}.")
             return self
         if (self.id is None) == (self.factory is None):
             raise ValueError("give either id or factory, as in env=dict(id='CartPole-v1').")
-        if self.manager not in (None, "process") and self.step_timeout_seconds is not None:
-            raise ValueError("step_timeout_seconds needs manager='process': an inline env cannot be ended.")
-        for key in ("atari", "discrete_actions") if self.is_vector else ():
-            if getattr(self, key):
-                raise ValueError(f"{key} wraps a single env, so it cannot go with manager='vector'.")
         if self.is_vector and "num_envs" in self.kwargs | self.eval_kwargs:
             raise ValueError("with manager='vector', num_envs is system.envs_per_collector. Take it out of kwargs.")
-        for key in ("factory", "discrete_actions", "wrappers", "controls"):
-            if self.manager == "envpool" and getattr(self, key):
-                raise ValueError(f"manager='envpool' needs a plain id, without {key}.")
+        Unfit.TIMEOUT_INLINE.refuse_if(self.manager not in (None, "process") and self.step_timeout_seconds)
+        Unfit.VECTOR_WRAPPERS.refuse_if(self.is_vector and (self.atari or self.discrete_actions))
+        Unfit.ENVPOOL_CODE.refuse_if(self.manager == "envpool" and given & {"factory", "wrappers", "controls"})
         return self
 
 

@@ -64,9 +64,15 @@ class ConfigSource:
             raise ConfigError(f"A config is a dict, not {given!r:.80}.")
         if self.path is not None:
             config.setdefault("name", self.path.stem[:100])
-        for key, value in self.changes.items():
-            _assign(config, key, value)
-        return Loaded(config, notices)
+        return Loaded(with_changes(config, self.changes), notices)
+
+
+def with_changes(config: Json, changes: Mapping[str, Any]) -> Json:
+    """Return a copy of the config with new values at these dotted keys."""
+    changed: Json = _plain(config)
+    for key, value in changes.items():
+        _assign(changed, key, value)
+    return changed
 
 
 def parse_change(text: str) -> tuple[str, Any]:

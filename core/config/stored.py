@@ -30,6 +30,24 @@ def with_defaults(section: type[Section], stored: Json) -> Json:
     return filled
 
 
+def former_defaults(settings: Section, given: Json, stored: Json, at: str) -> Json:
+    """The dotted keys that `given` leaves out and that were stored with their plain default, but have another now.
+
+    A league has defaults of its own, for example, which it did not have in every release.
+    """
+    found: Json = {}
+    for name, value in settings:
+        plain = as_dict(type(settings).model_fields[name].get_default(call_default_factory=True))
+        if isinstance(value, Section) and not isinstance(value, Schedule):
+            own = given.get(name)
+            found |= former_defaults(
+                value, own if isinstance(own, dict) else {}, stored.get(name) or {}, f"{at}.{name}"
+            )
+        elif name not in given and stored.get(name) == plain != as_dict(value):
+            found[f"{at}.{name}"] = plain
+    return found
+
+
 def may_change(section: type[Section], key: str) -> bool:
     """Whether a run may be resumed with another value for this dotted key. Every schedule may."""
     name, _, rest = key.partition(".")

@@ -1,17 +1,20 @@
 """How the steps of an env with several agents travel: from the env to its collector, and on to the learner."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
-from muster.core.data.archive import Format
+import numpy as np
+
+from muster.core.data.archive import Array, Format
 from muster.core.data.fragment import Fragment
-
-FLAGS, REWARD = "$flags", "$reward"
-"""Besides its observation's parts, each group has these two arrays in an env's answer."""
+from muster.core.data.outcomes import Outcomes
+from muster.core.data.spaces import STATE, UNNAMED
 
 ACTS, FIRST, CLOSES, TERMINATED, TRUNCATED = (1 << bit for bit in range(5))
 """An agent's flags: it is to act, its life begins, its last action's step is complete, and its life ends."""
 
-_FORMAT = Format("group fragments", 1)
+_FORMAT = Format("group fragments", 2, upgrades={1: lambda tree: tree | {"states": None}})
 
 
 def part_name(group: str, part: str) -> str:
@@ -20,21 +23,46 @@ def part_name(group: str, part: str) -> str:
 
 @dataclass(frozen=True)
 class GroupFragments:
-    """What some env steps gave each group. In a game of turns, that may be nothing yet."""
+    """What some env steps gave each group: its `Fragment` or its `Outcomes`. In a game of turns, that may be nothing.
+
+    The file of one unnamed group is that group's own.
+    """
 
     steps: int
-    """Of the env."""
-    groups: dict[str, Fragment]
+    """Calls of the env's `step`. A file of one group's outcomes does not say, and gives 0."""
+    groups: Mapping[str, Any]
 
     @property
     def agent_steps(self) -> int:
         return sum(fragment.steps for fragment in self.groups.values())
 
     def to_bytes(self) -> bytes:
-        groups = {name: own.to_tree() for name, own in self.groups.items()}
-        return _FORMAT.dump({"steps": self.steps, "groups": groups})
+        """A central critic's state comes as an array of objects, one for each env step. Each is stored once."""
+        if UNNAMED in self.groups:
+            return bytes(self.groups[UNNAMED].to_bytes())
+        groups, states = {}, dict[int, tuple[int, Array]]()
+        for name, own in self.groups.items():
+            if isinstance(own, Fragment) and STATE in own.observation:
+                places = [states.setdefault(id(each), (len(states), each))[0] for each in own.observation[STATE]]
+                own = replace(own, observation=own.observation | {STATE: np.array(places)})
+            groups[name] = own.to_tree()
+        table = np.stack([state for _, state in states.values()]) if states else None
+        return _FORMAT.dump({"steps": self.steps, "groups": groups, "states": table})
 
     @classmethod
-    def from_bytes(cls, data: bytes, name: object = "the fragments") -> "GroupFragments":
+    def from_bytes(
+        cls,
+        data: bytes,
+        name: object = "the fragments",
+        kind: type[Fragment] | type[Outcomes] = Fragment,
+        *,
+        has_groups: bool = True,
+    ) -> "GroupFragments":
+        if not has_groups:
+            own = kind.from_bytes(data, name)
+            return cls(getattr(own, "steps", 0), {UNNAMED: own})
         tree = _FORMAT.load(data, name)
-        return cls(tree["steps"], {group: Fragment.from_tree(own) for group, own in tree["groups"].items()})
+        if tree["states"] is not None:
+            for own in tree["groups"].values():
+                own["observation"][STATE] = tree["states"][own["observation"][STATE]]
+        return cls(tree["steps"], {group: kind.from_tree(own) for group, own in tree["groups"].items()})

@@ -116,19 +116,22 @@ class Fragment:
     @classmethod
     def join(cls, fragments: Sequence["Fragment"]) -> "Fragment":
         """All their pieces, ordered by stream and step, whatever order the fragments came in."""
-        whole = fragments[0] if len(fragments) == 1 else cls._end_to_end(fragments)
-        order = np.lexsort((whole.first_step, whole.stream))
-        return whole if (order[1:] > order[:-1]).all() else whole.select(order)
-
-    @classmethod
-    def _end_to_end(cls, fragments: Sequence["Fragment"]) -> "Fragment":
+        per_piece = {name: np.concatenate([getattr(each, name) for each in fragments]) for name in _PER_PIECE}
+        order = np.lexsort((per_piece["first_step"], per_piece["stream"]))
+        if len(fragments) == 1 and (order[1:] > order[:-1]).all():
+            return fragments[0]
+        length, new_place = per_piece["length"], order.argsort()
+        first_steps = (np.cumsum(length[order]) - length[order])[new_place]
+        steps, rows = ranges(first_steps, length), ranges(first_steps + new_place, length + 1)
+        first = fragments[0]
         return cls(
-            observation=concatenate([fragment.observation for fragment in fragments]),
-            record=concatenate([fragment.record for fragment in fragments]),
-            **{
-                name: np.concatenate([getattr(fragment, name) for fragment in fragments])
-                for name in ("action", "reward", *_PER_PIECE)
+            observation={
+                key: _scatter([each.observation[key] for each in fragments], rows) for key in first.observation
             },
+            action=_scatter([each.action for each in fragments], steps),
+            reward=_scatter([each.reward for each in fragments], steps),
+            record={key: _scatter([each.record[key] for each in fragments], steps) for key in first.record},
+            **{name: column[order] for name, column in per_piece.items()},
         )
 
     def to_bytes(self) -> bytes:
@@ -156,6 +159,15 @@ def ranges(starts: Array, lengths: Array) -> Array:
     """`range(start, start + length)` for each pair, end to end."""
     offsets = np.cumsum(lengths) - lengths
     return np.asarray(np.arange(lengths.sum()) + np.repeat(starts - offsets, lengths))
+
+
+def _scatter(parts: Sequence[Array], places: Array) -> Array:
+    """Put the parts' rows, end to end, at these places of a new array. It is the only copy that is made."""
+    whole, start = np.empty((len(places), *parts[0].shape[1:]), np.result_type(*{part.dtype for part in parts})), 0
+    for part in parts:
+        whole[places[start : start + len(part)]] = part
+        start += len(part)
+    return whole
 
 
 def concatenate(tables: Sequence[Arrays]) -> Arrays:

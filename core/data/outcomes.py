@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -34,8 +35,15 @@ class Outcomes:
         return cls(number[order], seed[order], total_reward[order], [s for part in parts for s in part.statistics])
 
     def to_bytes(self) -> bytes:
-        return _FORMAT.dump(vars(self))
+        return _FORMAT.dump(self.to_tree())
 
     @classmethod
     def from_bytes(cls, data: bytes, name: object = "the outcomes") -> "Outcomes":
-        return cls(**_FORMAT.load(data, name))
+        return cls.from_tree(_FORMAT.load(data, name))
+
+    def to_tree(self) -> dict[str, Any]:
+        return vars(self)
+
+    @classmethod
+    def from_tree(cls, tree: dict[str, Any]) -> "Outcomes":
+        return cls(**tree)

@@ -10,15 +10,18 @@ from itertools import cycle, islice
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
 from muster.core.config.code import differences
 from muster.core.data.archive import Array
 from muster.core.system.errors import BadValue, ConfigError
+from muster.core.system.fail_fast import FailFastModel
 
 MASK = "action_mask"
 PLAIN = "observation"
 STATE = "$state"
+UNNAMED = ""
+"""The name of the one group of an env that has one agent."""
 
 _ARRAY_KINDS = {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}
 _WIDER = {"bool": "int8", "uint16": "int32", "uint32": "int64", "uint64": "int64", "float16": "float32"}
@@ -27,7 +30,7 @@ _WIDER = {"bool": "int8", "uint16": "int32", "uint32": "int64", "uint64": "int64
 Route = tuple[str | int, ...]
 
 
-class Space(BaseModel):
+class Space(FailFastModel):
     """One array. A discrete space holds whole numbers from `low` to `high`, both included."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
@@ -75,6 +78,10 @@ class Space(BaseModel):
         return (low + high) / 2, (high - low) / 2
 
     @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @property
     def choices(self) -> list[int]:
         """How many values each entry of a discrete space can take."""
         counts = (int(high - low + 1) for low, high in zip(cycle(self.low), cycle(self.high), strict=False))
@@ -107,7 +114,7 @@ class Space(BaseModel):
         return f"Box({self.shape}, {self.dtype})" if self.kind == "box" else f"MultiBinary({self.shape})"
 
 
-class Spaces(BaseModel):
+class Spaces(FailFastModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
 
     observation: dict[str, Space]
@@ -120,6 +127,8 @@ class Spaces(BaseModel):
     """What a central critic sees besides. Only learn mode gets it, as the part `STATE`."""
     groups: "dict[str, Group]" = Field(default_factory=dict)
     """Of an env with several agents, whose `observation` is then all groups' arrays, a row to an agent."""
+    takes_turns: bool = False
+    """Whether only one of those agents acts in a step."""
 
     @classmethod
     def of(cls, observation_space: Any, action_space: Any, info: Mapping[str, Any]) -> "Spaces":
@@ -139,6 +148,28 @@ class Spaces(BaseModel):
             parts[name] = part.model_copy(update={"dtype": _WIDER.get(part.dtype, part.dtype)})
         return cls(observation=parts, routes=routes, action=action, mask_in=mask_in)
 
+    @field_validator("observation")
+    @classmethod
+    def _without_rewards(cls, parts: dict[str, Space]) -> dict[str, Space]:
+        """Runs of several agents that release 4d4c5d4 stored list each group's rewards and flags among the parts."""
+        return {name: part for name, part in parts.items() if not name.endswith(("/$reward", "/$flags"))}
+
+    @property
+    def by_group(self) -> "dict[str, Group]":
+        """`groups`, or for an env of one agent its one unnamed group."""
+        return self.groups or {UNNAMED: Group(agents=[UNNAMED], spaces=self)}
+
+    @property
+    def agents(self) -> list[str]:
+        """All agents, group by group. An env's answer has their rewards and flags in this order."""
+        return [agent for group in self.by_group.values() for agent in group.agents]
+
+    @property
+    def group_spans(self) -> dict[str, slice]:
+        """Each group's place among `agents`."""
+        ends = np.cumsum([len(group.agents) for group in self.by_group.values()]).tolist()
+        return dict(zip(self.by_group, map(slice, [0, *ends], ends), strict=False))
+
     @property
     def stored(self) -> dict[str, Space]:
         """The parts, and after them the mask if there is one."""
@@ -153,7 +184,8 @@ class Spaces(BaseModel):
 
     def differences(self, expected: "Spaces") -> str:
         """Empty if the two are the same."""
-        found = differences(self.model_dump(), expected.model_dump())
+        ignored = {"takes_turns"}  # which earlier releases did not store
+        found = differences(self.model_dump(exclude=ignored), expected.model_dump(exclude=ignored))
         return "; ".join(f"{key} is {change}" for key, change in found.items())
 
     def has_legal_action(self, masks: Array) -> Array:
@@ -164,7 +196,7 @@ class Spaces(BaseModel):
         return np.asarray(np.logical_or.reduceat(masks, starts, axis=1).all(axis=1))
 
 
-class Group(BaseModel):
+class Group(FailFastModel):
     """Agents that share one set of weights."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
 from muster.core.config.controls import Controls
 from muster.core.config.settings import MAX_ENVS
 from muster.core.data.spaces import Spaces
 from muster.core.system.errors import MusterError
+from muster.core.system.fail_fast import FailFastModel
 
 PROTOCOL = 1
 MAX_BODY_BYTES = 8 * 2**20
@@ -32,7 +33,7 @@ Tallies = dict[Label, tuple[float, int]]
 """The sum and the count of each quantity whose mean is logged."""
 
 
-class Message(BaseModel):
+class Message(FailFastModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, ser_json_inf_nan="strings")
 
 
@@ -78,6 +79,8 @@ class StepsTask(Message):
     snapshot: FileName
     version: int
     steps: int
+    spare_steps: int = 0
+    """How many more it may send, to keep the last step of a vector env whole."""
     command: Command
     seed: int
     controls: Controls = Field(default_factory=dict)
@@ -100,6 +103,12 @@ class EpisodesTask(Message):
     controls: Controls = Field(default_factory=dict)
     is_final: bool = False
     """The evaluation of the best policy on fresh seeds."""
+    lowest_return: float | None = None
+    """Of all the run's evaluation episodes so far. An episode that fails counts as no more."""
+    members: list[FileName] = Field(default_factory=list)
+    """In a league that picks the best policy: the members of the pool to play besides."""
+    rival: FileName | None = None
+    """The best policy so far, which plays those members too."""
 
 
 class Lesson(Message):
@@ -156,9 +165,11 @@ Task = StepsTask | EpisodesTask | LearnTask | SaveTask
 
 def snapshots_of(task: Task) -> list[str]:
     """The versions' files that a collector reads for it."""
-    opponents = task.opponents if isinstance(task, StepsTask) else []
-    own = [task.snapshot] if isinstance(task, StepsTask | EpisodesTask) else []
-    return own + [opponent.snapshot for opponent in opponents if opponent.snapshot]
+    if isinstance(task, StepsTask):
+        return [task.snapshot, *(opponent.snapshot for opponent in task.opponents if opponent.snapshot)]
+    if isinstance(task, EpisodesTask):
+        return [task.snapshot, *task.members, *filter(None, [task.rival])]
+    return []
 
 
 # Results
@@ -179,10 +190,19 @@ class Collected(Report):
     steps: Natural
     agent_steps: Natural = 0
     """With several agents: the actions whose outcomes these env steps brought."""
+    oldest_version: Natural | None = None
+    """The oldest that chose one of the actions."""
     episodes: Natural = 0
     tallies: Tallies = Field(default_factory=dict)
     games: dict[Label, Record] = Field(default_factory=dict)
     """Those of the episodes that were against an opponent, by its name."""
+
+
+class WorstMatch(Message):
+    """A policy's mean return against the opponent that it did worst against, with its standard error."""
+
+    mean: float
+    error: float
 
 
 class Played(Report):
@@ -191,6 +211,10 @@ class Played(Report):
     lengths: list[Natural] = Field(min_length=1)
     cut: Natural = 0
     """Episodes that were cut at `policy.eval.max_episode_steps`."""
+    failed_seeds: list[int] = Field(default_factory=list)
+    """Of the episodes whose env failed twice. Each counts as the worst."""
+    worst_matches: list[WorstMatch] = Field(default_factory=list)
+    """Against the task's members: the version's, and then its rival's."""
     tallies: Tallies = Field(default_factory=dict)
 
 

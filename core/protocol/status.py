@@ -59,6 +59,8 @@ class Summary(BaseModel):
     skipped_evaluations: int = 0
     """Those that fell due, and gave way to a later version while an earlier one was still being played."""
     cut_eval_episodes: int = 0
+    failed_eval_episodes: int = 0
+    """Those whose env failed twice. Each counted as the worst."""
     warnings: list[str] = Field(default_factory=list)
     """What a user must not miss, though the run may have ended well."""
     agent_steps: int | None = None

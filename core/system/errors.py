@@ -1,7 +1,10 @@
 """The errors that Muster explains to the user, each with the exit status it leads to."""
 
+import errno
 import signal
 import traceback
+
+_MACHINE_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE, errno.EMFILE, errno.ENFILE)
 
 
 class MusterError(Exception):
@@ -45,7 +48,8 @@ def explain(error: BaseException) -> str:
 
 def is_machine_fault(error: BaseException) -> bool:
     """Whether the same settings could succeed on a machine in good order."""
-    return isinstance(error, MachineFault | DamagedFile | OSError | MemoryError)
+    is_disks = isinstance(error, OSError) and error.errno in _MACHINE_ERRORS
+    return is_disks or isinstance(error, MachineFault | DamagedFile | ConnectionError)
 
 
 def refuse_exit(error: SystemExit, context: str) -> BaseException:

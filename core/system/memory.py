@@ -30,7 +30,7 @@ def memory_limit(root: Path = Path("/")) -> tuple[int, str]:
         used = process.memory_info()
         for kind, flag, size in ((psutil.RLIMIT_AS, "-v", used.vms), (psutil.RLIMIT_DATA, "-d", used.data)):
             if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                limits.append((max(0, limit - size), f"`ulimit {flag}` leaves this process"))
+                limits.append((used.rss + max(0, limit - size), f"`ulimit {flag}` lets this process hold"))
     return min(limits)
 
 

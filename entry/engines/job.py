@@ -29,11 +29,12 @@ class Job:
     @classmethod
     def of(cls, request: Request, experiment: Experiment, cores: int) -> "Job":
         """Fit collectors to the engine's cores, but not learner threads: the free cores may be on other nodes."""
+        experiment, folder = request.locate(experiment)
         given = SystemSettings.model_validate(request.source.load().config.get("system", {}))
         system = experiment.json["system"] | {"learner_threads": given.learner_threads}
         if not experiment.settings.env.is_external:  # whose layout follows from no count of cores
             system["collectors"] = fit_to_cores(given, experiment.policy.pacing, cores).collectors
-        return cls(experiment.json | {"system": system}, request.source, request.folder(experiment))
+        return cls(experiment.json | {"system": system}, request.source, folder)
 
     def experiment(self) -> Experiment:
         return Experiment.stored(self.config, self.source.load().config)

@@ -42,14 +42,20 @@ class Request:
 
         return Experiment.parse(config)
 
-    def folder(self, experiment: "Experiment") -> RunFolder:
-        """Return the given folder, or on a resume the newest unfinished run of this config, or else a new folder."""
+    def locate(self, experiment: "Experiment") -> tuple["Experiment", RunFolder]:
+        """Return the experiment as it will run, and its folder.
+
+        That is the given folder, or on a resume the newest unfinished run of this config, or else a new one.
+        """
         path = self.dir
         if path is None and self.resume:
             path = next((run.path for run in runs_of(experiment, "*") if not has_finished(run)), None)
         if path is None or not RunFolder(path.expanduser()).journal.exists():
             experiment.check_budget()
-        return RunFolder((path or new_folder(experiment.settings.name)).expanduser().resolve())
+        elif self.resume:
+            with suppress(MusterError):  # the coordinator says what is wrong with the folder
+                experiment = experiment.resuming(_stored_config(RunFolder(path.expanduser())))
+        return experiment, RunFolder((path or new_folder(experiment.settings.name)).expanduser().resolve())
 
 
 def runs_of(experiment: "Experiment", pattern: str) -> Iterator[RunFolder]:
@@ -58,7 +64,8 @@ def runs_of(experiment: "Experiment", pattern: str) -> Iterator[RunFolder]:
     for folder in map(RunFolder, RUNS.glob(pattern)):
         try:
             stored = _stored_config(folder) if folder.journal.exists() else {}
-            if stored.get("name") == experiment.settings.name and not experiment.blocking_changes(stored):
+            is_namesake = stored.get("name") == experiment.settings.name
+            if is_namesake and not experiment.resuming(stored).blocking_changes(stored):
                 found[folder] = (folder.config if folder.config.exists() else folder.journal).stat().st_mtime
         except (MusterError, OSError) as error:
             print_error(f"Passing over {folder.path}: {error}")

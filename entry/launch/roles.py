@@ -8,7 +8,6 @@ from functools import partial
 
 import torch
 
-from muster.collector.external.service import ExternalService
 from muster.collector.service import CollectorService
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
@@ -17,7 +16,6 @@ from muster.core.data.folder import RunFolder
 from muster.core.http.server import listen, url_of
 from muster.core.protocol.messages import Stop
 from muster.core.protocol.status import Status, Summary
-from muster.core.system.errors import ConfigError
 from muster.core.system.logs import redirect_output
 from muster.core.system.memory import keep_freed_memory
 from muster.core.system.processes import BROKEN_PIPE, maths_threads
@@ -37,12 +35,8 @@ _LINGER_SECONDS = 3.0
 def service_for(options: WorkerOptions, device: str | None = None) -> Callable[[Assignment], Service]:
     def build(assignment: Assignment) -> Service:
         tape.warn = partial(assignment.signals.warn, topic="tape")
-        if options.role == "collector" and assignment.config["env"].get("manager") == "external":
-            return ExternalService(assignment, options.listen)
         if options.role == "collector":
-            if options.listen is not None:
-                raise ConfigError("--listen is for a run with env.manager='external'.")
-            return CollectorService(assignment)
+            return CollectorService(assignment, options.listen)
         threads = min(assignment.system.learner_threads, available_cores())
         torch.set_num_threads(max(threads, maths_threads()))
         return LearnerService(assignment, device=device)
@@ -74,7 +68,7 @@ def run_coordinator(request: Request, display: Display) -> Summary:
     """Run the coordinator alone, in this process."""
     experiment = request.experiment(display)
     with listen(request.host, request.port) as listener:
-        folder = request.folder(experiment)
+        experiment, folder = request.locate(experiment)
         coordinator = Coordinator(experiment, folder, resume=request.resume)
         url = url_of(listener, from_outside=True)
         display.announce(banner(Outline.of(experiment.json), folder, url))

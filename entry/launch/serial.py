@@ -40,8 +40,8 @@ class SerialRoles(Roles):
         experiment = request.experiment(display)
         if not experiment.settings.system.collectors:
             raise ConfigError("system.collectors is 0, and no collector can join a --serial run.")
-        self.folder = folder = request.folder(experiment)
-        self.coordinator, outline = self, Outline.of(experiment.json)
+        experiment, folder = request.locate(experiment)
+        self.folder, self.coordinator, outline = folder, self, Outline.of(experiment.json)
         self._busy: Worker | None = None
         self._globals = generators.get_states(generators.imported()), maths_threads()
         with ExitStack() as stack:

@@ -71,7 +71,7 @@ def supervise(launch: Launch, answer: Callable[[Json], None]) -> ExitReport:
 def _coordinate(launch: Launch, listener: socket.socket, tell_up: Any) -> ExitReport:
     """Run the coordinator. Its report holds its last status, which a full disk may have kept out of the run folder."""
     experiment = Experiment.parse(restore_code(launch.config, _unpack(launch).load().config))
-    folder = launch.request.folder(experiment)
+    experiment, folder = launch.request.locate(experiment)
     coordinator = Coordinator(experiment, folder, resume=launch.request.resume)
     log_to_folder(folder, COORDINATOR)
     opened = {"config": experiment.json, "folder": str(folder.path), "metrics_offset": folder.progress()}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from muster.core.config.code import Json, restore_code, strip_code
-from muster.core.config.source import ConfigSource, Loaded
+from muster.core.config.source import ConfigSource, Loaded, with_changes
 from muster.core.system.files import write_whole
 
 _COPY_FOLDER = ".pinned-config"
@@ -39,8 +39,7 @@ class PinnedSource(ConfigSource):
 
     def load(self) -> Loaded:
         code, notices = ConfigSource(self.path, self.given).load()
-        config = ConfigSource(given=restore_code(self.values, code), changes=self.changes).load().config
-        return Loaded(config, notices)
+        return Loaded(with_changes(restore_code(self.values, code), self.changes), notices)
 
     @contextmanager
     def copied_to(self, sweep_folder: Path) -> Iterator["PinnedSource"]:

@@ -63,7 +63,7 @@ def run_sweep(request: Request, placement: Placement, display: Display) -> Json:
         try:
             with (
                 closing(Study(path, experiment, space, resume=request.resume)) as study,
-                pinned.copied_to(path) as source,
+                replace(pinned, changes=study.former_defaults | pinned.changes).copied_to(path) as source,
             ):
                 report = Report(study, space, experiment, source, display)
                 return _Search(source, experiment, space, study, launch, report).run(placement.parallel)

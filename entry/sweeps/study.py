@@ -62,7 +62,9 @@ class Study:
             raise ConfigError(f"{self.path} already holds a sweep. Continue it with --resume, or choose another --dir.")
         stored = study.user_attrs["sweep"]
         FORMAT.check(stored["version"], self.path)
-        changes = experiment.changes_from(stored["config"]) | differences(space, stored["space"], "sweep.space")
+        self.former_defaults = experiment.former_defaults(stored["config"])
+        changes = experiment.resuming(stored["config"]).changes_from(stored["config"])
+        changes |= differences(space, stored["space"], "sweep.space")
         if listing := "".join(f"\n  {key} is {new}" for key, new in changes.items() if not key.startswith(_MAY_CHANGE)):
             raise ConfigError(f"The sweep in {self.path} cannot be resumed with this config:{listing}")
 

@@ -11,6 +11,7 @@ import gymnasium
 import numpy as np
 
 from muster.core.config.source import ConfigSource
+from muster.core.data.agents import GroupFragments
 from muster.core.data.archive import Segment
 from muster.core.data.folder import RunFolder
 from muster.core.protocol.messages import Lesson
@@ -92,7 +93,7 @@ class _ComparedTrainer(Trainer):
     """Before each lesson a new learner starts from this one's checkpoint, and must then learn the same."""
 
     def learn(
-        self, lesson: Lesson, fragments: list[Any], after_update: Hook = lambda: None
+        self, lesson: Lesson, fragments: list[GroupFragments], after_update: Hook = lambda: None
     ) -> tuple[int, dict[str, float]]:
         checkpoint = FORMAT.dump(_in_one_piece(self.dump()))
 

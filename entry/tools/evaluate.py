@@ -13,7 +13,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from muster.collector.env_set import EnvSet, env_factory
-from muster.collector.episodes import Episodes
+from muster.collector.episodes import finish
 from muster.collector.evaluation import Evaluator
 from muster.collector.league.players import Player, fixed_player
 from muster.core.config.code import Json, differences, other_code, restore_code, strip_code
@@ -23,7 +23,7 @@ from muster.core.config.stored import may_change, with_defaults
 from muster.core.data.folder import RunFolder
 from muster.core.data.opponents import name_opponents
 from muster.core.data.spaces import Spaces
-from muster.core.protocol.messages import ENV_RESTART
+from muster.core.protocol.messages import ENV_RESTART, Played
 from muster.core.system.errors import ConfigError
 from muster.entry.tools.recording import RecordedEnvs
 from muster.entry.tools.video import Camera
@@ -87,7 +87,10 @@ def evaluate(
         if video is not None:
             log.info("Filming the episode with seed %d.", seed)
             play(_filming(factory, video, experiment), range(seed, seed + 1), WorkerSignals())
-        returns, lengths, cut, tallies = play(factory, range(seed, seed + episodes), signals, record)
+        played = play(factory, range(seed, seed + episodes), signals, record)
+    returns, lengths, cut, tallies = played.returns, played.lengths, played.cut, played.tallies
+    if played.failed_seeds:
+        warnings.append(f"The env failed twice on the seeds {played.failed_seeds}. Each counts as the worst episode.")
     if cut:
         warnings.append(
             f"{cut} of {episodes} episodes had not ended after {max(lengths):,} steps, and were cut. "
@@ -99,6 +102,7 @@ def evaluate(
         "returns": returns,
         "lengths": lengths,
         "cut_episodes": cut,
+        "failed_seeds": played.failed_seeds,
         **{name: round(tallies[f"eval_{name}"][0]) for name in ("wins", "draws", "losses") if opponents},
         **{name: total / count for name, (total, count) in tallies.items() if count},
         "sample": experiment.policy.settings.eval.sample,
@@ -121,7 +125,7 @@ def _without_training(config: Json, *, has_other_opponent: bool) -> Json:
 
 def _told(signals: WorkerSignals) -> Iterator[str]:
     news = signals.drain()
-    failures = f"Env failures: {news['env_restarts']:,}. Each episode was played again. The first: "
+    failures = f"Env failures: {news['env_restarts']:,}. Each episode was played again, once. The first: "
     return (failures * (topic == ENV_RESTART) + text for topic, text in news["warnings"].items() if text)
 
 
@@ -194,7 +198,7 @@ def _play(
     seeds: range,
     signals: WorkerSignals,
     record: Path | None = None,
-) -> Episodes:
+) -> Played:
     kind = EnvSet if record is None else RecordedEnvs
     slots, limit = range(min(len(seeds), experiment.eval_envs)), experiment.policy.settings.eval.max_episode_steps
     with (
@@ -210,7 +214,8 @@ def _play(
         if envs.time_limit is None and limit is None and factory.camera is not None:
             log.info("If it does not end, that takes %d frames. --set %s=STEPS cuts it.", envs.longest_episode, _LIMIT)
         players = {name: build(envs.spaces, len(envs)) for name, build in opponents.items()}
-        episodes = Evaluator(experiment, envs.spaces, len(envs), players).play(snapshot, envs, seeds, signals)
+        played = finish(Evaluator(experiment, envs.spaces, len(envs), players, signals).score(snapshot, envs, seeds))
         if isinstance(envs, RecordedEnvs) and record is not None:
-            envs.write(record, seeds, f"{experiment.settings.name}, version {snapshot.version}")
-        return episodes
+            finished = [seed for seed in seeds if seed not in played.failed_seeds]
+            envs.write(record, finished, f"{experiment.settings.name}, version {snapshot.version}")
+        return played

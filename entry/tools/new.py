@@ -17,8 +17,6 @@ def create(name: str, algorithm: str, with_env: bool, with_agents: bool = False)
     """Writes `NAME.py`, and returns what to tell the user."""
     if algorithm not in templates.STARTS:
         raise ConfigError(f"--algorithm: {algorithm!r} is not one of {', '.join(templates.STARTS)}.")
-    if with_agents and algorithm == "es":
-        raise ConfigError("--agents: 'es' cannot have several agents. Choose another --algorithm.")
     path = Path(name.removesuffix(".py") + ".py").expanduser()
     if not path.name.removesuffix(".py").strip(". "):
         raise ConfigError(f"{name!r} does not name a file. Try: muster new my_experiment")

@@ -11,8 +11,7 @@ import numpy as np
 
 from muster.collector.env_set import EnvSet
 from muster.collector.envs.checks import Arrivals
-from muster.core.data.agents import ACTS, FLAGS, part_name
-from muster.core.data.archive import Arrays
+from muster.core.data.agents import ACTS, part_name
 from muster.core.data.spaces import MASK, Space, Spaces
 from muster.worker.env_factory import EnvFactory
 from muster.worker.service import WorkerSignals
@@ -52,8 +51,7 @@ def _episode(envs: EnvSet, seed: int, leaning: float | None) -> tuple[int, bool]
     envs.reset(0, seed)
     arrival, draws, deadline = _answer(envs), np.random.default_rng(seed), time.monotonic() + _SECONDS
     for length in count(1):
-        answer = {name: part[0] for name, part in arrival.observation.items()}
-        envs.step(arrival.envs, [_actions(envs.spaces, answer, draws.random() if leaning is None else leaning)])
+        envs.step(arrival.envs, [_actions(envs.spaces, arrival, draws.random() if leaning is None else leaning)])
         arrival = _answer(envs)
         if arrival.terminated[0] or arrival.truncated[0]:
             return length, bool(arrival.truncated[0])
@@ -69,13 +67,14 @@ def _answer(envs: EnvSet) -> Arrivals:
             return arrival
 
 
-def _actions(spaces: Spaces, answer: Arrays, leaning: float) -> Any:
+def _actions(spaces: Spaces, arrival: Arrivals, leaning: float) -> Any:
+    answer = {name: part[0] for name, part in arrival.observation.items()}
     if not spaces.groups:
         return _action(spaces.action, answer.get(MASK), leaning)
     actions = {}
     for name, group in spaces.groups.items():
         masks = answer.get(part_name(name, MASK))
-        for row in np.flatnonzero(answer[part_name(name, FLAGS)] & ACTS).tolist():
+        for row in np.flatnonzero(arrival.agent_flags[0, spaces.group_spans[name]] & ACTS).tolist():
             actions[group.agents[row]] = _action(group.spaces.action, None if masks is None else masks[row], leaning)
     return actions
 

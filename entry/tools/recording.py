@@ -12,7 +12,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from muster.collector.env_set import EnvSet, News
+from muster.collector.env_set import EnvSet
+from muster.collector.rows import News
 from muster.core.data.archive import Array, Arrays
 from muster.core.data.spaces import MASK, Spaces, nest
 from muster.learner.demonstrations import dataset_key, renamed

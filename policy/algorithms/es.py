@@ -13,13 +13,13 @@ import torch
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
+from muster.core.config.combinations import Unfit
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import NonNegative, Section
 from muster.core.data.outcomes import Outcomes
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Pacing
-from muster.core.system.errors import ConfigError
 from muster.policy.algorithms.commands import check_command
 from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
 from muster.policy.learning.maths import centred_ranks
@@ -82,10 +82,7 @@ class Network(nn.Module):
     def __init__(self, spaces: Spaces, model: ModelSettings) -> None:
         super().__init__()
         self.encoder, features = build_encoder(spaces.observation, None)
-        if next(self.encoder.parameters(), None) is not None:
-            raise ConfigError("policy.type: 'es' has no encoder for images. Use 'ppo' or 'dqn'.")
-        if spaces.action.parts:
-            raise ConfigError(f"policy.type: 'es' cannot act in {spaces.action}. Use 'ppo' or 'impala'.")
+        Unfit.ES_SPACES.refuse_if(list(self.encoder.parameters()) or spaces.action.parts)
         self.head = None if spaces.action.kind == "box" else DistributionHead(spaces.action, 1.0)
         self._activation = activation_named(model.activation)
         self._shapes = list(pairwise([features, *model.hidden, self.head.inputs if self.head else spaces.action.size]))

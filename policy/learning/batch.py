@@ -10,11 +10,14 @@ from torch import Tensor
 
 from muster.core.data.archive import Array
 from muster.core.data.fragment import End, Fragment, ranges
+from muster.core.data.spaces import MASK
 from muster.core.system.errors import ConfigError
 from muster.policy.learning import data_parallel
 from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs, Tensors, on_device, to_arrays
 
+PART_BYTES = 2**23
+"""Observations are normalized, and counted in the statistics, in parts of about this size."""
 _CHUNK_ROWS, _CHUNK_BYTES = 4096, 2**20
 
 
@@ -153,7 +156,22 @@ class Batch:
 
     @cached_property
     def _flat(self) -> Inputs:
-        return self._state.inputs(self.stored, memory=torch.zeros(0, 0))
+        """Normalizing works in float64, so a large batch is normalized in parts."""
+        state, stored, memory = self._state, self.stored, torch.zeros(0, 0)
+        size = sum(part.nbytes for part in stored.values())
+        if state.observation_normalizer is None or size <= PART_BYTES:
+            return state.inputs(stored, memory)
+        rows = self.steps + len(self.fragment.length)
+        stride, normalized = max(1, rows * PART_BYTES // size), Tensors()
+        for own in (slice(start, start + stride) for start in range(0, rows, stride)):
+            given = {name: part[own] for name, part in stored.items()}
+            for name, part in state.inputs(given, memory).observation.items():
+                if part is not given[name]:
+                    if name not in normalized:
+                        normalized[name] = part.new_empty(stored[name].shape)
+                    normalized[name][own] = part
+        observation = {name: part for name, part in stored.items() if name != MASK} | normalized
+        return Inputs(observation, memory, stored.get(MASK))
 
     @property
     def _is_recurrent(self) -> bool:

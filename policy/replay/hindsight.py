@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from muster.core.config.code import resolve
+from muster.core.config.combinations import Unfit
 from muster.core.data.archive import Array
 from muster.core.data.fragment import Fragment
 from muster.core.data.spaces import Space, Spaces
@@ -152,20 +153,15 @@ class _Episodes:
 def _check_goals(spaces: Spaces, context: Context) -> None:
     parts = spaces.observation
     for name in (ACHIEVED, DESIRED):
-        if context.treatment(name)[0]:
-            raise ConfigError(
-                f"{HINDSIGHT} needs the env's own {name}, which policy.preprocess changes. "
-                "Give that step keys=['observation']."
-            )
+        is_changed = context.treatment(name)[0]
+        Unfit.HINDSIGHT_PREPROCESS.refuse_if(is_changed, f"Give the step that changes {name} keys=['observation'].")
     if not {ACHIEVED, DESIRED} <= parts.keys() or parts[ACHIEVED].shape != parts[DESIRED].shape:
         listing = ", ".join(f"{name}: {space}" for name, space in parts.items())
         raise ConfigError(
             f"{HINDSIGHT} needs an {ACHIEVED} and a {DESIRED} of one shape, but the policy sees {listing}."
         )
-    if context.treatment(ACHIEVED) != context.treatment(DESIRED):
-        raise ConfigError(
-            f"{HINDSIGHT}: policy.preprocess normalizes only one of the two goals. Name both, or neither."
-        )
+    is_uneven = context.treatment(ACHIEVED) != context.treatment(DESIRED)
+    Unfit.HINDSIGHT_PREPROCESS.refuse_if(is_uneven, "Have normalize name both goals, or neither.")
 
 
 def _goal_functions(own: HindsightSettings, goal: Space, context: Context) -> tuple[GoalFunction, GoalFunction | None]:
@@ -195,11 +191,8 @@ def _env_function(context: Context, name: str, pairs: tuple[Array, Array]) -> An
     except Exception:  # told when the function is needed
         pass
     batched = GoalFunction(function, name)
-    if control := context.changing_control(lambda: batched(*pairs)):
-        raise ConfigError(
-            f"env.controls: {control!r} changes the env's {name}, which {HINDSIGHT} needs to stay the same for the "
-            f"whole run. Give it one value, in env.kwargs or as controls=dict({control}=...), or turn hindsight off."
-        )
+    control = context.changing_control(lambda: batched(*pairs))
+    Unfit.HINDSIGHT_CONTROL.refuse_if(control, f"env.controls: {control!r} changes {name}, so give it one value.")
     return function
 
 

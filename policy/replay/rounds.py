@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator, model_validator
 
+from muster.core.config.combinations import Unfit
 from muster.core.config.schedule import FractionSchedule, Schedule
 from muster.core.config.section import MAY_CHANGE, Count, Fraction, Positive, Section
 from muster.core.protocol.messages import Command
@@ -77,14 +78,10 @@ class ReplaySettings(DemonstrationSettings):
     @model_validator(mode="after")
     def _check_combination(self) -> "ReplaySettings":
         learn, is_recurrent = self.learn, self.sequence_length is not None
-        if is_recurrent and learn.replay.hindsight is not None:
-            raise ValueError(
-                "learn.replay.hindsight cannot go with model.recurrent: no memory is stored for a new goal."
-            )
+        Unfit.HINDSIGHT_RECURRENT.refuse_if(is_recurrent and learn.replay.hindsight is not None)
         if self.demonstrations is None:
             return self
-        if is_recurrent:
-            raise ValueError("demonstrations have no stored memories, so they cannot go with model.recurrent here.")
+        Unfit.DEMONSTRATIONS_RECURRENT.refuse_if(is_recurrent)
         if not 0 < round(learn.replay.demonstration_share * learn.batch_size) < learn.batch_size:
             raise ValueError("learn.replay.demonstration_share of learn.batch_size is no step, or all of them.")
         return self

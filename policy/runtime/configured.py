@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from muster.core.config.code import Json, resolve, restore_code
+from muster.core.config.combinations import Unfit
 from muster.core.config.section import validate
 from muster.core.data.archive import Arrays
 from muster.core.data.spaces import Spaces
@@ -26,7 +27,7 @@ from muster.policy.contract import Policy, Shared
 from muster.policy.inspection.reflection import package_of
 from muster.policy.inspection.unsaved import Roots, check_builds
 from muster.policy.observations.pipeline import Pipeline, check_steps
-from muster.policy.runtime.footprint import COPIES_TO_ACT, COPIES_TO_LEARN, build_if_it_fits, check_learner
+from muster.policy.runtime.footprint import COPIES_TO_ACT, COPIES_TO_LEARN, build_if_it_fits
 from muster.policy.settings import PolicySettings
 from muster.policy.state import OBSERVATION_NORMALIZER, ModeName, SharedState
 
@@ -57,8 +58,8 @@ class ConfiguredPolicy:
         settings = validate(policy.settings, section, "policy")
         check_steps(settings.preprocess)
         for key in () if policy.pacing(settings).unit.has_steps else _ACT_ON_STEPS:
-            if getattr(settings, key) != PolicySettings.model_fields[key].default:
-                raise ConfigError(f"policy.{key}: it acts on steps, and this policy sees only returns. Remove it.")
+            is_given = getattr(settings, key) != PolicySettings.model_fields[key].default
+            Unfit.RETURNS_SHAPED.refuse_if(is_given, f"Remove policy.{key}.")
         if settings.eval.sample and not (policy.is_stochastic and policy.pacing(settings).unit.has_steps):
             raise ConfigError(
                 "policy.eval.sample: this policy has no distribution to sample from. 'ppo', 'impala' and 'sac' have."
@@ -94,10 +95,8 @@ class ConfiguredPolicy:
         """The mode with a fresh shared state of its own, and the preprocessing in front of it."""
         copies = COPIES_TO_LEARN if mode == "learn" and device.type == "cpu" else COPIES_TO_ACT
         pipeline = Pipeline(self.settings.preprocess, spaces)
-        declared = build_if_it_fits(lambda: self._declare(pipeline), copies)
+        declared = build_if_it_fits(lambda: self._declare(pipeline), self.settings, pipeline.spaces, copies)
         modules = [shared.module for shared in declared.values()]
-        if mode == "learn":
-            check_learner(self.settings, self.pacing, pipeline.spaces, modules, copies)
         sketches = self._check_unsaved(declared, pipeline, spaces)
         if reads_all:
             declared = {name: Shared(shared.module) for name, shared in declared.items()}

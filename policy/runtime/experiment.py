@@ -4,10 +4,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from muster.core.config.code import Json, differences, hide_secrets, resolve, restore_code, strip_code
+from muster.core.config.combinations import Unfit
 from muster.core.config.controls import Curriculum, scheduled
 from muster.core.config.section import validate
 from muster.core.config.settings import Settings, SystemSettings
-from muster.core.config.stored import as_dict, may_change, with_defaults
+from muster.core.config.source import with_changes
+from muster.core.config.stored import as_dict, former_defaults, may_change, with_defaults
 from muster.core.data.opponents import FixedOpponent, name_opponents
 from muster.core.system.errors import ConfigError
 from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
@@ -17,6 +19,8 @@ from muster.policy.runtime.games import with_game_defaults
 from muster.policy.settings import Evaluation, PolicySettings
 
 _EXTERNAL_ENVS = 256
+_FORMER_SAC_ROUND = 128
+"""What earlier releases stored as SAC's `collect.steps`, if `collect` was given without it."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +33,7 @@ class Experiment:
         settings = validate(Settings, config)
         policy = with_game_defaults(ConfiguredPolicy.parse(settings.policy), settings)
         _check_evaluation(settings, policy.settings.eval)
-        if settings.system.learners > 1 and not policy.pacing.unit.has_steps:
-            raise ConfigError("system.learners: this policy sees only returns, so it has no minibatch to share. Use 1.")
-        if settings.env.is_external or settings.env.is_vector:
-            _check_single_agent_steps(settings, policy)
+        _check_combinations(settings, policy)
         system = _external_layout(settings) if settings.env.is_external else settings.system
         system = fit_to_cores(system, policy.pacing, available_cores())
         return cls(settings.model_copy(update={"system": system, "sweep": None}), policy)
@@ -51,6 +52,23 @@ class Experiment:
     def json(self) -> Json:
         """Every setting, defaults included, with placeholders for code. This is what is sent and stored."""
         return dict(strip_code(as_dict(self.settings) | {"policy": as_dict(self.policy.settings)}))
+
+    def former_defaults(self, stored: Json) -> Json:
+        """The values, by dotted key, with which a stored run goes on as it ran although a default has changed."""
+        given, ran = self.settings.policy, complete(stored, type(self.policy.settings)).get("policy", {})
+        kept = former_defaults(self.policy.settings, given, ran, "policy")
+        is_round_open = "steps" not in given.get("collect", {})
+        if ran.get("type") == "sac" and is_round_open and ran["collect"]["steps"] == _FORMER_SAC_ROUND:
+            kept["policy.collect.steps"] = _FORMER_SAC_ROUND
+        return kept
+
+    def resuming(self, stored: Json) -> "Experiment":
+        """This experiment with the stored run's `former_defaults`."""
+        if not (kept := self.former_defaults(stored)):
+            return self
+        section = with_changes({"policy": self.settings.policy}, kept)["policy"]
+        settings = self.settings.model_copy(update={"policy": section})
+        return Experiment(settings, with_game_defaults(ConfiguredPolicy.parse(section), settings))
 
     def changes_from(self, stored: Json) -> dict[str, str]:
         """Each key in which this differs from a stored config, with "ours, not the stored value"."""
@@ -105,15 +123,18 @@ class Experiment:
         return may_change(Settings, key)
 
 
-def _check_single_agent_steps(settings: Settings, policy: ConfiguredPolicy) -> None:
-    unfit = {
-        "system.deterministic": settings.system.deterministic and settings.env.is_external,
-        "a policy that learns from returns alone, as 'es' does": not policy.pacing.unit.has_steps,
-        "several agents": settings.league or policy.settings.eval.opponents or policy.settings.groups,
-        "policy.model.central_critic": policy.settings.has_central_critic,
-    }
-    if what := next((what for what, is_given in unfit.items() if is_given), None):
-        raise ConfigError(f"env.manager: {settings.env.manager!r} cannot go with {what}.")
+def _check_combinations(settings: Settings, policy: ConfiguredPolicy) -> None:
+    env, system, pacing, own = settings.env, settings.system, policy.pacing, policy.settings
+    has_agents = settings.league or own.eval.opponents or own.groups or own.has_central_critic
+    Unfit.RETURNS_LEARNERS.refuse_if(system.learners > 1 and not pacing.unit.has_steps)
+    if env.is_external:
+        Unfit.EXTERNAL_DETERMINISTIC.refuse_if(system.deterministic)
+        Unfit.EXTERNAL_RETURNS.refuse_if(not pacing.unit.has_steps)
+        Unfit.EXTERNAL_AGENTS.refuse_if(has_agents)
+    if env.is_vector:
+        Unfit.VECTOR_AGENTS.refuse_if(has_agents)
+        is_too_wide = 0 < pacing.steps < system.envs_per_collector and not (pacing.is_replayed or pacing.is_offline)
+        Unfit.VECTOR_WIDER_THAN_BATCH.refuse_if(is_too_wide, f"That is {system.envs_per_collector} for {pacing.steps}.")
 
 
 def _external_layout(settings: Settings) -> SystemSettings:
@@ -147,7 +168,7 @@ def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:
 
 def complete(stored: Json, policy: type[PolicySettings] = PolicySettings) -> Json:
     """A stored config with the keys that were added since. `policy` is for one that is not built in."""
-    stored = hide_secrets(stored)
+    stored = dict(hide_secrets(stored))
     section = stored.get("policy")
     if not isinstance(section, dict):
         return stored

@@ -1,21 +1,20 @@
 """Refuses networks, batches and replays that the memory cannot hold, before they are allocated."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from itertools import pairwise
 
-import numpy as np
-import torch
-from torch import nn
-from torch.overrides import TorchFunctionMode
+import psutil
 
-from muster.core.data.spaces import Spaces
+from muster.core.data.spaces import STATE, Spaces
 from muster.core.protocol.pacing import Pacing
 from muster.core.system.errors import ConfigError
 from muster.core.system.memory import memory_limit
-from muster.policy.inspection.seeded import seeded
+from muster.policy.observations.pipeline import Pipeline
+from muster.policy.observations.preprocess import is_vector
 from muster.policy.replay.rounds import ReplaySettings
-from muster.policy.settings import PolicySettings
+from muster.policy.settings import Model, PolicySettings
 from muster.policy.state import Shared
 
 Declared = dict[str, Shared]
@@ -25,79 +24,86 @@ COPIES_TO_ACT = 3
 COPIES_TO_LEARN = 5
 """The weights, their gradient before and after it is flattened, and Adam's two moments."""
 
-_SMALL_BYTES = 2**26
-"""Networks up to this size are not worth a second build to measure."""
-_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)
 _STEP_BYTES = 31
 """A step's reward and flags, and its links and priority in a replay."""
+_BATCH, _REPLAY, _MINIBATCH = "policy.collect.steps", "policy.learn.replay.size", "policy.learn.batch_size"
 
 
-def build_if_it_fits(build: Callable[[], Declared], copies: int) -> Declared:
-    with _Meter(build, copies):
-        return build()
+def build_if_it_fits(build: Callable[[], Declared], settings: PolicySettings, spaces: Spaces, copies: int) -> Declared:
+    """Build the shared state. Its size is estimated from the layers' widths first, and measured afterwards."""
+    _refuse_weights(_least_weight_bytes(settings, spaces), copies)
+    try:
+        declared = build()
+    except RuntimeError as error:
+        if "allocate" not in str(error):
+            raise
+        raise ConfigError(f"policy.model: its weights do not fit in memory. {error}") from None
+    tensors = (each for shared in declared.values() for each in (*shared.module.parameters(), *shared.module.buffers()))
+    _refuse_weights(sum(tensor.nbytes for tensor in tensors), copies)
+    return declared
 
 
-def check_learner(
-    settings: PolicySettings, pacing: Pacing, spaces: Spaces, modules: list[nn.Module], copies: int
-) -> None:
-    """A replay takes its memory only as it fills, so one that is too large would end a run late."""
-    sizes = [(part.size * np.dtype(part.dtype).itemsize, part.frames) for part in spaces.stored.values()]
-    step = spaces.action.size * (4 if spaces.action.kind == "box" else 8) + _STEP_BYTES
-    whole = step + sum(size for size, _ in sizes)
-    needs = {"policy.collect.steps": (pacing.steps, 2 * whole)}  # the fragments, and the batch that joins them
+def check_learner(settings: PolicySettings, pacing: Pacing, spaces: Spaces) -> None:
+    """Count all groups' steps beside what the process holds already, such as a dataset.
+
+    A replay takes its memory only as it fills, so one that is too large would otherwise end a run late.
+    """
+    counts, each = {_BATCH: pacing.steps}, Counter[str]()
     if isinstance(settings, ReplaySettings):
-        memory = max((getattr(each, "memory_size", 0) for module in modules for each in module.modules()), default=0)
-        row = step + 4 * memory + sum(size // frames for size, frames in sizes)
-        needs["policy.learn.replay.size"] = settings.learn.replay.size, row
-        needs["policy.learn.batch_size"] = settings.learn.batch_size, 2 * whole  # with the next observations
-    key, (count, each) = max(needs.items(), key=lambda need: math.prod(need[1]))
-    total, (limit, owner) = copies * _bytes(modules) + sum(map(math.prod, needs.values())), memory_limit()
-    if total > limit:
+        counts |= {_REPLAY: settings.learn.replay.size, _MINIBATCH: settings.learn.batch_size}
+    weights = 0
+    for group in spaces.by_group.values():
+        pipeline = Pipeline(settings.preprocess, group.spaces)
+        each.update(_step_bytes(settings, pipeline, agents=1 if spaces.takes_turns else len(group.agents)))
+        weights += _least_weight_bytes(settings, pipeline.spaces)
+    _refuse_weights(weights, COPIES_TO_LEARN)
+    held = psutil.Process().memory_info().rss + COPIES_TO_LEARN * weights
+    needs = {key: count * each[key] for key, count in counts.items()}
+    key, total, (limit, owner) = max(needs, key=needs.__getitem__), held + sum(needs.values()), memory_limit()
+    if total > limit and needs[key]:
         raise ConfigError(
-            f"{key}: {count:,} steps need {_show(count * each)} of memory, and the learner {_show(total)} in all, "
-            f"but {owner} {_show(limit)}. Lower it to well under {max(0, count - (total - limit) // each):,}, "
-            "or store smaller observations."
+            f"{key}: {counts[key]:,} steps need {_show(needs[key])} of memory, and the learner {_show(total)} in all, "
+            f"but {owner} {_show(limit)}. Lower it to well under "
+            f"{max(0, counts[key] - (total - limit) // each[key]):,}, or store smaller observations."
         )
 
 
-class _Meter(TorchFunctionMode):
-    """Adds up the tensors that are asked for. Before they grow large, it measures a build that allocates nothing."""
-
-    def __init__(self, build: Callable[[], Declared], copies: int) -> None:
-        super().__init__()
-        self._build, self._copies = build, copies
-        self._asked, self._is_measured = 0, False
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _FACTORIES:
-            shape = args[0] if args and isinstance(args[0], tuple | list) else args
-            self._asked += (size := 4 * math.prod(map(int, shape)))
-            if self._asked > _SMALL_BYTES and not self._is_measured:
-                self._is_measured = True
-                self._refuse_over_limit(self._measure())
-            if size > _SMALL_BYTES:
-                self._refuse_over_limit(size)
-        return function(*args, **(kwargs or {}))
-
-    def _measure(self) -> int:
-        try:
-            with seeded(0), torch.device("meta"):
-                return _bytes([shared.module for shared in self._build().values()])
-        except Exception:  # a user's module may need real values, and then only its single tensors are checked
-            return 0
-
-    def _refuse_over_limit(self, weights: int) -> None:
-        limit, owner = memory_limit()
-        if self._copies * weights > limit:
-            raise ConfigError(
-                f"policy.model: its weights take {_show(weights)} of memory, and working with them "
-                f"{_show(self._copies * weights)}, but {owner} {_show(limit)}. "
-                "Use smaller layers, as in policy.model.hidden."
-            )
+def _step_bytes(settings: PolicySettings, pipeline: Pipeline, agents: int) -> dict[str, int]:
+    """What one step of a group takes in a batch, in a replay and in a minibatch, by the key that sizes each."""
+    spaces = pipeline.spaces
+    parts = spaces.stored | ({STATE: spaces.state} if spaces.state else {})
+    step = spaces.action.size * (4 if spaces.action.kind == "box" else 8) + _STEP_BYTES
+    whole = step + sum(part.nbytes for part in parts.values())
+    is_normalized = any(step.type == "normalize" for step in settings.preprocess)
+    normalized = sum(4 * part.size for part in parts.values() if is_normalized and is_vector(part))
+    memory = 0
+    if isinstance(model := getattr(settings, "model", None), Model) and model.recurrent:
+        memory = 4 * model.recurrent.layers * model.recurrent.size * (2 if model.recurrent.type == "lstm" else 1)
+    return {
+        _BATCH: agents * (2 * whole + normalized),  # the fragments, and the batch that joins them
+        _REPLAY: step + memory + sum(part.nbytes // part.frames for part in parts.values()),
+        _MINIBATCH: 2 * (whole + normalized),  # with the next observations
+    }
 
 
-def _bytes(modules: list[nn.Module]) -> int:
-    return sum(tensor.nbytes for module in modules for tensor in (*module.parameters(), *module.buffers()))
+def _least_weight_bytes(settings: PolicySettings, spaces: Spaces) -> int:
+    """The matrices of one network's dense and recurrent layers."""
+    model = getattr(settings, "model", None)
+    inputs = 0 if getattr(model, "encoder", None) else sum(p.size for p in spaces.observation.values() if is_vector(p))
+    widths = [inputs, *getattr(model, "hidden", []), *getattr(model, "head_hidden", [])]
+    count = sum(map(math.prod, pairwise(widths)))
+    if isinstance(model, Model) and model.recurrent:
+        count += 3 * model.recurrent.size**2 * (2 * model.recurrent.layers - 1)
+    return 4 * count
+
+
+def _refuse_weights(size: int, copies: int) -> None:
+    limit, owner = memory_limit()
+    if copies * size > limit:
+        raise ConfigError(
+            f"policy.model: its weights take at least {_show(size)} of memory, and working with them "
+            f"{_show(copies * size)}, but {owner} {_show(limit)}. Use smaller layers, as in policy.model.hidden."
+        )
 
 
 def _show(size: int) -> str:

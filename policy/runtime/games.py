@@ -47,6 +47,8 @@ def with_game_defaults(policy: ConfiguredPolicy, settings: Settings) -> Configur
     evaluation, defaults = policy.settings.eval, dict[str, Any]()
     if settings.league is not None:
         defaults["sample"] = policy.declaration.is_stochastic and policy.pacing.unit.has_steps
+        if not evaluation.model_fields_set & {"opponents", "score"}:  # a win over random play shows little
+            defaults["best_by"] = "league"
     if not (opponents := evaluation.opponents or [RANDOM] * (settings.league is not None)):
         return policy
     defaults["episodes"] = _GAMES_PER_OPPONENT * len(opponents)

@@ -1,5 +1,6 @@
 """One version of a policy, as the single file that collectors, evaluation and users all load."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -53,6 +54,11 @@ class Snapshot:
         if folder.journal.exists():
             raise ConfigError(f"The run in {path} has no policy until it is evaluated or ends. Wait, or --resume it.")
         raise ConfigError(f"There is no policy at {path}. Give a .safetensors file, or a run folder with one.")
+
+
+def read_snapshot(read: Callable[[str], bytes], name: str) -> Snapshot:
+    """Read a snapshot of a run by its name, with a worker's function for the run's files."""
+    return Snapshot.from_bytes(read(name), name)
 
 
 def read_opponent(opponent: FixedOpponent, folder: RunFolder | None) -> Snapshot:

@@ -61,8 +61,9 @@ def by_observation(steps):
 def test_exactly_the_envs_own_steps_are_stored(kind, env, kwargs, policy, tmp_path):
     result = train(counting(kind, tmp_path, env, kwargs, **policy), serial=True)
 
-    stored = by_observation(stored_steps())
-    assert stored == by_observation(noted(tmp_path))
+    stored, final = by_observation(stored_steps()), by_observation(noted(tmp_path))
+    unsettled = [entry["not_final"] for entry in noted(tmp_path) if "not_final" in entry]
+    assert [step for step in stored if step in final or step["observation"] not in unsettled] == final
     assert (result.env_steps, result.agent_steps) == (300, len(stored))
     assert len(Counter(step["end"] for step in stored)) == 3 and bool(result.env_restarts) == ("crash_at" in kwargs)
 
@@ -191,7 +192,6 @@ class Unlisted(Signal):
         ({}, dict(groups=dict(both=["*"])), "policy.groups.both: speaker cannot share .*shape"),
         ({}, dict(groups=dict(a=["speaker"], b=["sp*"])), "policy.groups.b: speaker is in another group"),
         ({}, dict(groups=dict(a="speaker")), "policy.groups.a: should be a valid list"),
-        ({}, dict(type="es", collect={}, learn={}), "'es' does, cannot have several agents"),
         ({}, dict(type="td3", learn={}), "'td3' needs Box actions.*for the group listener"),
         ({}, dict(eval=dict(score="eval_return/speakers")), "policy.eval.score: 'speakers' is not among"),
         (dict(factory=Unlisted), {}, "'listener' is in its agents, but not in its possible_agents"),

@@ -71,9 +71,13 @@ def test_a_lost_coordinator_does_not_ask_again_for_an_open_batch(tmp_path):
     with Turns(adaptive(), tmp_path / "run") as turns:
         turns.run(until=lambda: turns.ledger.version == 2)
         ordered = [batch.orders.controls["level"] for batch in turns.ledger.batches]
-    changed = adaptive()
-    changed["env"]["controls"] = dict(level=-1)
-    train(changed, dir="run", resume=True, serial=True)
+
+    def edited(progress):
+        return dict(level=-1)
+
+    edited.__qualname__, config = "follows_results", adaptive()
+    config["env"]["controls"] = edited
+    train(config, dir="run", resume=True, serial=True)
     assert column(tmp_path / "run", "controls/level")[2:] == [*ordered, -1, -1]
 
 

@@ -5,12 +5,15 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from muster.core.data.folder import read_json
 from muster.entry import ConfigError, MusterError, evaluate, export, train
 from muster.entry.commands.policies import app
 from muster.policy import load
+from muster.policy.runtime.experiment import Experiment
+from muster.policy.runtime.snapshot import Snapshot
 from tests.collector.test_agents import by_observation, counting, stored_steps
 from tests.support.agents import AGENTS, InTurns, Signal, Together, noted
 from tests.support.games import PAPER, RockPaperScissors, paper, rock, scissors
@@ -44,7 +47,7 @@ def test_one_side_of_each_game_is_learned_from(kind, manager, tmp_path):
     stored = {tuple(step["observation"]): step for step in stored_steps()}
     assert asked and not stored.keys() & set(map(tuple, asked))
     seats, steps = Counter(), []
-    for entry in noted(tmp_path):
+    for entry in (entry for entry in noted(tmp_path) if "not_final" not in entry):
         if "totals" not in entry:
             steps = [*steps, entry] if steps and steps[0]["observation"][0] == entry["observation"][0] else [entry]
             continue
@@ -214,3 +217,24 @@ def test_other_spaces_three_sides_and_a_failing_function_are_named(runs):
         train(game({}, factory=three), serial=True)
     with pytest.raises(MusterError, match=r"--against failed for \w+: TypeError"):
         evaluate(runs / "paper", 2, config=game({}), against=lambda observation: 0)
+
+
+def test_a_random_opponent_follows_from_the_seed_whatever_else_draws(tmp_path):
+    def weights(name, disturb):
+        config = small_config(dict(factory=RockPaperScissors), env_steps=256)
+        config |= dict(league=dict(latest_share=0, opponents=["random"]))
+        config["system"]["deterministic"] = True
+        with Turns(config, tmp_path / name) as turns:
+            turns.run(until=lambda: disturb() is None or turns.ledger.ended)
+            turns.housekeeper.finish()
+        return Snapshot.read(tmp_path / name / "final.safetensors").state
+
+    torch.testing.assert_close(weights("calm", int), weights("busy", np.random.random), atol=0, rtol=0)
+
+
+def test_the_best_policy_of_a_league_is_chosen_against_the_league_unless_opponents_are_named():
+    def best_by(**evaluation):
+        config = small_config(dict(factory=RockPaperScissors), dict(eval=evaluation)) | dict(league={})
+        return Experiment.parse(config).policy.settings.eval.best_by
+
+    assert (best_by(), best_by(opponents=["random"]), best_by(score="eval_wins")) == ("league", "score", "score")

@@ -144,11 +144,7 @@ def test_a_deterministic_run_repeats():
         (counting(lambda num_envs: Counting(3)), {}, "num_envs=2, and gave 3"),
         (counting(lambda num_envs: gymnasium.make("CartPole-v1")), {}, "has no single_observation_space"),
         (counting(num_envs=4), {}, "num_envs is system.envs_per_collector"),
-        (
-            counting(),
-            dict(type="es", collect={}, learn={}),
-            "'vector' cannot go with a policy that learns from returns",
-        ),
+        (counting(), dict(collect=dict(steps=1)), "cannot go with more envs in a collector than policy.collect.steps"),
         (dict(id="Pendulum-v1", manager="vector"), {}, "It has no batched version"),
         (dict(factory=lambda: gymnasium.make_vec("CartPole-v1", 2)), {}, "set env.manager='vector'"),
     ],

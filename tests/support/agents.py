@@ -31,7 +31,7 @@ class _Counting:
         return spaces.Discrete(3)
 
     def begin(self):
-        self.open, self.totals, self.steps = {}, {}, 0
+        self.open, self.last, self.totals, self.steps = {}, {}, {}, 0
 
     def value(self, agent):
         return [self.name, AGENTS.index(agent), self.serial, *[0] * ("blue" in agent)]
@@ -51,6 +51,8 @@ class _Counting:
 
     def take(self, agent, action):
         assert agent not in self.open and ("red" in agent or self.mask()[action])
+        if agent in self.last:
+            self.note(self.last.pop(agent))
         self.open[agent] = dict(observation=self.value(agent), action=int(action), reward=0)
 
     def advance(self):
@@ -60,13 +62,22 @@ class _Counting:
     def pay(self, agent):
         reward = int(self.random.integers(1, 9))
         self.totals[agent] = self.totals.get(agent, 0) + reward
-        if agent in self.open:
-            self.open[agent]["reward"] += reward
+        if step := self.open.get(agent) or self.last.get(agent):
+            step["reward"] += reward
         return reward
 
     def complete(self, agent, end, has_observation=True):
+        """An agent's last step may still be paid, so it is final only once the agent acts again or the game is over."""
         if step := self.open.pop(agent, None):
-            self.note(step | dict(end=end, reached=self.value(agent) if has_observation else step["observation"]))
+            step |= dict(end=end, reached=self.value(agent) if has_observation else step["observation"])
+            self.note(dict(not_final=step["observation"]) if end else step)
+            if end:
+                self.last[agent] = step
+
+    def finish(self):
+        for step in self.last.values():
+            self.note(step)
+        self.note(dict(totals=self.totals))
 
     def note(self, entry):
         with self.path.open("a") as file:
@@ -113,7 +124,7 @@ class Together(_Counting):
                 observations[agent], infos[agent] = self.observation(agent), self.info(agent)
         self.asked = set(self.agents) & set(observations)
         if not self.agents:
-            self.note(dict(totals=self.totals))
+            self.finish()
         return tuple(self.dicts)
 
 
@@ -141,7 +152,7 @@ class InTurns(_Counting):
             self.agents.remove(agent)
             del self.terminations[agent], self.truncations[agent]
             if not self.agents:
-                self.note(dict(totals=self.totals))
+                self.finish()
             elif self.steps < 12 and self.chance(0.3):  # it comes straight back
                 self.agents.append(agent)
                 self.terminations[agent] = self.truncations[agent] = False

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from muster.core.data.agents import GroupFragments
 from muster.core.data.fragment import Fragment
-from muster.core.data.spaces import Spaces
+from muster.core.data.spaces import UNNAMED, Spaces
 from muster.core.protocol.messages import Lesson
 from muster.core.protocol.pacing import Counters
 from muster.learner.trainer import Trainer
@@ -50,7 +51,11 @@ def noise_lessons(policy, observation_space, action_space, device="cpu"):
         )
         command = experiment.policy.command(Counters(version * STEPS, version, STEPS))
         lesson = Lesson.model_construct(version=version, env_steps=version * STEPS, seed=version, command=command)
-        yield trainer, lesson, [fragment]
+        yield trainer, lesson, [of_one_agent(fragment)]
+
+
+def of_one_agent(fragment):
+    return GroupFragments(fragment.steps, {UNNAMED: fragment})
 
 
 def train_on_noise(policy, observation_space, action_space):

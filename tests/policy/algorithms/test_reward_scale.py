@@ -6,16 +6,18 @@ import numpy as np
 import pytest
 import torch
 
+from muster.core.data.spaces import UNNAMED
 from muster.policy.learning.maths import standardize
-from tests.support.lessons import CHOICES, VECTOR, noise_lessons
+from tests.support.lessons import CHOICES, VECTOR, noise_lessons, of_one_agent
 
 
 def learned(algorithm, reward):
     """The shared state after four batches, whose rewards are `reward(noise, version)`."""
     learn = dict(epochs=2) if algorithm == "ppo" else {}
-    for trainer, lesson, (fragment,) in noise_lessons(dict(type=algorithm, learn=learn), VECTOR, CHOICES):
+    for trainer, lesson, (sent,) in noise_lessons(dict(type=algorithm, learn=learn), VECTOR, CHOICES):
+        fragment = sent.groups[UNNAMED]
         rewards = np.float32(reward(fragment.reward, lesson.version))
-        trainer.learn(lesson, [dataclasses.replace(fragment, reward=rewards)])
+        trainer.learn(lesson, [of_one_agent(dataclasses.replace(fragment, reward=rewards))])
     return trainer.snapshot().state
 
 
@@ -37,9 +39,10 @@ def test_rewards_of_any_size_give_the_same_weights(algorithm, first_rewarded, sc
 @pytest.mark.parametrize("constant", [0, 1e-6, 1e6])
 def test_equal_returns_stay_finite(algorithm, constant):
     """With gamma 0 a return is its reward."""
-    for trainer, lesson, (fragment,) in noise_lessons(dict(type=algorithm, gamma=0), VECTOR, CHOICES):
+    for trainer, lesson, (sent,) in noise_lessons(dict(type=algorithm, gamma=0), VECTOR, CHOICES):
+        fragment = sent.groups[UNNAMED]
         fragment = dataclasses.replace(fragment, reward=np.full_like(fragment.reward, constant))
-        _, metrics = trainer.learn(lesson, [fragment])
+        _, metrics = trainer.learn(lesson, [of_one_agent(fragment)])
         assert abs(metrics["policy_loss"]) + metrics["value_loss"] < 100
     assert trainer.snapshot().state["value_normalizer"]["scale"] > 0
 

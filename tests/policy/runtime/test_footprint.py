@@ -1,10 +1,14 @@
 """What the memory cannot hold is refused before it is allocated."""
 
+import sys
+
+import psutil
 import pytest
 from gymnasium import spaces
 from torch import nn
 
-from muster.core.data.spaces import Spaces
+from muster.collector.envs.grouping import whole_spaces
+from muster.core.data.spaces import Group, Space, Spaces
 from muster.core.system.errors import ConfigError
 from muster.core.system.memory import memory_limit
 from muster.policy.runtime import footprint
@@ -23,20 +27,49 @@ def machine_of_24_gib(monkeypatch):
 
 def build(mode, observation, **policy):
     action = BOX if policy["type"] in ("sac", "td3") else CHOICES
-    ConfiguredPolicy.parse(policy).build(mode, Spaces.of(observation, action, {}))
+    configured, described = ConfiguredPolicy.parse(policy), Spaces.of(observation, action, {})
+    if mode == "learn":
+        footprint.check_learner(configured.settings, configured.pacing, described)
+    configured.build(mode, described)
 
 
 @pytest.mark.parametrize(
     ("mode", "policy"),
     [("collect", dict(type=name, model=WIDE)) for name in ("ppo", "impala", "dqn", "sac", "td3", "es")]
-    + [
-        ("learn", dict(type="ppo", model=dict(recurrent=dict(size=8192, layers=8)))),
-        ("learn", dict(type="ppo", model=dict(encoder=lambda: nn.Embedding(10**7, 10**4)))),
-    ],
+    + [("learn", dict(type="ppo", model=dict(recurrent=dict(size=8192, layers=8))))],
 )
 def test_networks(mode, policy):
-    with pytest.raises(ConfigError, match=r"policy\.model: its weights take [\d,.]+ GiB.* this machine has 24\.0 GiB"):
+    with pytest.raises(
+        ConfigError, match=r"policy\.model: its weights take at least [\d,.]+ GiB.* this machine has 24\.0 GiB"
+    ):
         build(mode, VECTOR, **policy)
+
+
+def test_an_encoder_that_cannot_be_allocated():
+    with pytest.raises(ConfigError, match=r"policy\.model: its weights do not fit"):
+        build("learn", VECTOR, type="ppo", model=dict(encoder=lambda: nn.Embedding(10**7, 10**8)))
+
+
+def test_each_agent_that_acts_in_a_step_counts_with_the_central_state():
+    own = Spaces.of(spaces.Box(0, 1, (20,)), CHOICES, {})
+    crowd = whole_spaces({"bot": Group(agents=[f"bot_{i}" for i in range(1000)], spaces=own)}, Space.box((20_000,)))
+    configured = ConfiguredPolicy.parse(dict(type="ppo", model=dict(central_critic=True)))
+    footprint.check_learner(configured.settings, configured.pacing, crowd.model_copy(update={"takes_turns": True}))
+    with pytest.raises(ConfigError, match=r"collect\.steps: 2,048 steps need 30\d\.\d GiB"):
+        footprint.check_learner(configured.settings, configured.pacing, crowd)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces it")
+def test_an_address_space_limit_counts():
+    process = psutil.Process()
+    before = process.rlimit(psutil.RLIMIT_AS)
+    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + 2**29, before[1]))
+    try:
+        limit, owner = memory_limit()
+    finally:
+        process.rlimit(psutil.RLIMIT_AS, before)
+    assert limit - process.memory_info().rss == pytest.approx(2**29, rel=0.2)
+    assert "ulimit -v" in owner
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,12 @@
-"""`env.info_keys`: averages their numbers, and warns of a key that never comes."""
+"""`env.info_keys`: warns of a key that never comes, or whose number is infinite."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from muster.collector.envs.info import MOST_NAMES
 from muster.core.data.archive import Array
 from muster.core.data.spaces import MASK
-from muster.core.protocol.messages import Tallies
 from muster.worker.service import WorkerSignals
 
 _PATIENCE_STEPS = 10_000
@@ -49,36 +48,3 @@ class InfoWarnings:
                 self._signals.warn(
                     f"env.info_keys: no step's info has had a number for {key!r}. {names}", topic=f"info/{key}"
                 )
-
-
-class InfoMeans:
-    """The numbers of some episodes, one row each, until they are tallied."""
-
-    def __init__(self, keys: Sequence[str], groups: Iterable[str], rows: int, *, is_evaluation: bool = False) -> None:
-        prefix, returns = ("eval_", "eval_return") if is_evaluation else ("", "episode_return")
-        self._mean_names = [f"{prefix}info/{key}" for key in keys]
-        self._final_names = [f"{prefix}final/{key}" for key in keys] + [f"{returns}/{group}" for group in groups]
-        self._sums, self._counts, self._last = np.zeros((3, rows, len(self._final_names)))
-        self._last[:] = np.nan
-
-    def clear(self, rows: Array | int) -> None:
-        if self._final_names:
-            self._sums[rows], self._counts[rows], self._last[rows] = 0, 0, np.nan
-
-    def add(self, rows: Array, numbers: Array) -> None:
-        if self._final_names:
-            is_given = np.isfinite(numbers)
-            self._sums[rows] += np.where(is_given, numbers, 0)
-            self._counts[rows] += is_given
-            self._last[rows] = np.where(is_given, numbers, self._last[rows])
-
-    def finals(self, rows: Array | slice) -> Iterator[tuple[str, Array]]:
-        """For each metric, the last value in each of these episodes that had one."""
-        for name, values in zip(self._final_names, self._last[rows].T, strict=True):
-            yield name, values[np.isfinite(values)]
-
-    def tallies(self) -> Tallies:
-        """Over all rows."""
-        totals = zip(self._mean_names, self._sums.sum(axis=0).tolist(), self._counts.sum(axis=0).tolist(), strict=False)
-        tallies = {name: (total, int(count)) for name, total, count in totals}
-        return tallies | {name: (float(last.sum()), len(last)) for name, last in self.finals(slice(None))}

@@ -1,0 +1,271 @@
+"""The envs of external simulators as two sets of `Rows`: evaluation borrows its envs from training."""
+
+import itertools
+import queue
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from muster.collector.envs.checks import Arrivals, check_declared_shapes
+from muster.collector.external.server import Gone, Request, Simulators, reset_order
+from muster.collector.info_warnings import InfoWarnings
+from muster.collector.rows import News, Rows
+from muster.core.config.controls import Controls
+from muster.core.data.archive import Array
+from muster.core.http.token import simulator_key
+from muster.core.system.errors import ConfigError
+from muster.core.system.seeding import derive_seed
+from muster.policy.runtime.experiment import Experiment
+from muster.worker.service import Assignment, GaveUp
+
+_RECEIVE_SECONDS, _SILENCE_CHECK_SECONDS = 0.02, 0.25
+_PATIENCE_STEPS = 10_000
+"""An evaluation waits for a training episode to end. After this many training steps, one is cut for it."""
+
+
+class ExternalEnvs:
+    """Passes calls to the simulators as the replies to their requests, and their answers to whoever made the calls."""
+
+    def __init__(
+        self, experiment: Experiment, assignment: Assignment, address: tuple[str, int] | None, seed: int
+    ) -> None:
+        seat, self.settings, self._signals = assignment.seat, experiment.settings.env, assignment.signals
+        if seat is None or seat.rank is None:
+            raise ConfigError("External simulators evaluate where they train, so this run has no use for --eval-only.")
+        self._is_serial = assignment.coordinator_url is None
+        self._seeds = (derive_seed(seed, episode) for episode in itertools.count())
+        self.training, self.evaluation = _Borrower(self, seat.envs), _Borrower(self, max(1, seat.eval_envs))
+        self.evaluation.controls = self.settings.eval_controls
+        self.replies: dict[int, dict[str, Any]] = {}
+        """By env: the call that the next reply to its simulator will carry."""
+        self.free: set[int] = set()
+        """The envs that are between episodes."""
+        self.longest_seconds = 0.0
+        """About the longest that a simulator has lately taken to answer."""
+        self._waiting: dict[Request, None] = {}
+        self._owners: dict[int, tuple[_Borrower, int]] = {}
+        """By env: who is playing an episode on it, and as which of its rows."""
+        self._replied_at: dict[int, float] = {}
+        """By connected env. 0 until its first reply."""
+        self._steps_waited, self._checked_at = 0, 0.0
+        self._warnings = InfoWarnings(self.settings.info_keys, self._signals)
+
+        def key() -> str | None:
+            token = assignment.token()
+            return token and simulator_key(token)
+
+        address = address or (self.settings.host, self.settings.port and self.settings.port + seat.rank)
+        self._simulators = Simulators(self.settings, address, seat.envs, key)
+
+    def await_spaces(self) -> None:
+        """Whether `info` has action masks is known only once a simulator has sent an observation."""
+        signals = self._signals
+        signals.warn(f"Simulators dial {self._simulators.url}")
+        signals.activity = self.describe
+        while not self._simulators.has_spaces.wait(0.1):
+            if signals.wrap_up or (self._is_serial and signals.stopping):
+                raise GaveUp("stopped waiting for a simulator")
+        self.training.spaces = self.evaluation.spaces = self._simulators.spaces
+        check_declared_shapes(self.settings, self._simulators.spaces)
+
+    def has_waiting_simulator(self) -> bool:
+        self._listen(0)
+        return bool(self._waiting)
+
+    def exchange(self) -> None:
+        """Reply to the simulators and wait for their next requests, once all earlier answers have been acted on."""
+        if not (self.training.has_news or self.evaluation.has_news):
+            self._start_episodes()
+            self._reply()
+            self._listen(_RECEIVE_SECONDS)
+
+    def take_back(self, borrower: "_Borrower", row: int) -> None:
+        """End the episode of a borrower's row. Whatever its env still answers is not used."""
+        if (env := borrower.envs.pop(row, None)) is not None:
+            del self._owners[env]
+            self.replies.pop(env, None)
+            self.free.add(env)
+
+    def describe(self) -> str:
+        count, url = len(self._simulators), self._simulators.url
+        return (
+            f"serving {count} simulator{'s' * (count > 1)} at {url}" if count else f"waiting for a simulator at {url}"
+        )
+
+    def close(self) -> None:
+        self._simulators.close(has_run_ended=self._signals.stopping and self._signals.wrap_up)
+
+    def _start_episodes(self) -> None:
+        """Give each free env of a waiting simulator to an evaluation episode, or else back to training."""
+        wanted, is_stopping = self.evaluation.wanted, self._signals.stopping
+        if not (self.free or wanted):
+            return
+        ready = [env for request in self._waiting for env in request.envs.tolist()]
+        if not wanted or self.evaluation.envs:
+            self._steps_waited = 0
+        if wanted and (is_stopping or self._steps_waited >= _PATIENCE_STEPS):
+            for env in [env for env in ready if env in self.training.envs][: None if is_stopping else 1]:
+                self._lose(env)
+        for env in (env for env in ready if env in self.free):
+            if wanted:
+                row = next(iter(wanted))
+                self._lend(env, self.evaluation, row, wanted.pop(row))
+            elif self.training.controls is not None and not is_stopping:
+                self._lend(env, self.training, env, next(self._seeds))
+
+    def _lend(self, env: int, borrower: "_Borrower", row: int, seed: int) -> None:
+        self.free.remove(env)
+        self._owners[env], borrower.envs[row], borrower.is_busy[row] = (borrower, row), env, True
+        is_evaluation = borrower is self.evaluation
+        self.replies[env] = {"reset": reset_order(seed, borrower.controls or {}, is_evaluation=is_evaluation)}
+
+    def _lose(self, env: int) -> None:
+        if env in self._owners:
+            borrower, row = self._owners[env]
+            borrower.lose(row)
+            self.take_back(borrower, row)
+
+    def _reply(self) -> None:
+        """An env that has no call rests, so that the others of its simulator go on."""
+        now = time.monotonic()
+        for request in list(self._waiting):
+            envs = request.envs.tolist()
+            if not self.replies.keys().isdisjoint(envs):
+                del self._waiting[request]
+                self._replied_at[envs[0]] = now
+                for env in envs:
+                    request.order(env, self.replies.pop(env, {}))
+
+    def _listen(self, seconds: float) -> None:
+        if time.monotonic() - self._checked_at >= _SILENCE_CHECK_SECONDS:
+            self._checked_at = time.monotonic()
+            self._simulators.drop_silent()
+        with suppress(queue.Empty):
+            event = self._simulators.events.get(timeout=seconds)
+            while True:
+                if isinstance(event, Gone):
+                    self._disconnect(event)
+                else:
+                    self._take(event)
+                event = self._simulators.events.get_nowait()
+
+    def _disconnect(self, gone: Gone) -> None:
+        self._signals.warn(gone.notice)
+        self._waiting = {request: None for request in self._waiting if request.envs[0] != gone.envs[0]}
+        del self._replied_at[int(gone.envs[0])]
+        for env in gone.envs.tolist():
+            self._lose(env)
+            self.free.discard(env)
+
+    def _take(self, request: Request) -> None:
+        self._waiting[request] = None
+        first, (resets, steps, names) = int(request.envs[0]), request.answers
+        if first in self._replied_at:
+            self.longest_seconds = max(0.99 * self.longest_seconds, time.monotonic() - self._replied_at[first])
+        else:
+            self._replied_at[first] = 0.0
+            self.free.update(request.envs.tolist())
+        for answers, is_step in ((resets, False), (steps, True)):
+            if answers is not None:
+                owners = [self._owners.get(env, (None, -1)) for env in request.envs[answers.envs].tolist()]
+                answers = answers._replace(envs=np.array([row for _, row in owners]))
+                for borrower in (self.training, self.evaluation):
+                    is_its = [owner is borrower for owner, _ in owners]
+                    if any(is_its):
+                        borrower.deliver(answers if all(is_its) else answers.take(np.array(is_its)), is_step=is_step)
+        if steps is not None:
+            self._steps_waited += len(steps.envs)
+            if self.settings.info_keys:
+                self._warnings.note_names(names, has_mask=True)
+                self._warnings.note_numbers(steps.numbers, has_ended=bool((steps.terminated | steps.truncated).any()))
+
+
+class _Borrower(Rows):
+    """Training's or evaluation's view of the envs. A row has an env from a reset to the end of that episode."""
+
+    is_shared = True
+
+    def __init__(self, owner: ExternalEnvs, size: int) -> None:
+        self._owner, self.time_limit = owner, owner.settings.max_episode_steps
+        self.controls: Controls | None = None
+        """None until training has had a task."""
+        self.envs: dict[int, int] = {}
+        """The env of each row that has one."""
+        self.wanted: dict[int, int] = {}
+        """The seed of each row that waits for an env."""
+        self.is_busy = np.zeros(size, bool)
+        self._steps: list[Arrivals] = []
+        self._resets: list[Arrivals] = []
+        self._lost: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self.is_busy)
+
+    @property
+    def idle(self) -> Array:
+        return np.flatnonzero(~self.is_busy)
+
+    @property
+    def is_attended(self) -> bool:
+        return self._owner.has_waiting_simulator()
+
+    @property
+    def patience_seconds(self) -> float:
+        return 1 + 2 * self._owner.longest_seconds
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._steps or self._resets or self._lost)
+
+    def set_controls(self, controls: Controls) -> None:
+        self.controls = controls
+
+    def reset(self, env: int, seed: int | None = None) -> None:
+        """Without a seed it is training's, which gets every env that no evaluation wants."""
+        self._owner.take_back(self, env)
+        self.is_busy[env] = True
+        if seed is not None:
+            self.wanted[env] = seed
+
+    def step(self, envs: Array, actions: Sequence[Any]) -> None:
+        self.is_busy[envs] = True
+        for row, action in zip(envs.tolist(), actions, strict=True):
+            if row in self.envs:  # or else it is lost, which the caller has yet to hear
+                self._owner.replies[self.envs[row]] = {"action": action}
+
+    def receive(self) -> News:
+        self._owner.exchange()
+        news = News(Arrivals.join(self._steps), Arrivals.join(self._resets), self._lost)
+        self._steps, self._resets, self._lost = [], [], []
+        self.is_busy[news.lost] = False
+        for answers in filter(None, (news.steps, news.resets)):
+            self.is_busy[answers.envs] = False
+        return news
+
+    def release(self, envs: Array) -> None:
+        for row in envs.tolist():
+            self._owner.take_back(self, row)
+            self.wanted.pop(row, None)
+            self._forget_answers(row)
+        self._lost = [row for row in self._lost if row not in envs]
+        self.is_busy[envs] = False
+
+    def deliver(self, answers: Arrivals, *, is_step: bool) -> None:
+        (self._steps if is_step else self._resets).append(answers)
+
+    def lose(self, row: int) -> None:
+        self._forget_answers(row)
+        self._lost.append(row)
+
+    def describe_wait(self) -> str:
+        return self._owner.describe()
+
+    def close(self) -> None:
+        """`ExternalEnvs` closes the server."""
+
+    def _forget_answers(self, row: int) -> None:
+        for answers in (self._steps, self._resets):
+            answers[:] = [each.take(each.envs != row) for each in answers if (each.envs != row).any()]

@@ -1,0 +1,98 @@
+"""Follows each agent's step from its action to its outcome, which may come during a later task."""
+
+import numpy as np
+
+from muster.collector.actor import Closed
+from muster.collector.envs.checks import Arrivals
+from muster.collector.recorder import Recorder
+from muster.core.data.agents import FIRST
+from muster.core.data.archive import Array, Arrays
+from muster.core.data.fragment import Fragment
+from muster.core.data.spaces import STATE
+from muster.policy.runtime.actor import Acted
+
+
+class OpenSteps:
+    """The steps of one group's agents, with a row for each agent of each env, as in `Actor`.
+
+    An agent that ends before its episode does may still be paid, as with a team's reward. So its last step is held
+    back until the episode is over or the agent returns, and takes in that pay.
+    """
+
+    def __init__(self, envs: int, span: slice, max_length: int | None, states: Array | None) -> None:
+        """`span` is the group's place among all agents.
+
+        `states` has each env's latest state for a central critic, as an object that all its agents' steps share.
+        """
+        agents = span.stop - span.start
+        self.recorder = Recorder(0, max_length)
+        self._span, self._agents, self._states = span, agents, states
+        self._tickets, self._next_ticket = np.full(envs * agents, -1), 0
+        """The ticket of each row's latest action."""
+        self._streams, self._counts = np.zeros((2, envs * agents), np.int64)
+        self._held: dict[int, tuple[Arrays, Arrays]] = {}
+        """By row: the observation and the columns of its last step's result."""
+
+    def new_stream(self, env: int, stream: int) -> None:
+        """Start the env's agents on new streams, so that no learner joins their next steps to earlier ones."""
+        rows = slice(env * self._agents, (env + 1) * self._agents)
+        self._streams[rows], self._counts[rows] = stream ^ np.arange(self._agents), 0
+        self.release([env], None)
+
+    def open(self, rows: Array, acted: Acted) -> None:
+        self._tickets[rows] = tickets = np.arange(self._next_ticket, self._next_ticket + len(rows))
+        self._next_ticket += len(rows)
+        observation = self._with_state(acted.observation, rows)
+        self.recorder.add_actions(observation, acted.record, ticket=tickets, action=acted.action, memory=acted.memory)
+
+    def close(self, task: int, closed: Closed | None, steps: Arrivals) -> None:
+        """Record for a task the steps that these env steps have completed, if any."""
+        if self._held:
+            self._pay_late(task, steps)
+        if closed is not None and steps.agent_flags.size and (has_ended := closed.terminated | closed.truncated).any():
+            going_on = steps.envs[~(steps.terminated | steps.truncated)]
+            if (is_early := has_ended & (closed.rows[:, None] // self._agents == going_on).any(1)).any():
+                for at in np.flatnonzero(is_early):
+                    self._held[int(closed.rows[at])] = self._result(closed.take(np.array([at])))
+                closed = None if is_early.all() else closed.take(~is_early)
+        if closed is not None:
+            observation, columns = self._result(closed)
+            self.recorder.add_results(observation, task, **columns)
+
+    def release(self, envs: list[int], task: int | None) -> None:
+        """Record the steps that are held for these envs, whose episodes are over."""
+        for row in [row for row in self._held if row // self._agents in envs]:
+            self._record_held(row, task)
+
+    def pack(self, task: int) -> Fragment | None:
+        return self.recorder.pack(task, open_tickets=self._tickets)
+
+    def _result(self, closed: Closed) -> tuple[Arrays, Arrays]:
+        rows = closed.rows
+        columns = {
+            "ticket": self._tickets[rows],
+            "stream": self._streams[rows],
+            "step": self._counts[rows],
+            "reward": closed.reward,
+            "terminated": closed.terminated,
+            "truncated": closed.truncated,
+        }
+        self._counts[rows] = columns["step"] + 1
+        return self._with_state(closed.observation, rows), columns
+
+    def _pay_late(self, task: int, steps: Arrivals) -> None:
+        flags, reward = steps.agent_flags[:, self._span], steps.agent_reward[:, self._span]
+        for place, agent in zip(*np.nonzero((reward != 0) | (flags & FIRST > 0)), strict=True):
+            row = int(steps.envs[place] * self._agents + agent)
+            if row in self._held:
+                self._held[row][1]["reward"] += reward[place, agent]
+                if flags[place, agent] & FIRST:
+                    self._record_held(row, task)
+        self.release(steps.envs[steps.terminated | steps.truncated].tolist(), task)
+
+    def _record_held(self, row: int, task: int | None) -> None:
+        observation, columns = self._held.pop(row)
+        self.recorder.add_results(observation, task, **columns)
+
+    def _with_state(self, observation: Arrays, rows: Array) -> Arrays:
+        return observation if self._states is None else observation | {STATE: self._states[rows // self._agents]}

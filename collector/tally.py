@@ -1,0 +1,82 @@
+"""Counts what happens in episodes, for training and for evaluation alike."""
+
+import numpy as np
+
+from muster.collector.envs.checks import Arrivals
+from muster.collector.rows import Rows
+from muster.core.config.settings import EnvSettings
+from muster.core.data.archive import Array
+from muster.core.protocol.messages import Tallies
+
+Columns = dict[str, tuple[Array, Array]]
+"""By metric: each episode's sum and count. The metric is the sum of the sums over that of the counts."""
+
+
+class EpisodeTally:
+    """The return, the length and the `info` numbers of episodes, each in a numbered slot. It also ends those that
+    reach `env.max_episode_steps` or `cut_at`, whatever kind of env plays them.
+    """
+
+    def __init__(self, slots: int, rows: Rows, settings: EnvSettings, cut_at: float | None) -> None:
+        self.returns, self.lengths = np.zeros(slots), np.zeros(slots, np.int64)
+        self.is_stopped = np.zeros(slots, bool)
+        """Whether the episode was ended here, and not by its env."""
+        time_limit = settings.max_episode_steps or np.inf
+        self._limit = min(time_limit, cut_at or np.inf)
+        self._is_time_limit = self._limit == time_limit
+        self._keys, self._groups = settings.info_keys, list(rows.spaces.groups)
+        self._sums, self._counts, self._last = np.zeros((3, slots, len(self._keys) + len(self._groups)))
+        self._last[:] = np.nan
+
+    @property
+    def is_cut(self) -> Array:
+        """Whether each episode was stopped at `cut_at`, short of any time limit that the task has."""
+        return self.is_stopped & (not self._is_time_limit)
+
+    def begin(self, slots: Array | int) -> None:
+        self.returns[slots] = self.lengths[slots] = self.is_stopped[slots] = 0
+        if self._last.size:
+            self._sums[slots], self._counts[slots], self._last[slots] = 0, 0, np.nan
+
+    def add(self, slots: Array, steps: Arrivals) -> Arrivals:
+        """Count a step in each of these slots. Return the steps, truncated where an episode has reached its limit."""
+        self.returns[slots] += steps.reward
+        self.lengths[slots] += 1
+        if self._last.size:
+            is_given = np.isfinite(steps.numbers)
+            self._sums[slots] += np.where(is_given, steps.numbers, 0)
+            self._counts[slots] += is_given
+            self._last[slots] = np.where(is_given, steps.numbers, self._last[slots])
+        if self._limit == np.inf or not (is_at_limit := self.lengths[slots] >= self._limit).any():
+            return steps
+        self.is_stopped[slots] = is_at_limit & ~(steps.terminated | steps.truncated)
+        return steps._replace(truncated=steps.truncated | self.is_stopped[slots])
+
+    def episode_columns(self, slots: Array, *, is_evaluation: bool = False) -> Columns:
+        """The metrics that have one value for each of these episodes."""
+        kind, prefix = ("eval", "eval_") if is_evaluation else ("episode", "")
+        names = [f"{prefix}final/{key}" for key in self._keys] + [f"{kind}_return/{name}" for name in self._groups]
+        ones = np.ones(len(slots))
+        columns = {f"{kind}_return": (self.returns[slots], ones), f"{kind}_length": (self.lengths[slots], ones)}
+        for index, name in enumerate(names):
+            columns[name] = finite_column(self._last[slots, index])
+        return columns
+
+    def info_columns(self, *, is_evaluation: bool) -> Columns:
+        """The means of `env.info_keys` over the steps of each episode."""
+        prefix = "eval_info" if is_evaluation else "info"
+        return {f"{prefix}/{key}": (self._sums[:, at], self._counts[:, at]) for at, key in enumerate(self._keys)}
+
+
+def finite_column(values: Array) -> tuple[Array, Array]:
+    """A column in which each finite value counts once, and the others are left out."""
+    is_given = np.isfinite(values)
+    return np.where(is_given, values, 0), is_given.astype(float)
+
+
+def add_columns(tallies: Tallies, columns: Columns) -> Tallies:
+    """Add the columns' sums and counts to `tallies`, in place, and return them."""
+    for name, (sums, counts) in columns.items():
+        total, count = tallies.get(name, (0.0, 0))
+        tallies[name] = total + float(sums.sum()), count + int(counts.sum())
+    return tallies

@@ -1,0 +1,56 @@
+"""The one table of features that cannot be combined. The manual lists it, and `muster check` refuses each row."""
+
+from enum import Enum
+
+from muster.core.system.errors import ConfigError
+
+_EXTERNAL, _VECTOR = "env.manager='external'", "env.manager='vector' or 'envpool'"
+_RETURNS = "a policy that learns from returns alone, as 'es' does"
+_AGENTS = "several agents, a league or opponents"
+_HINDSIGHT, _RECURRENT = "policy.learn.replay.hindsight", "policy.model.recurrent"
+
+
+class Unfit(Enum):
+    """Each row is a feature, what it cannot go with, and why."""
+
+    EXTERNAL_ENV_KEYS = _EXTERNAL, "a key that builds an env", "The simulators build their own envs."
+    EXTERNAL_DETERMINISTIC = _EXTERNAL, "system.deterministic", "Simulators join and answer when they like."
+    EXTERNAL_RETURNS = _EXTERNAL, _RETURNS, "A simulator may leave in the middle of a member's episode."
+    EXTERNAL_AGENTS = _EXTERNAL, _AGENTS, "The simulators' protocol has one agent."
+    VECTOR_AGENTS = _VECTOR, _AGENTS, "Gymnasium's vector envs have one agent."
+    VECTOR_WRAPPERS = _VECTOR, "env.atari or env.discrete_actions", "Those wrap a single env."
+    VECTOR_WIDER_THAN_BATCH = (
+        _VECTOR,
+        "more envs in a collector than policy.collect.steps, without a replay",
+        "All rows step at once, so one call would overfill a batch. Raise the steps, or lower envs_per_collector.",
+    )
+    ENVPOOL_CODE = "env.manager='envpool'", "a factory, wrappers or controls", "Its envs are compiled: give a plain id."
+    TIMEOUT_INLINE = "env.step_timeout_seconds", "a manager other than 'process'", "Only a process can be ended."
+    RETURNS_SHAPED = _RETURNS, "reward_scale, reward_clip or ignore_termination", "Those act on steps."
+    RETURNS_LEARNERS = _RETURNS, "system.learners over 1", "It has no minibatch to share."
+    ES_SPACES = "policy.type='es'", "images, or Dict or Tuple actions", "It has a small dense network. Use 'ppo'."
+    SERIAL_LEARNERS = "--serial", "system.learners over 1", "Several learners need a process each."
+    OWN_OPTIMIZER_LEARNERS = (
+        "a torch optimizer in learn mode",
+        "system.learners over 1",
+        "Only muster.policy.Optimizer shares gradients.",
+    )
+    DEMONSTRATIONS_AGENTS = "policy.demonstrations", _AGENTS, "Minari's datasets have one agent."
+    DEMONSTRATIONS_RECURRENT = "policy.demonstrations in a replay", _RECURRENT, "They have no stored memories."
+    HINDSIGHT_RECURRENT = _HINDSIGHT, _RECURRENT, "No memory is stored for a new goal."
+    HINDSIGHT_CONTROL = (
+        _HINDSIGHT,
+        "a varying control that changes the env's compute_reward or compute_terminated",
+        "A stored step does not say which value was in force.",
+    )
+    HINDSIGHT_PREPROCESS = (
+        _HINDSIGHT,
+        "preprocessing that changes or drops a goal, or normalizes only one",
+        "A goal that was achieved has to be able to stand in for the desired one.",
+    )
+
+    def refuse_if(self, is_given: object, detail: str = "") -> None:
+        """Raise the row's error. `detail` is a sentence that names the user's own keys or values."""
+        if is_given:
+            feature, other, reason = self.value
+            raise ConfigError(f"{feature} cannot go with {other}. {detail} {reason}".replace("  ", " "))

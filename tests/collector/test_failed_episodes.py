@@ -1,0 +1,52 @@
+"""An evaluation episode whose env fails is tried once more, and then counts as the worst."""
+
+import math
+
+import pytest
+
+from muster.core.system.seeding import evaluation_seeds
+from muster.entry import MusterError, train
+from tests.support.counting import Count
+from tests.support.hosting import small_config
+from tests.support.runs import metrics
+
+SEEDS = evaluation_seeds(0, 4)
+
+
+class Fragile(Count):
+    """Each step costs 1, so an episode that breaks off early would look good."""
+
+    def __init__(self, bad_seeds, tries):
+        super().__init__()
+        self.bad_seeds, self.tries = bad_seeds, tries
+
+    def reset(self, *, seed=None, options=None):
+        self.seed = seed
+        return super().reset(seed=seed)
+
+    def pay(self, action):
+        if self.seed not in self.bad_seeds:
+            return -1.0
+        with open(self.tries, "a") as file:
+            print(self.seed, file=file)
+        return math.nan
+
+
+def fragile(tmp_path, bad_seeds):
+    env = dict(factory=Fragile, kwargs=dict(bad_seeds=bad_seeds, tries=str(tmp_path / "tries")))
+    return small_config(env, dict(eval=dict(episodes=4, every_steps=64, final_episodes=0)), env_steps=256)
+
+
+def test_a_seed_that_always_fails_is_counted_named_and_never_raises_the_score(tmp_path):
+    result = train(fragile(tmp_path, SEEDS[1:2]), dir="run", serial=True)
+
+    rows = metrics(tmp_path / "run", "eval")
+    assert result.stop_reason == "env_steps" and result.best_version is not None
+    assert len((tmp_path / "tries").read_text().split()) == 2 * len(rows) == 2 * result.failed_eval_episodes
+    assert all(row["eval_failed_episodes"] == 1 and row["returns"][1] == min(row["returns"]) <= -2 for row in rows)
+    assert any(f"--seed {SEEDS[1]}" in text for text in result.warnings)
+
+
+def test_a_run_whose_every_evaluation_episode_fails_ends_with_the_cause(tmp_path):
+    with pytest.raises(MusterError, match=r"(?is)every evaluation episode failed twice|reward"):
+        train(fragile(tmp_path, SEEDS), serial=True)
