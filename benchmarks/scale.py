@@ -24,8 +24,8 @@ import psutil
 
 from benchmarks import swarm
 from benchmarks.scale_envs import FRAME_SHAPE
-from muster.coordinator.service import allow_many_connections
 from muster.core.data.folder import RunFolder, read_json, write_json
+from muster.core.http.server import allow_many_connections
 from muster.core.http.token import read_token
 from muster.core.system.errors import MusterError
 from muster.core.system.processes import kill_tree

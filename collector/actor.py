@@ -11,9 +11,8 @@ from muster.core.data.archive import Array, Arrays
 from muster.core.data.spaces import UNNAMED, Spaces
 from muster.core.protocol.messages import Command, Record, StepsTask
 from muster.core.system.errors import ConfigError
-from muster.policy.runtime.actor import Acted
-from muster.policy.runtime.actor import Actor as Driver
 from muster.policy.runtime.configured import ConfiguredPolicy
+from muster.policy.runtime.driver import Acted, Driver
 from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.state import ModeName
 

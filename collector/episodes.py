@@ -68,6 +68,7 @@ class EpisodePlayer:
     def play(self, seeds: Sequence[int], max_steps: float | None, *, is_evaluation: bool) -> Turns[Episodes]:
         """Episodes are cut at `max_steps`, or else at the length that counts as endless."""
         self._seeds, self._cut_at = seeds, max_steps or longest_episode(self._rows.time_limit)
+        self._failures = Counter[int]()
         try:
             while not (yield from self._play_all()):
                 pass
@@ -82,7 +83,7 @@ class EpisodePlayer:
         """Return False if the envs turn out to share a global generator. They then have one each, and start again."""
         rows, signals = self._rows, self._signals
         self._tally = EpisodeTally(len(self._seeds), rows, self._settings, self._cut_at)
-        self._waiting, self._failures = deque(range(len(self._seeds))), Counter[int]()
+        self._waiting = deque(episode for episode in range(len(self._seeds)) if self._failures[episode] < _TRIES)
         self._playing = np.full(len(rows), -1)
         """The episode that each env is playing, or -1."""
         seed_torch(self._seeds[0])

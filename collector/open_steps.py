@@ -9,7 +9,7 @@ from muster.core.data.agents import FIRST
 from muster.core.data.archive import Array, Arrays
 from muster.core.data.fragment import Fragment
 from muster.core.data.spaces import STATE
-from muster.policy.runtime.actor import Acted
+from muster.policy.runtime.driver import Acted
 
 
 class OpenSteps:

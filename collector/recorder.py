@@ -67,10 +67,10 @@ class Recorder:
         actions, results = _join(self._actions), _join(halves)
         results = results.take(np.lexsort((results.columns["step"], results.columns["stream"])))
         tickets = actions.columns["ticket"]
-        order = np.searchsorted(tickets, results.columns["ticket"])
-        fragment = self._cut_into_pieces(actions.take(order), results)
+        places = np.searchsorted(tickets, results.columns["ticket"])
+        fragment = self._cut_into_pieces(actions.take(places), results)
 
-        kept = np.delete(np.arange(len(tickets)), order)
+        kept = np.delete(np.arange(len(tickets)), places)
         if open_tickets is not None and len(kept):
             of_other_tasks = [half.columns["ticket"] for own in self._results.values() for half in own]
             kept = kept[np.isin(tickets[kept], np.concatenate([open_tickets, *of_other_tasks]))]

@@ -25,13 +25,14 @@ def open_batches(ledger: Ledger, plan: Plan) -> None:
         if size <= 0:
             break
         version = min(known for known in ledger.snapshots if known >= number - 1 - pacing.max_lag)
-        ledger.batches.append(OpenBatch(number=number, env_steps=planned, size=size, version=version))
+        size, updates = (0, size) if pacing.updates else (size, 0)
+        ledger.batches.append(OpenBatch(number=number, env_steps=planned, size=size, updates=updates, version=version))
 
 
 def fit_to_budget(ledger: Ledger, plan: Plan, leases: Leases) -> None:
     """Take out of the last open batch what the earlier ones have run over, or what a resume has cut the budget by."""
     budget, system = plan.settings.stop.env_steps, plan.settings.system
-    if budget is None or not ledger.batches or not plan.pacing.unit.has_steps:
+    if budget is None or not ledger.batches or not plan.pacing.steps:
         return
     if not system.deterministic or system.collectors == 1:  # or else its size would be a matter of timing
         last = ledger.batches[-1]
@@ -140,7 +141,7 @@ def with_receipts(ledger: Ledger, receipts: Iterable[Receipt]) -> Ledger:
 def thin_batch_warning(plan: Plan, envs: int) -> str | None:
     if plan.settings.env.is_external:  # a seat's envs are only the most that may come
         return None
-    if plan.pacing.is_replayed or not plan.pacing.unit.has_steps or plan.pacing.size >= THIN_STEPS_PER_ENV * envs:
+    if plan.pacing.is_replayed or not plan.pacing.steps or plan.pacing.size >= THIN_STEPS_PER_ENV * envs:
         return None
     return (
         f"A batch of {plan.pacing.steps} steps is spread over {envs} envs, so each gives under "

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from muster.commander import batches, ending, evaluations, learning, orders, rows, snapshots
-from muster.commander.group import Group
 from muster.commander.leases import COLLECTING, Lease, Leases, WorkerState
 from muster.commander.ledger import Ledger, OpenBatch, Receipt, Score, add_up
 from muster.commander.plan import Plan
 from muster.commander.speeds import CollectorSpeeds
+from muster.commander.team import Team
 from muster.core.data.spaces import Spaces
 from muster.core.protocol import messages
 from muster.core.protocol.messages import (
@@ -52,8 +52,8 @@ class Commander:
         self.workers: dict[str, WorkerState] = {}
         self.leases, self.speeds = Leases(), CollectorSpeeds()
         self.learners: dict[str, str] = {}
-        """Each one's name, in the order that they came. The first make up the group, and the rest stand by."""
-        self.group: Group | None = None
+        """Each one's name, in the order that they came. The first make up the team, and the rest stand by."""
+        self.team: Team | None = None
         self.notices: list[str] = []
         """For the user. Whoever shows them clears the list."""
         self._now = now
@@ -66,6 +66,8 @@ class Commander:
 
         ledger.restarts += bool(ledger.incarnations and not ledger.ended)
         ledger.incarnations += 1
+        if plan.pacing.updates:  # release 4d4c5d4 collected steps for such a run, only to have a clock
+            ledger.batches = [batch for batch in ledger.batches if batch.updates]
         if ledger.ended or changes:  # after a mere crash, the orders stand
             orders.reconsider(ledger, changes)
         ledger.ended, ledger.failure, ledger.signal = False, None, None
@@ -109,7 +111,7 @@ class Commander:
             self.speeds.add(state)
         if state.role == "learner":
             self.learners[worker] = state.name
-            self._regroup()
+            self._form_team()
 
     def remove(self, worker: str, *, is_lost: bool = False) -> None:
         """Training goes on without evaluations, so one that kills whoever plays it would go unnoticed."""
@@ -120,7 +122,7 @@ class Commander:
                 if self._evaluators_lost >= MAX_EVALUATORS_LOST:
                     cause = f"{state.name} died in an evaluation, as did the {MAX_EVALUATORS_LOST - 1} before it."
                     self.fail(Failure(cause=f"{cause} Its log has the cause.", is_machine_fault=True))
-            if self.group is not None and worker in self.group.members and len(self.group.members) > 1:
+            if self.team is not None and worker in self.team.members and len(self.team.members) > 1:
                 self._forgive_learners()
             if state.rank is not None:
                 self.speeds.remove(state)
@@ -133,12 +135,12 @@ class Commander:
         if (state := self.workers.get(worker)) is not None:
             if is_complete:
                 self.leases.end_others(state, kept=holding)
-                self._regroup()
+                self._form_team()
             for task in state.leases.keys() & set(holding):
                 state.leases[task].deadline = self._now + self.plan.lease_seconds
 
     def take_spaces(self, spaces: Spaces) -> None:
-        """Those of the first collector that is ready."""
+        """Take the spaces of the first collector that is ready, or of the learner's data in a run with no env."""
         self.ledger.spaces = spaces
 
     def next_life(self, rank: int) -> int:
@@ -148,7 +150,7 @@ class Commander:
         return life
 
     def count_restart(self) -> None:
-        """Of a worker that had left in good order. One that was lost is counted when it is removed."""
+        """Count the restart of a worker that had said that it was leaving. One that was lost counts when removed."""
         self.ledger.restarts += 1
 
     def count_env_restarts(self, count: int) -> None:
@@ -185,7 +187,7 @@ class Commander:
         self.ledger.policies_due = {version: steps for version, steps in due.items() if version not in versions}
 
     def swap_notes(self, notes: messages.Notes) -> dict[str, str] | None:
-        return self.group.swap(notes) if self.group is not None and not self.ledger.ended else None
+        return self.team.swap(notes) if self.team is not None and not self.ledger.ended else None
 
     def interrupt(self, signal: int | None) -> None:
         if self._interrupted_at is None and not self.ledger.ended:
@@ -232,8 +234,8 @@ class Commander:
         lease.next_part = result.part + 1
         if result.done or (lease.task.kind in COLLECTING and not lease.left):
             self.leases.end(lease)
-            if self.group is not None and result.kind != "failed":
-                self.group.unfinished.discard(result.task)
+            if self.team is not None and result.kind != "failed":
+                self.team.unfinished.discard(result.task)
         self._settle()
         return accepted
 
@@ -295,19 +297,19 @@ class Commander:
         self._errors.pop(("learn", self.ledger.version + 1), None)
         self._errors.pop(("save", self.ledger.version), None)
 
-    def _regroup(self) -> None:
+    def _form_team(self) -> None:
         size = self.plan.settings.system.learners
         members = dict(itertools.islice(self.learners.items(), size))
-        if self.group is not None:
-            if self.group.members == members and all(map(self.leases.get, self.group.unfinished)):
+        if self.team is not None:
+            if self.team.members == members and all(map(self.leases.get, self.team.unfinished)):
                 return
             for lease in self.leases.of_kind("learn", "save"):
                 self.leases.end(lease)
-        self.group = Group(next(self._ids), members) if len(members) == size else None
+        self.team = Team(next(self._ids), members) if len(members) == size else None
 
     def _settle(self) -> None:
         """Draw the consequences of the last event."""
-        self._regroup()
+        self._form_team()
         ledger, plan = self.ledger, self.plan
         if ledger.stop_reason is None:
             ledger.stop_reason = next(iter(ending.conditions_met(ledger, plan)), None)
@@ -320,7 +322,7 @@ class Commander:
             if ledger.stop_reason in ending.BUDGETS and not is_learning:
                 evaluations.consider(ledger, plan, is_last=True)
             since = None if self._interrupted_at is None else self._now - self._interrupted_at
-            ledger.ended |= ending.is_over(ledger, plan, self.leases, self.group is not None, since)
+            ledger.ended |= ending.is_over(ledger, plan, self.leases, self.team is not None, since)
         in_use = [name for lease in self.leases.of_kind("evaluation") for name in messages.snapshots_of(lease.task)]
         snapshots.forget_unused(ledger, plan, in_use)
 
@@ -356,11 +358,12 @@ class Commander:
         return self._collecting_task(state)
 
     def _learner_task(self, worker: str) -> Task | None:
-        if (group := self.group) is None or worker not in group.members:
+        if (team := self.team) is None or worker not in team.members:
             return None
-        if group.is_idle and (task := learning.next_task(self.ledger, self.plan, self._ids)) is not None:
-            group.begin(task, self._ids)
-        if (task := group.take(worker)) is None:
+        if team.is_idle and (task := learning.next_task(self.ledger, self.plan, self._ids)) is not None:
+            team.begin(task, self._ids)
+            self._is_timing |= task.kind == "learn" and task.lesson.has_no_batch
+        if (task := team.take(worker)) is None:
             return None
         return self._grant(task, self.workers[worker], task.lesson.version if task.kind == "learn" else task.version)
 

@@ -23,6 +23,7 @@ def consider(ledger: Ledger, plan: Plan, *, is_last: bool = False) -> None:
         ledger.skipped_evaluations += len(ledger.evaluations_due[1:])
         ledger.evaluations_due[1:] = [ledger.version]
         ledger.due_steps = {due: ledger.due_steps.get(due, ledger.learned_steps) for due in ledger.evaluations_due}
+        ledger.due_updates = {due: ledger.due_updates.get(due, ledger.updates) for due in ledger.evaluations_due}
         ledger.evaluated_steps = ledger.learned_steps
 
 
@@ -66,7 +67,7 @@ def record(ledger: Ledger, plan: Plan, task: EpisodesTask, result: Played) -> ro
     if task.is_final:
         ledger.final_row = {"version": task.version} | rows.eval_metrics(task, result)
         return None
-    row = rows.eval_row(ledger, task, result)
+    row = rows.eval_row(ledger, plan, task, result)
     if (score := score_of(row, plan)) is None:
         raise ConfigError(
             f"policy.eval.score: the evaluation of version {task.version} has no {plan.eval_score}, as the info of "

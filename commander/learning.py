@@ -30,14 +30,15 @@ def record(ledger: Ledger, plan: Plan, lesson: Lesson, result: Learned) -> tuple
         league.begin(ledger, plan)
         return None, None
     batch = ledger.batches.pop(0)
-    ledger.learned_steps += batch.steps
+    before = ledger.learned_steps
+    ledger.learned_steps += batch.updates if plan.pacing.updates else batch.steps
     used = {name: batch.fragments[name] for name in lesson.fragments if name not in result.dropped}
     ledger.dropped_steps += batch.steps - sum(used.values())
-    row = rows.learn_row(ledger, batch, lesson, result) | league.record(ledger, plan, batch)
+    row = rows.learn_row(ledger, plan, batch, lesson, result) | league.record(ledger, plan, batch)
     if plan.settings.system.deterministic:  # how far collecting has run ahead is a matter of timing
         row["episodes"] -= sum(later.episodes for later in ledger.batches)
     every = plan.settings.checkpoint.policy_every_steps
-    if every and ledger.learned_steps // every > (ledger.learned_steps - batch.steps) // every:
+    if every and ledger.learned_steps // every > before // every:
         ledger.policies_due[lesson.version] = ledger.learned_steps
     ledger.episode_return = row.get("episode_return", ledger.episode_return)
     evaluations.consider(ledger, plan)
@@ -71,8 +72,16 @@ def _next_lesson(ledger: Ledger, plan: Plan) -> Lesson:
     if version == 0:
         return Lesson(version=0, env_steps=0, fragments=[], command={}, seed=seed)
     batch = ledger.batches[0]
-    env_steps, fragments = batch.env_steps + batch.steps, [] if batch.is_dropped else list(batch.fragments)
-    return Lesson(version=version, env_steps=env_steps, fragments=fragments, command=batch.command, seed=seed)
+    budget = plan.settings.stop.updates
+    return Lesson(
+        version=version,
+        env_steps=ledger.env_steps if plan.pacing.updates else batch.env_steps + batch.steps,
+        fragments=[] if batch.is_dropped else list(batch.fragments),
+        command=batch.command,
+        seed=seed,
+        updates_left=None if budget is None else max(0, budget - ledger.updates),
+        has_no_batch=bool(batch.updates) and not batch.is_dropped,
+    )
 
 
 def _is_checkpoint_due(ledger: Ledger, plan: Plan) -> bool:

@@ -28,7 +28,9 @@ class OpenBatch(BaseModel):
     env_steps: int
     """In all the batches before it."""
     size: int
-    """In steps, or in episodes for a policy that is paced by those."""
+    """What is to be collected: steps, or episodes for a policy that is paced by those."""
+    updates: int = 0
+    """In a batch of size 0: the updates to take on the data that the learner has already."""
     version: int
     """The version that collects it."""
     orders: Orders | None = None
@@ -121,6 +123,7 @@ class Ledger(BaseModel):
     """The version being evaluated, and at most one that waits."""
     due_steps: dict[int, int] = Field(default_factory=dict)
     """The env steps that each of those has learned from."""
+    due_updates: dict[int, int] = Field(default_factory=dict)
     evaluated_steps: int = 0
     """`learned_steps` when the last evaluation fell due."""
     skipped_evaluations: int = 0
@@ -143,6 +146,7 @@ class Ledger(BaseModel):
     env_steps: int = 0
     agent_steps: int = 0
     learned_steps: int = 0
+    """The run's clock: the env steps that were learned from, or in a run that is paced by updates, those."""
     dropped_steps: int = 0
     dropped_in_redo: dict[int, int] = Field(default_factory=dict)
     """Those of them that were lost after they had been learned from, for each version that may be redone again."""

@@ -12,11 +12,8 @@ from muster.core.system.errors import ConfigError, MusterError, explain
 
 
 def decide(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Orders:
-    steps = batch.size if plan.pacing.unit.has_steps else 0
-    command = plan.command(Counters(env_steps=batch.env_steps, version=batch.number - 1, steps=steps))
-    if (budget := plan.settings.stop.updates) is not None and "round_updates" in command:  # so it is met exactly
-        planned = sum(each.command.get("round_updates", 0) for each in ledger.batches if each.orders)
-        command["round_updates"] = float(max(0, min(command["round_updates"], budget - ledger.updates - planned)))
+    steps = batch.size if plan.pacing.steps else 0
+    command = plan.command(Counters(batch.env_steps, batch.number - 1, steps, batch.updates))
     if batch.played_under is not None:
         return batch.played_under.model_copy(update={"command": command})
     batch.controls_before, ledger.controls = ledger.controls, _controls(batch, ledger, plan)

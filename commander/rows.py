@@ -4,6 +4,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 from muster.commander.ledger import Ledger, OpenBatch
+from muster.commander.plan import Plan
 from muster.core.protocol.messages import EpisodesTask, Learned, Lesson, Played, Tallies
 
 Row = dict[str, Any]
@@ -12,11 +13,11 @@ _RESERVED = ("kind", "env_steps", "seconds", "version", "updates", "episodes", "
 """A policy's own metric of such a name would bend the axes that all others are drawn on."""
 
 
-def learn_row(ledger: Ledger, batch: OpenBatch, lesson: Lesson, result: Learned) -> Row:
+def learn_row(ledger: Ledger, plan: Plan, batch: OpenBatch, lesson: Lesson, result: Learned) -> Row:
     agent_steps = ledger.agent_steps - sum(later.agent_steps for later in ledger.batches)
     controls = batch.orders.controls if batch.orders else {}
     return {
-        **_counters(ledger, "learn", lesson.version, ledger.learned_steps),
+        **_counters(ledger, plan, "learn", lesson.version, ledger.learned_steps),
         "updates": ledger.updates,
         "episodes": ledger.episodes,
         **({"agent_steps": agent_steps} if agent_steps else {}),
@@ -29,9 +30,10 @@ def learn_row(ledger: Ledger, batch: OpenBatch, lesson: Lesson, result: Learned)
     }
 
 
-def eval_row(ledger: Ledger, task: EpisodesTask, result: Played) -> Row:
+def eval_row(ledger: Ledger, plan: Plan, task: EpisodesTask, result: Played) -> Row:
     return {
-        **_counters(ledger, "eval", task.version, ledger.due_steps[task.version]),
+        **_counters(ledger, plan, "eval", task.version, ledger.due_steps[task.version]),
+        **({"updates": ledger.due_updates.get(task.version, ledger.updates)} if plan.pacing.updates else {}),
         **({"skipped_evaluations": ledger.skipped_evaluations} if ledger.skipped_evaluations else {}),
         **eval_metrics(task, result),
     }
@@ -59,7 +61,8 @@ def is_recorded(row: Row, ledger: Ledger) -> bool:
     return kind != "eval" or version not in ledger.evaluations_due
 
 
-def _counters(ledger: Ledger, kind: str, version: int, env_steps: int) -> Row:
+def _counters(ledger: Ledger, plan: Plan, kind: str, version: int, clock: int) -> Row:
+    env_steps = ledger.env_steps if plan.pacing.updates else clock
     return {"kind": kind, "env_steps": env_steps, "seconds": round(ledger.seconds, 3), "version": version}
 
 

@@ -35,7 +35,7 @@ from muster.core.protocol.pacing import CommandMode
 from muster.core.protocol.status import Status
 from muster.core.system.errors import explain, is_machine_fault
 from muster.core.system.files import write_whole
-from muster.policy.runtime.configured import BUILT_IN
+from muster.core.system.packages import is_built_in
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import read_opponent
 
@@ -54,7 +54,7 @@ class Coordinator:
         self.incarnation = token_hex(6)
         self.ended = threading.Event()
         command: CommandMode = policy.command
-        if not isinstance(policy.settings.type, str) or policy.settings.type not in BUILT_IN:
+        if not is_built_in(policy.declaration.command):
             command = guarded(command, "policy.type's command mode", is_serial=is_serial)
         curriculum = experiment.curriculum()
         if curriculum is not None and not isinstance(settings.env.controls, dict):
@@ -83,7 +83,7 @@ class Coordinator:
             write_whole(folder.path / name, snapshot.to_bytes(), durable=True)
         self._copies = set(copies)
         self._roster = Roster(self._commander, experiment.eval_envs if evaluation.every_steps else 0)
-        self._metrics = Metrics(folder, accepted, self._journal.rows())
+        self._metrics = Metrics(folder, accepted, self._journal.rows(), is_offline=bool(policy.pacing.updates))
         self.store = Store(folder)
         self._lock = threading.RLock()
         self._polls = Polls(self._commander)
@@ -101,7 +101,7 @@ class Coordinator:
 
     def join(self, message: messages.Join) -> messages.Welcome:
         with self._event() as now:
-            self._roster.check(message)
+            message = self._roster.checked(message)
             if (namesake := self._roster.named(message.name)) is not None:
                 self._drop(namesake, is_lost=namesake.join.pid != message.pid)
             member = self._roster.admit(message, now)
@@ -117,12 +117,13 @@ class Coordinator:
                 folder=str(self.folder.path),
                 seat=member.seat,
                 phase=self._commander.phase,
+                has_spaces=self.ledger.spaces is not None,
             )
 
     def ready(self, message: messages.Ready) -> Dispatch:
         with self._event() as now:
             member = self._roster.seen(message.worker, now)
-            if member.join.role == "collector":
+            if member.join.role == "collector" or message.spaces is not None:
                 self._check_spaces(member, message)
             member.transport = message.transport
             self._commander.add(member.id, WorkerState(member.label, member.join.role, member.seat))

@@ -52,13 +52,20 @@ class Roster:
         self._commander, self._eval_envs = commander, eval_envs
         self._ledger, self._system = commander.ledger, commander.plan.settings.system
 
-    def check(self, join: Join) -> None:
+    def checked(self, join: Join) -> Join:
+        """Return the request as granted, or raise `Refused`. In a run that collects nothing, collectors evaluate."""
         if join.run not in (None, self._ledger.run):
             raise Refused(
                 f"it, or the folder given as --dir, belongs to run {join.run}, and this is run {self._ledger.run}."
             )
         if len(self.members) >= MAX_COLLECTORS + 16:
             raise Refused(f"the run has {len(self.members)} workers, which is the limit.")
+        plan = self._commander.plan
+        if join.role == "learner" or not plan.pacing.updates:
+            return join
+        if not self._eval_envs:
+            raise Refused("this run learns from stored steps and has no evaluations, so it needs no collector.")
+        return join.model_copy(update={"eval_only": not plan.settings.env.is_external})
 
     def named(self, name: str) -> Member | None:
         return next((member for member in self.members.values() if member.join.name == name), None)

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,13 +16,31 @@ from muster.core.data.archive import Array
 from muster.core.data.fragment import End, Fragment
 from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError, MusterError
-from muster.learner.demonstrations import read_dataset
+from muster.learner.demonstrations import read_dataset, spaces_of_dataset
 from muster.policy.context import Context
 from muster.policy.observations.pipeline import Pipeline
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
+from muster.policy.settings import PolicySettings
 from muster.worker.env_factory import EnvFactory, attribute_of
 from muster.worker.slot import Slot, free_port
+
+
+def spaces_of_data(settings: PolicySettings) -> Spaces:
+    """The spaces of a run that builds no env."""
+    if (name := getattr(settings, "demonstrations", None)) is None:
+        raise ConfigError("policy: it collects nothing and names no dataset, so only evaluation can show its spaces.")
+    with _naming("policy.demonstrations", name):
+        return spaces_of_dataset(name)
+
+
+@contextmanager
+def _naming(key: str, name: str) -> Iterator[None]:
+    """Turn whatever is wrong with a dataset into an error that names it."""
+    try:
+        yield
+    except (MusterError, OSError, ValueError, KeyError, AssertionError) as error:
+        raise ConfigError(f"{key}, {name}: {error}") from None
 
 
 class RunContext(Context):
@@ -38,10 +56,8 @@ class RunContext(Context):
     def dataset(self, name: str, key: str = "policy.demonstrations") -> Fragment:
         Unfit.DEMONSTRATIONS_AGENTS.refuse_if(self._group)
         if name not in self.datasets:
-            try:
+            with _naming(key, name):
                 steps, checksum = read_dataset(name, self._spaces, self._pipeline(), self._warn)
-            except (MusterError, OSError, ValueError, KeyError, AssertionError) as error:
-                raise ConfigError(f"{key}, {name}: {error}") from None
             self.datasets[name] = self.shaped(steps)
             self._checksum += checksum
         return self.datasets[name]

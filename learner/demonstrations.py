@@ -44,10 +44,10 @@ def read_dataset(name: str, spaces: Spaces, pipeline: Pipeline, warn: Callable[[
 
     The checksum is taken before preprocessing, which may round otherwise on another machine.
     """
-    require_extra("minari", "minari", "h5py", "PIL")
+    dataset = _open(name)
     from minari.dataset.minari_storage import is_image_space
 
-    dataset, routes = _open(name), [*spaces.routes.values(), *(route for route, _ in spaces.action.parts)]
+    routes = [*spaces.routes.values(), *(route for route, _ in spaces.action.parts)]
     own_keys = {dataset_key(key): key for route in routes for key in route if isinstance(key, str)}
 
     def as_in_env(tree: Any) -> Any:
@@ -94,6 +94,18 @@ def read_dataset(name: str, spaces: Spaces, pipeline: Pipeline, warn: Callable[[
     return steps, done.hexdigest() + seen.hexdigest()
 
 
+def spaces_of_dataset(name: str) -> Spaces:
+    dataset = _open(name)
+    if not dataset.total_episodes:
+        raise MusterError("it holds no step.")
+    observation, action = (renamed(space, _env_key) for space in (dataset.observation_space, dataset.action_space))
+    return Spaces.of(observation, action, dataset[0].infos or {})
+
+
+def _env_key(key: str) -> str:
+    return {"%": "", "%2E": "."}.get(key, key.replace("%2F", "/"))
+
+
 def dataset_key(key: str) -> str:
     """A Dict space's key as a dataset has it. HDF5 would take a slash, a lone dot or an empty name for a path."""
     return {"": "%", ".": "%2E"}.get(key, key.replace("/", "%2F"))
@@ -110,6 +122,7 @@ def renamed(tree: Any, rename: Callable[[str], str]) -> Any:
 
 
 def _open(name: str) -> Any:
+    require_extra("minari", "minari", "h5py", "PIL")
     import minari
     from minari.dataset.minari_storage import MinariStorage
 

@@ -23,7 +23,8 @@ from torch import Tensor, nn
 from muster.core.data.archive import Arrays
 from muster.core.data.fragment import Fragment
 from muster.core.system.errors import ConfigError
-from muster.policy.inspection.reflection import attributes, is_installed, is_standard, item_path, package_of
+from muster.core.system.packages import is_built_in, package_of
+from muster.policy.inspection.reflection import attributes, is_installed, is_standard, item_path
 from muster.policy.learning.batch import Batch
 from muster.policy.tensors import Inputs, to_arrays
 
@@ -56,7 +57,7 @@ class Origins:
         if kind in self._searched or is_standard(kind):
             return
         self._searched.add(kind)
-        members = [member for base in kind.__mro__ if package_of(base) != "muster" for member in vars(base).values()]
+        members = [member for base in kind.__mro__ if not is_built_in(base) for member in vars(base).values()]
         for each in (kind, *members, *(item for one in members for item in getattr(one, "__globals__", {}).values())):
             if isinstance(each, type) and self.is_plain(each) and not hasattr(each, "__del__"):
                 self.classes.setdefault(each.__qualname__, each)
@@ -96,7 +97,7 @@ class Description:
         if isinstance(value, Tensor | np.ndarray | np.generic | bytes):
             return self._array(value, path)
         if hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict"):
-            if isinstance(value, nn.Module | torch.optim.Optimizer) or package_of(kind) == "muster":
+            if isinstance(value, nn.Module | torch.optim.Optimizer) or is_built_in(kind):
                 self.parts[path] = value
                 return self._in_place(value, path) | {"form": "part", "path": path}
             state = self._describe(value.state_dict(), f"{path}.state_dict()")

@@ -1,7 +1,7 @@
-"""Makes several learners the default group of `torch.distributed`, in which the optimizer averages gradients.
+"""Makes several learners the default process group of `torch.distributed`, in which the optimizer averages gradients.
 
 They find each other through notes that the coordinator passes on, so no store listens anywhere. They wait for
-each other there too, before each lesson: such a wait says whom it is for, and ends when the group breaks up. That
+each other there too, before each lesson: such a wait says whom it is for, and ends when the team breaks up. That
 leaves only short waits to the collectives, which cannot be cut short, and so have a short time limit.
 """
 
@@ -36,14 +36,14 @@ class Peers:
         self.device = self._configured_device = device
         self._assignment, self._timeout_seconds = assignment, timeout_seconds
         self._task = LearnerTask(id="")
-        self._group: str | None = None
+        self._team: str | None = None
         self._meetings = itertools.count()
         self._store = _Store(self._swap)
 
     def join(self, task: LearnerTask) -> bool:
-        """Call at the start of each task. True if its group is a new one."""
+        """Call at the start of each task. True if its team is a new one."""
         self._task, self._meetings = task, itertools.count()
-        if (place := task.place) is None or place.group == self._group:
+        if (place := task.place) is None or place.team == self._team:
             return False
         self.leave()  # which frees any peer that still waits for this one's gradients
         if len(set(kinds := self._meet(self.device.type))) > 1:
@@ -61,7 +61,7 @@ class Peers:
                 timeout=timedelta(seconds=self._timeout_seconds),
                 device_id=self.device if is_cuda else None,  # NCCL then connects now, while the store is open
             )
-        self._group = place.group
+        self._team = place.team
         return True
 
     def agree(self, lesson: str) -> None:
@@ -70,8 +70,8 @@ class Peers:
             raise MusterError(f"The learners could not read the same files: {self._list(lessons)}.")
 
     def leave(self) -> None:
-        if self._group is not None:
-            self._group = None
+        if self._team is not None:
+            self._team = None
             watchdog = threading.Timer(self._timeout_seconds, self._end_process)
             watchdog.start()
             try:
@@ -82,7 +82,7 @@ class Peers:
     def _end_process(self) -> None:
         """NCCL may wait for a dead peer for ever. That cannot be interrupted, and the heartbeat would go on."""
         log.error(
-            "Leaving the group of learners took over %g s, as it may after one has died. This learner ends, so that "
+            "Leaving the team of learners took over %g s, as it may after one has died. This learner ends, so that "
             "a new one can take its place.",
             self._timeout_seconds,
         )
@@ -125,7 +125,7 @@ class Peers:
             if signals.wrap_up:
                 break
             signals.activity = f"waiting for {', '.join(late)}"
-        raise GaveUp("the group has broken up")
+        raise GaveUp("the team has broken up")
 
     def _list(self, notes: list[str]) -> str:
         assert self._task.place is not None

@@ -1,4 +1,4 @@
-"""Runs learn tasks, first catching up from a checkpoint if this learner is new to the run or to its group.
+"""Runs learn tasks, first catching up from a checkpoint if this learner is new to the run or to its team.
 
 Several learners all do the same here, except that only rank 0 publishes.
 """
@@ -21,6 +21,7 @@ from muster.core.protocol.messages import (
 )
 from muster.core.system.errors import DamagedFile, NotFinite
 from muster.learner.checkpoints import Checkpoints
+from muster.learner.context import spaces_of_data
 from muster.learner.outliers import LargestValue
 from muster.learner.peers import Peers
 from muster.learner.threads import ThreadTuner
@@ -34,8 +35,6 @@ _CATCH_UP_SAVE_SECONDS = 2.0
 
 
 class LearnerService:
-    spaces = None
-
     def __init__(self, assignment: Assignment, device: str | None = None, trainer: type[Trainer] = Trainer) -> None:
         self._trainer_type = trainer
         self._experiment = Experiment.parse(assignment.config)
@@ -54,6 +53,9 @@ class LearnerService:
         self._latest: tuple[Lesson, int, dict[str, float], list[str]] | None = None
         self._job: Iterator[Result] | None = None
         self._largest = LargestValue()
+        self.spaces = None
+        if self._experiment.builds_no_env and not assignment.has_spaces:
+            self.spaces = spaces_of_data(self._experiment.policy.settings)
 
     @property
     def wants_task(self) -> bool:
@@ -86,7 +88,7 @@ class LearnerService:
         self._peers.leave()
 
     def _do(self, task: LearnTask | SaveTask) -> Iterator[Result]:
-        if self._peers.join(task):  # in a new group, all start from the same checkpoint
+        if self._peers.join(task):  # in a new team, all start from the same checkpoint
             self._trainer = self._latest = None
         yield from self._learn(task) if isinstance(task, LearnTask) else self._save(task)
 

@@ -74,7 +74,10 @@ class Trainer:
             with seeded(derive_seed(lesson.seed, group) if group else lesson.seed, self._device), _no_denormals():
                 if lesson.version == 0:
                     self._start(group)
-                count, found = self._learn_and_count(group, own, lesson.command, after_update) if own else (0, {})
+                if not (own or lesson.has_no_batch):
+                    continue
+                self._contexts[group].updates_left = lesson.updates_left
+                count, found = self._learn_and_count(group, own, lesson.command, after_update)
             suffix = f"/{group}" if len(self._groups) > 1 else ""
             metrics |= {name + suffix: value for name, value in found.items() if math.isfinite(value)}
             updates = max(updates, count)
@@ -151,12 +154,14 @@ class Trainer:
     def _learn(self, group: str, fragments: list[Any], command: Command) -> Mapping[str, torch.Tensor | float]:
         """Learn with the observation statistics that the task began with, and then merge the new samples."""
         mode, context, pacing = self.modes[group], self._contexts[group], self._experiment.policy.pacing
+        if pacing.updates or not fragments:
+            return mode.learn(None, command)
         batch: Any = pacing.unit.data.join(fragments)
         if isinstance(batch, Fragment):
             for check in context.checks:
                 check(batch)
             batch = Batch(context.shaped(batch), mode.state)
-        if (normalizer := mode.state.observation_normalizer) is None or pacing.is_offline:
+        if (normalizer := mode.state.observation_normalizer) is None:
             return mode.learn(batch, command)
         is_first = not normalizer.is_fitted
         metrics = {} if is_first else mode.learn(batch, command)

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from muster.core.config.code import Json, differences, restore_code, strip_code
-from muster.core.config.stored import as_dict, with_defaults
+from muster.core.config.section import Affects
+from muster.core.config.stored import as_dict, effect_of, with_defaults
 from muster.core.data.archive import Array
 from muster.core.data.spaces import MASK, Space, Spaces
 from muster.core.system.errors import ConfigError, MusterError
-from muster.policy.inspection.reflection import package_of
+from muster.core.system.packages import is_built_in
 from muster.policy.inspection.seeded import seeded
 from muster.policy.observations.pipeline import NormalizeOptions, Pipeline, check_steps
 from muster.policy.observations.preprocess import Rescale
@@ -23,9 +24,6 @@ from muster.policy.settings import FeedForward, PolicySettings
 from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs
 
-_ONLY_FOR_LEARNING = ("policy.model.recurrent.sequence_length",)
-_BESIDE_THE_MODEL = ("critics", "value_rescale")
-"""Keys of `policy.learn` that decide what the networks are, or what their outputs mean."""
 _TRIAL_ROWS = 512
 
 Changes = dict[str, str]
@@ -69,19 +67,20 @@ def _bounds(space: Space) -> str:
 def _other_type(stored: Json, policy: ConfiguredPolicy) -> Changes:
     """Algorithms with the same networks, as PPO and IMPALA are, may start from each other."""
     theirs, name = BUILT_IN.get(str(stored["type"])), policy.settings.type
-    if theirs is None or theirs.state is policy.declaration.state or package_of(policy.declaration.state) != "muster":
+    if theirs is None or theirs.state is policy.declaration.state or not is_built_in(policy.declaration.state):
         return {}
     return differences(stored["type"], strip_code(name), "policy.type")
 
 
 def _other_model(stored: Json, ours: Json, policy: ConfiguredPolicy) -> Changes:
-    model = getattr(policy.settings, "model", None)
-    if not isinstance(model, FeedForward) and package_of(type(model)) != "muster":
-        return {}
-    found = differences(_by_name(stored.get("model")), _by_name(ours["model"]), "policy.model")
-    for key in _BESIDE_THE_MODEL:
-        found |= differences(stored.get("learn", {}).get(key), ours.get("learn", {}).get(key), f"policy.learn.{key}")
-    return {key: change for key, change in found.items() if key not in _ONLY_FOR_LEARNING}
+    """The settings that are tagged as deciding what the weights compute. All of a built-in model's are."""
+    kind, model = type(policy.settings), getattr(policy.settings, "model", None)
+    of_model = Affects.ACTING if isinstance(model, FeedForward) or is_built_in(type(model)) else Affects.STATE
+    return {
+        f"policy.{key}": change
+        for key, change in differences(_by_name(stored), _by_name(ours)).items()
+        if effect_of(kind, key, of_model if key.startswith("model.") else Affects.STATE) == Affects.ACTING
+    }
 
 
 def _by_name(value: Any) -> Any:
@@ -111,8 +110,8 @@ def _other_preprocessing(stored: list[Json], policy: ConfiguredPolicy, theirs: S
             parts = Pipeline(as_stored, theirs).applied[index]
         except ConfigError:
             parts = {}
-        order: Any = list if step.preprocessor is None else sorted  # the others treat each part alone
-        if order(parts) != order(applied[index]):
+        arranged: Any = list if step.preprocessor is None else sorted  # the others treat each part alone
+        if arranged(parts) != arranged(applied[index]):
             return found | {f"{step.at}.keys": f"{stored[index]['keys'] or list(parts)}, not {list(applied[index])}"}
         if step.preprocessor is Rescale:
             was, now = ({name: _bounds(part) for name, part in side.items()} for side in (parts, applied[index]))
@@ -130,7 +129,7 @@ def _default_options(preprocessor: Any) -> Json:
 
 def _other_own_settings(stored: Json, ours: Json, policy: ConfiguredPolicy, snapshot: Snapshot) -> Changes:
     """Nothing says what the keys of a user's policy do, so each stored value is tried: does eval mode act alike?"""
-    if all(package_of(part) == "muster" for part in (policy.declaration.state, policy.declaration.eval)):
+    if all(is_built_in(part) for part in (policy.declaration.state, policy.declaration.eval)):
         return {}
     found, actions = {}, None
     for key, change in differences(stored, ours).items():

@@ -1,8 +1,5 @@
 """Policies: load a trained one, or declare your own."""
 
-from importlib import import_module
-from typing import Any
-
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import Section
 from muster.core.data.outcomes import Outcomes
@@ -56,17 +53,9 @@ __all__ = [
     "Shared",
     "Space",
     "Spaces",
-    "check_conformance",
     "discounted_sum",
     "generalized_advantages",
     "load",
     "standardize",
     "v_trace",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """`check_conformance` launches runs, so it belongs to `muster.entry`. It was released under this name too."""
-    if name != "check_conformance":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module("muster.entry"), name)

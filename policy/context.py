@@ -5,6 +5,7 @@ from typing import Any
 
 from muster.core.data.archive import Array
 from muster.core.data.fragment import Fragment
+from muster.core.protocol.messages import Command
 from muster.core.system.errors import MusterError
 
 
@@ -17,10 +18,17 @@ class Context:
     def __init__(self) -> None:
         self.checks: list[Callable[[Fragment], None]] = []
         """Each is called with a lesson's steps as the env gave them, before learn mode gets the batch."""
+        self.updates_left: int | None = None
+        """What is left of `stop.updates` as the current lesson begins."""
 
     def __deepcopy__(self, memo: Any) -> "Context":
         """A copy of the shared state belongs to the same run."""
         return self
+
+    def updates_due(self, command: Command) -> int:
+        """The command's `round_updates`, or fewer if `stop.updates` has fewer left."""
+        due = int(command["round_updates"])
+        return due if self.updates_left is None else min(due, self.updates_left)
 
     def dataset(self, name: str, key: str = "policy.demonstrations") -> Fragment:
         """A Minari dataset, an episode to a piece, preprocessed and with rewards scaled as a batch's are.

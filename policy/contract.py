@@ -64,7 +64,8 @@ class LearnMode(Mode[S], ABC):
     def learn(self, batch: Any, command: Command) -> Mapping[str, Tensor | float]:
         """Update the shared state, and return metrics. The global RNGs are seeded for the task.
 
-        `batch` is a `Batch` of new steps, or the `Outcomes` of a policy that is paced by episodes.
+        `batch` is a `Batch` of new steps, the `Outcomes` of a policy that is paced by episodes, or None if the updates
+        are to be taken on the data that learn mode has already.
         """
 
 

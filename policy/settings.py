@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from muster.core.config.league import Opponents
 from muster.core.config.schedule import Schedule
-from muster.core.config.section import MAY_CHANGE, Count, Positive, Section
+from muster.core.config.section import MAY_CHANGE, Affects, Count, Positive, Section
 from muster.core.data.archive import Array
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Counters
@@ -24,7 +24,7 @@ class Recurrent(Section):
     size: Width = 64
     """Units in each layer."""
     layers: Annotated[int, Field(ge=1, le=64)] = 1
-    sequence_length: Count = 16
+    sequence_length: Annotated[Count, Affects.STATE] = 16
     """The most steps that a gradient flows back through."""
     residual: bool = False
     """Add the layers' input to their output. The last of `model.hidden` must then equal `size`."""
@@ -144,7 +144,7 @@ class PolicySettings(Section):
 
 
 class TapedSettings(PolicySettings):
-    tape: Annotated[bool, MAY_CHANGE] = True
+    tape: Annotated[bool, Affects.LAYOUT] = True
     """Dense models on a CPU replay recorded tensor operations. False runs the Python each time, for a debugger."""
 
 

@@ -121,6 +121,8 @@ class Assignment:
     coordinator_url: str | None
     """None where the coordinator is in this process."""
     token: Callable[[], str | None]
+    has_spaces: bool = True
+    """Whether the run knows its spaces already."""
 
 
 class Service(Protocol):

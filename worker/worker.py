@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from muster.core.config.code import Json, other_code, restore_code, strip_code
-from muster.core.config.settings import Outline, SystemSettings
+from muster.core.config.section import validate
+from muster.core.config.settings import SystemSettings
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import RunFolder, read_json
 from muster.core.http.client import Client, Unreachable
@@ -204,7 +205,7 @@ class Worker:
                 seat=previous.seat if previous else None,
             )
         )
-        system = Outline.of(welcome.config).system
+        system = validate(SystemSettings, welcome.config["system"], "system")
         self.lease_seconds = system.heartbeat_timeout_seconds
         self.welcome, self._id, self.signals.wrap_up = welcome, welcome.worker, self._leaving
         self._follow(welcome.phase)
@@ -268,6 +269,7 @@ class Worker:
                 swap_notes=self._swap_notes,
                 coordinator_url=self._link.url if isinstance(self._link, Client) else None,
                 token=lambda: self._link.token if isinstance(self._link, Client) else read_token(folder),
+                has_spaces=welcome.has_spaces,
             )
         )
 

@@ -15,6 +15,7 @@ from muster.collector.info_warnings import InfoWarnings
 from muster.collector.rows import News, Rows
 from muster.core.config.controls import Controls
 from muster.core.data.archive import Array
+from muster.core.data.spaces import Spaces
 from muster.core.http.token import simulator_key
 from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
@@ -96,7 +97,7 @@ class ExternalEnvs:
         )
 
     def close(self) -> None:
-        self._simulators.close(has_run_ended=self._signals.stopping and self._signals.wrap_up)
+        self._simulators.close(has_run_ended=self._is_serial or (self._signals.stopping and self._signals.wrap_up))
 
     def _start_episodes(self) -> None:
         """Give each free env of a waiting simulator to an evaluation episode, or else back to training."""
@@ -187,6 +188,8 @@ class _Borrower(Rows):
     """Training's or evaluation's view of the envs. A row has an env from a reset to the end of that episode."""
 
     is_shared = True
+    spaces: Spaces
+    """Known once a simulator has sent an observation."""
 
     def __init__(self, owner: ExternalEnvs, size: int) -> None:
         self._owner, self.time_limit = owner, owner.settings.max_episode_steps

@@ -19,11 +19,12 @@ _REPAIRED_BYTES = 2**24
 
 
 class Metrics:
-    def __init__(self, folder: RunFolder, ledger: Ledger, latest: list[str]) -> None:
+    def __init__(self, folder: RunFolder, ledger: Ledger, latest: list[str], *, is_offline: bool = False) -> None:
         """Open `metrics.jsonl`, and repair its end so that it closes with `latest`, the journal's rows.
 
         After a crash the file may lack those rows, or have later ones that the journal never committed.
         """
+        self._is_offline = is_offline
         folder.tensorboard.mkdir(exist_ok=True)
         self._events = EventsWriter(str(folder.tensorboard / "events"), f".{ledger.incarnations + 1}")
         self._unshown: deque[tuple[float, Row]] = deque()
@@ -46,7 +47,7 @@ class Metrics:
         """Give TensorBoard the new rows. This waits for the disk, so call it outside the coordinator's lock."""
         if self._unshown:
             while self._unshown:
-                self._events.write_event(_event_of(*self._unshown.popleft()))
+                self._events.write_event(_event_of(*self._unshown.popleft(), is_offline=self._is_offline))
             self._events.flush()
 
     def sync(self) -> None:
@@ -59,8 +60,8 @@ class Metrics:
         self._events.close()
 
 
-def _event_of(wall_time: float, row: Row) -> Event:
-    event = Event(wall_time=wall_time, step=row["env_steps"])
+def _event_of(wall_time: float, row: Row, *, is_offline: bool) -> Event:
+    event = Event(wall_time=wall_time, step=row.get("updates", 0) if is_offline else row["env_steps"])
     for name, value in row.items():
         if isinstance(value, int | float) and name != "env_steps":
             event.summary.value.add(tag=name if "/" in name else f"{row['kind']}/{name}", simple_value=value)

@@ -53,11 +53,11 @@ def _choose_ledger(
         return Ledger(run=secrets.token_hex(6)), {}
     config, ledger = stored
     changes = experiment.changes_from(config)
-    if not ledger.env_steps and (changes or not resume):  # there is nothing to lose yet
+    if not (ledger.env_steps or ledger.updates) and (changes or not resume):  # there is nothing to lose yet
         return Ledger(run=ledger.run, incarnations=ledger.incarnations, ended=True), {}
     if not resume:
         raise ConfigError(
-            f"{folder.path} already holds a run, at {ledger.env_steps:,} env steps. "
+            f"{folder.path} already holds a run, at {ledger.env_steps:,} env steps and {ledger.updates:,} updates. "
             "Continue it with --resume, or choose another --dir."
         )
     if blocking := experiment.blocking_changes(config):

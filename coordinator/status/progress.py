@@ -25,11 +25,12 @@ class ProgressClock:
         """The time and the steps of each report since `_counted_from`, and below their sum."""
         self._recent_steps = 0
         self._counted_from: float | None = None
+        self._has_updated = False
 
     @property
     def has_started(self) -> bool:
-        """Whether both a collector and a learner have reported to this coordinator."""
-        return "learn" in self._usual and self._counted_from is not None
+        """Whether a learner has reported to this coordinator, and steps or updates have been taken."""
+        return "learn" in self._usual and (self._counted_from is not None or self._has_updated)
 
     def record(self, now: float, kind: str, result: Result) -> None:
         """Take in an accepted result of a task of that kind."""
@@ -39,6 +40,7 @@ class ProgressClock:
         # A stall raises the patience by one factor only, and a task that is always slow does so again and again.
         self._usual[kind] = max(min(busy, self._patience(kind)), _KEPT_SHARE * self._usual.get(kind, 0))
         self._moved_at = now
+        self._has_updated |= result.kind == "learned" and result.updates > 0
         if result.kind == "collected":
             self._counted_from = now - busy if self._counted_from is None else self._counted_from
             self._steps.append((now, result.steps))

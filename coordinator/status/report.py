@@ -1,5 +1,6 @@
 """Describes the state of a run for people: its summary, its workers, and what it is waiting for."""
 
+import math
 import os
 import socket
 from collections.abc import Iterator
@@ -54,7 +55,7 @@ def summarize(commander: Commander, folder: RunFolder) -> Summary:
         final_eval_score=final_score.score if final_score else None,
         final_eval=final,
         seconds=ledger.seconds,
-        steps_per_second=ledger.learned_steps / ledger.learned_seconds if ledger.learned_seconds else 0,
+        steps_per_second=min(ledger.env_steps, ledger.learned_steps) / (ledger.learned_seconds or math.inf),
         phase_seconds=dict(sorted(ledger.phase_seconds.items())),
         bottleneck=find_bottleneck(ledger.phase_seconds, commander.plan),
         warnings=list(_warnings(commander)),
@@ -134,7 +135,9 @@ def _under_way(commander: Commander, roster: Roster, now: float) -> set[str]:
 
 def _progress(commander: Commander) -> float | None:
     stop = commander.plan.settings.stop
-    shares = [getattr(commander.ledger, key) / limit for key in ending.BUDGETS if (limit := getattr(stop, key))]
+    used = {key: getattr(commander.ledger, key) for key in ending.BUDGETS}
+    used["env_steps"] = max(commander.ledger.env_steps, commander.ledger.learned_steps)
+    shares = [used[key] / limit for key in used if (limit := getattr(stop, key))]
     return min(1.0, max(shares)) if shares else None
 
 
@@ -171,7 +174,9 @@ def _waiting_for(commander: Commander, roster: Roster, now: float) -> str:
         return _holders(leases, commander, roster, now)
     if system.deterministic and 0 < commander.speeds.size < system.collectors:
         return f"all {system.collectors} collectors of this deterministic run to join{_gone('collector', roster, now)}"
-    return _absent_collector(roster, now)
+    if commander.plan.pacing.updates and not commander.learners:
+        return _absent_learners(commander, roster, now)
+    return _absent_collector(roster, now, evaluates=bool(commander.plan.pacing.updates))
 
 
 def _holders(leases: list[Lease], commander: Commander, roster: Roster, now: float) -> str:
@@ -192,16 +197,16 @@ def _absent_learners(commander: Commander, roster: Roster, now: float) -> str:
     if (missing := needed - len(joined)) > 0:
         count = "a" if needed == 1 else f"{missing} more" if joined else missing
         return f"{count} learner{'s' * (missing > 1)} to join{_gone('learner', roster, now)}"
-    if (group := commander.group) is not None:
-        member = roster.members[next(iter(group.untold or group.members))]
+    if (team := commander.team) is not None:
+        member = roster.members[next(iter(team.untold or team.members))]
     else:
         member = next(member for member in joined if member.id not in commander.learners)
     return f"{member.label} ({roster.activity(member, now)})"
 
 
-def _absent_collector(roster: Roster, now: float) -> str:
+def _absent_collector(roster: Roster, now: float, *, evaluates: bool) -> str:
     for member in roster.members.values():
-        if member.join.role == "collector" and not member.join.eval_only:
+        if member.join.role == "collector" and (evaluates or not member.join.eval_only):
             return f"{member.label} ({roster.activity(member, now)})"
     return f"a collector to join{_gone('collector', roster, now)}"
 

@@ -4,7 +4,7 @@ from enum import Enum
 
 from muster.core.system.errors import ConfigError
 
-_EXTERNAL, _VECTOR = "env.manager='external'", "env.manager='vector' or 'envpool'"
+_EXTERNAL, _VECTOR = "env.manager='external'", "env.manager='vector'"
 _RETURNS = "a policy that learns from returns alone, as 'es' does"
 _AGENTS = "several agents, a league or opponents"
 _HINDSIGHT, _RECURRENT = "policy.learn.replay.hindsight", "policy.model.recurrent"
@@ -17,19 +17,28 @@ class Unfit(Enum):
     EXTERNAL_DETERMINISTIC = _EXTERNAL, "system.deterministic", "Simulators join and answer when they like."
     EXTERNAL_RETURNS = _EXTERNAL, _RETURNS, "A simulator may leave in the middle of a member's episode."
     EXTERNAL_AGENTS = _EXTERNAL, _AGENTS, "The simulators' protocol has one agent."
-    VECTOR_AGENTS = _VECTOR, _AGENTS, "Gymnasium's vector envs have one agent."
+    VECTOR_AGENTS = f"{_VECTOR} or 'envpool'", _AGENTS, "A row of a batched env has one agent."
     VECTOR_WRAPPERS = _VECTOR, "env.atari or env.discrete_actions", "Those wrap a single env."
     VECTOR_WIDER_THAN_BATCH = (
         _VECTOR,
         "more envs in a collector than policy.collect.steps, without a replay",
         "All rows step at once, so one call would overfill a batch. Raise the steps, or lower envs_per_collector.",
     )
-    ENVPOOL_CODE = "env.manager='envpool'", "a factory, wrappers or controls", "Its envs are compiled: give a plain id."
+    ENVPOOL_CODE = (
+        "env.manager='envpool'",
+        "a factory, wrappers, controls or discrete_actions",
+        "Its envs are compiled: give a plain id.",
+    )
     TIMEOUT_INLINE = "env.step_timeout_seconds", "a manager other than 'process'", "Only a process can be ended."
     RETURNS_SHAPED = _RETURNS, "reward_scale, reward_clip or ignore_termination", "Those act on steps."
     RETURNS_LEARNERS = _RETURNS, "system.learners over 1", "It has no minibatch to share."
     ES_SPACES = "policy.type='es'", "images, or Dict or Tuple actions", "It has a small dense network. Use 'ppo'."
-    SERIAL_LEARNERS = "--serial", "system.learners over 1", "Several learners need a process each."
+    OFFLINE_EPISODES = (
+        "a policy that learns from stored steps alone, as 'bc' does",
+        "stop.episodes",
+        "It plays no training episodes. Use stop.updates.",
+    )
+    SERIAL_LEARNERS = "--serial", "system.learners over 1", "Each needs a process. Leave out --serial."
     OWN_OPTIMIZER_LEARNERS = (
         "a torch optimizer in learn mode",
         "system.learners over 1",

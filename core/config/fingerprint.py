@@ -20,6 +20,7 @@ from typing import Any
 
 import numpy as np
 
+from muster.core.system.packages import is_built_in, package_of
 from muster.core.system.pickle_for_child import CONFIG_MODULE
 
 _MAX_DEPTH = 8
@@ -58,9 +59,11 @@ def fingerprint(value: Any, *, with_weights: bool) -> tuple[str, list[PurePath]]
             return sorted(repr(describe(item, depth + 1)) for item in value.items())
         if isinstance(value, list | tuple | deque | np.ndarray):
             return [describe(item, depth + 1) for item in (value.flat if isinstance(value, np.ndarray) else value)]
-        if _package_of(value) == "muster":  # its names may change with a release
+        if is_built_in(_class_of(value)):  # its names may change with a release
             parts = vars(value).values() if dataclasses.is_dataclass(value) and not isinstance(value, type) else ()
-            return "muster", sorted(name_of(part) for part in parts if callable(part) and _package_of(part) != "muster")
+            return "muster", sorted(
+                name_of(part) for part in parts if callable(part) and not is_built_in(_class_of(part))
+            )
         return name_of(value), describe(_contents(value, with_weights), depth + 1)
 
     return _digest(repr(describe(value, 0)).encode()), paths
@@ -87,14 +90,14 @@ def _contents(value: Any, with_weights: bool) -> Any:
         return value.state_dict() if with_weights else None
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    if _package_of(value) in sys.stdlib_module_names and not isinstance(value, SimpleNamespace | Namespace):
+    if package_of(_class_of(value)) in sys.stdlib_module_names and not isinstance(value, SimpleNamespace | Namespace):
         return None
     return {name: item for name, item in getattr(value, "__dict__", {}).items() if not name.startswith("_")}
 
 
-def _package_of(value: Any) -> str:
-    owner = value if hasattr(value, "__qualname__") else type(value)
-    return str(getattr(owner, "__module__", "")).partition(".")[0]
+def _class_of(value: Any) -> Any:
+    """A class or a function itself, and for anything else its type."""
+    return value if hasattr(value, "__qualname__") else type(value)
 
 
 def _digest(data: bytes) -> str:

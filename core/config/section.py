@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping
+from enum import Enum
 from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -15,8 +16,17 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
-MAY_CHANGE = "may change on a resume"
-"""Marks a setting or a whole section, as `Annotated[int, MAY_CHANGE]`."""
+
+class Affects(Enum):
+    """What a setting or a whole section affects, as in `Annotated[int, Affects.LAYOUT]`. The innermost tag holds."""
+
+    LAYOUT = "where and how fast the run goes: it may change on a resume, even of a sweep"
+    COURSE = "how the run goes on: it may change on a resume"
+    STATE = "what the stored steps and state mean, as all untagged settings do: it may differ under `init_from`"
+    ACTING = "what the stored weights compute: it has to be the same wherever they are used"
+
+
+MAY_CHANGE = Affects.COURSE
 
 
 class Section(BaseModel):

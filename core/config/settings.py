@@ -1,13 +1,13 @@
 """The settings of a run, apart from the policy's own."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from muster.core.config.combinations import Unfit
 from muster.core.config.controls import check_controls
 from muster.core.config.league import LeagueSettings
-from muster.core.config.section import MAY_CHANGE, Count, Positive, Section, validate
+from muster.core.config.section import MAY_CHANGE, Affects, Count, Positive, Section
 from muster.core.config.sweep import SweepSettings
 
 MAX_ENVS = 65_536
@@ -48,17 +48,17 @@ class EnvSettings(Section):
     """Attributes to set on training envs at each reset: a dict of values and schedules, or a function of progress."""
     eval_controls: dict[str, Any] = Field(default_factory=dict)
     """Their fixed values in evaluation."""
-    manager: Annotated[Literal["inline", "process", "vector", "envpool", "external"] | None, MAY_CHANGE] = None
+    manager: Annotated[Literal["inline", "process", "vector", "envpool", "external"] | None, Affects.LAYOUT] = None
     """Envs are `"inline"` (the default), in a `"process"` each, one `"vector"` env, `"envpool"`, or `"external"`."""
     observation_space: Any = None
     """For external simulators, in place of `id`: a Gymnasium space."""
     action_space: Any = None
     """Likewise."""
-    host: Annotated[str, MAY_CHANGE] = _HOST
+    host: Annotated[str, Affects.LAYOUT] = _HOST
     """Where collectors listen for them. `"0.0.0.0"` lets other machines in."""
-    port: Annotated[int, Field(ge=0, le=65_535), MAY_CHANGE] = _PORT
+    port: Annotated[int, Field(ge=0, le=65_535), Affects.LAYOUT] = _PORT
     """The first collector's. The others count up. 0 takes free ones."""
-    step_timeout_seconds: Annotated[Positive | None, MAY_CHANGE] = None
+    step_timeout_seconds: Annotated[Positive | None, Affects.LAYOUT] = None
     """After this a step or reset counts as hung, and the env is restarted. Implies `"process"`, unless external."""
     max_failures: Annotated[Count, MAY_CHANGE] = 3
     """The run fails once one env has failed this often. 10,000 good steps in a row clear all but its invalid values."""
@@ -125,8 +125,9 @@ class EnvSettings(Section):
             for key, field in type(self).model_fields.items()
             if getattr(self, key) != field.get_default(call_default_factory=True)
         }
-        if not self.is_external and (keys := given & {"observation_space", "action_space", "host", "port"}):
-            raise ValueError(f"{min(keys)} needs manager='external', whose simulators build their own envs.")
+        for key in ("observation_space", "action_space", "host", "port"):
+            if key in given and not self.is_external:
+                raise ValueError(f"{key} needs manager='external', whose simulators build their own envs.")
         if self.is_external:
             if self.observation_space is None or self.action_space is None:
                 raise ValueError("manager='external' needs observation_space and action_space, as Gymnasium spaces.")
@@ -139,7 +140,9 @@ class EnvSettings(Section):
             raise ValueError("with manager='vector', num_envs is system.envs_per_collector. Take it out of kwargs.")
         Unfit.TIMEOUT_INLINE.refuse_if(self.manager not in (None, "process") and self.step_timeout_seconds)
         Unfit.VECTOR_WRAPPERS.refuse_if(self.is_vector and (self.atari or self.discrete_actions))
-        Unfit.ENVPOOL_CODE.refuse_if(self.manager == "envpool" and given & {"factory", "wrappers", "controls"})
+        Unfit.ENVPOOL_CODE.refuse_if(
+            self.manager == "envpool" and given & {"factory", "wrappers", "controls", "discrete_actions"}
+        )
         return self
 
 
@@ -202,6 +205,14 @@ class SystemSettings(Section):
     heartbeat_timeout_seconds: Annotated[float, Field(ge=0.5)] = 10.0
     """A worker that is silent for this long loses its tasks."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _none_is_automatic(cls, given: Any) -> Any:
+        fitted = ("collectors", "envs_per_collector", "learner_threads", "tune_threads")
+        if not isinstance(given, dict):
+            return given
+        return {key: value for key, value in given.items() if value is not None or key not in fitted}
+
     @model_validator(mode="after")
     def _check_layout(self) -> "SystemSettings":
         if self.deterministic and not self.collectors:
@@ -210,7 +221,7 @@ class SystemSettings(Section):
 
 
 class Settings(Section):
-    name: Annotated[str, Field(min_length=1, max_length=100), MAY_CHANGE] = "run"
+    name: Annotated[str, Field(min_length=1, max_length=100), Affects.LAYOUT] = "run"
     """Names the run folder. By default, the config file's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The root of every random stream in the run."""
@@ -219,30 +230,7 @@ class Settings(Section):
     league: LeagueSettings | None = None
     """Turns self-play on, for a game of two sides. `dict()` has defaults that work."""
     stop: Annotated[StopSettings, MAY_CHANGE] = StopSettings()
-    checkpoint: Annotated[CheckpointSettings, MAY_CHANGE] = CheckpointSettings()
-    system: Annotated[SystemSettings, MAY_CHANGE] = SystemSettings()
+    checkpoint: Annotated[CheckpointSettings, Affects.LAYOUT] = CheckpointSettings()
+    system: Annotated[SystemSettings, Affects.LAYOUT] = SystemSettings()
     sweep: SweepSettings | None = None
     """What `muster sweep` searches. Every other command takes the config's own values."""
-
-
-class Outline(NamedTuple):
-    """What launchers and workers need of a config. It can be read from a stored one, without its code or torch."""
-
-    name: str
-    stop: StopSettings
-    system: SystemSettings
-    has_evaluator: bool
-    """External simulators play their evaluations where they train."""
-    external_address: tuple[str, int] | None
-
-    @classmethod
-    def of(cls, config: dict[str, Any]) -> "Outline":
-        evaluation, env = config["policy"].get("eval"), config.get("env", {})
-        is_external = env.get("manager") == "external"
-        return cls(
-            config.get("name", ""),
-            validate(StopSettings, config.get("stop", {}), "stop"),
-            validate(SystemSettings, config.get("system", {}), "system"),
-            not is_external and (not isinstance(evaluation, dict) or evaluation.get("every_steps", 1) is not None),
-            (env.get("host", _HOST), env.get("port", _PORT)) if is_external else None,
-        )

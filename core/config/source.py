@@ -3,11 +3,11 @@
 import ast
 import difflib
 import os
-import re
 import runpy
 import sys
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -124,8 +124,8 @@ def find_config(path: Path) -> Path:
 def _execute(path: Path) -> Any:
     entered = _loading.set(path)
     try:
-        _allow_neighbours(path)
-        names = runpy.run_path(str(path), run_name=CONFIG_MODULE)
+        with imports_from(str(path.parent)):
+            names = runpy.run_path(str(path), run_name=CONFIG_MODULE)
     except ConfigError:
         raise
     except SystemExit as error:
@@ -143,16 +143,21 @@ def _execute(path: Path) -> Any:
     return names["config"]
 
 
-def _allow_neighbours(path: Path) -> None:
-    """As for a script, except that a stray `queue.py` beside the file does not hide the standard library's."""
-    if str(path.parent) not in sys.path:
-        sys.path.insert(0, str(path.parent))
-    imported = set(re.findall(r"""(?m)(?:^\s*(?:import|from) |["'](?=[\w.]+:))(\w+)""", path.read_text("latin-1")))
-    neighbours = {file.stem for file in path.parent.glob("*.py")}
-    neighbours |= {file.parent.name for file in path.parent.glob("*/__init__.py")}
-    if (neighbours - imported) & sys.stdlib_module_names:
-        library = Path(os.__file__).parent
-        sys.path.sort(key=lambda entry: Path(entry) != library and Path(entry).name not in ("lib-dynload", "DLLs"))
+@contextmanager
+def imports_from(folder: str) -> Iterator[None]:
+    """Let a config import the files beside it, as a script does.
+
+    Afterwards the standard library comes first again, so that a stray `queue.py` there does not break torch.
+    """
+    if folder in sys.path:
+        yield
+        return
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+        sys.path.insert(sys.path.index(str(Path(os.__file__).parent)) + 1, folder)
 
 
 def _place(path: Path, error: BaseException) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 from muster.core.config.code import Json, strip_code
 from muster.core.config.schedule import Schedule
-from muster.core.config.section import MAY_CHANGE, Section, section_of
+from muster.core.config.section import Affects, Section, section_of
 
 
 def as_dict(value: Any) -> Any:
@@ -48,10 +48,16 @@ def former_defaults(settings: Section, given: Json, stored: Json, at: str) -> Js
     return found
 
 
-def may_change(section: type[Section], key: str) -> bool:
-    """Whether a run may be resumed with another value for this dotted key. Every schedule may."""
+def effect_of(section: type[Section], key: str, outer: Affects = Affects.STATE) -> Affects:
+    """What a dotted key of this section affects. A schedule only ever affects the run's course."""
     name, _, rest = key.partition(".")
     if (field := section.model_fields.get(name)) is None:
-        return False
+        return outer
     inner = section_of(field)
-    return MAY_CHANGE in field.metadata or inner is Schedule or (inner is not None and may_change(inner, rest))
+    effect = next((tag for tag in field.metadata if isinstance(tag, Affects)), outer)
+    return Affects.COURSE if inner is Schedule else effect_of(inner, rest, effect) if inner else effect
+
+
+def may_change(section: type[Section], key: str) -> bool:
+    """Whether a run may be resumed with another value for this dotted key."""
+    return effect_of(section, key) in (Affects.LAYOUT, Affects.COURSE)

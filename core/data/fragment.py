@@ -117,11 +117,11 @@ class Fragment:
     def join(cls, fragments: Sequence["Fragment"]) -> "Fragment":
         """All their pieces, ordered by stream and step, whatever order the fragments came in."""
         per_piece = {name: np.concatenate([getattr(each, name) for each in fragments]) for name in _PER_PIECE}
-        order = np.lexsort((per_piece["first_step"], per_piece["stream"]))
-        if len(fragments) == 1 and (order[1:] > order[:-1]).all():
+        sorting = np.lexsort((per_piece["first_step"], per_piece["stream"]))
+        if len(fragments) == 1 and (sorting[1:] > sorting[:-1]).all():
             return fragments[0]
-        length, new_place = per_piece["length"], order.argsort()
-        first_steps = (np.cumsum(length[order]) - length[order])[new_place]
+        length, new_place = per_piece["length"], sorting.argsort()
+        first_steps = (np.cumsum(length[sorting]) - length[sorting])[new_place]
         steps, rows = ranges(first_steps, length), ranges(first_steps + new_place, length + 1)
         first = fragments[0]
         return cls(
@@ -131,7 +131,7 @@ class Fragment:
             action=_scatter([each.action for each in fragments], steps),
             reward=_scatter([each.reward for each in fragments], steps),
             record={key: _scatter([each.record[key] for each in fragments], steps) for key in first.record},
-            **{name: column[order] for name, column in per_piece.items()},
+            **{name: column[sorting] for name, column in per_piece.items()},
         )
 
     def to_bytes(self) -> bytes:

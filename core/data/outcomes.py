@@ -31,8 +31,10 @@ class Outcomes:
         number, seed, total_reward = (
             np.concatenate([getattr(part, name) for part in parts]) for name in ("number", "seed", "total_reward")
         )
-        order = number.argsort()
-        return cls(number[order], seed[order], total_reward[order], [s for part in parts for s in part.statistics])
+        sorting = number.argsort()
+        return cls(
+            number[sorting], seed[sorting], total_reward[sorting], [s for part in parts for s in part.statistics]
+        )
 
     def to_bytes(self) -> bytes:
         return _FORMAT.dump(self.to_tree())

@@ -121,12 +121,16 @@ class Lesson(Message):
     seed: int
     fragment_steps: dict[str, int] = Field(default_factory=dict)
     """In a lesson that is to be redone: the steps in each fragment, by which a lost one is counted."""
+    updates_left: int | None = None
+    """Of `stop.updates`."""
+    has_no_batch: bool = False
+    """Whether learn mode is to take its updates on the data that it has already."""
 
 
 class Place(Message):
     """A learner's place among several that share each minibatch."""
 
-    group: str
+    team: str
     """New whenever a member has gone or dropped a task. All then start again from a checkpoint."""
     rank: Natural
     members: list[str]
@@ -301,6 +305,8 @@ class Welcome(Message):
     """The run folder, as the coordinator sees it."""
     seat: Seat | None
     phase: Phase
+    has_spaces: bool = True
+    """Whether the run knows its spaces. One that builds no env takes them from the learner's data."""
 
 
 class FromWorker(Message):
@@ -324,7 +330,7 @@ class Heartbeat(FromWorker):
 
 
 class Notes(Message):
-    """What the learners of a group tell each other in the middle of a task, such as their addresses."""
+    """What the learners of a team tell each other in the middle of a task, such as their addresses."""
 
     task: Label
     given: dict[Label, str] = Field(default_factory=dict)
@@ -348,7 +354,7 @@ class Dispatch(Message):
     accepted: list[bool] = Field(default_factory=list)
     """For each result of a poll: whether it is now in the journal, and was not before."""
     notes: dict[str, str] | None = None
-    """Those of a poll's wanted notes that have come. None if its group has broken up."""
+    """Those of a poll's wanted notes that have come. None if its team has broken up."""
 
 
 class Failure(Message):

@@ -14,8 +14,7 @@ from muster.core.system.errors import ConfigError
 class Unit:
     """What a batch is counted in, and all that follows from that."""
 
-    name: Literal["steps", "episodes"]
-    """Also the kind of task that collects it."""
+    name: Literal["steps", "episodes", "updates"]
     size_key: str
     """The setting that sizes the batches of a built-in algorithm."""
     data: type[Fragment] | type[Outcomes]
@@ -26,6 +25,7 @@ class Unit:
 
 STEPS = Unit("steps", "policy.collect.steps", Fragment, has_steps=True)
 EPISODES = Unit("episodes", "policy.collect.population", Outcomes, has_steps=False)
+UPDATES = Unit("updates", "policy.collect.steps", Fragment, has_steps=True)
 
 
 @dataclass(frozen=True)
@@ -46,20 +46,26 @@ class Pacing:
     """
     episodes_per_seed: int = 1
     """How many episodes in a row get the same seed."""
-    is_offline: bool = False
-    """Whether learn mode has its own data. The collected steps then only pace the run, and show how it plays."""
+
+    updates: int = 0
+    """Instead of `steps`: nothing is collected, and learn mode makes each version from its own data, with no batch.
+
+    Each version moves the run's clock on by this many. So settings that count env steps count updates instead.
+    """
 
     def __post_init__(self) -> None:
-        if (self.steps > 0) == (self.episodes > 0) or (self.episodes and self.max_lag):
-            raise ConfigError("policy: its Pacing needs either steps, or episodes without lag.")
+        if sum(size > 0 for size in (self.steps, self.episodes, self.updates)) != 1 or (
+            self.max_lag and not self.steps
+        ):
+            raise ConfigError("policy: its Pacing needs one of steps, episodes and updates. Only steps can have lag.")
 
     @property
     def unit(self) -> Unit:
-        return STEPS if self.steps else EPISODES
+        return STEPS if self.steps else EPISODES if self.episodes else UPDATES
 
     @property
     def size(self) -> int:
-        return self.steps or self.episodes
+        return self.steps or self.episodes or self.updates
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,8 @@ class Counters:
     """The version that it is learned on top of."""
     steps: int = 0
     """In the batch itself, unless it is made of episodes."""
+    updates: int = 0
+    """The updates that are due where the batch has no new steps."""
 
 
 CommandMode = Callable[[Counters], Command]

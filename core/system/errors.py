@@ -47,7 +47,7 @@ def explain(error: BaseException) -> str:
 
 
 def is_machine_fault(error: BaseException) -> bool:
-    """Whether the same settings could succeed on a machine in good order."""
+    """Whether the same settings could succeed on a machine that works."""
     is_disks = isinstance(error, OSError) and error.errno in _MACHINE_ERRORS
     return is_disks or isinstance(error, MachineFault | DamagedFile | ConnectionError)
 

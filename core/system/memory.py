@@ -26,11 +26,13 @@ def memory_limit(root: Path = Path("/")) -> tuple[int, str]:
     limits = [(int(psutil.virtual_memory().total), "this machine has")]
     limits += [(limit, "this container or job may use") for limit in _cgroup_limits(root)]
     if sys.platform == "linux":  # other systems have no such limit, or do not enforce it
-        process = psutil.Process()
-        used = process.memory_info()
-        for kind, flag, size in ((psutil.RLIMIT_AS, "-v", used.vms), (psutil.RLIMIT_DATA, "-d", used.data)):
-            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
-                limits.append((used.rss + max(0, limit - size), f"`ulimit {flag}` lets this process hold"))
+        import resource
+
+        for kind, flag, counted in ((resource.RLIMIT_AS, "-v", "vms"), (resource.RLIMIT_DATA, "-d", "data")):
+            if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+                used = psutil.Process().memory_info()
+                room = max(0, limit - getattr(used, counted))
+                limits.append((used.rss + room, f"`ulimit {flag}` lets this process hold"))
     return min(limits)
 
 

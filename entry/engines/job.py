@@ -1,12 +1,14 @@
 """A run that is handed to an engine: its settings as they were when it was submitted, and its roles."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.records.resume import open_run
 from muster.core.config.code import Json
-from muster.core.config.settings import Outline, SystemSettings
+from muster.core.config.layout import Layout
+from muster.core.config.settings import SystemSettings
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import RunFolder
 from muster.core.http.server import listen
@@ -22,6 +24,7 @@ from muster.worker.worker import WorkerOptions
 @dataclass(frozen=True)
 class Job:
     config: Json
+    layout: Layout
     source: ConfigSource
     """The config file, which supplies code only."""
     folder: RunFolder
@@ -31,10 +34,20 @@ class Job:
         """Fit collectors to the engine's cores, but not learner threads: the free cores may be on other nodes."""
         experiment, folder = request.locate(experiment)
         given = SystemSettings.model_validate(request.source.load().config.get("system", {}))
-        system = experiment.json["system"] | {"learner_threads": given.learner_threads}
+        experiment = experiment.with_system(learner_threads=given.learner_threads)
         if not experiment.settings.env.is_external:  # whose layout follows from no count of cores
-            system["collectors"] = fit_to_cores(given, experiment.policy.pacing, cores).collectors
-        return cls(experiment.json | {"system": system}, request.source, folder)
+            collectors = fit_to_cores(given, experiment.policy.pacing, cores).collectors
+            experiment = experiment.with_system(collectors=collectors)
+        return cls(experiment.json, experiment.layout, request.source, folder)
+
+    @classmethod
+    def from_arguments(cls, config: Json, layout: str, path: str, folder: str) -> "Job":
+        return cls(config, Layout.model_validate_json(layout), ConfigSource.of(path), RunFolder(Path(folder)))
+
+    @property
+    def arguments(self) -> list[str]:
+        """All but the config, as a program's arguments."""
+        return [self.layout.model_dump_json(), str(self.source.path), str(self.folder.path)]
 
     def experiment(self) -> Experiment:
         return Experiment.stored(self.config, self.source.load().config)
@@ -44,12 +57,8 @@ class Job:
         open_run(self.folder, self.experiment(), resume=resume).journal.close()
 
     @property
-    def outline(self) -> Outline:
-        return Outline.of(self.config)
-
-    @property
     def workers(self) -> list[WorkerOptions]:
-        return local_workers(self.outline, self.folder, self.source)
+        return local_workers(self.layout, self.folder, self.source)
 
     def coordinate(self, host: str, port: int) -> ExitReport:
         """Run the coordinator in this process. The report holds its last status."""

@@ -72,10 +72,10 @@ class Actors(Roles):
         self._start(_ActorSpec(COORDINATOR, {"num_cpus": 0, "scheduling_strategy": here}, (Job.coordinate, host, port)))
 
     def on_first_answer(self) -> None:
-        self._display.announce(banner(self._job.outline, self.folder, self._url))
+        self._display.announce(banner(self._job.layout, self.folder, self._url))
         gpus = int(ray.cluster_resources().get("GPU", 0))
         for options in self._job.workers:
-            placement = {"scheduling_strategy": "SPREAD", **needs_of(options, self._job.outline, gpus, self._runs)}
+            placement = {"scheduling_strategy": "SPREAD", **needs_of(options, self._job.layout, gpus, self._runs)}
             self._start(_ActorSpec(options.name, placement, (_work, self._url, options)))
 
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:

@@ -38,7 +38,7 @@ def start(request: Request, experiment: Experiment, bundle: Bundle, display: Dis
     cpus = int(ray.cluster_resources().get("CPU", 0))
     job = Job.of(request, experiment, cpus // among)
     job.check_folder(resume=request.resume)
-    if (collectors := job.outline.system.collectors) > cpus:
+    if (collectors := job.layout.collectors) > cpus:
         display.say(f"Ray has {cpus} CPUs for {collectors} collectors. The rest start when it has more.")
     host = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
     with listen(host, 0) as free:

@@ -85,10 +85,10 @@ def submit(request: Request, resources: Resources, display: Display, *, dry_run:
     finally:
         if number is None and request.dir is None and not job.folder.config.exists():
             shutil.rmtree(job.folder.path)  # it was made a moment ago, to reserve its name
-    system, folder = job.outline.system, shlex.quote(str(job.folder.path))
+    system, folder = job.layout.system, shlex.quote(str(job.folder.path))
     where = f"--clusters={shlex.quote(cluster)} " if cluster and resources.cluster_options else ""
     return (
-        f"Submitted job {number}: learners {system.learners}, collectors {system.collectors}, "
+        f"Submitted job {number}: learners {system.learners}, collectors {job.layout.collectors}, "
         f"nodes {resources.nodes}, CPUs per node {_cpus_per_node(job, resources)}.\n"
         f"  In the queue:  squeue {where}--job {number}\n"
         f"  Once it runs:  muster status {folder}\n"
@@ -118,7 +118,7 @@ def _refuse_changed_code(source: ConfigSource) -> None:
 
 
 def _options(job: Job, resources: Resources) -> list[str]:
-    name = re.sub(r"[^\w-]+", "_", job.outline.name)
+    name = re.sub(r"[^\w-]+", "_", job.layout.name)
     return [
         f"--job-name={name}",
         f"--nodes={resources.nodes}",
@@ -133,7 +133,7 @@ def _options(job: Job, resources: Resources) -> list[str]:
 
 def script(job: Job, resources: Resources) -> str:
     program = [sys.executable, "-c", RUN_MODULE, "muster.entry.engines.slurm_batch"]
-    command = [*program, str(job.source.path), str(job.folder.path)]
+    command = [*program, *job.arguments]
     lines = [
         "#!/bin/sh",
         # Unlike a shell, sbatch takes a backslash as an escape between single quotes too.
@@ -153,8 +153,8 @@ def script(job: Job, resources: Resources) -> str:
 
 def _cpus_per_node(job: Job, resources: Resources) -> int:
     """By default, a CPU for each collector and learner thread, and one for the coordinator and the evaluator."""
-    system = job.outline.system
-    wanted = system.collectors + system.learners * system.learner_threads + 1
+    system = job.layout.system
+    wanted = job.layout.collectors + system.learners * system.learner_threads + 1
     return resources.cpus_per_node or max(math.ceil(wanted / resources.nodes), system.learner_threads)
 
 

@@ -1,4 +1,4 @@
-"""The program of a Slurm job's batch script: `CONFIG DIR`, with the settings on standard input.
+"""The program of a Slurm job's batch script: `LAYOUT CONFIG DIR`, with the settings on standard input.
 
 It keeps the coordinator and the workers' job step alive, and requeues the job when its time is nearly up.
 """
@@ -11,8 +11,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from muster.core.config.source import ConfigSource
-from muster.core.data.folder import RunFolder, write_json
+from muster.core.data.folder import write_json
 from muster.core.http.client import Client
 from muster.core.http.server import listen, url_of
 from muster.core.http.token import ensure_token
@@ -37,11 +36,11 @@ class _JobRoles(Roles):
             self.port, near_url, self._url = free.getsockname()[1], url_of(free), url_of(free, from_outside=True)
         ensure_token(job.folder.path)
         self.folder, self.coordinator = job.folder, Client(near_url, job.folder.path)
-        self.node = Node(job.folder, job.outline.system.heartbeat_timeout_seconds)
+        self.node = Node(job.folder, job.layout.system.heartbeat_timeout_seconds)
         self._job, self._display = job, display
 
     def on_first_answer(self) -> None:
-        self._display.announce(banner(self._job.outline, self.folder, self._url))
+        self._display.announce(banner(self._job.layout, self.folder, self._url))
         self.node.start(_STEP, _run_step, self._job)
 
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
@@ -60,7 +59,7 @@ def _run_step(job: Job) -> ExitReport:
     options = ["--kill-on-bad-exit", f"--cpus-per-task={os.environ['SLURM_CPUS_PER_TASK']}", "--input=none"]
     options.append("--export=ALL")  # or the job's own --export=NONE would keep the thread counts from the workers
     task = [sys.executable, "-c", RUN_MODULE, "muster.entry.engines.slurm_task"]
-    if exit_status := subprocess.call(["srun", *options, *task, str(job.source.path), str(job.folder.path)]):
+    if exit_status := subprocess.call(["srun", *options, *task, *job.arguments]):
         abandon(exit_status)
     return ExitReport(0)
 
@@ -89,9 +88,9 @@ def run(job: Job, display: Display) -> None:
     exit_with(summary)
 
 
-def main(config: str, folder: str) -> None:
+def main(layout: str, config: str, folder: str) -> None:
     try:
-        run(Job(json.load(sys.stdin), ConfigSource.of(config), RunFolder(Path(folder))), Display())
+        run(Job.from_arguments(json.load(sys.stdin), layout, config, folder), Display())
     except MusterError as error:
         with suppress(OSError):
             write_json(Path(folder, ERROR_FILE), ExitReport.of(error)._asdict())

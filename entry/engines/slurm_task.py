@@ -1,4 +1,4 @@
-"""The program that srun starts on each node: `CONFIG DIR`. It keeps that node's share of the workers alive."""
+"""The program that srun starts on each node: `LAYOUT CONFIG DIR`. It keeps that node's share of the workers alive."""
 
 import os
 import socket
@@ -6,7 +6,6 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from muster.core.config.source import ConfigSource
 from muster.core.data.folder import Address, RunFolder, read_json, read_record
 from muster.core.system.errors import MusterError
 from muster.core.system.processes import on_stop_signals
@@ -24,7 +23,7 @@ _WATCH_SECONDS = 0.5
 
 def run(job: Job, url: str, node: int, nodes: int) -> None:
     """Keep this node's workers alive until the run ends. On a signal, wait for the coordinator to dismiss them."""
-    here = Node(job.folder, job.outline.system.heartbeat_timeout_seconds)
+    here = Node(job.folder, job.layout.system.heartbeat_timeout_seconds)
     with closing(here), on_stop_signals(lambda _: setattr(here, "is_ending", True)):
         for options in job.workers[node::nodes]:
             here.start(options.name, _work, job, url, options)
@@ -39,12 +38,12 @@ def _work(job: Job, url: str, options: WorkerOptions) -> ExitReport:
     return ExitReport(run_worker(Contact(url, awaits_dismissal=True), options))
 
 
-def main(config: str, path: str) -> None:
+def main(layout: str, config: str, path: str) -> None:
     folder = RunFolder(Path(path))
     try:
         if not folder.address.exists():
             raise MusterError(f"{path} is not there. Give a --dir on a disk that all nodes share.")
-        job = Job(read_json(folder.config), ConfigSource.of(config), folder)
+        job = Job.from_arguments(read_json(folder.config), layout, config, path)
         url = str(read_record(folder.address, Address).url_from_outside)
         run(job, url, int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"]))
     except MusterError as error:

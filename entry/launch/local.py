@@ -13,8 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from muster.core.config.code import Json, strip_code
+from muster.core.config.layout import Layout
 from muster.core.config.section import validate
-from muster.core.config.settings import Outline, Settings
+from muster.core.config.settings import Settings
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import RunFolder
 from muster.core.http.client import Client
@@ -41,6 +42,7 @@ class Launch:
     request: Request
     """The request without its config source, which is in `code`."""
     parent_pid: int
+    lease_seconds: float
 
 
 class Supervisor(Spawned):
@@ -94,18 +96,19 @@ class LocalRoles(Roles):
         self, supervisor: Supervisor, request: Request, display: Display, on_close: Callable[[], None]
     ) -> None:
         given = request.load(display)
-        code = _pack(request.source, validate(Settings, given))
+        settings = validate(Settings, given)
+        code, lease = _pack(request.source, settings), settings.system.heartbeat_timeout_seconds
         place = replace(request, source=ConfigSource())
         self._answers, self._on_close = supervisor.answers, on_close
-        supervisor.submit(Launch(strip_code(given), code, sys.path, sys.argv, place, os.getpid()))
+        supervisor.submit(Launch(strip_code(given), code, sys.path, sys.argv, place, os.getpid(), lease))
         opened = self._answers.get()
         if "url" not in opened:
             raise ExitReport(**opened).error()
         self.folder, self.metrics_offset = RunFolder(Path(opened["folder"])), opened["metrics_offset"]
         self.coordinator = Client(opened["url"], self.folder.path)
-        outline, url = Outline.of(opened["config"]), opened["url_from_outside"]
-        display.announce(banner(outline, self.folder, url))
-        if request.port or request.host != Request.host or not outline.system.collectors:
+        layout, url = Layout(**opened["layout"]), opened["url_from_outside"]
+        display.announce(banner(layout, self.folder, url))
+        if request.port or request.host != Request.host or not layout.system.collectors:
             display.announce(join_advice(request.source.path, opened["config"], self.folder, url))
 
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:

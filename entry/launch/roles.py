@@ -11,7 +11,6 @@ import torch
 from muster.collector.service import CollectorService
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
-from muster.core.config.settings import Outline
 from muster.core.data.folder import RunFolder
 from muster.core.http.server import listen, url_of
 from muster.core.protocol.messages import Stop
@@ -71,7 +70,7 @@ def run_coordinator(request: Request, display: Display) -> Summary:
         experiment, folder = request.locate(experiment)
         coordinator = Coordinator(experiment, folder, resume=request.resume)
         url = url_of(listener, from_outside=True)
-        display.announce(banner(Outline.of(experiment.json), folder, url))
+        display.announce(banner(experiment.layout, folder, url))
         display.announce(join_advice(request.source.path, experiment.json, folder, url))
 
         def show(status: Status) -> None:

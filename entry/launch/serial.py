@@ -12,7 +12,6 @@ from muster.coordinator.app import watching_app
 from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.dashboard.open_pages import OpenPages
 from muster.coordinator.housekeeper import Housekeeper
-from muster.core.config.settings import Outline
 from muster.core.http.server import LOOPBACK, Server, listen
 from muster.core.http.token import ensure_token
 from muster.core.protocol.messages import Dispatch, Failure, Stop
@@ -38,10 +37,10 @@ class SerialRoles(Roles):
         if request.port or request.host != Request.host:
             raise ConfigError("Nothing can join a --serial run, so it takes no --host or --port.")
         experiment = request.experiment(display)
-        if not experiment.settings.system.collectors:
+        if not experiment.settings.system.collectors and not experiment.policy.pacing.updates:
             raise ConfigError("system.collectors is 0, and no collector can join a --serial run.")
         experiment, folder = request.locate(experiment)
-        self.folder, self.coordinator, outline = folder, self, Outline.of(experiment.json)
+        self.folder, self.coordinator, layout = folder, self, experiment.layout
         self._busy: Worker | None = None
         self._globals = generators.get_states(generators.imported()), maths_threads()
         with ExitStack() as stack:
@@ -52,13 +51,13 @@ class SerialRoles(Roles):
             self._housekeeper, self._pages = Housekeeper(self._real, listener), OpenPages()
             self._workers = [
                 stack.enter_context(closing(Worker(self._real, options, services(options))))
-                for options in local_workers(outline, folder, request.source)
+                for options in local_workers(layout, folder, request.source)
             ]
             app = watching_app(folder, ensure_token(folder.path), self._pages, self.status, {"stop": (Stop, self.stop)})
             server = Server(app, listener)
             server.start()
             stack.callback(server.close)
-            display.announce(banner(outline, folder, server.url))
+            display.announce(banner(layout, folder, server.url))
             display.show(self._housekeeper.update())
             self._open = stack.pop_all()
 

@@ -20,7 +20,7 @@ from typing import Any
 from muster.coordinator import service
 from muster.coordinator.coordinator import Coordinator
 from muster.core.config.code import Json, restore_code
-from muster.core.config.settings import Outline
+from muster.core.config.layout import Layout
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import RunFolder
 from muster.core.http.server import listen, url_of
@@ -44,7 +44,7 @@ def supervise(launch: Launch, answer: Callable[[Json], None]) -> ExitReport:
     """Keep a run's roles alive until it ends. The socket is held here, so a new coordinator has the same address."""
     with listen(launch.request.host, launch.request.port) as listener:
         is_up, tell_up = multiprocessing.Pipe(duplex=False)
-        lease, url = Outline.of(launch.config).system.heartbeat_timeout_seconds, url_of(listener)
+        lease, url = launch.lease_seconds, url_of(listener)
         coordinator = Child(COORDINATOR, _coordinate, launch, listener, tell_up, lease_seconds=lease)
         while not is_up.poll(0.01):  # until it has the folder, nothing else may write there
             if wait_for_any([coordinator], 0):
@@ -58,7 +58,7 @@ def supervise(launch: Launch, answer: Callable[[Json], None]) -> ExitReport:
 
         node, coordinator.arguments = Node(folder, lease), (launch, listener, None)
         node.children.append(coordinator)
-        for options in local_workers(Outline.of(launch.config), folder, source=None):
+        for options in local_workers(Layout(**opened["layout"]), folder, source=None):
             node.start(options.name, _work, launch, listener, options)
         while COORDINATOR not in (reports := node.exit_reports(_WATCH_SECONDS)):
             if not is_alive(launch.parent_pid):
@@ -74,7 +74,12 @@ def _coordinate(launch: Launch, listener: socket.socket, tell_up: Any) -> ExitRe
     experiment, folder = launch.request.locate(experiment)
     coordinator = Coordinator(experiment, folder, resume=launch.request.resume)
     log_to_folder(folder, COORDINATOR)
-    opened = {"config": experiment.json, "folder": str(folder.path), "metrics_offset": folder.progress()}
+    opened = {
+        "config": experiment.json,
+        "layout": experiment.layout.model_dump(),
+        "folder": str(folder.path),
+        "metrics_offset": folder.progress(),
+    }
 
     def on_status(_: Status) -> None:
         nonlocal tell_up

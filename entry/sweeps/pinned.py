@@ -13,12 +13,11 @@ from muster.core.system.files import write_whole
 _COPY_FOLDER = ".pinned-config"
 _COPY = """\
 # A config file as it was when its sweep began. It runs as if it were still in its own place.
-import sys
+from muster.core.config.source import imports_from
 
 __file__ = {path!r}
-if {folder!r} not in sys.path:
-    sys.path.insert(0, {folder!r})
-exec(compile({text!r}, __file__, "exec"))
+with imports_from({folder!r}):
+    exec(compile({text!r}, __file__, "exec"))
 """
 
 

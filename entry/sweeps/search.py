@@ -170,11 +170,12 @@ class _Search:
             """Report an evaluation to the pruner, under the multiple of `every_steps` at which it fell due."""
             if row.get("kind") != "eval" or not evaluation.every_steps:
                 return False
-            step = row["env_steps"] // evaluation.every_steps * evaluation.every_steps
+            clock = row["env_steps"] or row.get("updates", 0)
+            step = clock // evaluation.every_steps * evaluation.every_steps
             if step not in reported:
                 trial.report(sign * row[metric], step)
                 reported.add(step)
-            return row["env_steps"] != budget and step == max(reported) and trial.should_prune()
+            return clock != budget and step == max(reported) and trial.should_prune()
 
         folder = self._study.folder(trial.number)
         self._report.update()

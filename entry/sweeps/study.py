@@ -10,6 +10,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 
 from muster.core.config.code import differences, strip_code
+from muster.core.config.section import Affects
 from muster.core.data.folder import EXCHANGE, RunFolder
 from muster.core.data.versions import Versioned
 from muster.core.system.errors import ConfigError
@@ -24,7 +25,6 @@ STUDY = "study.sqlite"
 _UNPRUNED_TRIALS = 4
 _UNPRUNED_SHARE = 0.2
 """The share of `stop.env_steps` in which no trial is pruned, as early scores say little."""
-_MAY_CHANGE = ("name", "system.", "checkpoint.", "env.manager")
 
 
 class Study:
@@ -65,7 +65,8 @@ class Study:
         self.former_defaults = experiment.former_defaults(stored["config"])
         changes = experiment.resuming(stored["config"]).changes_from(stored["config"])
         changes |= differences(space, stored["space"], "sweep.space")
-        if listing := "".join(f"\n  {key} is {new}" for key, new in changes.items() if not key.startswith(_MAY_CHANGE)):
+        changes = {key: new for key, new in changes.items() if experiment.effect_of(key) != Affects.LAYOUT}
+        if listing := "".join(f"\n  {key} is {new}" for key, new in changes.items()):
             raise ConfigError(f"The sweep in {self.path} cannot be resumed with this config:{listing}")
 
         self.size = self._space.settings.trials

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from muster.coordinator import dashboard
 from muster.core.config.code import Json, restore_code
-from muster.core.config.settings import Outline
+from muster.core.config.layout import Layout
 from muster.core.config.source import BUNDLED
 from muster.core.data.folder import RunFolder
 from muster.core.http.client import is_loopback
@@ -14,14 +14,14 @@ from muster.core.http.token import ensure_token, simulator_key, token_file, view
 from muster.core.system.errors import ConfigError
 
 
-def banner(outline: Outline, folder: RunFolder, url: str) -> str:
+def banner(layout: Layout, folder: RunFolder, url: str) -> str:
     """Return a run's first lines. This may write the token, so call it once the coordinator has opened the folder."""
-    conditions = [f"{key} {limit:,.10g}" for key, limit in outline.stop if limit is not None]
+    conditions = [f"{key} {limit:,.10g}" for key, limit in layout.stop if limit is not None]
     until = " or ".join(conditions) or "it is stopped: the config has no stop condition. Use Ctrl-C or `muster stop`"
     token = ensure_token(folder.path)
-    lines = [f"Training {outline.name} in {folder.path}, until {until}.", watch_advice(url, token)]
-    if outline.external_address is not None:
-        host, port = outline.external_address
+    lines = [f"Training {layout.name} in {folder.path}, until {until}.", watch_advice(url, token)]
+    if layout.external_address is not None:
+        host, port = layout.external_address
         where = f"port {port} of {host}" if port else "a port that their collector will name"
         lines.append(f"Simulators dial {where}, with MUSTER_SIMULATOR_KEY={simulator_key(token)}")
     return "\n".join(lines)

@@ -1,7 +1,6 @@
 """Behavioural cloning: maximum likelihood of the demonstrated actions.
 
-It has PPO's networks, so that PPO can start from it. Collectors play the clone meanwhile. Their steps are never learned
-from: they pace the run, and show its return.
+It has PPO's networks, so that PPO can start from it. It collects nothing, so the run is paced by its updates.
 """
 
 import math
@@ -42,14 +41,14 @@ _STEPS_PASSED_OVER = 4
 
 class CollectSettings(actor_critic.CollectSettings):
     steps: Count = 250
-    """Env steps in a round, over all collectors."""
+    """Updates from one version to the next."""
 
 
 class LearnSettings(GradientSettings):
     batch_size: Count = 256
     """Steps in a minibatch."""
     updates_per_step: Positive = 1.0
-    """Gradient steps per env step. Raise it if the env is slow."""
+    """Gradient steps for each step that `collect.steps`, `eval.every_steps` and `stop.env_steps` count."""
     learning_rate: Schedule = Schedule.constant(1e-3)
     held_out_share: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     """Of the episodes, rounded up. They give `held_out_loss`, and are not learned from."""
@@ -73,7 +72,8 @@ class Settings(DemonstrationSettings):
 
 
 def command(settings: Settings, counters: Counters) -> Command:
-    return scheduled_rates(settings, counters) | round_updates(settings.learn.updates_per_step, 0, counters)
+    as_steps = replace(counters, steps=counters.updates)
+    return scheduled_rates(settings, counters) | round_updates(settings.learn.updates_per_step, 0, as_steps)
 
 
 class Eval(actor_critic.Eval):
@@ -92,14 +92,14 @@ class Learn(LearnMode[Settings]):
         """The demonstrations. As an attribute they would be in every checkpoint."""
         return self.state.context.dataset(str(self.settings.demonstrations))
 
-    def learn(self, batch: Batch, command: Command) -> Tensors:
+    def learn(self, batch: None, command: Command) -> Tensors:
         check_command(self, command)
         length, size = self.episodes().length, self.settings.learn.batch_size
         count = min(len(length) - 1, math.ceil(self.settings.learn.held_out_share * len(length)))
         held_out, learned = np.split(np.random.default_rng(0).permutation(len(length)), [count])
 
         updates: list[Tensors] = []
-        while left := min(_UPDATES_AT_ONCE, int(command["round_updates"]) - len(updates)):
+        while left := min(_UPDATES_AT_ONCE, self.state.context.updates_due(command) - len(updates)):
             drawn = self.draw(learned, left * size, np.random)
             for inputs, columns in drawn.minibatches(drawn.steps / left, action=drawn.action):
                 updates.append(self.taped_update(inputs, columns["action"], command["learning_rate"]))
@@ -158,7 +158,7 @@ def _excerpts(episodes: Fragment, chosen: Array, first_step: Array, longest: int
 BC = Policy(
     settings=Settings,
     state=actor_critic.shared_state,  # type: ignore[arg-type]
-    pacing=lambda settings: Pacing(steps=settings.collect.steps, max_lag=1, is_replayed=True, is_offline=True),
+    pacing=lambda settings: Pacing(updates=settings.collect.steps),
     learn=Learn,
     collect=actor_critic.Collect,
     eval=Eval,

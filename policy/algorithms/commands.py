@@ -4,8 +4,8 @@ from typing import Any
 
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError
+from muster.core.system.packages import is_built_in
 from muster.policy.contract import LearnMode
-from muster.policy.inspection.reflection import package_of
 
 FIXED = {
     "policy": "gamma max_lag reward_scale",
@@ -20,7 +20,7 @@ FIXED = {
 
 def check_command(mode: LearnMode[Any], command: Command, *, also_reads: tuple[str, ...] = ()) -> None:
     """Refuse another value for a `FIXED` number, unless this mode `also_reads` it from the command."""
-    if package_of(type(mode)) != "muster":  # a user's subclass may read any key
+    if not is_built_in(type(mode)):  # a user's subclass may read any key
         return
     for place, names in FIXED.items():
         for name in (command.keys() & names.split()) - set(also_reads):

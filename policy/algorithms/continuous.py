@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from muster.core.config.schedule import Schedule
-from muster.core.config.section import Count, Positive
+from muster.core.config.section import Affects, Count, Positive
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError
@@ -38,7 +38,7 @@ class ContinuousLearn(ReplayLearn):
     critic_learning_rate: Schedule | None = None
     """By default `learning_rate`."""
     max_grad_norm: Positive | None = None
-    critics: Annotated[int, Field(ge=1, le=32)] = 2
+    critics: Annotated[int, Field(ge=1, le=32), Affects.ACTING] = 2
     """Targets use the lowest of their values."""
     target_rate: Annotated[float, Field(gt=0, le=1)] = 0.005
     """How far a target network moves toward its source at each update."""

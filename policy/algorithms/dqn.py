@@ -11,7 +11,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from torch import Tensor, nn
 
 from muster.core.config.schedule import FractionSchedule, Schedule
-from muster.core.config.section import Count
+from muster.core.config.section import Affects, Count
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError
@@ -47,7 +47,7 @@ class LearnSettings(ReplayLearn):
     """Gradient steps between moves of the target network."""
     target_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
     """How far it moves toward the online network. 1 copies."""
-    value_rescale: bool = False
+    value_rescale: Annotated[bool, Affects.ACTING] = False
     """Predict values on a square-root scale, for rewards of any size (Pohlen et al. 2018)."""
     burn_in: Annotated[int, Field(ge=0, le=10_000)] = 0
     """For a recurrent model: steps before each sequence that refresh its memory, and have no loss."""
@@ -116,7 +116,7 @@ class Eval(ActMode[Settings]):
 class Collect(Eval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         q, memory = self.network.forward(inputs)
-        explores = torch.rand(len(q), 1, device=q.device) < command["epsilon"] + command["is_warmup"]
+        explores = torch.rand(q.shape[0], 1, device=q.device) < command["epsilon"] + command["is_warmup"]
         return Decision(best_legal(torch.where(explores, torch.rand_like(q), q), inputs.mask), memory)
 
 

@@ -82,7 +82,9 @@ class Network(nn.Module):
     def __init__(self, spaces: Spaces, model: ModelSettings) -> None:
         super().__init__()
         self.encoder, features = build_encoder(spaces.observation, None)
-        Unfit.ES_SPACES.refuse_if(list(self.encoder.parameters()) or spaces.action.parts)
+        Unfit.ES_SPACES.refuse_if(
+            list(self.encoder.parameters()) or spaces.action.parts, f"The actions here are {spaces.action}."
+        )
         self.head = None if spaces.action.kind == "box" else DistributionHead(spaces.action, 1.0)
         self._activation = activation_named(model.activation)
         self._shapes = list(pairwise([features, *model.hidden, self.head.inputs if self.head else spaces.action.size]))
@@ -119,7 +121,7 @@ def estimate_gradient(returns: Tensor, noises: Tensor, elite_share: float) -> Te
 class Eval(ActMode[Settings]):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         network = self.state["network"]
-        return Decision(network.forward(inputs, network.weights.expand(len(inputs.memory), -1)))
+        return Decision(network.forward(inputs, network.weights.expand(inputs.memory.shape[0], -1)))
 
 
 class Collect(ActMode[Settings]):

@@ -19,14 +19,13 @@ import onnxscript.ir.passes.common as passes
 import torch
 from onnxscript import opset18
 
-from muster.core.config.settings import Outline
 from muster.core.data.archive import Array, Arrays
 from muster.core.data.spaces import MASK, Space, Spaces
 from muster.core.system.errors import ConfigError, MusterError
 from muster.policy.export.row_loop import BATCH, for_each_row
 from muster.policy.export.traceable import TraceablePolicy
-from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.configured import ConfiguredPolicy
+from muster.policy.runtime.driver import Driver
 from muster.policy.runtime.snapshot import Snapshot
 
 _FORMAT_VERSION = 1
@@ -88,7 +87,7 @@ def describe(data: bytes) -> str:
 def _metadata(snapshot: Snapshot) -> dict[str, str]:
     return {
         "muster.format": str(_FORMAT_VERSION),
-        "muster.name": Outline.of(snapshot.config).name,
+        "muster.name": snapshot.config.get("name", ""),
         "muster.version": str(snapshot.version),
         "muster.env_steps": str(snapshot.env_steps),
         "muster.spaces": snapshot.spaces.model_dump_json(),
@@ -161,7 +160,7 @@ def _count_differences(session: Any, graph: TraceablePolicy, snapshot: Snapshot,
     Tracing silently freezes whatever is not a tensor operation, and only this would show it.
     """
     rng, envs = np.random.default_rng(0), np.arange(_TRIAL_ROWS)
-    actor = Actor(policy, "eval", snapshot.spaces, _TRIAL_ROWS)
+    actor = Driver(policy, "eval", snapshot.spaces, _TRIAL_ROWS)
     actor.mode.state.load(snapshot.state)
     state = {name: zeros.numpy() for name, zeros in graph.first_state(_TRIAL_ROWS).items()}
     routes = [route for route, _ in snapshot.spaces.action.parts] or [()]

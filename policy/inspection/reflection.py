@@ -1,13 +1,12 @@
 """Looks into a user's objects: whose class each has, and which attributes."""
 
 import functools
+import site
 import sys
+from pathlib import Path
 from typing import Any
 
-
-def package_of(value: Any) -> str:
-    """Of a class or a function."""
-    return str(getattr(value, "__module__", "")).partition(".")[0]
+from muster.core.system.packages import package_of
 
 
 @functools.cache
@@ -17,9 +16,11 @@ def is_standard(kind: type) -> bool:
 
 @functools.cache
 def is_installed(kind: type) -> bool:
-    """Whether it is a library's, going by where its file lies."""
+    """Whether the class belongs to Python or to an installed library, and not to the user's project."""
     file = getattr(sys.modules.get(package_of(kind)), "__file__", None) or ""
-    return is_standard(kind) or any(part in file for part in ("site-packages", "dist-packages"))
+    return is_standard(kind) or any(
+        map(Path(file).is_relative_to, [*site.getsitepackages(), site.getusersitepackages()])
+    )
 
 
 def attributes(value: Any) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from muster.core.system.packages import is_built_in
+
 _ALIKE_IN_BOTH_MODES = (nn.Linear, nn.Conv2d, nn.ReLU, nn.Tanh, nn.Flatten, nn.Sequential, nn.ModuleList)
 
 
@@ -64,4 +66,4 @@ def _names_mode(kind: type) -> bool:
 def _may_read_mode(module: nn.Module) -> bool:
     if type(module) in (nn.LSTM, nn.GRU):
         return bool(module.dropout)
-    return type(module) not in _ALIKE_IN_BOTH_MODES and not type(module).__module__.startswith("muster.")
+    return type(module) not in _ALIKE_IN_BOTH_MODES and not is_built_in(type(module))

@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from muster.core.data.archive import Array, Arrays
 from muster.core.system.errors import ConfigError
-from muster.policy.inspection.reflection import attributes, is_standard, item_path, package_of
+from muster.core.system.packages import is_built_in, package_of
+from muster.policy.inspection.reflection import attributes, is_standard, item_path
 from muster.policy.inspection.seeded import seeded
 
 Roots = dict[str, Any]
@@ -73,7 +74,7 @@ def _unsaved(roots: Roots, saved: list[nn.Module]) -> dict[str, Any]:
     modules = [root for root in roots.values() if isinstance(root, nn.Module)]
     before = _Search(roots, saved + modules).found
     for each in (each for module in modules for each in module.modules()):
-        if package_of(type(each)) == "muster" and callable(probe := getattr(each, "probe", None)):
+        if is_built_in(type(each)) and callable(probe := getattr(each, "probe", None)):
             probe()
     after = _Search(roots, saved + modules).found
     return {
@@ -123,7 +124,7 @@ def _contents(path: str, value: Any) -> list[tuple[str, Any]]:
         return _arrays_used(path, value)
     if isinstance(value, type) or (is_standard(kind) and kind is not SimpleNamespace):
         return []
-    held = {} if package_of(kind) == "muster" else attributes(value)
+    held = {} if is_built_in(kind) else attributes(value)
     if isinstance(value, nn.Module):
         held = _in_module(value, held)
     found = [(f"{path}.{name}", item) for name, item in held.items()]

@@ -120,9 +120,9 @@ class Batch:
         return memory
 
     def _shuffled_steps(self, count: int, columns: Tensors) -> Iterator[tuple[Inputs, Tensors]]:
-        order = self._tensor(np.random.permutation(self.steps))
-        flat, rows = self._flat, self.rows.index_select(0, order)
-        shuffled = {name: column.index_select(0, order).tensor_split(count) for name, column in columns.items()}
+        shuffle = self._tensor(np.random.permutation(self.steps))
+        flat, rows = self._flat, self.rows.index_select(0, shuffle)
+        shuffled = {name: column.index_select(0, shuffle).tensor_split(count) for name, column in columns.items()}
         for index, chosen in enumerate(rows.tensor_split(count)):
             minibatch = {name: parts[index] for name, parts in shuffled.items()}
             if data_parallel.count() > 1:
@@ -133,9 +133,9 @@ class Batch:
 
     def _shuffled_pieces(self, count: int, columns: Tensors) -> Iterator[tuple[Inputs, Tensors]]:
         length, starts = self.fragment.length, self.fragment.starts
-        order = np.random.permutation(len(length))
-        minibatch = (np.cumsum(length[order]) - 1) * count // self.steps
-        for pieces in np.split(order, np.flatnonzero(np.diff(minibatch)) + 1):
+        shuffle = np.random.permutation(len(length))
+        minibatch = (np.cumsum(length[shuffle]) - 1) * count // self.steps
+        for pieces in np.split(shuffle, np.flatnonzero(np.diff(minibatch)) + 1):
             own = pieces[data_parallel.own_part(length[pieces])]
             steps = self._tensor(ranges(starts[own], length[own]))
             yield self._sequences(own, extra_rows=0), {name: column[steps] for name, column in columns.items()}

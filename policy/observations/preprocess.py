@@ -34,7 +34,7 @@ class Preprocessor(ABC):
 
     def start(self, first: Tensor) -> Tensor:
         """The memory [envs, ...] with which to process an episode's first observation [envs, ...]."""
-        return first.new_zeros(len(first), 0)
+        return first.new_zeros(first.shape[0], 0)
 
     @abstractmethod
     def __call__(self, value: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,7 @@ class Delta(Preprocessor):
         return first
 
     def __call__(self, value: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        now, before = (x.to(self._dtype).reshape(len(x), *self.space.shape[:-1], -1) for x in (value, memory))
+        now, before = (x.to(self._dtype).reshape(x.shape[0], *self.space.shape[:-1], -1) for x in (value, memory))
         return (torch.cat([now, now - before], -1) if self._join else now - before), value
 
 

@@ -73,7 +73,7 @@ class Replay:
 
     def samples(self, command: Command) -> Iterator[Sample]:
         """One sample for each update of the round. Uniform transitions are drawn for many updates at once."""
-        left, size = int(command["round_updates"]), self._settings.learn.batch_size
+        left, size = self._state.context.updates_due(command), self._settings.learn.batch_size
         is_plain = self._sampler.is_uniform and not (self._demonstrations or self._hindsight)
         at_once = max(1, _DRAW_BYTES // (size * self._step_bytes)) if is_plain and data_parallel.count() == 1 else 1
         while left:

@@ -8,48 +8,53 @@ import torch
 from numpy.typing import ArrayLike
 
 from muster.core.data.archive import Array, Arrays
-from muster.core.data.spaces import MASK, STATE, Flattener
+from muster.core.data.spaces import MASK, STATE, UNNAMED, Flattener
 from muster.core.system.errors import MusterError
-from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.configured import ConfiguredPolicy
+from muster.policy.runtime.driver import Driver
 from muster.policy.runtime.snapshot import Snapshot
+from muster.policy.tensors import Inputs
 
 
 class Agent:
-    """Raw observations in, env-ready actions out. It plays one episode at a time, or one in each of several envs."""
+    """Raw observations in, env-ready actions out. It plays one episode at a time, or one in each of several envs.
+
+    With a policy of several agents, each call names one with `agent=`, and each name has its own memory.
+    """
 
     def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy) -> None:
         self.version = snapshot.version
-        self._spaces = snapshot.spaces
-        self._flatten = Flattener(snapshot.spaces)
-        self._samples, self._is_stochastic = policy.settings.eval.sample, policy.declaration.is_stochastic
-        self._reward_scale = policy.settings.reward_scale
-        self._command = policy.sampling_command(snapshot.env_steps, snapshot.version)
-        with torch.random.fork_rng(devices=[]):  # building networks must not move the caller's RNG
-            self._eval = Actor(policy, "eval", snapshot.spaces, envs=1, in_agent=True)
-            self._collect = Actor(policy, "collect", snapshot.spaces, envs=1, in_agent=True)
-        for actor in (self._eval, self._collect):
-            actor.load(snapshot)
-        self._is_first = np.ones(1, bool)
+        self.groups = {name: group.agents for name, group in snapshot.spaces.groups.items()}
+        self._policy = policy
+        self._players = {
+            agent: _Player(snapshot.of_group(name) if name else snapshot, policy)
+            for name, group in snapshot.spaces.by_group.items()
+            for agent in group.agents
+        }
 
-    def reset(self, envs: ArrayLike | None = None) -> None:
-        """Call before each episode. It clears the recurrent memory, and that of the preprocessing.
+    def reset(self, envs: ArrayLike | None = None, *, agent: object = None) -> None:
+        """Call before each episode. It clears the recurrent memory, and that of the preprocessing, of all agents.
 
         With `act_batch`, `envs` picks those that start anew, as their indices or as a truth value for each.
         """
-        if envs is None or self._is_first.all():
-            self._is_first[:] = True
-        elif (chosen := np.asarray(envs)).size:
-            self._is_first[chosen] = True
+        for player in self._players.values() if agent is None else [self._player(agent)]:
+            if envs is None or player.is_first.all():
+                player.is_first[:] = True
+            elif (chosen := np.asarray(envs)).size:
+                player.is_first[chosen] = True
 
-    def act(self, observation: Any, action_mask: Any = None, deterministic: bool | None = None) -> Any:
-        """The action that the run's evaluations would take.
+    def act(
+        self, observation: Any, action_mask: Any = None, deterministic: bool | None = None, *, agent: object = None
+    ) -> Any:
+        """Return the action that the run's evaluations would take.
 
         `deterministic=True` asks for eval mode's, and False for an exploring one from collect mode.
         """
-        return self._act([observation], [action_mask], deterministic)[0]
+        return self._player(agent).act([observation], [action_mask], deterministic)[0]
 
-    def act_batch(self, observations: Any, action_masks: Any = None, deterministic: bool | None = None) -> Any:
+    def act_batch(
+        self, observations: Any, action_masks: Any = None, deterministic: bool | None = None, *, agent: object = None
+    ) -> Any:
         """`act` for several envs, each with its own memory.
 
         A list of observations gives a list of actions. A vector env's batch gives a batch for its `step`.
@@ -58,62 +63,88 @@ class Agent:
         masks = [None] * len(rows) if action_masks is None else _unstack(action_masks)
         if not rows or len(masks) != len(rows):
             raise MusterError(f"act_batch got {len(rows)} observations and {len(masks)} action masks.")
-        actions = self._act(rows, masks, deterministic)
+        actions = self._player(agent).act(rows, masks, deterministic)
         return actions if isinstance(observations, list) else _stack(actions)
 
     @torch.no_grad()
-    def probabilities(self, observation: Any, action_mask: Any = None) -> Array:
-        """Of each Discrete action. Like `value`, it does not advance the memory, so ask before `act`."""
-        if (action := self._spaces.action).kind != "discrete" or action.shape:
+    def probabilities(self, observation: Any, action_mask: Any = None, *, agent: object = None) -> Array:
+        """Return each Discrete action's probability. Like `value`, it leaves the memory as it is: ask before `act`."""
+        player = self._player(agent)
+        if (action := player.spaces.action).kind != "discrete" or action.shape:
             raise MusterError(f"probabilities is for Discrete actions, and this policy has {action}.")
-        mode, inputs = (
-            self._eval.mode,
-            self._eval.peek(self._raw([observation], [action_mask]), {}, first=self._is_first[0]),
-        )
-        if not self._is_stochastic:
+        mode, inputs = player.eval.mode, player.peek(observation, action_mask, {})
+        if not self._policy.declaration.is_stochastic:
             return np.asarray(np.arange(action.choices[0]) == int(mode.act(inputs, {}).action[0]), np.float32)
         return np.array(mode.probabilities(inputs)[0].numpy())
 
     @torch.no_grad()
-    def value(self, observation: Any, action_mask: Any = None, *, state: Any = None) -> float:
-        """The critic's estimate of the discounted return, in the env's own rewards but for any `reward_clip`.
+    def value(self, observation: Any, action_mask: Any = None, *, state: Any = None, agent: object = None) -> float:
+        """Return the critic's estimate of the discounted return, in the env's own rewards but for any `reward_clip`.
 
         A central critic also needs the `state` that it was trained on.
         """
-        raw, size = self._raw([observation], [action_mask]), self._spaces.state.size if self._spaces.state else 0
+        player = self._player(agent)
+        size = player.spaces.state.size if player.spaces.state else 0
         if size != (0 if state is None else np.size(state)):
             wanted = f"state=env.state(), of {size} numbers" if size else "no state"
             raise MusterError(f"This policy's critic takes {wanted}.")
         extra = {STATE: np.array(state, np.float32).reshape(1, -1)} if size else {}
-        inputs = self._eval.peek(raw, extra, first=self._is_first[0])
-        return float(self._eval.mode.value(inputs)[0]) / self._reward_scale
+        value = player.eval.mode.value(player.peek(observation, action_mask, extra))
+        return float(value[0]) / self._policy.settings.reward_scale
 
-    def _act(self, observations: list[Any], masks: list[Any], deterministic: bool | None) -> list[Any]:
+    def _player(self, agent: object) -> "_Player":
+        if (player := self._players.get(UNNAMED if agent is None else str(agent))) is not None:
+            return player
+        if not self.groups:
+            raise MusterError(f"This policy has one agent, so it takes no agent={agent!r}.")
+        given = "" if agent is None else f", not {agent!r}"
+        raise MusterError(f"This policy has several agents. Pass agent= one of {', '.join(self._players)}{given}.")
+
+
+class _Player:
+    """One agent's modes, with its memory of each env."""
+
+    def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy) -> None:
+        self.spaces, self._flatten = snapshot.spaces, Flattener(snapshot.spaces)
+        self._samples = policy.settings.eval.sample
+        self._command = policy.sampling_command(snapshot.env_steps, snapshot.version)
+        with torch.random.fork_rng(devices=[]):  # building networks must not move the caller's RNG
+            self.eval = Driver(policy, "eval", snapshot.spaces, envs=1, in_agent=True)
+            self._collect = Driver(policy, "collect", snapshot.spaces, envs=1, in_agent=True)
+        for driver in (self.eval, self._collect):
+            driver.load(snapshot)
+        self.is_first = np.ones(1, bool)
+        """For each env: whether its next observation begins an episode."""
+
+    def peek(self, observation: Any, mask: Any, state: Arrays) -> Inputs:
+        return self.eval.peek(self._raw([observation], [mask]), state, first=self.is_first[0])
+
+    def act(self, observations: list[Any], masks: list[Any], deterministic: bool | None) -> list[Any]:
         raw, envs = self._raw(observations, masks), np.arange(len(observations))
         explores = self._samples if deterministic is None else not deterministic
-        actor, other = (self._collect, self._eval) if explores else (self._eval, self._collect)
+        driver, other = (self._collect, self.eval) if explores else (self.eval, self._collect)
         for first in (True, False):
-            if len(own := envs[self._is_first == first]):
-                for each in (actor, other):
+            if len(own := envs[self.is_first == first]):
+                for each in (driver, other):
                     each.observe(own, {name: part[own] for name, part in raw.items()}, first=first)
-        self._is_first[:] = False
+        self.is_first[:] = False
         if other.mode.memory_size:  # its memory must follow too, in case the next call chooses it
             other.act(envs, self._command)
-        return actor.act(envs, self._command).env_action
+        return driver.act(envs, self._command).env_action
 
     def _raw(self, observations: list[Any], masks: list[Any]) -> Arrays:
-        if len(observations) != len(self._is_first):
-            if not self._is_first.all():
+        if len(observations) != len(self.is_first):
+            if not self.is_first.all():
                 raise MusterError(
-                    f"This agent is in the middle of {len(self._is_first)} episodes, and got {len(observations)} "
+                    f"This agent is in the middle of {len(self.is_first)} episodes, and got {len(observations)} "
                     "observations. Call reset() before changing the number of envs."
                 )
-            self._is_first = np.ones(len(observations), bool)
-            for actor in (self._eval, self._collect):
-                actor.resize(len(observations))
+            self.is_first = np.ones(len(observations), bool)
+            for driver in (self.eval, self._collect):
+                driver.resize(len(observations))
         rows = map(self._flatten, observations, ({} if mask is None else {MASK: mask} for mask in masks))
-        raw = dict(zip(self._spaces.stored, map(np.array, zip(*rows, strict=True)), strict=True))
-        if MASK in raw and not self._spaces.has_legal_action(raw[MASK]).all():
+        raw = dict(zip(self.spaces.stored, map(np.array, zip(*rows, strict=True)), strict=True))
+        if MASK in raw and not self.spaces.has_legal_action(raw[MASK]).all():
             raise MusterError(
                 f"This policy needs an {MASK} with a legal action. "
                 f"Pass {MASK}=info[{MASK!r}], or {MASK}=env.action_masks()."

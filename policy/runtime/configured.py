@@ -15,6 +15,7 @@ from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Counters, Pacing
 from muster.core.system.errors import ConfigError
+from muster.core.system.packages import is_built_in
 from muster.policy.algorithms.bc import BC
 from muster.policy.algorithms.dqn import DQN
 from muster.policy.algorithms.es import ES
@@ -24,7 +25,6 @@ from muster.policy.algorithms.sac import SAC
 from muster.policy.algorithms.td3 import TD3
 from muster.policy.context import Context
 from muster.policy.contract import Policy, Shared
-from muster.policy.inspection.reflection import package_of
 from muster.policy.inspection.unsaved import Roots, check_builds
 from muster.policy.observations.pipeline import Pipeline, check_steps
 from muster.policy.runtime.footprint import COPIES_TO_ACT, COPIES_TO_LEARN, build_if_it_fits
@@ -103,7 +103,7 @@ class ConfiguredPolicy:
         state, kind = SharedState(declared, mode, device, sketches), getattr(self.declaration, mode)
         state.context = context or state.context
         built = kind(self.settings, pipeline.spaces, state)
-        if mode != "learn" and package_of(kind) != "muster":  # learn mode's own state is in checkpoints
+        if mode != "learn" and not is_built_in(kind):  # learn mode's own state is in checkpoints
             name = f"{mode} mode's self"
             check_builds({name: built}, lambda: {name: kind(self.settings, pipeline.spaces, state)}, modules)
         return built, pipeline
@@ -127,7 +127,7 @@ class ConfiguredPolicy:
 
         code = [self.declaration.state, *map(type, pipeline.preprocessors.values())]
         encoder = getattr(getattr(self.settings, "model", None), "encoder", None)
-        if encoder is None and all(package_of(each) == "muster" for each in code):
+        if encoder is None and all(is_built_in(each) for each in code):
             return {}
         return check_builds(roots(declared, pipeline), build_again, [])
 

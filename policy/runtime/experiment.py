@@ -6,10 +6,11 @@ from functools import cached_property
 from muster.core.config.code import Json, differences, hide_secrets, resolve, restore_code, strip_code
 from muster.core.config.combinations import Unfit
 from muster.core.config.controls import Curriculum, scheduled
-from muster.core.config.section import validate
+from muster.core.config.layout import Layout
+from muster.core.config.section import Affects, validate
 from muster.core.config.settings import Settings, SystemSettings
 from muster.core.config.source import with_changes
-from muster.core.config.stored import as_dict, former_defaults, may_change, with_defaults
+from muster.core.config.stored import as_dict, effect_of, former_defaults, with_defaults
 from muster.core.data.opponents import FixedOpponent, name_opponents
 from muster.core.system.errors import ConfigError
 from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
@@ -19,6 +20,7 @@ from muster.policy.runtime.games import with_game_defaults
 from muster.policy.settings import Evaluation, PolicySettings
 
 _EXTERNAL_ENVS = 256
+_FIXED = (Affects.STATE, Affects.ACTING)
 _FORMER_SAC_ROUND = 128
 """What earlier releases stored as SAC's `collect.steps`, if `collect` was given without it."""
 
@@ -53,6 +55,29 @@ class Experiment:
         """Every setting, defaults included, with placeholders for code. This is what is sent and stored."""
         return dict(strip_code(as_dict(self.settings) | {"policy": as_dict(self.policy.settings)}))
 
+    @property
+    def builds_no_env(self) -> bool:
+        return bool(self.policy.pacing.updates) and self.policy.settings.eval.every_steps is None
+
+    @property
+    def layout(self) -> Layout:
+        settings, env = self.settings, self.settings.env
+        evaluates = self.policy.settings.eval.every_steps is not None
+        has_work = not self.policy.pacing.updates or (env.is_external and evaluates)
+        return Layout(
+            name=settings.name,
+            stop=settings.stop,
+            system=settings.system,
+            collectors=settings.system.collectors if has_work else 0,
+            has_evaluator=evaluates and not env.is_external,
+            external_address=(env.host, env.port) if env.is_external else None,
+        )
+
+    def with_system(self, **values: int) -> "Experiment":
+        """This experiment with other values in `system`."""
+        system = self.settings.system.model_copy(update=values)
+        return replace(self, settings=self.settings.model_copy(update={"system": system}))
+
     def former_defaults(self, stored: Json) -> Json:
         """The values, by dotted key, with which a stored run goes on as it ran although a default has changed."""
         given, ran = self.settings.policy, complete(stored, type(self.policy.settings)).get("policy", {})
@@ -76,7 +101,7 @@ class Experiment:
 
     def blocking_changes(self, stored: Json) -> dict[str, str]:
         """Those that would make a resumed run another experiment."""
-        return {key: change for key, change in self.changes_from(stored).items() if not self._may_change(key)}
+        return {key: change for key, change in self.changes_from(stored).items() if self.effect_of(key) in _FIXED}
 
     def check_budget(self) -> None:
         """For a new run. A batch whose size the config leaves open is cut to fit the budget."""
@@ -117,23 +142,25 @@ class Experiment:
             raise ConfigError(f"env.controls: {self.settings.env.controls!r} is not a function.")
         return controls if callable(controls) else scheduled(controls) if controls else None
 
-    def _may_change(self, key: str) -> bool:
+    def effect_of(self, key: str) -> Affects:
+        """What a dotted key of the whole config affects."""
         if key.startswith("policy."):
-            return may_change(type(self.policy.settings), key.removeprefix("policy."))
-        return may_change(Settings, key)
+            return effect_of(type(self.policy.settings), key.removeprefix("policy."))
+        return effect_of(Settings, key)
 
 
 def _check_combinations(settings: Settings, policy: ConfiguredPolicy) -> None:
     env, system, pacing, own = settings.env, settings.system, policy.pacing, policy.settings
     has_agents = settings.league or own.eval.opponents or own.groups or own.has_central_critic
     Unfit.RETURNS_LEARNERS.refuse_if(system.learners > 1 and not pacing.unit.has_steps)
+    Unfit.OFFLINE_EPISODES.refuse_if(pacing.updates and settings.stop.episodes)
     if env.is_external:
         Unfit.EXTERNAL_DETERMINISTIC.refuse_if(system.deterministic)
         Unfit.EXTERNAL_RETURNS.refuse_if(not pacing.unit.has_steps)
         Unfit.EXTERNAL_AGENTS.refuse_if(has_agents)
+    Unfit.VECTOR_AGENTS.refuse_if(has_agents and env.manager in ("vector", "envpool"))
     if env.is_vector:
-        Unfit.VECTOR_AGENTS.refuse_if(has_agents)
-        is_too_wide = 0 < pacing.steps < system.envs_per_collector and not (pacing.is_replayed or pacing.is_offline)
+        is_too_wide = 0 < pacing.steps < system.envs_per_collector and not pacing.is_replayed
         Unfit.VECTOR_WIDER_THAN_BATCH.refuse_if(is_too_wide, f"That is {system.envs_per_collector} for {pacing.steps}.")
 
 

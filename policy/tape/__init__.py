@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from muster.core.system.packages import is_built_in
 from muster.policy.contract import LearnMode, Mode
 from muster.policy.settings import FeedForward, TapedSettings
 
@@ -49,7 +50,7 @@ def can_tape(mode: Mode[Any]) -> bool:
     """
     settings = mode.settings
     return (
-        type(mode).__module__.startswith("muster.policy.")
+        is_built_in(type(mode))
         and isinstance(settings, TapedSettings)
         and settings.tape
         and isinstance(settings.type, str)

@@ -62,7 +62,7 @@ def test_exactly_the_envs_own_steps_are_stored(kind, env, kwargs, policy, tmp_pa
     result = train(counting(kind, tmp_path, env, kwargs, **policy), serial=True)
 
     stored, final = by_observation(stored_steps()), by_observation(noted(tmp_path))
-    unsettled = [entry["not_final"] for entry in noted(tmp_path) if "not_final" in entry]
+    unsettled = [entry["not_final"]["observation"] for entry in noted(tmp_path) if "not_final" in entry]
     assert [step for step in stored if step in final or step["observation"] not in unsettled] == final
     assert (result.env_steps, result.agent_steps) == (300, len(stored))
     assert len(Counter(step["end"] for step in stored)) == 3 and bool(result.env_restarts) == ("crash_at" in kwargs)
@@ -106,7 +106,7 @@ def test_each_agent_has_its_own_preprocessing_and_each_group_its_own_statistics(
         serial=True,
     )
     earlier = defaultdict(set)
-    for step in by_observation(noted(tmp_path)):
+    for step in by_observation(entry.get("not_final", entry) for entry in noted(tmp_path)):
         earlier[tuple(step["reached"])].add(tuple(step["observation"]))
     stacks = [tuple(map(tuple, stack)) for fragment in SEEN for stack in fragment.observation["observation"].tolist()]
     assert all(older == newer or older in earlier[newer] for older, newer in stacks)

@@ -1,6 +1,7 @@
 """An evaluation episode whose env fails is tried once more, and then counts as the worst."""
 
 import math
+from pathlib import Path
 
 import pytest
 
@@ -27,7 +28,7 @@ class Fragile(Count):
     def pay(self, action):
         if self.seed not in self.bad_seeds:
             return -1.0
-        with open(self.tries, "a") as file:
+        with Path(self.tries).open("a") as file:
             print(self.seed, file=file)
         return math.nan
 

@@ -3,6 +3,7 @@
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 
 import gymnasium
 import numpy as np
@@ -56,7 +57,7 @@ def test_a_huge_reward_is_named_and_the_run_goes_on(size, words, capsys):
     )
 
     assert result.stop_reason == "env_steps" and words in "".join(capsys.readouterr())
-    state = Snapshot.read(result.dir / "final.safetensors").state
+    state = Snapshot.read(Path("run/final.safetensors")).state
     assert all(np.isfinite(array).all() for component in state.values() for array in component.values())
 
 

@@ -16,8 +16,8 @@ from muster.entry import ConfigError, MusterError, evaluate, train
 from muster.learner import demonstrations
 from muster.learner.trainer import Trainer
 from muster.policy import BC, load
-from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.configured import ConfiguredPolicy
+from muster.policy.runtime.driver import Driver
 from muster.policy.runtime.experiment import Experiment
 from tests.support.hosting import small_config
 from tests.support.runs import metrics
@@ -159,7 +159,7 @@ def trainer_for(kind, policy, **options):
 def test_each_drawn_piece_starts_from_the_memory_that_acting_would_have(recorded):
     policy = dict(type="bc", demonstrations=recorded(Lock, 2), model=dict(recurrent=dict(size=4, sequence_length=3)))
     mode = trainer_for(Lock, policy).modes[""]
-    actor, env, memories = Actor(ConfiguredPolicy.parse(policy), "eval", mode.spaces, 1), np.zeros(1, int), []
+    actor, env, memories = Driver(ConfiguredPolicy.parse(policy), "eval", mode.spaces, 1), np.zeros(1, int), []
     actor.mode.state.load(mode.state.dump())
     for place in range(8):
         actor.observe(env, dict(observation=np.array([place]), action_mask=np.ones((1, 4), bool)), first=not place)

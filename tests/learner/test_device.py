@@ -18,9 +18,9 @@ from muster.core.data.spaces import Spaces
 from muster.core.protocol.pacing import Counters
 from muster.core.system.errors import ConfigError
 from muster.entry import train
-from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.device import choose_device
+from muster.policy.runtime.driver import Driver
 from tests.support.lessons import BOX, CHOICES, MASKED, VECTOR, noise_lessons
 
 NORMALIZED = dict(preprocess=[dict(type="normalize")])
@@ -100,7 +100,7 @@ ACTING = CASES | {
 def test_a_collector_acts_on_its_device_and_reads_back_only_its_results(case, mode, kept_parameters):
     section, observation, action = ACTING[case]
     policy = replace(ConfiguredPolicy.parse(section), acting_device=torch.device("meta"))
-    actor, command = Actor(policy, mode, Spaces.of(observation, action, {}), 3), policy.command(Counters(0, 0))
+    actor, command = Driver(policy, mode, Spaces.of(observation, action, {}), 3), policy.command(Counters(0, 0))
     with Watch() as watch:
         actor.try_once(command)
         before, acted = watch.reads, actor.act(np.arange(3), command)

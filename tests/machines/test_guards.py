@@ -94,7 +94,6 @@ def test_malformed_and_oversized_bodies_are_turned_away(training):
     assert ask(training, "POST", "/v1/poll", b" " * MAX_BODY_BYTES)[0] == 400
 
 
-@pytest.mark.xfail(reason="the messages do not derive from FailFastModel yet")
 def test_a_wide_malformed_body_gives_one_error_for_each_field(cluster):
     run, wide = cluster.serve(plain_config()), {str(key): [] for key in range(999)}
     space = dict(kind="box", shape=[], dtype="float32", low=[[]] * 999, high=[0])

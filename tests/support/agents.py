@@ -70,7 +70,7 @@ class _Counting:
         """An agent's last step may still be paid, so it is final only once the agent acts again or the game is over."""
         if step := self.open.pop(agent, None):
             step |= dict(end=end, reached=self.value(agent) if has_observation else step["observation"])
-            self.note(dict(not_final=step["observation"]) if end else step)
+            self.note(dict(not_final=step) if end else step)
             if end:
                 self.last[agent] = step
 

@@ -10,7 +10,7 @@ from muster.core.data.spaces import UNNAMED, Spaces
 from muster.core.protocol.messages import Lesson
 from muster.core.protocol.pacing import Counters
 from muster.learner.trainer import Trainer
-from muster.policy.runtime.actor import Actor
+from muster.policy.runtime.driver import Driver
 from muster.policy.runtime.experiment import Experiment
 
 VECTOR = spaces.Box(-5, 5, (3,))
@@ -26,7 +26,7 @@ def noise_lessons(policy, observation_space, action_space, device="cpu"):
     """Four times: the same new trainer, its next lesson, and that lesson's fragments."""
     experiment = Experiment.parse(dict(env=dict(id="None-v0"), policy=policy))
     described, random = Spaces.of(observation_space, action_space, {}), np.random.default_rng(0)
-    memory_size = Actor(experiment.policy, "collect", described, 1).mode.memory_size
+    memory_size = Driver(experiment.policy, "collect", described, 1).mode.memory_size
     trainer, pieces = Trainer(experiment, described, torch.device(device)), len(LENGTHS)
     action_space.seed(0)
     for version in range(4):

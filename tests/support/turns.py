@@ -4,7 +4,6 @@ from contextlib import ExitStack, closing
 
 from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.housekeeper import Housekeeper
-from muster.core.config.settings import Outline
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import RunFolder
 from muster.entry.launch.layout import local_workers
@@ -23,7 +22,7 @@ class Turns(ExitStack):
         self.ledger, self.housekeeper = coordinator.ledger, Housekeeper(coordinator, None)
         self.link = wrap_link(coordinator)
         self.workers = {}
-        for options in local_workers(Outline.of(experiment.json), self.folder, source):
+        for options in local_workers(experiment.layout, self.folder, source):
             self.start(options)
 
     def start(self, options):

@@ -213,7 +213,7 @@ def test_each_client_trains_and_is_told_of_the_end(command, url):
     ("env", "sections", "words"),
     [
         (dict(action_space=None), {}, "needs observation_space and action_space"),
-        (dict(id="CartPole-v1"), {}, "id cannot go with manager='external'"),
+        (dict(id="CartPole-v1"), {}, "cannot go with a key that builds an env. Remove env.id"),
         (dict(manager=None), {}, "observation_space needs manager='external'"),
         (dict(observation_space=(4,)), {}, r"observation part 'observation' is \[4\]"),
         ({}, dict(system=dict(deterministic=True)), "cannot go with system.deterministic"),

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from muster.core.config.settings import Outline
+from muster.core.config.layout import Layout
 from muster.core.data.folder import RunFolder
 from muster.core.system.errors import ConfigError
 from muster.entry.cli import run_command
@@ -91,10 +91,10 @@ def test_a_thread_count_that_is_given_turns_the_tuner_off(submit, changes, tunes
 @pytest.mark.parametrize("gpus", [1, 2])
 def test_collectors_on_cuda_ask_ray_for_a_gpu_and_all_workers_fit(learner_device, gpus, tmp_path):
     system = dict(collectors=6, learners=gpus, learner_device=learner_device, collector_device="cuda")
-    outline = Outline.of(dict(policy={}, system=system))
+    layout = Layout(name="run", stop={}, system=system, collectors=6, has_evaluator=True)
     free = [1.0] * gpus
-    for worker in local_workers(outline, RunFolder(tmp_path), None):
-        share = needs_of(worker, outline, gpus, runs=1).get("num_gpus", 0)
+    for worker in local_workers(layout, RunFolder(tmp_path), None):
+        share = needs_of(worker, layout, gpus, runs=1).get("num_gpus", 0)
         assert bool(share) == (worker.role == "collector" or learner_device == "cuda")
         gpu = next(index for index, room in enumerate(free) if room >= share - 1e-9)
         assert worker.role == "collector" or free[gpu] == 1

@@ -5,8 +5,7 @@ import itertools
 import pytest
 
 from muster.core.system.errors import ConfigError, MusterError
-from muster.entry import train
-from muster.policy import check_conformance
+from muster.entry import check_conformance, train
 from muster.policy.algorithms import ppo
 from muster.policy.runtime.configured import BUILT_IN
 

@@ -58,5 +58,5 @@ def test_log_probabilities_and_entropy_are_the_sums_of_torchs():
 
 @pytest.mark.parametrize("algorithm", ["dqn", "sac", "td3", "es"])
 def test_other_algorithms_refuse_them_by_name(algorithm):
-    with pytest.raises(ConfigError, match=f"policy.type: '{algorithm}' .*Dict\\(.*gear: Discrete"):
+    with pytest.raises(ConfigError, match=f"policy.type.+'{algorithm}' .*Dict\\(.*gear: Discrete"):
         train(small_config(ENV, dict(type=algorithm, learn={}, collect={})), serial=True)

@@ -245,8 +245,6 @@ def test_a_model_acts_as_the_loaded_policy_and_describes_itself(case):
     assert json.loads(metadata["muster.spaces"])["action"]["shape"] == list(CASES[case].actions.shape)
     assert b'.py"' not in path.read_bytes()
     assert f"out action: {CASES[case].actions.dtype} [batch" in said
-    if case == "ppo":
-        pytest.xfail("the built-in preprocessors still call len")
     assert ("Scan" in {node.op_type for node in model.graph.node}) == (case == "sac"), "only its encoder calls len"
 
 

@@ -9,8 +9,8 @@ from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError
 from muster.entry import train
 from muster.policy import Preprocessor, Space, load
-from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.configured import ConfiguredPolicy
+from muster.policy.runtime.driver import Driver
 from muster.worker.slot import Slot
 from tests.support.envs import Bandit
 from tests.support.hosting import small_config
@@ -37,7 +37,7 @@ class RunningSum(Preprocessor):
 
 def actor_for(steps, space, mode="eval", envs=1, policy="ppo", action=None):
     configured = ConfiguredPolicy.parse(dict(type=policy, preprocess=steps))
-    return Actor(configured, mode, Spaces.of(space, action or spaces.Discrete(2), {}), envs)
+    return Driver(configured, mode, Spaces.of(space, action or spaces.Discrete(2), {}), envs)
 
 
 def processed(steps, space, episode):

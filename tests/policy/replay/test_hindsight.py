@@ -167,11 +167,11 @@ class NeedsInfo(BitFlip):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (dict(model=dict(recurrent={})), "cannot go with model.recurrent"),
+        (dict(model=dict(recurrent={})), "cannot go with policy.model.recurrent"),
         (dict(env=dict(factory=None, id="CartPole-v1", kwargs={})), "needs an achieved_goal and a desired_goal"),
         (dict(env=dict(factory=type("Mute", (BitFlip,), dict(compute_reward=None)))), "the env has no compute_reward"),
         (dict(env=dict(factory=NeedsInfo)), "KeyError: 'bonus'. A replay stores no info"),
-        (dict(preprocess=[dict(type="stack", size=2)]), "needs the env's own achieved_goal"),
+        (dict(preprocess=[dict(type="stack", size=2)]), "the step that changes achieved_goal"),
         (
             dict(env=dict(wrappers=[lambda env: gymnasium.wrappers.TransformReward(env, lambda r: 3 * r)])),
             "the env paid -3",
@@ -272,7 +272,7 @@ def test_a_new_goal_ends_its_episode_where_the_env_would(options, ends_at_goal, 
 )
 def test_a_curriculum_on_the_goal_functions_is_refused_before_the_first_step(controls):
     experiment = Experiment.parse(walking(controls=controls, wrappers=[gymnasium.wrappers.RecordEpisodeStatistics]))
-    with pytest.raises(ConfigError, match=r"env\.controls: '(tolerance|level)' changes the env's compute_reward"):
+    with pytest.raises(ConfigError, match=r"env\.controls: '(tolerance|level)' changes compute_reward"):
         Trainer(experiment, Spaces.of(Walk.observation_space, Walk.action_space, {}), torch.device("cpu"))
 
 

@@ -15,9 +15,9 @@ from gymnasium import spaces
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.pacing import Counters
 from muster.policy import tape
-from muster.policy.runtime.actor import Actor
 from muster.policy.runtime.agent import Agent
 from muster.policy.runtime.configured import ConfiguredPolicy
+from muster.policy.runtime.driver import Driver
 from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.tape import kernels, recorder
 from tests.support.lessons import BOX, CHOICES, MASKED, VECTOR, assert_same_state, train_on_noise
@@ -101,7 +101,7 @@ def test_acting_from_a_tape_matches_plain_torch_as_weights_and_commands_change(c
     observation, action, policy = CASES[case]
     described, random = Spaces.of(observation, action, {}), np.random.default_rng(0)
     policies = [ConfiguredPolicy.parse(policy | dict(tape=is_taped)) for is_taped in (True, False)]
-    actors = [Actor(configured, mode, described, envs=5) for configured in policies]
+    actors = [Driver(configured, mode, described, envs=5) for configured in policies]
 
     for step in range(12):
         state = {
@@ -136,7 +136,7 @@ def test_a_users_own_encoder_runs_as_it_is_written():
 
     env = gymnasium.make("CartPole-v1")
     configured = ConfiguredPolicy.parse(dict(type="ppo", model=dict(encoder=Counting)))
-    actor = Actor(configured, "collect", Spaces.of(env.observation_space, env.action_space, {}), envs=7)
+    actor = Driver(configured, "collect", Spaces.of(env.observation_space, env.action_space, {}), envs=7)
     for _ in range(3):
         actor.act(np.arange(7), {})
     assert calls.count(7) == 3

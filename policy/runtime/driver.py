@@ -34,7 +34,7 @@ class Acted(NamedTuple):
     record: Arrays
 
 
-class Actor:
+class Driver:
     """For any subset of the envs: `observe` what they gave, then `act` on it."""
 
     def __init__(

@@ -22,7 +22,7 @@ def answer(task):
     return answers(task, random.Random(0))[-1]
 
 
-def test_learning_waits_for_a_whole_group_and_a_surplus_learner_stands_by():
+def test_learning_waits_for_a_whole_team_and_a_surplus_learner_stands_by():
     assert with_learners("a").next_task("a") is None
     commander = with_learners("a", "b", "c")
     second, spare, first = map(commander.next_task, "bca")
@@ -75,7 +75,7 @@ def test_when_one_drops_its_task_all_begin_again_in_a_new_group(mishap, members)
     assert commander.accept("a", answer(first)) is None
     again = commander.next_task("a")
     assert (again.lesson, again.place.members) == (first.lesson, members)
-    assert again.place.group != first.place.group
+    assert again.place.team != first.place.team
     assert commander.swap_notes(Notes(task=again.id, wanted=["address"])) == {}
 
 

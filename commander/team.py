@@ -1,4 +1,4 @@
-"""The learners that do each learn task together. One learner alone is a group of one."""
+"""The learners that do each learn task together. One learner alone is a team of one."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from muster.core.protocol.messages import LearnTask, Notes, Place, SaveTask
 
 
 @dataclass
-class Group:
+class Team:
     """It lasts until a member goes or drops a task. The others cannot finish alone, so they lose theirs too."""
 
     id: str
@@ -27,7 +27,7 @@ class Group:
         """Rank 0 gets the task itself, and each other rank a copy with a lease of its own."""
         names, self._notes = list(self.members.values()), {}
         for rank, worker in enumerate(self.members):
-            place = Place(group=self.id, rank=rank, members=names) if len(names) > 1 else None
+            place = Place(team=self.id, rank=rank, members=names) if len(names) > 1 else None
             self.untold[worker] = task.model_copy(update={"id": next(ids) if rank else task.id, "place": place})
 
     def take(self, worker: str) -> LearnTask | SaveTask | None:
@@ -36,7 +36,7 @@ class Group:
         return task
 
     def swap(self, notes: Notes) -> dict[str, str] | None:
-        """Those of the wanted notes that have come. None if the task is no longer this group's."""
+        """Those of the wanted notes that have come. None if the task is no longer this team's."""
         if notes.task not in self.unfinished:
             return None
         self._notes |= notes.given
