@@ -31,6 +31,7 @@ from muster.core.data.folder import read_json
 from muster.core.protocol.status import Status
 from muster.core.system.errors import MusterError
 from muster.core.system.processes import is_alive
+from muster.entry import episodes
 from muster.entry.launch.remote import find_status, stop
 from muster.learner.checkpoints import FORMAT
 
@@ -121,7 +122,17 @@ def compare(victim: Victim, label: str, before_resume: Callable[[], object] = ob
     print(f"{label}: {victim.kills.total()} kills {dict(victim.kills)} and {victim.pauses} pauses.")
     print(f"The journal accepted {accepted:,} steps, and collectors noted {len(told):,} of them.")
     print(f"The learner saw {seen.total():,}: {lost} lost, {duplicated} duplicated.")
-    return has_whole_league(folder, summary) and lost == duplicated == 0 and 0 < len(told) <= seen.total() == accepted
+    is_whole = has_whole_league(folder, summary) & has_each_step_once(folder, seen, accepted)
+    return is_whole and lost == duplicated == 0 and 0 < len(told) <= seen.total() == accepted
+
+
+def has_each_step_once(folder: Path, seen: Counter, accepted: int) -> bool:
+    """Whether `experience/` has each step that the learner saw once, and no more than were accepted."""
+    names = ((episode["observation"][:-1] * 2**30).astype(np.int32).tolist() for episode in episodes(folder))
+    kept = Counter(tuple(name) for own in names for name in own)
+    missing, duplicated = len(seen.keys() - kept.keys()), kept.total() - len(kept)
+    print(f"The store has {kept.total():,}: {missing} missing, {duplicated} duplicated.")
+    return missing == duplicated == 0 and kept.total() <= accepted
 
 
 def has_whole_league(folder: Path, summary: dict) -> bool:
@@ -160,7 +171,8 @@ def cut(scratch: Path, algorithm: str, cuts: int, seed: int) -> bool:
     print(f"It accepted {summary['env_steps']:,} steps, and counts {summary['dropped_steps']:,} of them as dropped.")
     print(f"The learner saw {seen.total():,}: {uncounted} lost uncounted, {seen.total() - len(seen)} duplicated.")
     print(f"Each version has one metrics row: {has_each_row}.")
-    return has_each_row and not uncounted and seen.total() == len(seen)
+    is_kept = has_each_step_once(folder, seen, summary["env_steps"])
+    return is_kept and has_each_row and not uncounted and seen.total() == len(seen)
 
 
 def finish(victim: Victim, before_resume: Callable[[], object] = object) -> tuple[dict, Counter]:

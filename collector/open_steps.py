@@ -19,13 +19,17 @@ class OpenSteps:
     back until the episode is over or the agent returns, and takes in that pay.
     """
 
-    def __init__(self, envs: int, span: slice, max_length: int | None, states: Array | None) -> None:
+    def __init__(
+        self, envs: int, span: slice, max_length: int | None, states: Array | None, info_keys: list[str]
+    ) -> None:
         """`span` is the group's place among all agents.
 
         `states` has each env's latest state for a central critic, as an object that all its agents' steps share.
         """
         agents = span.stop - span.start
-        self.recorder = Recorder(0, max_length)
+        self.recorder = Recorder(0, max_length, info_keys)
+        self._info = np.zeros((envs, len(info_keys)))
+        """The numbers of each env's latest step."""
         self._span, self._agents, self._states = span, agents, states
         self._tickets, self._next_ticket = np.full(envs * agents, -1), 0
         """The ticket of each row's latest action."""
@@ -47,6 +51,8 @@ class OpenSteps:
 
     def close(self, task: int, closed: Closed | None, steps: Arrivals) -> None:
         """Record for a task the steps that these env steps have completed, if any."""
+        if self._info.size:
+            self._info[steps.envs] = steps.numbers[:, : self._info.shape[1]]
         if self._held:
             self._pay_late(task, steps)
         if closed is not None and steps.agent_flags.size and (has_ended := closed.terminated | closed.truncated).any():
@@ -77,6 +83,8 @@ class OpenSteps:
             "terminated": closed.terminated,
             "truncated": closed.truncated,
         }
+        if self._info.size:
+            columns["info"] = self._info[rows // self._agents]
         self._counts[rows] = columns["step"] + 1
         return self._with_state(closed.observation, rows), columns
 

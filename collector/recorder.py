@@ -1,6 +1,7 @@
 """Notes one group's steps down as they finish, in any order, and packs them into fragments."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,9 +31,9 @@ class Recorder:
     Both are only appended to lists. All indexing waits for `pack`, where it is done once for many steps.
     """
 
-    def __init__(self, version: int, max_length: int | None) -> None:
+    def __init__(self, version: int, max_length: int | None, info_keys: Sequence[str] = ()) -> None:
         """With a `max_length`, longer pieces are cut, so that each sequence has its own stored memory."""
-        self._max_length = max_length
+        self._max_length, self._info_keys = max_length, info_keys
         self._versions, self._first_tickets = [version], [0]
         self._next_ticket = 0
         self._actions: list[_Half] = []
@@ -50,7 +51,10 @@ class Recorder:
         self._next_ticket = int(columns["ticket"][-1]) + 1
 
     def add_results(self, observation: Arrays, task: int | None = None, **columns: Array) -> None:
-        """The columns are ticket, stream, step, reward, terminated and truncated. Any task may pack those of None."""
+        """Any task may pack the results of the task None.
+
+        The columns are ticket, stream, step, reward, terminated, truncated and, with info keys, info.
+        """
         self._results[task].append(_Half(columns, observation, {}))
 
     def forget_results(self) -> None:
@@ -105,4 +109,5 @@ class Recorder:
             first_step=steps["step"][first],
             version=version[first],
             memory=actions.columns["memory"][first],
+            info={key: steps["info"][:, at] for at, key in enumerate(self._info_keys)},
         )

@@ -63,7 +63,8 @@ class Rollout:
         self._states = np.empty(len(rows), object) if STATE in rows.spaces.observation else None
         max_length = experiment.policy.settings.sequence_length
         self._open = {
-            name: OpenSteps(len(rows), span, max_length, self._states) for name, span in rows.spaces.group_spans.items()
+            name: OpenSteps(len(rows), span, max_length, self._states, self._settings.env.info_keys)
+            for name, span in rows.spaces.group_spans.items()
         }
         self._fragment_steps = FRAGMENT_BYTES // sum(part.nbytes for part in rows.spaces.stored.values())
         self._jobs: list[_Job] = []

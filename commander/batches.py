@@ -11,20 +11,27 @@ from muster.core.protocol.messages import EpisodesTask, Record, StepsTask, Task
 from muster.core.system.seeding import derive_seed
 
 THIN_STEPS_PER_ENV = 16
+_INITIAL_UPDATES_AT_ONCE = 250
+"""In one version. A run can be stopped and checkpointed between two of those."""
 
 
 def open_batches(ledger: Ledger, plan: Plan) -> None:
     """Open every batch whose version exists, within the budget. This is the only back-pressure."""
     pacing, budget = plan.pacing, plan.settings.stop.env_steps
+    if (left := pacing.initial_updates - ledger.initial_updates) > 0 and not ledger.env_steps:
+        if ledger.version >= 0 and not ledger.batches:
+            updates, version = min(left, _INITIAL_UPDATES_AT_ONCE), ledger.version
+            ledger.batches.append(OpenBatch(number=version + 1, env_steps=0, size=0, updates=updates, version=version))
+        return
     while ledger.version >= 0 and len(ledger.batches) <= pacing.max_lag:
         number = ledger.version + len(ledger.batches) + 1
         planned = ledger.learned_steps + sum(batch.size for batch in ledger.batches)
-        size = pacing.size
+        size, first = pacing.size, 0 if ledger.learned_steps else ledger.version
         if pacing.unit.has_steps and budget is not None and budget - planned < 1.5 * size:
             size = budget - planned  # the budget is met exactly, and without a sliver of a last batch
         if size <= 0:
             break
-        version = min(known for known in ledger.snapshots if known >= number - 1 - pacing.max_lag)
+        version = min(known for known in ledger.snapshots if known >= max(first, number - 1 - pacing.max_lag))
         size, updates = (0, size) if pacing.updates else (size, 0)
         ledger.batches.append(OpenBatch(number=number, env_steps=planned, size=size, updates=updates, version=version))
 
@@ -32,7 +39,7 @@ def open_batches(ledger: Ledger, plan: Plan) -> None:
 def fit_to_budget(ledger: Ledger, plan: Plan, leases: Leases) -> None:
     """Take out of the last open batch what the earlier ones have run over, or what a resume has cut the budget by."""
     budget, system = plan.settings.stop.env_steps, plan.settings.system
-    if budget is None or not ledger.batches or not plan.pacing.steps:
+    if budget is None or not ledger.batches or ledger.batches[-1].updates or not plan.pacing.steps:
         return
     if not system.deterministic or system.collectors == 1:  # or else its size would be a matter of timing
         last = ledger.batches[-1]

@@ -27,10 +27,12 @@ def record(ledger: Ledger, plan: Plan, lesson: Lesson, result: Learned) -> tuple
     if result.checkpoint is not None:
         _add_checkpoint(ledger, plan, result.checkpoint)
     if lesson.version == 0:
+        ledger.prior_steps = result.prior_steps
         league.begin(ledger, plan)
         return None, None
     batch = ledger.batches.pop(0)
     before = ledger.learned_steps
+    ledger.initial_updates += batch.updates
     ledger.learned_steps += batch.updates if plan.pacing.updates else batch.steps
     used = {name: batch.fragments[name] for name in lesson.fragments if name not in result.dropped}
     ledger.dropped_steps += batch.steps - sum(used.values())

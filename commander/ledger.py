@@ -147,6 +147,10 @@ class Ledger(BaseModel):
     agent_steps: int = 0
     learned_steps: int = 0
     """The run's clock: the env steps that were learned from, or in a run that is paced by updates, those."""
+    prior_steps: int = 0
+    """The steps of `policy.experience`."""
+    initial_updates: int = 0
+    """The updates that were ordered in batches without steps."""
     dropped_steps: int = 0
     dropped_in_redo: dict[int, int] = Field(default_factory=dict)
     """Those of them that were lost after they had been learned from, for each version that may be redone again."""

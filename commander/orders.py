@@ -13,7 +13,7 @@ from muster.core.system.errors import ConfigError, MusterError, explain
 
 def decide(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Orders:
     steps = batch.size if plan.pacing.steps else 0
-    command = plan.command(Counters(batch.env_steps, batch.number - 1, steps, batch.updates))
+    command = plan.command(Counters(batch.env_steps, batch.number - 1, steps, batch.updates, ledger.prior_steps))
     if batch.played_under is not None:
         return batch.played_under.model_copy(update={"command": command})
     batch.controls_before, ledger.controls = ledger.controls, _controls(batch, ledger, plan)

@@ -18,6 +18,7 @@ from muster.commander.plan import Plan
 from muster.coordinator.callbacks import guarded
 from muster.coordinator.clock import Clock
 from muster.coordinator.polls import Parked, Polls
+from muster.coordinator.records.keeper import Keeper, Unkept
 from muster.coordinator.records.metrics import Metrics
 from muster.coordinator.records.repair import repair_snapshots
 from muster.coordinator.records.resume import open_run
@@ -78,6 +79,11 @@ class Coordinator:
         self._clock = Clock(self._plan.lease_seconds)
         accepted = self.ledger.model_copy(deep=True)
         self._commander = Commander(self._plan, self.ledger, self._clock.now(), changes)
+        self._lock = threading.RLock()
+        self.keeper: Keeper | None = None
+        if settings.experience.max_bytes and policy.pacing.steps:
+            self.keeper = keeper = Keeper(folder, experiment.json, max(0, self.ledger.version), self._warn_of_store)
+            self._journal.needed_after = lambda: keeper.version
         self._journal.begin(self.ledger, experiment.json)
         for name, snapshot in copies.items():  # where every collector can reach them
             write_whole(folder.path / name, snapshot.to_bytes(), durable=True)
@@ -85,7 +91,6 @@ class Coordinator:
         self._roster = Roster(self._commander, experiment.eval_envs if evaluation.every_steps else 0)
         self._metrics = Metrics(folder, accepted, self._journal.rows(), is_offline=bool(policy.pacing.updates))
         self.store = Store(folder)
-        self._lock = threading.RLock()
         self._polls = Polls(self._commander)
         self._pace, self._notices = ProgressClock(self._clock.now()), Notices(self.incarnation)
         if self.ledger.restarts > accepted.restarts:
@@ -225,7 +230,7 @@ class Coordinator:
     def status(self) -> Status:
         with self._lock:
             return Status(
-                **dict(report.summarize(self._commander, self.folder)),
+                **dict(report.summarize(self._commander, self.folder, self.keeper.env_steps if self.keeper else 0)),
                 **report.present(self._commander, self._roster, self._pace, self._clock.now()),
                 run=self.ledger.run,
                 incarnation=self.incarnation,
@@ -280,6 +285,14 @@ class Coordinator:
         with self._lock:
             return self._fragments(after=self.ledger.checkpoints[0].version if self.ledger.checkpoints else -1)
 
+    def unkept_fragments(self, after: int) -> Unkept:
+        """Those of the batches after this one, in the order in which they were accepted."""
+        with self._lock:
+            lessons, ledger = self._journal.lessons(after), self.ledger
+            learned = {name: each.fragment_steps.get(name, 0) for each in lessons for name in each.fragments}
+            waiting = {name: steps for batch in ledger.batches for name, steps in batch.fragments.items()}
+            return Unkept(ledger.spaces if self.is_journalling else None, ledger.version, learned, waiting)
+
     def sync_journal(self) -> None:
         self._journal.sync()
 
@@ -301,6 +314,10 @@ class Coordinator:
             self.is_journalling = False
             self._journal.close()
             self._metrics.close()
+
+    def _warn_of_store(self, text: str) -> None:
+        with self._lock:
+            self._commander.warn("experience", text)
 
     # Inside the lock
 
@@ -333,7 +350,7 @@ class Coordinator:
         return member
 
     def _fragments(self, after: int) -> set[str]:
-        learned = {name for lesson in self._journal.lessons() if lesson.version > after for name in lesson.fragments}
+        learned = {name for lesson in self._journal.lessons(after) for name in lesson.fragments}
         return learned.union(*(batch.fragments for batch in self.ledger.batches))
 
     def _pass_notices_on(self) -> None:

@@ -17,7 +17,7 @@ from muster.core.protocol.status import Notice, Status, Summary
 from muster.core.system.errors import DamagedFile
 from muster.core.system.files import remove, sync_file, sync_folder
 
-_STATUS_SECONDS = 5.0
+_STATUS_SECONDS = _KEEP_SECONDS = 5.0
 _FRAGMENT_SECONDS = 10.0
 """A fragment that no checkpoint has taken in after once or twice this time is synced itself."""
 
@@ -30,6 +30,7 @@ class Housekeeper:
         self._folder = folder = coordinator.folder
         self._swept_at: object = None
         self._status_time, self._fragment_time = 0.0, time.monotonic()
+        self._kept_time = time.monotonic()
         self._fragment_ages: dict[str, int] = {}
         self._synced_snapshots: set[str] = set()
         self._written_notices: list[Notice] = []
@@ -49,6 +50,8 @@ class Housekeeper:
         """Call a few times a second."""
         coordinator = self._coordinator
         try:
+            if time.monotonic() - self._kept_time >= _KEEP_SECONDS:
+                self._keep_experience()
             coordinator.tick()
             self._settle()
             self._sync_old_fragments()
@@ -70,6 +73,7 @@ class Housekeeper:
         deadline = time.monotonic() + LATE_FILE_SECONDS
         self._swept_at = None
         try:
+            self._keep_experience()
             coordinator.tick()
             while not self._settle(is_final=True):
                 if time.monotonic() > deadline:
@@ -84,6 +88,14 @@ class Housekeeper:
             self._write_status(status)
             write_json(self._folder.summary, status.model_dump(include=set(Summary.model_fields)))
         return status
+
+    def _keep_experience(self) -> None:
+        """Nothing is kept before the commit that accepted it is on disk, so a power cut takes back no kept step."""
+        coordinator, self._kept_time = self._coordinator, time.monotonic()
+        if (keeper := coordinator.keeper) is not None and keeper.version is not None:
+            unkept = coordinator.unkept_fragments(after=keeper.version)
+            coordinator.sync_journal()
+            keeper.keep(unkept)
 
     def _write_status(self, status: Status) -> None:
         write_json(self._folder.status, status.model_dump())

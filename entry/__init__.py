@@ -4,7 +4,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from muster.core.system.errors import ConfigError, MusterError
-    from muster.entry.api import check_conformance, derive, evaluate, export, parallel_pipeline, start, sweep, train
+    from muster.entry.api import (
+        check_conformance,
+        derive,
+        episodes,
+        evaluate,
+        export,
+        parallel_pipeline,
+        start,
+        sweep,
+        train,
+    )
     from muster.entry.launch.run import Run
 
 __all__ = [
@@ -13,6 +23,7 @@ __all__ = [
     "Run",
     "check_conformance",
     "derive",
+    "episodes",
     "evaluate",
     "export",
     "parallel_pipeline",

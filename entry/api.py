@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -135,6 +135,18 @@ def export(
     target = Path(output).expanduser()
     export(Path(path).expanduser(), _code_of(config), target, group, sample)
     return target
+
+
+def episodes(path: PathLike) -> Iterator[dict[str, Any]]:
+    """Yield each episode that a live or a finished run has kept, in the order in which they ended.
+
+    Each is a dict of `observation` (one more than the steps), `action` as the env got it, raw `reward`, `info` by key,
+    and `end`. If the store is damaged, only whole episodes come, and then a warning counts what was left out.
+    """
+    from muster.core.data.episodes import KeptEpisodes
+    from muster.entry.tools.episodes import as_dicts
+
+    return as_dicts(KeptEpisodes(Path(path).expanduser()))
 
 
 def _code_of(config: ConfigLike | None) -> ConfigSource | None:

@@ -7,6 +7,7 @@ each of those: a result's receipt is stored instead, until the next ledger has i
 
 import json
 import sqlite3
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -48,6 +49,8 @@ class Journal:
         self._path = path
         self.last_row = 0
         """The number of the last metric row that was committed."""
+        self.needed_after: Callable[[], int | None] = lambda: None
+        """Gives the version after which lessons are to stay even if a checkpoint has them, or None."""
         try:
             self._database = sqlite3.connect(path, timeout=1, check_same_thread=False)
         except sqlite3.Error as error:
@@ -111,8 +114,9 @@ class Journal:
         with suppress(FileNotFoundError):  # SQLite syncs the main file itself, before it reuses or removes this one
             sync_file(self._path.with_name(f"{self._path.name}-wal"))
 
-    def lessons(self) -> list[Lesson]:
-        return list(map(Lesson.model_validate_json, self._texts("lessons")))
+    def lessons(self, after: int = -1) -> list[Lesson]:
+        rows = self._database.execute("SELECT json FROM lessons WHERE version > ? ORDER BY version", (after,))
+        return [Lesson.model_validate_json(text) for (text,) in rows]
 
     def rows(self) -> list[str]:
         return self._texts("rows")
@@ -128,7 +132,9 @@ class Journal:
         self._database.execute("REPLACE INTO state VALUES ('ledger', ?)", (ledger.model_dump_json(),))
         self._database.execute("DELETE FROM receipts")
         if ledger.checkpoints:
-            self._database.execute("DELETE FROM lessons WHERE version <= ?", (ledger.checkpoints[-1].version,))
+            versions = (ledger.checkpoints[-1].version, self.needed_after())
+            last = min(version for version in versions if version is not None)
+            self._database.execute("DELETE FROM lessons WHERE version <= ?", (last,))
 
     def _texts(self, table: str) -> list[str]:
         return [text for (text,) in self._database.execute(f"SELECT json FROM {table} ORDER BY rowid")]

@@ -24,7 +24,7 @@ class Opened(NamedTuple):
 def open_run(folder: RunFolder, experiment: Experiment, *, resume: bool) -> Opened:
     folder.make()
     folder.refuse_seeds()
-    ours = (folder.config, folder.metrics, folder.summary, folder.best, folder.final)
+    ours = (folder.config, folder.metrics, folder.summary, folder.best, folder.final, folder.experience)
     found = [path.name for path in ours if path.exists()] + [name for name in EXCHANGE if _files(folder, name)]
     if found and not folder.journal.exists():
         raise ConfigError(f"{folder.path} has {', '.join(found)} but no journal to resume from. {_way_on(folder)}")

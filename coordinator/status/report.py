@@ -20,7 +20,7 @@ from muster.core.protocol.status import State, Summary, WorkerStatus
 _NAMED_WORKERS = 3
 
 
-def summarize(commander: Commander, folder: RunFolder) -> Summary:
+def summarize(commander: Commander, folder: RunFolder, kept_steps: int) -> Summary:
     ledger = commander.ledger
     best, failure = ledger.best_score, ledger.failure
     final = ledger.final_row if best and ledger.final_row and ledger.final_row["version"] == best.version else None
@@ -49,6 +49,7 @@ def summarize(commander: Commander, folder: RunFolder) -> Summary:
         best_eval_return=best.mean_return if best else None,
         best_version=best.version if best else None,
         agent_steps=ledger.agent_steps or None,
+        kept_steps=kept_steps,
         eval_score=commander.plan.eval_score,
         best_eval_score=best.score if best else None,
         final_eval_return=final["eval_return"] if final else None,

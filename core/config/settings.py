@@ -183,6 +183,11 @@ class CheckpointSettings(Section):
         return self
 
 
+class ExperienceSettings(Section):
+    max_bytes: Annotated[int, Field(ge=0, le=10**15)] = 256_000_000
+    """The run keeps its training steps in `experience/`, up to this size. 0 keeps none, the default in a sweep."""
+
+
 class SystemSettings(Section):
     collectors: Annotated[int, Field(ge=0, le=MAX_COLLECTORS)] = 2
     """Collector processes that a launcher starts. More may join. If not given, it is fitted to the cores."""
@@ -231,6 +236,7 @@ class Settings(Section):
     """Turns self-play on, for a game of two sides. `dict()` has defaults that work."""
     stop: Annotated[StopSettings, MAY_CHANGE] = StopSettings()
     checkpoint: Annotated[CheckpointSettings, Affects.LAYOUT] = CheckpointSettings()
+    experience: Annotated[ExperienceSettings, Affects.LAYOUT] = ExperienceSettings()
     system: Annotated[SystemSettings, Affects.LAYOUT] = SystemSettings()
     sweep: SweepSettings | None = None
     """What `muster sweep` searches. Every other command takes the config's own values."""

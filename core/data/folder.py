@@ -67,6 +67,10 @@ class RunFolder:
     def final(self) -> Path:
         return self.path / "final.safetensors"
 
+    @property
+    def experience(self) -> Path:
+        return self.path / "experience"
+
     def policy_at(self, env_steps: int) -> Path:
         return self.path / "policies" / f"{env_steps}.safetensors"
 

@@ -1,7 +1,7 @@
 """The steps that a collector sends to the learner."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from muster.core.data.archive import Array, Arrays, Format
 from muster.core.data.frames import is_stacked, pack_frames, unpack_frames
 
-_FORMAT = Format("fragment", 2, upgrades={1: lambda tree: tree | {"stacks": {}}})
+_FORMAT = Format("fragment", 3, upgrades={1: lambda tree: tree | {"stacks": {}}, 2: lambda tree: tree | {"info": {}}})
 
 
 class End(IntEnum):
@@ -52,6 +52,8 @@ class Fragment:
     """[pieces]: the version that acted."""
     memory: Array
     """[pieces, memory size]: collect mode's memory before the piece's first step."""
+    info: Arrays = field(default_factory=dict)
+    """[steps] for each of `env.info_keys`, and NaN where the env did not give it."""
 
     @property
     def steps(self) -> int:
@@ -99,6 +101,7 @@ class Fragment:
             action=self.action[steps],
             reward=self.reward[steps],
             record={name: column[steps] for name, column in self.record.items()},
+            info={key: column[steps] for key, column in self.info.items()},
             **{name: getattr(self, name)[pieces] for name in _PER_PIECE},
         )
 
@@ -123,7 +126,7 @@ class Fragment:
         length, new_place = per_piece["length"], sorting.argsort()
         first_steps = (np.cumsum(length[sorting]) - length[sorting])[new_place]
         steps, rows = ranges(first_steps, length), ranges(first_steps + new_place, length + 1)
-        first = fragments[0]
+        first, info = fragments[0], joined_info([(each.info, each.steps) for each in fragments])
         return cls(
             observation={
                 key: _scatter([each.observation[key] for each in fragments], rows) for key in first.observation
@@ -131,6 +134,7 @@ class Fragment:
             action=_scatter([each.action for each in fragments], steps),
             reward=_scatter([each.reward for each in fragments], steps),
             record={key: _scatter([each.record[key] for each in fragments], steps) for key in first.record},
+            info={key: _scatter([column], steps) for key, column in info.items()},
             **{name: column[sorting] for name, column in per_piece.items()},
         )
 
@@ -168,6 +172,12 @@ def _scatter(parts: Sequence[Array], places: Array) -> Array:
         whole[places[start : start + len(part)]] = part
         start += len(part)
     return whole
+
+
+def joined_info(tables: Sequence[tuple[Arrays, int]]) -> Arrays:
+    """Join `info` tables, each given with its steps. A resume may have changed their keys."""
+    keys = dict.fromkeys(key for table, _ in tables for key in table)
+    return {key: np.concatenate([table.get(key, np.full(steps, np.nan)) for table, steps in tables]) for key in keys}
 
 
 def concatenate(tables: Sequence[Arrays]) -> Arrays:

@@ -234,6 +234,8 @@ class Learned(Report):
     metrics: dict[Label, float] = Field(default_factory=dict)
     dropped: list[FileName] = Field(default_factory=list)
     """Fragments that were damaged, and not learned from."""
+    prior_steps: Natural = 0
+    """With version 0: the steps that were read from `policy.experience`."""
     checkpoint: Checkpoint | None = None
 
 

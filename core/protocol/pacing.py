@@ -52,6 +52,8 @@ class Pacing:
 
     Each version moves the run's clock on by this many. So settings that count env steps count updates instead.
     """
+    initial_updates: int = 0
+    """With `steps`: learn mode first takes this many updates with no batch, before anything is collected."""
 
     def __post_init__(self) -> None:
         if sum(size > 0 for size in (self.steps, self.episodes, self.updates)) != 1 or (
@@ -80,6 +82,8 @@ class Counters:
     """In the batch itself, unless it is made of episodes."""
     updates: int = 0
     """The updates that are due where the batch has no new steps."""
+    prior_steps: int = 0
+    """The steps of `policy.experience`, which the learner had before the first env step."""
 
 
 CommandMode = Callable[[Counters], Command]

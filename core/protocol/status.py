@@ -65,6 +65,8 @@ class Summary(BaseModel):
     """What a user must not miss, though the run may have ended well."""
     agent_steps: int | None = None
     """With several agents: their actions. `env_steps` counts calls of the env's `step`."""
+    kept_steps: int = 0
+    """The env steps in `experience/`."""
     eval_score: str = "eval_return"
     """`policy.eval.score`: the metric that picked the best policy."""
     best_eval_score: float | None = None

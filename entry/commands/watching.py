@@ -1,6 +1,8 @@
 """Commands that look at a run from outside."""
 
 import json
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -9,7 +11,7 @@ from typer import Argument, Option, Typer
 from muster.core.system.errors import ConfigError
 from muster.core.system.extras import require_extra
 from muster.entry.commands.options import AsJson
-from muster.entry.terminal.output import new_file
+from muster.entry.terminal.output import new_dataset, new_file
 
 app = Typer()
 
@@ -61,6 +63,26 @@ def stop(target: Target) -> None:
     from muster.entry.terminal.display import printable
 
     print(printable(stop(target, lambda text: print(printable(text), flush=True))))
+
+
+@app.command()
+def episodes(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run folder, live or finished.")],
+    csv: Annotated[Path | None, Option(metavar="FILE", help="Write the table to a new .csv file.")] = None,
+    minari: Annotated[Path | None, Option(metavar="DIR", help="Write the episodes as a new Minari dataset.")] = None,
+    group: Annotated[str | None, Option(metavar="NAME", help="With several agents: only this group's.")] = None,
+) -> None:
+    """List the training episodes that a run has kept."""
+    from muster.core.data.episodes import KeptEpisodes
+    from muster.entry.terminal.display import printable
+    from muster.entry.tools.episodes import report
+
+    kept = KeptEpisodes(run.expanduser())
+    with nullcontext() if csv is None else new_file(csv.expanduser(), (".csv",)) as table, new_dataset(minari) as data:
+        total = report(kept, print, table, data, group)
+    print(printable(total + "".join(f" Wrote {path}." for path in (csv, minari) if path)), flush=True)
+    if kept.damage:
+        print(f"Warning: {printable(kept.damage)}", file=sys.stderr)
 
 
 @app.command()

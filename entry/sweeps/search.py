@@ -92,6 +92,7 @@ class _Search:
     ) -> None:
         self._source, self._base, self._space = source, base, space
         self._study, self._launch, self._report = study, launch, report
+        self._keeps_experience = "max_bytes" in base.settings.experience.model_fields_set
         self._starting = threading.Lock()
         """Runs start one at a time, as loading a config file changes the interpreter's globals for a moment."""
         self._running: set[Run] = set()
@@ -230,7 +231,8 @@ class _Search:
             with suppress(DamagedFile):  # a resume writes the summary again
                 return None if is_pruned else read_record(folder.summary, Summary)
         folder.make()  # here, where a refusal ends the sweep and does not count against the trial
-        request = Request(self._source.changed(values | {"sweep": None}), folder.path, resume=True)
+        own = {"sweep": None} | ({} if self._keeps_experience else {"experience.max_bytes": 0})
+        request = Request(self._source.changed(own | values), folder.path, resume=True)
         try:
             with self._starting:
                 run = self._launch(request)

@@ -115,10 +115,16 @@ def table_text(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 def headline(status: Status) -> str:
     return (
-        f"{status.seconds:6.1f} s  {status.env_steps:,} steps  {speed(status):,.0f}/s  "
+        f"{status.seconds:6.1f} s  {_done(status)}  "
         f"return {_score(status.episode_return)}  eval {_score(status.eval_return)}  "
         f"best {_score(status.best_eval_return)}"
     )
+
+
+def _done(status: Status) -> str:
+    if status.updates and not status.env_steps:
+        return f"{status.updates:,} updates"
+    return f"{status.env_steps:,} steps  {speed(status):,.0f}/s"
 
 
 def outcome(summary: Summary) -> str:
@@ -126,6 +132,8 @@ def outcome(summary: Summary) -> str:
         f"{ending(summary)} after {summary.env_steps:,} env steps in "
         f"{summary.seconds:.1f} s ({summary.steps_per_second:,.0f} steps/s)."
     ]
+    if summary.updates and not summary.env_steps:
+        lines = [f"{ending(summary)} after {summary.updates:,} updates in {summary.seconds:.1f} s."]
     if summary.bottleneck is not None:
         for role in ("collector", "learner"):
             shares = (f"{phase} {share:.0%}" for phase, share in shares_of(summary.phase_seconds, role).items())
@@ -133,6 +141,8 @@ def outcome(summary: Summary) -> str:
         lines.append(f"  {summary.bottleneck}")
     if summary.version > 0:
         lines.append(f"  Curves: {command_line('muster', 'status', summary.dir, '--serve')}")
+    if summary.kept_steps:
+        lines.append(f"  Its {summary.kept_steps:,} kept steps: {command_line('muster', 'episodes', summary.dir)}")
     lines += cautions(summary)
     if summary.best_eval_return is not None:
         lines.append(f"Best policy, which scored {_best_scores(summary)}: {Path(summary.dir, 'best.safetensors')}")

@@ -1,6 +1,5 @@
 """`muster eval --record`: keeps the episodes that are played, and writes them as a Minari dataset."""
 
-import re
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -9,22 +8,20 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from muster.collector.env_set import EnvSet
 from muster.collector.rows import News
 from muster.core.data.archive import Array, Arrays
-from muster.core.data.spaces import MASK, Spaces, nest
-from muster.learner.demonstrations import dataset_key, renamed
-from muster.policy.networks.encoders import to_gymnasium
+from muster.entry.tools.minari_writer import MinariWriter
 
 
 @dataclass
 class _Episode:
     observations: list[Arrays] = field(default_factory=list)
     actions: list[Any] = field(default_factory=list)
-    outcomes: list[tuple[float, bool, bool]] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    terminated: bool = False
 
 
 class RecordedEnvs(EnvSet):
@@ -53,47 +50,18 @@ class RecordedEnvs(EnvSet):
                 episode = self._playing.setdefault(env, _Episode())
                 episode.observations.append({name: part[row] for name, part in arrivals.observation.items()})
                 if arrivals is news.steps:
-                    episode.outcomes.append((arrivals.reward[row], arrivals.terminated[row], arrivals.truncated[row]))
+                    episode.rewards.append(arrivals.reward[row])
+                    episode.terminated = bool(arrivals.terminated[row])
         return news
 
     def write(self, folder: Path, seeds: Sequence[int], algorithm: str) -> None:
-        import minari
-        from minari.data_collector import EpisodeBuffer
-        from minari.dataset.minari_storage import MinariStorage
-
-        spaces, action = self.spaces, self.spaces.action
-        storage = MinariStorage.new(folder / "data", *_gymnasium_spaces(spaces), jpeg_encoding=False)
-        name = re.sub(r"[^-\w]", "_", folder.name)
-        name += "" if re.fullmatch(r".+-v\d+", name) else "-v0"  # Minari's ids have a version
-        storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__, "algorithm_name": algorithm})
+        writer, action = MinariWriter(folder, self.spaces, algorithm_name=algorithm), self.spaces.action
         for seed in seeds:
             episode = self._by_seed[seed]
-            parts = {name: np.array([each[name] for each in episode.observations]) for name in spaces.stored}
+            parts = {name: np.array([each[name] for each in episode.observations]) for name in self.spaces.stored}
             columns = [
                 np.array([reduce(getitem, route, each) for each in episode.actions]) for route, _ in action.parts
             ]
-            rewards, terminations, truncations = map(list, zip(*episode.outcomes, strict=True))
-            truncations[-1] |= not terminations[-1]  # it was cut
-            buffer = EpisodeBuffer(
-                seed=seed,
-                observations=renamed(spaces.nest(parts), dataset_key),
-                actions=renamed(action.nest(columns), dataset_key) if columns else np.array(episode.actions),
-                rewards=rewards,
-                terminations=terminations,
-                truncations=truncations,
-                infos={MASK: parts[MASK]} if spaces.mask_in == "info" else None,
-            )
-            storage.update_episodes([buffer])
-
-
-def _gymnasium_spaces(spaces: Spaces) -> tuple[Any, Any]:
-    leaves = [(spaces.routes[name], to_gymnasium(space)) for name, space in spaces.observation.items()]
-    leaves += [((MASK,), to_gymnasium(spaces.stored[MASK]))] if spaces.mask_in == "observation" else []
-    actions = [(route, to_gymnasium(part)) for route, part in spaces.action.parts or [((), spaces.action)]]
-    return _branches(nest(leaves)), _branches(nest(actions))
-
-
-def _branches(tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return gymnasium.spaces.Dict({dataset_key(key): _branches(branch) for key, branch in tree.items()})
-    return gymnasium.spaces.Tuple(map(_branches, tree)) if isinstance(tree, tuple) else tree
+            actions = action.nest(columns) if columns else np.array(episode.actions)
+            writer.add(parts, actions, np.array(episode.rewards), terminated=episode.terminated, info={}, seed=seed)
+        writer.flush()

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from muster.core.data.actions import EnvActions
 from muster.core.data.archive import Array, Arrays
-from muster.core.data.spaces import Space, Spaces, as_declared
+from muster.core.data.spaces import Spaces, as_declared
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import BadValue, ConfigError
 from muster.policy.contract import ActMode
@@ -57,7 +58,7 @@ class Driver:
         )
         self._name, self._spaces = mode, spaces
         self._taped_decide = self._decide if in_agent else taped(self.mode, self._decide)
-        to_env = _EnvActions(spaces.action)
+        to_env = EnvActions(spaces.action)
         self._to_env: Callable[[Array], Any] = to_env.in_rows if is_vector else to_env.each
         self._labels_episodes = mode == "collect" and not policy.pacing.unit.has_steps
         self.resize(envs)
@@ -149,53 +150,3 @@ class Driver:
             }
         except BadValue as error:
             raise ConfigError(f"policy.preprocess: after its steps, {error}") from None
-
-
-class _EnvActions:
-    """From the policy's actions to the env's: offset if discrete, scaled and clipped if a Box."""
-
-    def __init__(self, space: Space) -> None:
-        self._space = space
-        self._low, self._high = space.bounds
-        self._centre, self._radius = space.centre_and_radius
-        self._parts = [(_EnvActions(part), part, span) for _, part, span in space.spans]
-        self._is_whole = np.dtype(space.dtype).kind != "f"
-
-    def each(self, action: Array) -> list[object]:
-        if self._parts:
-            columns = [convert.each(part) for convert, part in self._split(action)]
-            return [self._space.nest(values) for values in zip(*columns, strict=True)]
-        rows = self.in_rows(action)
-        return list(rows) if self._space.shape or self._space.kind == "box" else rows.tolist()
-
-    def in_rows(self, action: Array) -> Any:
-        space = self._space
-        if self._parts:
-            return space.nest([convert.in_rows(part) for convert, part in self._split(action)])
-        action = self._shaped(action)
-        if space.kind != "box":
-            if space.kind == "discrete" and action.dtype.kind == "f":
-                raise ConfigError(
-                    f"policy: its actions are {action.dtype}, but the env's action space is {space}. "
-                    "Use a policy that is made for discrete actions."
-                )
-            return (action + self._low).astype(space.dtype)
-        action = np.minimum(np.maximum(self._centre + self._radius * action, self._low), self._high)
-        return np.asarray(action.round() if self._is_whole else action, space.dtype)
-
-    def _split(self, action: Array) -> "list[tuple[_EnvActions, Array]]":
-        action = self._shaped(action)
-        return [
-            (convert, action[:, span] if part.kind == "box" else action[:, span].astype(np.int64))
-            for convert, part, span in self._parts
-        ]
-
-    def _shaped(self, action: Array) -> Array:
-        space = self._space
-        try:
-            return action.reshape(len(action), *space.shape)
-        except ValueError:
-            raise ConfigError(
-                f"policy: its actions have the shape {action.shape[1:]}, which does not fit the env's action "
-                f"space {space}. Use a policy that is made for such actions."
-            ) from None

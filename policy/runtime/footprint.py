@@ -14,7 +14,7 @@ from muster.core.system.memory import memory_limit
 from muster.policy.observations.pipeline import Pipeline
 from muster.policy.observations.preprocess import is_vector
 from muster.policy.replay.rounds import ReplaySettings
-from muster.policy.settings import Model, PolicySettings
+from muster.policy.settings import ActorCriticModel, Model, PolicySettings
 from muster.policy.state import Shared
 
 Declared = dict[str, Shared]
@@ -87,14 +87,15 @@ def _step_bytes(settings: PolicySettings, pipeline: Pipeline, agents: int) -> di
 
 
 def _least_weight_bytes(settings: PolicySettings, spaces: Spaces) -> int:
-    """The matrices of one network's dense and recurrent layers."""
+    """The matrices of the dense and recurrent layers, of the policy and of any critic that mirrors it."""
     model = getattr(settings, "model", None)
     inputs = 0 if getattr(model, "encoder", None) else sum(p.size for p in spaces.observation.values() if is_vector(p))
     widths = [inputs, *getattr(model, "hidden", []), *getattr(model, "head_hidden", [])]
     count = sum(map(math.prod, pairwise(widths)))
     if isinstance(model, Model) and model.recurrent:
         count += 3 * model.recurrent.size**2 * (2 * model.recurrent.layers - 1)
-    return 4 * count
+    has_twin = isinstance(model, ActorCriticModel) and not model.share_encoder and model.critic_hidden is None
+    return 4 * count * (2 if has_twin else 1)
 
 
 def _refuse_weights(size: int, copies: int) -> None:

@@ -12,7 +12,7 @@ from clients.muster_client import serve
 from muster.core.data.fragment import End
 from muster.core.http.token import simulator_key
 from muster.core.system.seeding import evaluation_seeds
-from muster.entry import ConfigError, train
+from muster.entry import ConfigError, episodes, train
 from muster.worker import env_factory
 from muster.worker.slot import free_port
 from tests.support.counting import Count, CountingPair, length_of
@@ -77,6 +77,14 @@ def test_each_step_is_stored_once_as_it_happened_and_each_episode_is_tallied(lay
         lengths += [step + 1] * int(is_last and not seat)
     assert len({tuple(step[0]) for step in steps}) == len(steps) == agents * result.env_steps
     assert result.env_steps == pytest.approx(192, abs=2) and result.episodes == len(lengths)
+    kept = [
+        (*shown, action, reward, info)
+        for each in episodes("run")
+        for shown, action, reward, info in zip(
+            each["observation"][:-1].tolist(), each["action"], each["reward"], each["info"]["step"], strict=True
+        )
+    ]
+    assert sorted(kept) == sorted((*shown, action, reward, shown[1] + 1) for shown, action, reward, *_ in steps)
     rows = metrics(tmp_path / "run", "learn")
     counts = np.diff([0, *(row["episodes"] for row in rows)])
     assert all(row["episode_length"] == pytest.approx(row["final/step"]) for row in rows) and counts.sum()
