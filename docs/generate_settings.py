@@ -2,12 +2,14 @@
 
 import ast
 import inspect
+import re
 import textwrap
 import typing
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
+from muster.core.config.combinations import Unfit
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import Section
 from muster.core.config.settings import Settings
@@ -21,6 +23,14 @@ INTRODUCTION = """# Settings
 Every key of a config, with its default. [Configs](configs.md) says how to write one. A key marked ~ takes a
 number or a schedule. Those, and keys marked \\*, may change on a resume.
 `python docs/generate_settings.py` writes this page from the source.
+"""
+REFUSED = """
+## Combinations that are refused
+
+All other features go together. `muster check` refuses these too.
+
+| This | Cannot go with | Why |
+|---|---|---|
 """
 
 
@@ -68,9 +78,12 @@ def page() -> str:
     for name, policy in BUILT_IN.items():
         tables[f"`{name}`"] = rows(policy.settings, "policy.", skip=tuple(PolicySettings.model_fields))
     header = "| Key | Default | Meaning |\n|---|---|---|\n"
-    return INTRODUCTION + "".join(
-        f"\n## {title}\n\n{header}" + "\n".join(body) + "\n" for title, body in tables.items()
-    )
+    sections = "".join(f"\n## {title}\n\n{header}" + "\n".join(body) + "\n" for title, body in tables.items())
+    return INTRODUCTION + sections + REFUSED + "".join(f"| {' | '.join(map(as_code, row.value))} |\n" for row in Unfit)
+
+
+def as_code(text: str) -> str:
+    return re.sub(r"--\w+|\b\w+([._]\w+)+(='\w+')?", r"`\g<0>`", text)
 
 
 if __name__ == "__main__":
