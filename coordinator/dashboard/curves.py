@@ -47,6 +47,7 @@ def _curves_of(history: History) -> dict[str, Any]:
     return {
         "metrics": {name: _as_json(series) for name, series in history.series().items()},
         "throughput": _as_json(history.throughput()),
+        "counts_updates": history.counts_updates,
     }
 
 

@@ -68,6 +68,11 @@ class History:
     def series(self) -> dict[str, Series]:
         return self._kinds["learn"].series() | self._kinds["eval"].series()
 
+    @property
+    def counts_updates(self) -> bool:
+        """Whether the run has learned without any env step, so that the series have updates in place of those."""
+        return self._kinds["learn"].counts_updates
+
     def throughput(self) -> Series:
         """Env steps per second, from each point of the learn rows to the next."""
         steps, seconds = self._kinds["learn"].axes()
@@ -108,7 +113,7 @@ class _Buckets:
     def __init__(self, size: int, wanted: Callable[[str], bool]) -> None:
         self._size, self._wanted = size, wanted
         self._rows, self._width = 0, 1
-        self._columns = {name: _EMPTY.repeat(size, axis=1) for name in AXES}
+        self._columns = {name: _EMPTY.repeat(size, axis=1) for name in (*AXES, "updates")}
 
     def add(self, rows: list[dict[str, Any]]) -> None:
         while self._rows + len(rows) > self._size * self._width:
@@ -127,17 +132,23 @@ class _Buckets:
             np.minimum.at(low, at, values)
             np.maximum.at(high, at, values)
 
+    @property
+    def counts_updates(self) -> bool:
+        return bool(self._columns["updates"][1].any() and not self._columns["env_steps"][1].any())
+
     def axes(self) -> tuple[Values, Values]:
         steps, seconds = (_mean(self._columns[name]) for name in AXES)
         return steps, seconds
 
     def series(self) -> dict[str, Series]:
         steps, seconds = self.axes()
+        if self.counts_updates:
+            steps = _mean(self._columns["updates"])
         found = {}
         for name, column in self._columns.items():
             mean = _mean(column)
             kept = np.isfinite(steps + seconds + mean)
-            if name not in AXES and kept.any():
+            if name not in AXES and self._wanted(name) and kept.any():
                 found[name] = Series(*(values[kept] for values in (steps, seconds, mean, *column[2:])))
         return found
 

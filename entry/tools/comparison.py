@@ -48,6 +48,8 @@ class _Run:
     settings: dict[str, str]
     """The config by dotted key, without the seed."""
     series: dict[str, Series]
+    counts_updates: bool
+    """Whether the run took no env step, so that its series have updates in place of those."""
 
 
 def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
@@ -100,7 +102,9 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
     used = set().union(*drawn.values())
     remarks += [f"Left out {run.path}, which has no values to draw." for run in runs if run.path not in used]
     y_label = "return" if is_mixed else _LABELS.get(chosen[0], printable(chosen[0]))
-    return Comparison(groups, _LABELS[against], y_label, remarks, drawn, envs)
+    units = {"updates" if run.counts_updates else _LABELS["env_steps"] for run in runs if run.path in used}
+    x_label = " or ".join(sorted(units)) if against == "env_steps" else _LABELS[against]
+    return Comparison(groups, x_label, y_label, remarks, drawn, envs)
 
 
 def _fill_in_defaults(runs: list[_Run]) -> None:
@@ -162,7 +166,7 @@ def _read(path: Path, wanted: tuple[str, ...], seen: set[str]) -> _Run:
     settings = dotted(read_json(folder.config))
     while history.advance():
         pass
-    return _Run(path, settings.pop("seed", None), settings, history.series())
+    return _Run(path, settings.pop("seed", None), settings, history.series(), history.counts_updates)
 
 
 def _title(run: _Run, all_kinds: list[_Run]) -> str:

@@ -27,6 +27,7 @@ const axis = () => byId("axis").querySelector(":checked").value;
 export function showCharts(state = shown) {
   if (state?.status.run !== shown?.status.run) startOver();
   if (!(shown = state)) return;
+  byId("steps-axis").textContent = state.counts_updates ? "Updates" : "Env steps";
   const metrics = new Map(Object.entries(state.metrics));
   showChart("headline-charts", "Return", RETURNS.map((line) => ({ ...line, series: metrics.get(line.name) })));
   showChart("headline-charts", "Env steps per second", [{ series: state.throughput, color: "first" }], true);

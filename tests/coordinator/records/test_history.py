@@ -128,3 +128,12 @@ def test_a_file_that_is_replaced_by_a_longer_one_is_read_anew(path, history):
 def test_ever_new_names_do_not_fill_the_memory(path, history):
     append(path, *(row(number, **{f"name{number}": 1}) for number in range(2 * MAX_METRICS)))
     assert 0 < len(read(history)) <= MAX_METRICS
+
+
+def test_a_run_without_env_steps_is_drawn_against_its_updates(tmp_path):
+    rows = [dict(kind="learn", env_steps=0, seconds=1, updates=250 * version, loss=1) for version in (1, 2)]
+    (path := tmp_path / "metrics.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    history = History(path, 8, lambda name: name == "loss")
+    history.advance()
+    assert history.counts_updates and history.series().keys() == {"loss"}
+    assert history.series()["loss"].env_steps.tolist() == [250, 500]
