@@ -148,7 +148,7 @@ class _Buckets:
         for name, column in self._columns.items():
             mean = _mean(column)
             kept = np.isfinite(steps + seconds + mean)
-            if name not in AXES and self._wanted(name) and kept.any():
+            if name not in AXES and kept.any() and self._wanted(name):
                 found[name] = Series(*(values[kept] for values in (steps, seconds, mean, *column[2:])))
         return found
 
