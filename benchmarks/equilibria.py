@@ -31,7 +31,7 @@ def measure(name: str, seed: int, steps: int, scale: float, changes: list[str]) 
     config = ConfigSource.of(config).changed(dict(map(parse_change, changes))).load().config
     with tempfile.TemporaryDirectory() as temporary:
         run = Path(temporary, "run")
-        train(config, dir=run, serial=True)
+        train(config, dir=run, serial=True, quiet=True)
         members = read_json(run / "league.json")["members"]
         files = [run, run / "final.safetensors", *(run / each["snapshot"] for each in members[len(members) // 2 :])]
         best, final, *late = (game(**arguments).exploitability(load(file)) for file in files)
