@@ -1,7 +1,4 @@
-"""Self-play on Leduc poker, whose best strategy is mixed. It needs the `openspiel` extra.
-
-Take `final.safetensors`: what wins most from random play is not what is hardest to exploit.
-"""
+"""Self-play on Leduc poker, whose best strategy is mixed. It needs the `openspiel` extra."""
 
 from muster.configs._openspiel import Game
 
