@@ -36,7 +36,7 @@ MAX_WARNINGS = 50
 
 @dataclass(frozen=True)
 class Accepted:
-    """What an accepted result leaves to be written down, besides the ledger."""
+    """The records that the journal stores for an accepted result, besides the ledger."""
 
     receipt: Receipt | None = None
     lesson: Lesson | None = None
@@ -44,18 +44,18 @@ class Accepted:
 
 
 class Commander:
-    """Call `tick` with the time before any other method. The ledger changes in place, and only here."""
+    """Decides a run's tasks, and alone changes its ledger. Call `tick` with the time before any other method."""
 
     def __init__(self, plan: Plan, ledger: Ledger, now: float, changes: Mapping[str, str] = {}) -> None:
-        """`changes` are the settings that differ from those that the run had so far."""
+        """Start or resume the run in `ledger`. `changes` holds the settings that a resume has changed."""
         self.plan, self.ledger = plan, ledger
         self.workers: dict[str, WorkerState] = {}
         self.leases, self.speeds = Leases(), CollectorSpeeds()
         self.learners: dict[str, str] = {}
-        """Each one's name, in the order that they came. The first make up the team, and the rest stand by."""
+        """Learner names by worker id, in order of arrival. The first form the team, and the rest stand by."""
         self.team: Team | None = None
         self.notices: list[str] = []
-        """For the user. Whoever shows them clears the list."""
+        """Messages for the user. Whoever shows them clears the list."""
         self._now = now
         self._is_timing = False
         self._interrupted_at: float | None = None
@@ -64,14 +64,15 @@ class Commander:
         self._dropped_batch = -1
         self._ids = (f"{ledger.incarnations}.{serial}" for serial in itertools.count(1))
 
-        ledger.restarts += bool(ledger.incarnations and not ledger.ended)
+        if ledger.incarnations and not ledger.ended:  # the previous coordinator crashed
+            ledger.restarts += 1
         ledger.incarnations += 1
         if plan.pacing.updates:  # release 4d4c5d4 collected steps for such a run, only to have a clock
             ledger.batches = [batch for batch in ledger.batches if batch.updates]
         if ledger.ended or changes:  # after a mere crash, the orders stand
             orders.reconsider(ledger, changes)
         ledger.ended, ledger.failure, ledger.signal = False, None, None
-        if changes:  # which may be the answer to a warning
+        if changes:  # a changed setting may have fixed the cause of a warning
             ledger.warnings = {topic: text for topic, text in ledger.warnings.items() if topic == ENV_RESTART}
         for key, change in changes.items():
             ledger.changes.append(Change(env_steps=ledger.learned_steps, key=key, change=change))
@@ -85,11 +86,13 @@ class Commander:
 
     @property
     def phase(self) -> Phase:
-        return "ended" if self.ledger.ended else "running" if self.ledger.stop_reason is None else "stopping"
+        if self.ledger.ended:
+            return "ended"
+        return "running" if self.ledger.stop_reason is None else "stopping"
 
     @property
     def has_work_for_collectors(self) -> bool:
-        """If not, `next_task` has nothing for any of them."""
+        """Whether `next_task` may have a task for any collector."""
         return self._is_evaluation_open or bool(self._batches_with_room())
 
     # Events
@@ -114,8 +117,9 @@ class Commander:
             self._form_team()
 
     def remove(self, worker: str, *, is_lost: bool = False) -> None:
-        """Training goes on without evaluations, so one that kills whoever plays it would go unnoticed."""
-        self.ledger.restarts += is_lost and not self.ledger.ended
+        """Remove a worker and end its leases. Fail the run if evaluations keep crashing their workers."""
+        if is_lost and not self.ledger.ended:
+            self.ledger.restarts += 1
         if (state := self.workers.pop(worker, None)) is not None:
             if is_lost and any(lease.task.kind == "evaluation" for lease in state.leases.values()):
                 self._evaluators_lost += 1
@@ -131,7 +135,7 @@ class Commander:
             self._settle()
 
     def renew(self, worker: str, holding: Collection[str], *, is_complete: bool = False) -> None:
-        """Renew the named leases. If the list `is_complete`, any other was in a reply that got lost."""
+        """Renew the leases in `holding`. If it `is_complete`, end the others: their replies never arrived."""
         if (state := self.workers.get(worker)) is not None:
             if is_complete:
                 self.leases.end_others(state, kept=holding)
@@ -144,7 +148,7 @@ class Commander:
         self.ledger.spaces = spaces
 
     def next_life(self, rank: int) -> int:
-        """How often this collector rank was given out before."""
+        """Count one more use of this collector rank, and return how often it was used before."""
         life = self.ledger.lives.get(rank, 0)
         self.ledger.lives[rank] = life + 1
         return life
@@ -157,23 +161,26 @@ class Commander:
         self.ledger.env_restarts += count
 
     def warn(self, topic: str, text: str) -> None:
-        """Only the first on a topic counts, and no text withdraws it. Each env restart has a notice of its own."""
+        """Record the first warning on a topic. An empty `text` withdraws the topic's warning."""
         if not text:
             if topic in self.ledger.warnings or len(self.ledger.warnings) < MAX_WARNINGS // 2:
                 self.ledger.warnings[topic] = ""
         elif topic not in self.ledger.warnings and len(self.ledger.warnings) < MAX_WARNINGS:
             self.ledger.warnings[topic] = text
-            self.notices += [text] * (topic != ENV_RESTART)
+            if topic != ENV_RESTART:  # each env restart has a notice of its own
+                self.notices.append(text)
 
     def lose_snapshot(self, version: int) -> None:
         for lease in self.leases.of_kind("evaluation", *COLLECTING):
             if self.ledger.snapshots.get(version) in messages.snapshots_of(lease.task):
                 self.leases.end(lease)
-        for lease in self.leases.of_kind("learn") if version == self.ledger.version else ():
-            self.leases.end(lease)
+        if version == self.ledger.version:
+            for lease in self.leases.of_kind("learn"):
+                self.leases.end(lease)
         if version in self.ledger.snapshots:
             snapshots.lose(self.ledger, version)
-        self.ledger.ended &= self.ledger.failure is not None  # a resumed run may have had nothing else left to do
+        if self.ledger.failure is None:  # even a run with nothing else left to do must replace the snapshot
+            self.ledger.ended = False
         self._settle()
 
     def replace_best(self, earlier: tuple[Score, str] | None) -> None:
@@ -182,7 +189,7 @@ class Commander:
             self.ledger.stop_reason = None
 
     def confirm_policies(self, versions: Collection[int]) -> None:
-        """They have been copied to `policies/`."""
+        """Record that these versions have been copied to `policies/`."""
         due = self.ledger.policies_due
         self.ledger.policies_due = {version: steps for version, steps in due.items() if version not in versions}
 
@@ -197,13 +204,13 @@ class Commander:
             self._settle()
 
     def fail(self, failure: Failure, *, even_if_ended: bool = False) -> None:
-        """A run that has ended can still fail to be saved."""
+        """Fail the run, unless it has failed already. `even_if_ended` is for errors in saving an ended run."""
         if self.ledger.failure is None and (even_if_ended or not self.ledger.ended):
             self.ledger.stop_reason, self.ledger.failure = "failed", failure
             self._settle()
 
     def accept(self, worker: str, result: messages.Result) -> Accepted | None:
-        """None for a result that is late, repeated, or not an answer to its task."""
+        """Apply a result to the ledger. Return None if it is late, repeated, or not an answer to its task."""
         lease = self.leases.get(result.task)
         if lease is None or lease.holder is not self.workers.get(worker) or self.ledger.ended:
             return None
@@ -286,14 +293,16 @@ class Commander:
 
         If the batch before it was dropped too, the data are not to blame. Then return False.
         """
-        if not self.ledger.batches or (batch := self.ledger.batches[0]).number - self._dropped_batch < 2:
+        if not self.ledger.batches or self.ledger.batches[0].number - self._dropped_batch < 2:
             return False
-        batch.is_dropped, self._dropped_batch = True, batch.number
+        batch = self.ledger.batches[0]
+        batch.is_dropped = True
+        self._dropped_batch = batch.number
         self.warn(NOT_FINITE, f"Batch {batch.number} was dropped, and the run goes on without it. {cause}")
         return True
 
     def _forgive_learners(self) -> None:
-        """The others meet the death of a learner as an error, before anyone knows that it has died."""
+        """Forget the team's task errors, as a learner's crash makes the other learners' tasks fail too."""
         self._errors.pop(("learn", self.ledger.version + 1), None)
         self._errors.pop(("save", self.ledger.version), None)
 
@@ -308,7 +317,7 @@ class Commander:
         self.team = Team(next(self._ids), members) if len(members) == size else None
 
     def _settle(self) -> None:
-        """Draw the consequences of the last event."""
+        """Update the team, the stop reason, the open batches and the needed snapshots after an event."""
         self._form_team()
         ledger, plan = self.ledger, self.plan
         if ledger.stop_reason is None:
@@ -373,16 +382,19 @@ class Commander:
         return is_due and not (self.leases.of_kind("evaluation") or self.ledger.is_snapshot_lost)
 
     def _should_evaluate(self, state: WorkerState) -> bool:
-        """A training collector evaluates only where there is no evaluation-only one."""
+        """Return whether this collector should evaluate now. Evaluation-only collectors take precedence."""
         has_evaluator = len(self.workers) > self.speeds.size + len(self.learners)
         return self._is_evaluation_open and (state.rank is None or not has_evaluator)
 
     def _batches_with_room(self) -> list[OpenBatch]:
-        wanted = self.ledger.batches if self.ledger.stop_reason is None and not self.ledger.is_snapshot_lost else []
-        return [batch for batch in wanted if batches.unassigned(batch, self.leases)]
+        if self.ledger.stop_reason is not None or self.ledger.is_snapshot_lost:
+            return []
+        return [batch for batch in self.ledger.batches if batches.unassigned(batch, self.leases)]
 
     def _collecting_task(self, state: WorkerState) -> Task | None:
-        for batch in self._batches_with_room() if state.rank is not None else []:
+        if state.rank is None:
+            return None
+        for batch in self._batches_with_room():
             if share := batches.share_for(state, batch, self.leases, self.speeds, self.plan):
                 self._is_timing, state.version = True, batch.version
                 task = batches.task_for(share, state, batch, self.ledger, self.plan, next(self._ids))

@@ -11,7 +11,7 @@ BUDGETS = ("env_steps", "episodes", "updates", "seconds")
 INTERRUPT_SECONDS = 4.0
 """How long an interrupted run waits for reports. The journal has all that was accepted, either way."""
 SAVE_SECONDS = 30.0
-"""How long it waits for a checkpoint that is being written."""
+"""How long an interrupted run waits for a checkpoint that is being written."""
 
 
 def conditions_met(ledger: Ledger, plan: Plan) -> list[StopReason]:
@@ -35,7 +35,6 @@ def conditions_met(ledger: Ledger, plan: Plan) -> list[StopReason]:
 
 
 def may_learn(ledger: Ledger, plan: Plan) -> bool:
-    """Whether the next version can be made now."""
     is_deterministic = plan.settings.system.deterministic
     if ledger.is_snapshot_lost:
         return False
@@ -53,7 +52,7 @@ def is_evaluation_due(ledger: Ledger) -> bool:
 
 
 def is_final_evaluation_due(ledger: Ledger, plan: Plan) -> bool:
-    """Once the best policy is settled, unless it has had one of this size."""
+    """Return whether the best policy is settled and still lacks a final evaluation of the configured size."""
     if ledger.stop_reason not in (*TARGETS, *BUDGETS) or ledger.best_score is None or is_evaluation_due(ledger):
         return False
     done = ledger.final_row and (ledger.final_row["version"], len(ledger.final_row["seeds"]))

@@ -13,7 +13,7 @@ _MEMBERS_TO_PLAY = 3
 
 
 def consider(ledger: Ledger, plan: Plan, *, is_last: bool = False) -> None:
-    """Queue the newest version if it is due. It takes the place of one that was waiting."""
+    """Queue the newest version for evaluation if it is due, replacing any version that was waiting."""
     every = plan.eval_every_steps
     if every is None or ledger.version < 0:
         return
@@ -28,14 +28,16 @@ def consider(ledger: Ledger, plan: Plan, *, is_last: bool = False) -> None:
 
 
 def next_task(ledger: Ledger, plan: Plan, task: str) -> EpisodesTask:
-    """The final evaluation's seeds follow on from those of the others."""
+    """Build the task for the evaluation that is due. The final evaluation gets seeds that no other has used."""
     seeds = evaluation_seeds(plan.settings.seed, plan.eval_episodes + plan.final_episodes)
-    if is_final := not ending.is_evaluation_due(ledger):
+    is_final = not ending.is_evaluation_due(ledger)
+    if is_final:
         assert ledger.best_score is not None
         version, seeds = ledger.best_score.version, seeds[plan.eval_episodes :]
     else:
         version, seeds = ledger.evaluations_due[0], seeds[: plan.eval_episodes]
-    best, members = ledger.best_score, [] if is_final else _strongest_members(ledger, plan, version)
+    best = ledger.best_score
+    members = [] if is_final else _strongest_members(ledger, plan, version)
     return EpisodesTask(
         id=task,
         snapshot=ledger.snapshots[version],
@@ -59,7 +61,7 @@ def _strongest_members(ledger: Ledger, plan: Plan, version: int) -> list[str]:
 
 
 def record(ledger: Ledger, plan: Plan, task: EpisodesTask, result: Played) -> rows.Row | None:
-    """Returns the row of metrics. The final evaluation has none, as it is no point of the learning curve."""
+    """Record an evaluation and return its metrics row, or None for the final one, which is not on the curve."""
     ledger.cut_eval_episodes += result.cut
     ledger.failed_eval_episodes += len(result.failed_seeds)
     known = [] if ledger.lowest_eval_return is None else [ledger.lowest_eval_return]
@@ -81,7 +83,7 @@ def record(ledger: Ledger, plan: Plan, task: EpisodesTask, result: Played) -> ro
 
 
 def _is_better(score: Score, best: Score, result: Played, plan: Plan) -> bool:
-    """The later version has had more training. So it wins a tie, and in a league a difference that is mere noise."""
+    """Return whether `score` replaces `best`. The later version wins a tie, and in a league a gap within noise."""
     if len(result.worst_matches) < 2:
         return score.score >= best.score
     targets = [(score.mean_return, plan.settings.stop.eval_return), (score.score, plan.settings.stop.eval_score)]
@@ -92,7 +94,8 @@ def _is_better(score: Score, best: Score, result: Played, plan: Plan) -> bool:
 
 
 def score_of(row: rows.Row, plan: Plan) -> Score | None:
-    if (value := row.get(name := plan.eval_score.removeprefix("-"))) is None:
+    name = plan.eval_score.removeprefix("-")
+    if (value := row.get(name)) is None:
         return None
     return Score(
         version=row["version"], mean_return=row["eval_return"], value=value if name == plan.eval_score else -value

@@ -18,14 +18,14 @@ class WorkerState:
     seat: Seat | None
     steps_per_second: float | None = None
     measured_seconds: float = 0
-    """The time that its speed is a mean over."""
+    """The seconds of work over which `steps_per_second` is averaged."""
     version: int | None = None
-    """The last that it was given to act with."""
+    """The version of the last collecting task that this worker was given."""
     leases: dict[str, "Lease"] = field(default_factory=dict)
 
     @property
     def rank(self) -> int | None:
-        """None for all but training collectors."""
+        """The rank of a training collector, or None for any other worker."""
         return self.seat.rank if self.seat else None
 
     @property
@@ -41,7 +41,7 @@ class Lease:
     """The batch that a collecting task belongs to, or the version that any other task is about."""
     deadline: float
     left: int = 0
-    """The part of a batch that it still owes."""
+    """The steps or episodes that a collecting task has yet to report."""
     next_part: int = 0
 
 
@@ -61,7 +61,7 @@ class Leases:
         return [lease for kind in kinds for lease in self._by_kind[kind].values()]
 
     def owed(self, batch: int) -> int:
-        """How much of the batch is handed out and not yet reported."""
+        """Return how much of the batch is handed out and not yet reported."""
         return self._owed[batch]
 
     def pay(self, lease: Lease, amount: int) -> None:

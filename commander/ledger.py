@@ -24,9 +24,9 @@ class OpenBatch(BaseModel):
     """A batch that is being collected, or waits for the learner."""
 
     number: int
-    """Also the version that learning from it makes."""
+    """The batch's number, which is also the version that learning from it makes."""
     env_steps: int
-    """In all the batches before it."""
+    """The env steps in all earlier batches."""
     size: int
     """What is to be collected: steps, or episodes for a policy that is paced by those."""
     updates: int = 0
@@ -34,21 +34,21 @@ class OpenBatch(BaseModel):
     version: int
     """The version that collects it."""
     orders: Orders | None = None
-    """None only until the commander has settled."""
+    """What steers the batch. None only between its opening and the end of that event."""
     played_under: Orders | None = None
     """The earlier orders of a batch that was full before a resume. It keeps their controls and opponents."""
     controls_before: Controls | None = None
     """The controls of the batch before, from which a resume decides this one's again."""
     fragments: dict[str, int] = Field(default_factory=dict)
-    """The accepted ones, each with its steps."""
+    """The step count of each accepted fragment, by file name."""
     done_by_rank: dict[int, int] = Field(default_factory=dict)
-    """In the unit of `size`."""
+    """The steps or episodes accepted from each collector rank."""
     played: list[int] = Field(default_factory=list)
     """The numbers of the accepted episodes, in a batch that is made of episodes."""
     overrun: int = 0
-    """The steps that it has beyond its `size`, from the last calls of vector envs."""
+    """The steps beyond `size`, which come from keeping the last step of a vector env whole."""
     oldest_version: int | None = None
-    """The oldest that chose one of its actions."""
+    """The oldest version that chose one of the batch's actions."""
     agent_steps: int = 0
     episodes: int = 0
     tallies: dict[str, tuple[float, int]] = Field(default_factory=dict)
@@ -77,10 +77,10 @@ class Receipt(BaseModel):
     batch: int
     rank: int
     numbers: list[int]
-    """Of its episodes, in a batch that is made of those."""
+    """The numbers of the result's episodes, in a batch that is counted in episodes."""
     result: Collected
     overrun: int = 0
-    """Its steps beyond those that the task asked for."""
+    """The result's steps beyond those that the task asked for."""
 
     @property
     def amount(self) -> int:
@@ -91,7 +91,7 @@ class Score(BaseModel):
     version: int
     mean_return: float
     value: float | None = None
-    """Of `policy.eval.score`. In an older journal, that is always the mean return."""
+    """The value of `policy.eval.score`. None in older journals, where the score is the mean return."""
 
     @property
     def score(self) -> float:
@@ -110,10 +110,10 @@ class Ledger(BaseModel):
     snapshots: dict[int, str] = Field(default_factory=dict)
     """The file of each version that is still needed."""
     is_snapshot_lost: bool = False
-    """That of the newest version. All else waits until a learner has made it again."""
+    """Whether the newest version's snapshot is lost. The run waits until a learner has made it again."""
     batches: list[OpenBatch] = Field(default_factory=list)
     checkpoints: list[Checkpoint] = Field(default_factory=list)
-    """Newest first."""
+    """The kept checkpoints, newest first."""
     checkpoint_seconds: float = 0
     checkpoint_updates: int = 0
     last_updates: int = 0
@@ -122,7 +122,7 @@ class Ledger(BaseModel):
     evaluations_due: list[int] = Field(default_factory=list)
     """The version being evaluated, and at most one that waits."""
     due_steps: dict[int, int] = Field(default_factory=dict)
-    """The env steps that each of those has learned from."""
+    """The env steps that each version in `evaluations_due` has learned from."""
     due_updates: dict[int, int] = Field(default_factory=dict)
     evaluated_steps: int = 0
     """`learned_steps` when the last evaluation fell due."""
@@ -138,33 +138,33 @@ class Ledger(BaseModel):
     policies_due: dict[int, int] = Field(default_factory=dict)
     """The versions that have yet to be copied to `policies/`, each with its env steps."""
     controls: Controls = Field(default_factory=dict)
-    """Those of the newest batch."""
+    """The env controls of the newest batch."""
     latest_rows: dict[str, dict[str, Any]] = Field(default_factory=dict)
-    """By kind, in a run that has controls."""
+    """The latest metrics row of each kind. Kept only in a run with `env.controls`."""
     league: League | None = None
 
     env_steps: int = 0
     agent_steps: int = 0
     learned_steps: int = 0
-    """The run's clock: the env steps that were learned from, or in a run that is paced by updates, those."""
+    """The run's clock: the env steps learned from, or the updates in a run that is paced by updates."""
     prior_steps: int = 0
     """The steps of `policy.experience`."""
     initial_updates: int = 0
-    """The updates that were ordered in batches without steps."""
+    """The updates that were scheduled in batches without steps."""
     dropped_steps: int = 0
     dropped_in_redo: dict[int, int] = Field(default_factory=dict)
-    """Those of them that were lost after they had been learned from, for each version that may be redone again."""
+    """By version that may be redone again: the dropped steps whose fragments were lost after learning."""
     episodes: int = 0
     updates: int = 0
     restarts: int = 0
     env_restarts: int = 0
     seconds: float = 0
-    """Since the first collect task, not counting any time without a coordinator."""
+    """The time since the first collect task, not counting any time without a coordinator."""
     learned_seconds: float = 0
     """`seconds` at the last learn result."""
     phase_seconds: dict[str, float] = Field(default_factory=dict)
     warnings: dict[str, str] = Field(default_factory=dict)
-    """The first on each topic."""
+    """The first warning on each topic."""
     changes: list[Change] = Field(default_factory=list)
 
     stop_reason: StopReason | None = None

@@ -23,5 +23,5 @@ class Plan:
 
     @property
     def is_serial(self) -> bool:
-        """Its workers take turns in one process, and so cannot be lost."""
+        """Whether the workers take turns in one process, and so cannot be lost."""
         return math.isinf(self.lease_seconds)

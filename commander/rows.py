@@ -10,7 +10,7 @@ from muster.core.protocol.messages import EpisodesTask, Learned, Lesson, Played,
 Row = dict[str, Any]
 
 _RESERVED = ("kind", "env_steps", "seconds", "version", "updates", "episodes", "agent_steps", "lag")
-"""A policy's own metric of such a name would bend the axes that all others are drawn on."""
+"""Names that a policy's own metrics may not take, as the curves use them for axes and counters."""
 
 
 def learn_row(ledger: Ledger, plan: Plan, batch: OpenBatch, lesson: Lesson, result: Learned) -> Row:
@@ -54,7 +54,7 @@ def eval_metrics(task: EpisodesTask, result: Played) -> Row:
 
 
 def is_recorded(row: Row, ledger: Ledger) -> bool:
-    """Whether the ledger has got as far as this row. After a power cut, the file may be ahead of it."""
+    """Return whether the ledger has reached this row. After a power cut, `metrics.jsonl` may be ahead of it."""
     version, kind = row.get("version"), row.get("kind")
     if not isinstance(version, int) or version > ledger.version:
         return False

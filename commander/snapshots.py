@@ -16,7 +16,7 @@ def forget_unused(ledger: Ledger, plan: Plan, in_use: list[str]) -> None:
 
 
 def lose(ledger: Ledger, version: int) -> None:
-    """A learner makes the newest version again. It also takes the place of an older one."""
+    """Handle a lost snapshot: have the newest version made again, or use the newest in place of an older one."""
     if version == ledger.version:
         ledger.is_snapshot_lost = True
         return
@@ -33,15 +33,16 @@ def lose(ledger: Ledger, version: int) -> None:
 
 
 def take_remade(ledger: Ledger, name: str) -> None:
-    """The snapshot of the newest version, which was lost."""
+    """Record the file that replaces the newest version's lost snapshot."""
     _replace_opponent(ledger, ledger.snapshots[ledger.version], name)
     ledger.snapshots[ledger.version], ledger.is_snapshot_lost = name, False
-    for member in ledger.league.members if ledger.league else ():
-        member.snapshot = ledger.snapshots[member.version]
+    if ledger.league is not None:
+        for member in ledger.league.members:
+            member.snapshot = ledger.snapshots[member.version]
 
 
 def _replace_opponent(ledger: Ledger, lost: str, name: str | None) -> None:
-    """Without another file, its share of the games goes to self-play."""
+    """Replace a lost opponent's snapshot in the open batches. If `name` is None, its games go to self-play."""
     for batch in ledger.batches:
         if batch.orders is not None:
             kept = [each for each in batch.orders.opponents if name or each.snapshot != lost]
@@ -50,7 +51,7 @@ def _replace_opponent(ledger: Ledger, lost: str, name: str | None) -> None:
 
 
 def replace_best(ledger: Ledger, earlier: tuple[Score, str] | None) -> None:
-    """Fall back to an earlier best policy, given with its file. One that is made again may differ from the scored."""
+    """Forget the best score, as a remade snapshot may differ from the scored one. Fall back to `earlier`, if any."""
     ledger.best_score = ledger.last_score = ledger.final_row = None
     if earlier is not None:
         ledger.best_score, name = earlier

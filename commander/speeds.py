@@ -3,11 +3,11 @@
 from muster.commander.leases import WorkerState
 
 _KEPT_SHARE = 0.7
-"""Of the earlier measurements, at each new one."""
+"""The weight that earlier speed measurements keep at each new one."""
 
 
 class CollectorSpeeds:
-    """It keeps running totals, so that sharing out a batch costs the same however many collectors there are."""
+    """Running totals of collector speeds, so that a share costs the same to compute for any number of them."""
 
     def __init__(self) -> None:
         self.size = self.envs = 0
@@ -21,7 +21,7 @@ class CollectorSpeeds:
         self._count(state, -1)
 
     def measure(self, state: WorkerState, steps: int, seconds: float) -> None:
-        """Steps and seconds are summed apart. Where tasks overlap, one report may have the time of the next."""
+        """Update a collector's speed. Steps and seconds are summed separately, as tasks may overlap in a report."""
         self.remove(state)
         earlier = _KEPT_SHARE * state.measured_seconds
         state.measured_seconds = earlier + seconds
@@ -29,9 +29,9 @@ class CollectorSpeeds:
         self.add(state)
 
     def share_of(self, state: WorkerState, expected: int) -> float:
-        """Its share of the speed of all. An env that has not been measured counts as an average one.
+        """Return a collector's share of the total speed. An unmeasured env counts as an average one.
 
-        So do those of the `expected` collectors that are not here yet, or the first would take whole batches.
+        So do the envs of `expected` collectors that have yet to join, or the first would take whole batches.
         """
         envs = self.envs * max(1, expected / self.size)
         if not state.steps_per_second:

@@ -8,15 +8,15 @@ from muster.core.protocol.messages import LearnTask, Notes, Place, SaveTask
 
 @dataclass
 class Team:
-    """It lasts until a member goes or drops a task. The others cannot finish alone, so they lose theirs too."""
+    """Learners that share each task. When one leaves or drops a task, the team ends and all lose theirs."""
 
     id: str
     members: dict[str, str]
     """Each worker's name, in the order of their ranks."""
     untold: dict[str, LearnTask | SaveTask] = field(default_factory=dict)
-    """Each member's copy of the current task, until it asks for it."""
+    """Each member's copy of the current task, until that member asks for it."""
     unfinished: set[str] = field(default_factory=set)
-    """The copies that are out."""
+    """The ids of the task copies that are handed out and not finished."""
     _notes: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -24,7 +24,7 @@ class Team:
         return not (self.untold or self.unfinished)
 
     def begin(self, task: LearnTask | SaveTask, ids: Iterator[str]) -> None:
-        """Rank 0 gets the task itself, and each other rank a copy with a lease of its own."""
+        """Start a task: rank 0 gets the task itself, and each other rank a copy with a lease of its own."""
         names, self._notes = list(self.members.values()), {}
         for rank, worker in enumerate(self.members):
             place = Place(team=self.id, rank=rank, members=names) if len(names) > 1 else None
@@ -36,7 +36,7 @@ class Team:
         return task
 
     def swap(self, notes: Notes) -> dict[str, str] | None:
-        """Those of the wanted notes that have come. None if the task is no longer this team's."""
+        """Store the given notes and return the wanted ones that have arrived, or None if the task is not current."""
         if notes.task not in self.unfinished:
             return None
         self._notes |= notes.given

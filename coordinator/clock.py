@@ -6,7 +6,7 @@ _LONGEST_TICK_SECONDS = 1.25
 
 
 class Clock:
-    """It stands still while this process does, so that a machine's sleep is not taken for its workers' silence."""
+    """A monotonic clock that skips this process's pauses, so that a machine's sleep does not expire leases."""
 
     def __init__(self, lease_seconds: float) -> None:
         self._pause_seconds = max(_LONGEST_TICK_SECONDS, lease_seconds / 2)

@@ -44,10 +44,10 @@ log = logging.getLogger(__name__)
 
 
 class Coordinator:
-    """A `Link`. Any thread may call it."""
+    """The coordinator's side of the worker protocol (`Link`). Any thread may call it."""
 
     def __init__(self, experiment: Experiment, folder: RunFolder, *, resume: bool, is_serial: bool = False) -> None:
-        """Workers of a serial run cannot be lost, and may sit in a debugger for as long as they like."""
+        """Open or resume the run in `folder`. In a serial run leases never expire, so a debugger may pause it."""
         settings, policy = experiment.settings, experiment.policy
         Unfit.SERIAL_LEARNERS.refuse_if(is_serial and settings.system.learners > 1)
         evaluation = policy.settings.eval
@@ -97,9 +97,9 @@ class Coordinator:
             self._notices.carry_on(folder, self.ledger.env_steps)
         self._warned_of_thin_batch = False
         self._heard: deque[str] = deque(maxlen=4096)
-        """The ids of the workers' latest news."""
+        """The ids of recently received news, so that a repeated request counts once."""
         self.is_journalling = True
-        """False once a commit has failed. The ledger is then ahead of the journal, and no file may go."""
+        """False once a commit has failed. The ledger is then ahead of the journal, so no file may be removed."""
         self.repair(list(self.ledger.snapshots.values()))
 
     # What workers call
@@ -132,16 +132,17 @@ class Coordinator:
                 self._check_spaces(member, message)
             member.transport = message.transport
             self._commander.add(member.id, WorkerState(member.label, member.join.role, member.seat))
-            if not self._warned_of_thin_batch and (
-                warning := thin_batch_warning(self._plan, self._commander.speeds.envs)
-            ):
-                self._warned_of_thin_batch = True
-                self.notice(warning)
+            if not self._warned_of_thin_batch:
+                warning = thin_batch_warning(self._plan, self._commander.speeds.envs)
+                if warning:
+                    self._warned_of_thin_batch = True
+                    self.notice(warning)
             return Dispatch(phase=self._commander.phase)
 
     def heartbeat(self, message: messages.Heartbeat) -> Dispatch:
         with self._lock:
-            self._commander.tick(now := self._clock.now())
+            now = self._clock.now()
+            self._commander.tick(now)
             self._hear(message, now)
             self._commander.renew(message.worker, message.holding)
             return Dispatch(phase=self._commander.phase)
@@ -281,12 +282,12 @@ class Coordinator:
             self._commander.confirm_policies(versions)
 
     def unsaved_fragments(self) -> set[str]:
-        """Those whose steps are in no checkpoint."""
+        """Return the fragments whose steps are in no checkpoint."""
         with self._lock:
             return self._fragments(after=self.ledger.checkpoints[0].version if self.ledger.checkpoints else -1)
 
     def unkept_fragments(self, after: int) -> Unkept:
-        """Those of the batches after this one, in the order in which they were accepted."""
+        """Return the fragments of the batches after version `after`, in the order in which they were accepted."""
         with self._lock:
             lessons, ledger = self._journal.lessons(after), self.ledger
             learned = {name: each.fragment_steps.get(name, 0) for each in lessons for name in each.fragments}
@@ -297,7 +298,7 @@ class Coordinator:
         self._journal.sync()
 
     def sync_metrics(self) -> None:
-        """After which the journal need not keep those rows."""
+        """Flush `metrics.jsonl` to disk, then delete the flushed rows from the journal."""
         with self._lock:
             last_row = self._journal.last_row
         self._metrics.sync()
@@ -323,9 +324,10 @@ class Coordinator:
 
     @contextmanager
     def _event(self) -> Iterator[float]:
-        """Anything that happens may make a task ready for a parked poll, or end the run."""
+        """Hold the lock for one event and yield the time. Afterwards, serve waiting polls and pass on notices."""
         with self._lock:
-            self._commander.tick(now := self._clock.now())
+            now = self._clock.now()
+            self._commander.tick(now)
             yield now
             for worker in self._polls.serve():
                 self._roster.members[worker].activity = "working"  # until its next heartbeat says more
@@ -337,9 +339,9 @@ class Coordinator:
     def _hear(self, message: messages.Heartbeat, now: float) -> Member:
         member = self._roster.seen(message.worker, now)
         member.activity = message.activity
-        if message.news is not None and message.news in self._heard:
-            return member
         if message.news is not None:
+            if message.news in self._heard:
+                return member
             self._heard.append(message.news)
         self._commander.count_env_restarts(message.env_restarts)
         for text in message.notices:
@@ -399,7 +401,7 @@ class Coordinator:
 
     @contextmanager
     def _journalling(self) -> Iterator[None]:
-        """An error on the disk fails the run, and nothing is committed after it."""
+        """Fail the run on a disk error inside the block, and commit nothing after it."""
         try:
             yield
         except (OSError, sqlite3.Error) as error:

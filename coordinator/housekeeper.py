@@ -23,7 +23,7 @@ _FRAGMENT_SECONDS = 10.0
 
 
 class Housekeeper:
-    """Its work touches the disk, so it is done outside the coordinator's lock, on one thread."""
+    """Does the run folder's disk work, on one thread and outside the coordinator's lock."""
 
     def __init__(self, coordinator: Coordinator, listener: socket.socket | None) -> None:
         self._coordinator, self._store = coordinator, coordinator.store
@@ -47,7 +47,7 @@ class Housekeeper:
             sync_folder(path)
 
     def update(self) -> Status:
-        """Call a few times a second."""
+        """Tick the coordinator, update the run folder and return the status. Call it a few times a second."""
         coordinator = self._coordinator
         try:
             if time.monotonic() - self._kept_time >= _KEEP_SECONDS:
@@ -56,7 +56,8 @@ class Housekeeper:
             self._settle()
             self._sync_old_fragments()
             status = coordinator.status()
-            if is_due := time.monotonic() - self._status_time >= _STATUS_SECONDS:
+            is_due = time.monotonic() - self._status_time >= _STATUS_SECONDS
+            if is_due:
                 self._status_time = time.monotonic()
                 coordinator.sync_metrics()
             if is_due or status.notices != self._written_notices:  # after a crash, the next coordinator shows them
@@ -68,7 +69,7 @@ class Housekeeper:
         return status
 
     def finish(self) -> Status:
-        """Once the run has ended: write down its policies and its outcome."""
+        """Write an ended run's policies and summary, and return its last status."""
         coordinator = self._coordinator
         deadline = time.monotonic() + LATE_FILE_SECONDS
         self._swept_at = None
@@ -90,7 +91,7 @@ class Housekeeper:
         return status
 
     def _keep_experience(self) -> None:
-        """Nothing is kept before the commit that accepted it is on disk, so a power cut takes back no kept step."""
+        """Append new fragments to `experience/`. The journal is synced first, so a power cut undoes no kept step."""
         coordinator, self._kept_time = self._coordinator, time.monotonic()
         if (keeper := coordinator.keeper) is not None and keeper.version is not None:
             unkept = coordinator.unkept_fragments(after=keeper.version)
@@ -103,13 +104,14 @@ class Housekeeper:
             write_json(self._folder.league, status.league.model_dump())
 
     def _settle(self, *, is_final: bool = False) -> bool:
-        """Sync, then publish, then remove. False if a network disk does not show a snapshot to publish yet.
+        """Sync, then publish, then remove files. Return False if a snapshot to publish is not visible yet.
 
         Whoever writes a checkpoint has synced its contents before it is announced.
         """
         coordinator, store = self._coordinator, self._store
         checkpoints = coordinator.ledger.checkpoints  # fragments fall out of use only when a checkpoint does
-        is_thorough, self._swept_at = checkpoints != self._swept_at, checkpoints
+        is_thorough = checkpoints != self._swept_at
+        self._swept_at = checkpoints
         subfolders = EXCHANGE if is_thorough else ["snapshots"]
         listing = store.listing(subfolders)  # first, or a file that is announced meanwhile would seem unused
         needs = coordinator.needs(with_lessons=is_thorough)

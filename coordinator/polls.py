@@ -1,4 +1,4 @@
-"""The polls that wait, and what each is woken with."""
+"""Holds workers' long polls until a task or the wanted notes are ready."""
 
 import threading
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ class Parked:
 
 
 class Polls:
-    """Use it under the coordinator's lock. The longest waiting is served first."""
+    """The waiting polls, served longest-waiting first. Use it under the coordinator's lock."""
 
     def __init__(self, commander: Commander) -> None:
         self._commander = commander
@@ -28,7 +28,7 @@ class Polls:
         (self._learners if worker in self._commander.learners else self._collectors)[worker] = parked
 
     def wake(self, worker: str, only: Parked | None = None) -> None:
-        """With `only`, a newer poll of the same worker stays."""
+        """End a worker's waiting poll. If `only` is given, end it only if it is that poll, and not a newer one."""
         for queue in (self._learners, self._collectors):
             if worker in queue and (only is None or queue[worker] is only):
                 queue.pop(worker).woken.set()
@@ -38,7 +38,7 @@ class Polls:
             self.wake(worker)
 
     def serve(self) -> list[str]:
-        """Wake those whose wait is over, and return the workers that got a task.
+        """Wake the polls whose wait is over, and return the workers that got a task.
 
         There may be thousands of collectors, so they are asked only for as long as there is work for any.
         """

@@ -1,4 +1,4 @@
-"""Who is here, and which seat each collector has."""
+"""Tracks the workers that have joined, and assigns each collector a seat."""
 
 import itertools
 import secrets
@@ -25,10 +25,10 @@ class Member:
     seat: Seat | None
     last_seen: float
     transport: str | None = None
-    """Known once it is ready."""
+    """How the worker exchanges files. None until it is ready."""
     activity: str = "starting"
     serial: int = 0
-    """Of its latest poll."""
+    """The serial number of the worker's latest poll."""
 
     @property
     def label(self) -> str:
@@ -39,16 +39,16 @@ class Member:
 class Absence:
     member: Member
     is_lost: bool
-    """If not, it said that it was leaving."""
+    """True if the worker went silent or crashed, and False if it said that it was leaving."""
 
 
 class Roster:
     def __init__(self, commander: Commander, eval_envs: int) -> None:
         self.members: dict[str, Member] = {}
         self.losses: Counter[str] = Counter()
-        """By worker name."""
+        """How often each worker was lost or restarted, by name."""
         self.absent: dict[str, Absence] = {}
-        """By name, those that have gone and in whose place nobody has come. The latest is last."""
+        """By name, the workers that have gone and not been replaced. The latest is last."""
         self._commander, self._eval_envs = commander, eval_envs
         self._ledger, self._system = commander.ledger, commander.plan.settings.system
 
@@ -77,11 +77,12 @@ class Roster:
 
     def remove(self, member: Member, *, is_lost: bool) -> None:
         del self.members[member.id]
-        self.losses[member.join.name] += is_lost and not self._ledger.ended
+        if is_lost and not self._ledger.ended:
+            self.losses[member.join.name] += 1
         self.absent[member.join.name] = Absence(member, is_lost)
 
     def greet(self, member: Member) -> str | None:
-        """What there is to say of a newcomer that takes the place of one that has gone."""
+        """Match a new worker with the absent one that it replaces, and return a notice about that, or None."""
         join = member.join
         if (absence := self.absent.pop(join.name, None)) is not None:
             if absence.member.join.pid == join.pid:
@@ -96,12 +97,12 @@ class Roster:
         return None
 
     def latest_absence(self, role: Role, eval_only: bool = False) -> Absence | None:
-        """Of a worker that had been ready for tasks."""
+        """Return the latest absence of a worker of this kind that had been ready for tasks."""
         alike = (a for a in reversed(self.absent.values()) if a.member.transport and a.member.join.role == role)
         return next((absence for absence in alike if absence.member.join.eval_only == eval_only), None)
 
     def is_silent(self, member: Member, now: float) -> bool:
-        """The workers of a serial run send no heartbeats."""
+        """Return whether the worker's heartbeats are overdue. A serial run's workers send none."""
         return now - member.last_seen >= _SILENT_SECONDS and not self._commander.plan.is_serial
 
     def activity(self, member: Member, now: float) -> str:
@@ -114,7 +115,7 @@ class Roster:
         return self.members[worker]
 
     def _seat(self, join: Join) -> Seat:
-        """The seat that the collector had if that is free, else the lowest free rank and block of slots."""
+        """Return the collector's previous seat if it is free, or else the lowest free rank and block of slots."""
         taken = sorted((m.seat for m in self.members.values() if m.seat), key=lambda seat: seat.first_slot)
         ranks = {seat.rank for seat in taken} - {None}
         envs = 0 if join.eval_only else join.envs or self._system.envs_per_collector

@@ -35,7 +35,7 @@ class Contact:
     """Serve one run after another, and wait for each without limit."""
     status_port: int = 0
     awaits_dismissal: bool = False
-    """Once joined, ignore stop signals. A scheduler signals all roles at once, and the checkpoint needs a learner."""
+    """Whether to ignore stop signals once joined. A scheduler signals all roles, and saving needs a learner."""
 
 
 class _Signalled(BaseException):

@@ -50,14 +50,14 @@ class EnvFactory:
 
     @classmethod
     def of(cls, settings: EnvSettings, source: ConfigSource | None, **options: Any) -> "EnvFactory":
-        """Controls come with the tasks, so an env's process need not load their function."""
+        """Make a factory without `env.controls`: they come with the tasks, so an env's process need not load them."""
         return cls(
             settings.model_copy(update={"controls": None}), source, gymnasium.registry.get(settings.id or ""), **options
         )
 
     @classmethod
     def reload(cls, source: ConfigSource, settings_json: Json, **options: Any) -> "EnvFactory":
-        """The same factory in another process, with its code taken from the config file."""
+        """Rebuild a factory in another process, with its code taken from the config file."""
         settings = restore_code(settings_json, source.load().config, ("env",))
         return cls.of(validate(EnvSettings, settings, "env"), source, **options)
 
@@ -76,7 +76,7 @@ class EnvFactory:
         return False
 
     def import_code(self) -> None:
-        """Ahead of `build`, which reports what goes wrong."""
+        """Import the env's code ahead of time. Errors are left for `build` to report."""
         module, _, name = (self.settings.id or "").rpartition(":")
         with suppress(ImportError, ConfigError, gymnasium.error.Error):
             if module:
@@ -85,7 +85,7 @@ class EnvFactory:
             resolve(spec.entry_point if spec else self.settings.factory, "env")
 
     def uncopyable(self, mode: EnvMode) -> list[str]:
-        """The kwargs that envs in one process have to share, in whole or in part."""
+        """Return the kwargs that cannot be copied, which envs in one process share in whole or in part."""
         shared: list[str] = []
         self._arguments(mode, shared)
         return shared
@@ -95,8 +95,9 @@ class EnvFactory:
         return env if self.camera is None else self.camera(env)
 
     def build_vector(self, slot: Slot, rows: int) -> Any:
-        """It is told of `max_episode_steps` if it takes that."""
-        settings, (factory, kwargs) = self.settings, self._arguments(slot.mode, [])
+        """Build a vector env of `rows` envs, passing `max_episode_steps` if it takes that."""
+        settings = self.settings
+        factory, kwargs = self._arguments(slot.mode, [])
         limit = {} if settings.max_episode_steps is None else {"max_episode_steps": settings.max_episode_steps}
         if settings.id is not None:
             self.import_code()
@@ -117,8 +118,8 @@ class EnvFactory:
         env = self._call(factory, kwargs, slot) if settings.id is None else self._make(settings.id, kwargs)
         _refuse_vector_env(env)
         _check_is_env(env, "env.factory")
-        for key in ("atari", "discrete_actions") if has_several_agents(env) else ():
-            if getattr(settings, key):
+        for key in ("atari", "discrete_actions"):
+            if getattr(settings, key) and has_several_agents(env):
                 raise ConfigError(f"env.{key} is for an env of one agent. Use one of PettingZoo's in env.wrappers.")
         if settings.atari:
             try:
@@ -130,15 +131,17 @@ class EnvFactory:
 
     def _wrapped(self, env: Any) -> Any:
         for index, wrapper in enumerate(self.settings.wrappers):
-            env = _wrap(env, resolve(wrapper, key := f"env.wrappers.{index}"), key)
+            key = f"env.wrappers.{index}"
+            env = _wrap(env, resolve(wrapper, key), key)
             if not self.settings.is_vector:
                 _check_is_env(env, key)
         check_layers(env)
         return env
 
     def _arguments(self, mode: EnvMode, shared: list[str]) -> tuple[Any, dict[str, Any]]:
-        """The factory and the kwargs, copied so that one env cannot change another's."""
-        settings, memo = self.settings, dict[int, Any]()
+        """Return the factory and the kwargs, copied so that one env cannot change another's."""
+        settings = self.settings
+        memo: dict[int, Any] = {}
         factory, kwargs = settings.factory, settings.kwargs | (settings.eval_kwargs if mode == "eval" else {})
         if isinstance(factory, partial):
             args, keywords = _copy((factory.args, factory.keywords), "env.factory", memo, shared)
@@ -191,14 +194,14 @@ def has_several_agents(env: Any) -> bool:
 
 
 def attribute_of(env: Any, name: str) -> Any:
-    """From the env or any that it wraps. None if none has it."""
+    """Return an attribute of the env or of any env that it wraps, or None if none has it."""
     with suppress(AttributeError):
         return env.get_wrapper_attr(name) if hasattr(env, "get_wrapper_attr") else getattr(env, name)
     return None
 
 
 def time_limit_of(env: Any) -> int | None:
-    """The steps that an env declares as its most: by a TimeLimit wrapper, its registration, or Atari's frames."""
+    """Return the env's declared step limit, from a TimeLimit wrapper, its registration or Atari's frames."""
     spec = getattr(getattr(env, "unwrapped", env), "spec", None)
     limits = (
         attribute_of(env, "_max_episode_steps"),
@@ -209,12 +212,12 @@ def time_limit_of(env: Any) -> int | None:
 
 
 def longest_episode(time_limit: int | None) -> int:
-    """Where an episode is cut if something waits for its end, and no setting says otherwise."""
+    """Return the step at which an awaited episode is cut, unless a setting says otherwise."""
     return max(time_limit or 0, DEFAULT_EPISODE_STEPS)
 
 
 def _copy(value: Any, key: str, memo: dict[int, Any], shared: list[str]) -> Any:
-    """A deep copy, but for what cannot change and what cannot be copied. The latter adds `key` to `shared`."""
+    """Deep-copy a value, except for immutable and uncopyable parts. An uncopyable one adds `key` to `shared`."""
     if isinstance(value, _UNCHANGING) or (isinstance(value, np.ndarray) and not value.flags.writeable):
         return value
     if type(value) is dict:
@@ -227,7 +230,8 @@ def _copy(value: Any, key: str, memo: dict[int, Any], shared: list[str]) -> Any:
     except Exception:
         while len(memo) > known:  # these copies are unfinished
             memo.popitem()
-        shared += [key] * (key not in shared)
+        if key not in shared:
+            shared.append(key)
         return value
 
 

@@ -14,9 +14,9 @@ from muster.core.system.files import write_whole
 
 class Exchange:
     def __init__(self, link: Link, folder: Path | None, wait: Callable[[str], None] | None) -> None:
-        """`wait(reason)` pauses for a moment, and raises if the worker should give the task up.
+        """Use `folder`, or HTTP if it is None. `wait(reason)` pauses briefly, and raises to give the task up.
 
-        It is None where no file can be late.
+        `wait` is None where no file can be late.
         """
         self._link = link
         self._folder = folder
@@ -25,7 +25,7 @@ class Exchange:
         self._deadline: float | None = None
 
     def begin(self, task: str) -> None:
-        """A task waits once for all of its files."""
+        """Start a task. All of its files share one deadline for appearing."""
         self._task, self._deadline = task, None
 
     def write(self, name: str, data: bytes) -> str:
@@ -36,7 +36,7 @@ class Exchange:
         return name
 
     def read(self, name: str) -> bytes:
-        """An announced file. A network disk may show it late, and the coordinator may see it sooner."""
+        """Read an announced file, from the folder or the coordinator. Wait if a network disk may show it late."""
         while True:
             if self._folder is not None:
                 try:
@@ -51,7 +51,7 @@ class Exchange:
             self._wait(f"waiting for {name} to appear")
 
     def _may_be_late(self, name: str) -> bool:
-        """A task's id begins with the count of the coordinator's starts. What is older than this one is not late."""
+        """Return whether to keep waiting for a file. One from before the coordinator's last start is never late."""
         if self._task and self._task.partition(".")[0] != task_of(name).partition(".")[0]:
             return False
         self._deadline = self._deadline or time.monotonic() + LATE_FILE_SECONDS

@@ -34,11 +34,11 @@ class WorkerSignals:
 
     def __init__(self) -> None:
         self.activity: str | Callable[[], str] = "starting"
-        """A function, if the words change while the service is too busy to say them."""
+        """What the service is doing, or a function that says so if it changes while the service is busy."""
         self.wrap_up = False
-        """Asks the service to report what it has and return."""
+        """Whether the service should report what it has and return."""
         self.stopping = False
-        """The run needs no more training steps, though it may still need an evaluation."""
+        """Whether the run needs no more training steps. It may still need an evaluation."""
         self.stopwatch = Stopwatch()
         self.last_env_failure = ""
         self._lock = threading.RLock()
@@ -67,7 +67,7 @@ class WorkerSignals:
                 self._warnings.setdefault(ENV_RESTART, text.partition("\n")[0][:_MAX_NOTICE_LENGTH])
 
     def withdraw(self, topic: str) -> None:
-        """A warning on this topic does not hold, whichever worker has given it or will."""
+        """Withdraw the warning on this topic, whichever worker has given it or will."""
         with self._lock:
             self._warnings[topic[:200]] = ""
 
@@ -87,10 +87,12 @@ class WorkerSignals:
 
     @contextmanager
     def sending_news(self) -> Iterator[dict[str, Any]]:
-        """Give a request its fields of news. Until one such block ends without an error, each gives the same."""
+        """Yield a request's news fields. The same news is yielded until a block ends without an error."""
         with self._lock:
-            if not self._unconfirmed and any((news := self.drain()).values()):
-                self._unconfirmed = news | {"news": secrets.token_hex(8)}
+            if not self._unconfirmed:
+                news = self.drain()
+                if any(news.values()):
+                    self._unconfirmed = news | {"news": secrets.token_hex(8)}
             sent = self._unconfirmed
         yield sent
         with self._lock:
@@ -112,21 +114,21 @@ class Assignment:
     source: ConfigSource | None
     seat: Seat | None
     workspace: Path
-    """For logs and scratch files: the run folder if it is visible here, else a temporary one."""
+    """The folder for logs and scratch files: the run folder if it is visible here, else a temporary one."""
     exchange: Exchange
     signals: WorkerSignals
     recovery: Callable[[], Recovery]
     swap_notes: Callable[[Notes, float], dict[str, str] | None]
     """Gives notes to the other learners, and waits at most so many seconds for theirs."""
     coordinator_url: str | None
-    """None where the coordinator is in this process."""
+    """The coordinator's URL, or None if it is in this process."""
     token: Callable[[], str | None]
     has_spaces: bool = True
     """Whether the run knows its spaces already."""
 
 
 class Service(Protocol):
-    """The worker calls `accept`, then `work` for as long as a task is unfinished, and `close` last."""
+    """Does a worker's tasks. The worker calls `accept`, then `work` until they are finished, and `close` last."""
 
     @property
     def spaces(self) -> Spaces | None: ...

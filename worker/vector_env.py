@@ -1,4 +1,4 @@
-"""A vector env in NumPy's terms, and one of a single row as an ordinary env."""
+"""Adapts a vector env to NumPy arrays, and a vector env of one row to an ordinary env."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -20,7 +20,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 class VectorEnv:
-    """An env that answers in torch's tensors gets its actions as such, on the same device."""
+    """A vector env that answers in NumPy. One that uses torch gets its actions as tensors, on its own device."""
 
     def __init__(self, env: Any, rows: int) -> None:
         wanted = ("reset", "step", "single_observation_space", "single_action_space")
@@ -29,7 +29,8 @@ class VectorEnv:
         if getattr(env, "num_envs", rows) != rows:
             raise ConfigError(f"env.factory was asked for num_envs={rows}, and gave {env.num_envs}.")
         declared = getattr(env, "metadata", {}).get("autoreset_mode")
-        if (mode := _MODES.get(str(getattr(declared, "value", declared)).lower().replace("_", ""))) is None:
+        mode = _MODES.get(str(getattr(declared, "value", declared)).lower().replace("_", ""))
+        if mode is None:
             raise ConfigError(
                 f"env.manager is 'vector', but the env's metadata['autoreset_mode'] is {declared!r}. Only with that "
                 "can its episodes be told apart. Set it to one of gymnasium.vector.AutoresetMode."
@@ -77,7 +78,7 @@ class VectorEnv:
 
 
 def final_observations(info: Mapping[str, Any]) -> Any:
-    """In SameStep: an array of objects, one for each row, or arrays like those of the observation."""
+    """Return the final observations in SameStep: an array with an object per row, or arrays like the observation."""
     if (final := info.get("final_obs")) is None:
         raise ConfigError(
             "An episode has ended, and info has no 'final_obs'. With the autoreset_mode SameStep, that is the only "
@@ -87,7 +88,7 @@ def final_observations(info: Mapping[str, Any]) -> Any:
 
 
 class OneRow(gymnasium.Env[Any, Any]):
-    """For whatever plays whole episodes by their seeds, as evaluation does."""
+    """A vector env of one row as an ordinary env, for playing whole episodes by their seeds."""
 
     def __init__(self, env: Any) -> None:
         self.env, self._vector = env, VectorEnv(env, rows=1)
@@ -114,7 +115,7 @@ class OneRow(gymnasium.Env[Any, Any]):
             self.env.close()
 
     def get_wrapper_attr(self, name: str) -> Any:
-        """The vector env's `action_masks` would be those of a batch."""
+        """Return the unwrapped env's attribute. `action_masks` is hidden, as it would give a batch of masks."""
         return None if name == "action_masks" else getattr(getattr(self.env, "unwrapped", self.env), name)
 
 

@@ -47,7 +47,7 @@ _IDLE_SECONDS = 0.1
 class WorkerOptions:
     role: Role
     name: str
-    """A worker that joins under a name in use replaces its holder."""
+    """The worker's name. A worker that joins under a name in use replaces its holder."""
     folder: Path | None = None
     """Where this machine sees the run folder, if not at the coordinator's path."""
     source: ConfigSource | None = None
@@ -57,7 +57,7 @@ class WorkerOptions:
     essential: bool = False
     """Whether a failure to set this worker up should end the run."""
     listen: tuple[str, int] | None = None
-    """For external simulators, in place of the config's address."""
+    """The address to listen on for external simulators, in place of the config's."""
 
 
 class Worker:
@@ -70,7 +70,7 @@ class Worker:
         self.holding: tuple[str, ...] = ()
         self.welcome: Welcome | None = None
         self.lease_seconds = 0.0
-        """Of the run that it has joined."""
+        """The heartbeat timeout of the run that this worker has joined."""
         self._link = link
         self._build = build
         self._service: Service | None = None
@@ -95,7 +95,7 @@ class Worker:
             self._drop_tasks()
 
     def heartbeat(self) -> None:
-        """A poll says all that a heartbeat does, so a worker with short tasks sends none."""
+        """Send a heartbeat, unless a recent poll has said the same already."""
         if (worker := self._id) is None:
             return
         if time.monotonic() - self._polled_at < min(FRESH_POLL_SECONDS, self.lease_seconds / 8):
@@ -207,7 +207,8 @@ class Worker:
         )
         system = validate(SystemSettings, welcome.config["system"], "system")
         self.lease_seconds = system.heartbeat_timeout_seconds
-        self.welcome, self._id, self.signals.wrap_up = welcome, welcome.worker, self._leaving
+        self.welcome, self._id = welcome, welcome.worker
+        self.signals.wrap_up = self._leaving
         self._follow(welcome.phase)
         if self.phase == "ended":
             return
@@ -217,7 +218,8 @@ class Worker:
             return
         log.info("Joined run %s as %s.", welcome.run, options.name)
         try:
-            if self._service is None or previous is None or _terms(previous) != _terms(welcome):
+            is_unchanged = previous is not None and (previous.seat, previous.config) == (welcome.seat, welcome.config)
+            if self._service is None or not is_unchanged:  # otherwise it keeps its envs or its networks
                 self.close()
                 self._service = self._set_up(welcome, system)
             transport: Any = "http" if self._folder is None else "files"
@@ -288,7 +290,8 @@ class Worker:
 
     def _run_in_folder(self) -> str | None:
         try:
-            return read_json(RunFolder(folder).address).get("run") if (folder := self.options.folder) else None
+            folder = self.options.folder
+            return read_json(RunFolder(folder).address).get("run") if folder else None
         except DamagedFile:  # a coordinator that starts there writes it again
             return None
 
@@ -311,11 +314,6 @@ class Worker:
 
 class _OwnFault(ConfigError):
     """This worker was started with the wrong options, which says nothing about the run."""
-
-
-def _terms(welcome: Welcome) -> tuple[object, ...]:
-    """If these are unchanged, a worker that joins again keeps its envs or its networks."""
-    return welcome.seat, welcome.config
 
 
 def _failure(error: Exception, *, fatal: bool) -> Failure:

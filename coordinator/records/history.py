@@ -39,7 +39,7 @@ class Series:
 
 class History:
     def __init__(self, path: Path, points: int, wanted: Callable[[str], bool]) -> None:
-        """A series has at most `points` points, which must be even. Only the `wanted` metrics are kept."""
+        """Prepare to read the `wanted` metrics, into series of at most `points` points. `points` must be even."""
         self._path, self._points, self._wanted = path, points, wanted
         self._last_line = b""
         self._start_over()
@@ -74,7 +74,7 @@ class History:
         return self._kinds["learn"].counts_updates
 
     def throughput(self) -> Series:
-        """Env steps per second, from each point of the learn rows to the next."""
+        """Return the env steps per second between consecutive points of the learn rows."""
         steps, seconds = self._kinds["learn"].axes()
         moved = (np.diff(seconds) > 0) & (np.diff(steps) >= 0)
         rate = np.diff(steps)[moved] / np.diff(seconds)[moved]

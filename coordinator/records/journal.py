@@ -50,7 +50,7 @@ class Journal:
         self.last_row = 0
         """The number of the last metric row that was committed."""
         self.needed_after: Callable[[], int | None] = lambda: None
-        """Gives the version after which lessons are to stay even if a checkpoint has them, or None."""
+        """Returns the version after which lessons must be kept even if a checkpoint covers them, or None."""
         try:
             self._database = sqlite3.connect(path, timeout=1, check_same_thread=False)
         except sqlite3.Error as error:

@@ -32,26 +32,22 @@ class Unkept(NamedTuple):
     spaces: Spaces | None
     version: int
     learned: dict[str, int]
-    """Of the batches up to `version`."""
+    """The fragments of the batches up to `version`. Those of later batches are `waiting`."""
     waiting: dict[str, int]
 
 
-class _NoRoom(MusterError):
-    """The store has reached its limit, or the disk is nearly full."""
-
-
 class Keeper:
-    """Whatever goes wrong here ends the keeping, and never the training."""
+    """Writes the store in `experience/`. A disk error stops the keeping, and never the training."""
 
     def __init__(self, folder: RunFolder, config: Json, version: int, warn: Callable[[str], None]) -> None:
-        """`version` is the run's newest."""
+        """Open the run's store if it has one. `version` is the run's newest version."""
         self._run, self._folder, self._config, self._warn = folder, folder.experience, config, warn
         self._index: Index | None = None
         self._missed_at: dict[str, float] = {}
         self._suspects = {f"fragments/{path.name}" for path in folder.path.glob("fragments/*")}
-        """Those of an earlier coordinator, which a power cut may have torn."""
+        """The fragments that an earlier coordinator left, which a power cut may have damaged."""
         self.version: int | None = 0
-        """The journal has to keep the lessons after this one. None once nothing more will be kept."""
+        """The version after which the journal must keep lessons. None once nothing more will be kept."""
         try:
             if any(self._folder.glob("*.steps")) or (self._folder / INDEX).exists():
                 self._index = Index.read(self._folder)
@@ -71,8 +67,6 @@ class Keeper:
             return
         try:
             self._append(self._index or self._begin(unkept.spaces), unkept)
-        except _NoRoom as error:
-            self._stop(str(error))
         except OSError as error:
             self._stop(f"Cannot write to {self._folder}: {error.strerror or error}.")
             with suppress(OSError):  # training needs the room
@@ -81,18 +75,18 @@ class Keeper:
     def _begin(self, spaces: Spaces) -> Index:
         steps = [step for step in self._config["policy"]["preprocess"] if step["type"] != "normalize"]
         self._folder.mkdir(exist_ok=True)
-        self._commit(
-            index := Index(spaces=spaces, env=self._config["env"], preprocess=steps, version=self.version or 0)
-        )
+        index = Index(spaces=spaces, env=self._config["env"], preprocess=steps, version=self.version or 0)
+        self._commit(index)
         sync_folder(self._run.path)
         return index
 
     def _append(self, before: Index, unkept: Unkept) -> None:
-        index, done = before.model_copy(update={"sizes": list(before.sizes)}), set(before.of_later_batches)
+        index = before.model_copy(update={"sizes": list(before.sizes)})
+        done = set(before.of_later_batches)
         index.info_keys = list(dict.fromkeys([*index.info_keys, *self._config["env"]["info_keys"]]))
         room, limit = self._room(index)
         file: BinaryIO | None = None
-        is_complete, no_room = True, None
+        is_complete, is_full = True, False
         self._drop_uncounted()
         try:
             for name, steps in (unkept.learned | unkept.waiting).items():
@@ -103,8 +97,9 @@ class Keeper:
                     continue
                 if data:
                     record = header_for(data) + data
-                    if (room := room - len(record)) < 0:
-                        is_complete, no_room = False, _NoRoom(limit)
+                    room -= len(record)
+                    if room < 0:
+                        is_complete, is_full = False, True
                         break
                     file = self._file_for(index, file)
                     file.write(record)
@@ -117,28 +112,27 @@ class Keeper:
             if file is not None:
                 file.close()
         if is_complete:
-            index.version, done = unkept.version, done & unkept.waiting.keys()
+            index.version = unkept.version
+            done = done & unkept.waiting.keys()
         index.of_later_batches = sorted(done)
         if index != before:
             sync_folder(self._folder)
             self._commit(index)
-        if no_room is not None:
-            raise no_room
+        if is_full:
+            self._stop(limit)
 
     def _file_for(self, index: Index, file: BinaryIO | None) -> BinaryIO:
-        """The open file that takes the next fragment."""
-        if not index.sizes or index.sizes[-1] >= FILE_BYTES or (file is None and not self._is_last_file_whole(index)):
+        """Return the open file for the next fragment, starting a new one if the last is full or damaged."""
+        last = file_path(self._folder, len(index.sizes) - 1)
+        if not index.sizes or index.sizes[-1] >= FILE_BYTES or (file is None and _size(last) != index.sizes[-1]):
             if file is not None:
                 _close_synced(file)
             index.sizes.append(0)
             file = None
         return file or file_path(self._folder, len(index.sizes) - 1).open("ab")
 
-    def _is_last_file_whole(self, index: Index) -> bool:
-        return _size(file_path(self._folder, len(index.sizes) - 1)) == index.sizes[-1]
-
     def _read(self, name: str, index: Index) -> bytes | None:
-        """A fragment's bytes. They are empty if it is lost, and None if a network disk may yet show it."""
+        """Return a fragment's bytes: empty if it is lost, and None if a network disk may still show it."""
         try:
             data = (self._run.path / name).read_bytes()
             if name in self._suspects:
@@ -151,7 +145,7 @@ class Keeper:
         return data
 
     def _room(self, index: Index) -> tuple[int, str]:
-        """The bytes that may be added, and a sentence for when they are used up."""
+        """Return how many bytes may be added, and the warning to give when they are used up."""
         most = self._config["experience"]["max_bytes"]
         reserve = DISK_RESERVE_BYTES + 2 * sum(map(_size, self._run.path.glob("checkpoints/*")))
         return min(
@@ -191,7 +185,7 @@ def _close_synced(file: BinaryIO) -> None:
 
 
 def _size(path: Path) -> int:
-    """0 for a file that is not there, as clean-up or a user may have removed it."""
+    """Return a file's size, or 0 if clean-up or a user has removed it."""
     try:
         return path.stat().st_size
     except FileNotFoundError:

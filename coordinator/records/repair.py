@@ -17,7 +17,7 @@ from muster.policy.runtime.snapshot import Snapshot
 
 
 def repair_snapshots(commander: Commander, folder: RunFolder, versions: Iterable[int]) -> list[str]:
-    """Checks these versions. Returns what to tell the user."""
+    """Check and repair these versions' snapshots, and return notices for the user."""
     ledger, notices = commander.ledger, []
     for version in sorted(versions):
         if (name := ledger.snapshots.get(version)) is None or _version_of(folder.path / name) == version:
@@ -37,7 +37,7 @@ def repair_snapshots(commander: Commander, folder: RunFolder, versions: Iterable
 
 
 def _published_best(folder: RunFolder, newest: int, plan: Plan) -> tuple[Score, str] | None:
-    """The policy in `best.safetensors`, as a snapshot with its score."""
+    """Restore `best.safetensors` as a snapshot, and return its score and file name, or None."""
     version = _version_of(folder.best)
     if version is None or version > newest or (row := find_evaluation(folder.metrics, version)) is None:
         return None
@@ -47,7 +47,7 @@ def _published_best(folder: RunFolder, newest: int, plan: Plan) -> tuple[Score, 
 
 
 def _version_of(path: Path) -> int | None:
-    """The version in a snapshot file, or None if it is proved missing or damaged. Raises if its folder has gone."""
+    """Return a snapshot's version, or None if the file is missing or damaged. Raise if its folder is gone."""
     if path not in path.parent.iterdir():
         return None
     with suppress(DamagedFile):

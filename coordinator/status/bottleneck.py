@@ -21,7 +21,7 @@ _WORK = {"env": "in the env", "transfer": "moving files", "checkpoint": "writing
 
 
 def find_bottleneck(phase_seconds: dict[str, float], plan: Plan) -> str | None:
-    """None until both roles have done some work."""
+    """Describe the bottleneck and its remedy. Return None until both roles have done some work."""
     shares = {role: shares_of(phase_seconds, role) for role in ("collector", "learner")}
     if not all(phases.keys() - {"waiting"} for phases in shares.values()):
         return None

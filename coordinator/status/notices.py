@@ -25,7 +25,7 @@ class Notices:
         self.latest.append(Notice(id=next(self._ids), text=text, time=time.time()))
 
     def carry_on(self, folder: RunFolder, env_steps: int) -> None:
-        """After a coordinator that ended without a summary: keep what it wrote down, which may tell why."""
+        """Load the notices of a coordinator that crashed, which may tell why, and announce the restart."""
         with suppress(DamagedFile):
             self.latest.extend(read_record(folder.status, Status).notices)
         self.add(f"The coordinator has restarted, after it ended unexpectedly. It goes on from env step {env_steps:,}.")

@@ -1,4 +1,4 @@
-"""Tells a run that gets on from one that has stalled, by how long its workers usually take to report."""
+"""Detects a stalled run, from how long its workers usually take to report."""
 
 from collections import deque
 from collections.abc import Collection
@@ -6,14 +6,14 @@ from collections.abc import Collection
 from muster.core.protocol.messages import Result
 
 _SHORTEST_SECONDS = 5.0
-"""Of a stall that nobody works to end, and of the span over which the recent speed is taken."""
+"""The shortest stall while no task is under way, and the shortest window for the recent speed."""
 _LEAST_PATIENCE_SECONDS = 10.0
 _FIRST_PATIENCE_SECONDS = {"steps": 20.0}
-"""For a kind of task that has never been reported on. Collectors report their steps every 10 seconds."""
+"""The seconds to wait for the first report on a kind of task. Collectors report steps every 10 seconds."""
 _OTHER_FIRST_PATIENCE_SECONDS = 60.0
 _TIMES_THE_USUAL = 3
 _KEPT_SHARE = 0.8
-"""Of the longest time that a kind of task has taken, at each quicker report."""
+"""The factor by which a kind of task's usual time decays at each quicker report."""
 
 
 class ProgressClock:
@@ -22,7 +22,7 @@ class ProgressClock:
         self._usual: dict[str, float] = {}
         """By kind of task: the longest that a worker has lately worked for one report."""
         self._steps: deque[tuple[float, int]] = deque()
-        """The time and the steps of each report since `_counted_from`, and below their sum."""
+        """The time and step count of each report since `_counted_from`. `_recent_steps` is their sum."""
         self._recent_steps = 0
         self._counted_from: float | None = None
         self._has_updated = False
@@ -47,7 +47,7 @@ class ProgressClock:
             self._recent_steps += result.steps
 
     def stalled_seconds(self, now: float, under_way: Collection[str]) -> float | None:
-        """How long nothing has been reported, if that is too long for the kinds of task that are being worked on."""
+        """Return the seconds since the last report if that is too long for the tasks `under_way`, or else None."""
         if under_way:
             patience = max(map(self._patience, under_way))
         else:
@@ -55,7 +55,7 @@ class ProgressClock:
         return now - self._moved_at if now - self._moved_at >= patience else None
 
     def steps_per_second(self, now: float) -> float:
-        """Over the last few seconds, or the last few batches where those take longer."""
+        """Return the speed over the last few seconds, or over the last few batches if those take longer."""
         if self._counted_from is None:
             return 0
         cycle = sum(self._usual.get(kind, 0) for kind in ("steps", "episodes", "learn"))

@@ -38,13 +38,17 @@ def summarize(commander: Commander, folder: RunFolder, kept_steps: int) -> Summa
         "failed_eval_episodes",
         "changes",
     }
+    if failure:
+        exit_status: int = failure.exit_status
+    else:
+        exit_status = 128 + ledger.signal if ledger.signal else 0
     return Summary(
         **{name: getattr(ledger, name) for name in counters},
         name=commander.plan.settings.name,
         dir=str(folder.path),
         error=failure.cause if failure else None,
         is_machine_fault=failure is not None and failure.is_machine_fault,
-        exit_status=failure.exit_status if failure else 128 + ledger.signal if ledger.signal else 0,
+        exit_status=exit_status,
         version=ledger.version,
         best_eval_return=best.mean_return if best else None,
         best_version=best.version if best else None,
@@ -97,7 +101,7 @@ def _why_no_update(commander: Commander) -> str:
 
 
 def present(commander: Commander, roster: Roster, pace: ProgressClock, now: float) -> dict[str, Any]:
-    """The fields of a status that say how the run is doing at this moment."""
+    """Return the fields of a status that say how the run is doing at this moment."""
     ledger = commander.ledger
     stalled_seconds = None if ledger.ended else pace.stalled_seconds(now, _under_way(commander, roster, now))
     state: State = commander.phase
@@ -122,23 +126,22 @@ def present(commander: Commander, roster: Roster, pace: ProgressClock, now: floa
 
 
 def _under_way(commander: Commander, roster: Roster, now: float) -> set[str]:
-    """The kinds of task that training may be waiting for, and whose holders are alive."""
+    """Return the kinds of task that training may be waiting for, and whose holders are alive."""
     plan = commander.plan
     waits_for_evaluator = plan.is_serial or plan.settings.system.deterministic or commander.phase == "stopping"
-    return {
-        lease.task.kind
-        for worker, state in commander.workers.items()
-        if (member := roster.members[worker]) and (waits_for_evaluator or not member.join.eval_only)
-        for lease in state.leases.values()
-        if not roster.is_silent(member, now)
-    }
+    kinds: set[str] = set()
+    for worker, state in commander.workers.items():
+        member = roster.members[worker]
+        if (waits_for_evaluator or not member.join.eval_only) and not roster.is_silent(member, now):
+            kinds.update(lease.task.kind for lease in state.leases.values())
+    return kinds
 
 
 def _progress(commander: Commander) -> float | None:
     stop = commander.plan.settings.stop
     used = {key: getattr(commander.ledger, key) for key in ending.BUDGETS}
     used["env_steps"] = max(commander.ledger.env_steps, commander.ledger.learned_steps)
-    shares = [used[key] / limit for key in used if (limit := getattr(stop, key))]
+    shares = [amount / getattr(stop, key) for key, amount in used.items() if getattr(stop, key)]
     return min(1.0, max(shares)) if shares else None
 
 
@@ -161,7 +164,7 @@ def _describe_worker(member: Member, commander: Commander, roster: Roster, now: 
 
 
 def _waiting_for(commander: Commander, roster: Roster, now: float) -> str:
-    """What has to happen before the next version, or before the run can end."""
+    """Describe what has to happen before the next version, or before the run can end."""
     ledger, system = commander.ledger, commander.plan.settings.system
     if ledger.ended:
         return "nothing"
@@ -181,7 +184,7 @@ def _waiting_for(commander: Commander, roster: Roster, now: float) -> str:
 
 
 def _holders(leases: list[Lease], commander: Commander, roster: Roster, now: float) -> str:
-    """Those that are silent come first."""
+    """Describe the holders of these leases and their tasks, the silent holders first."""
     members = {id(state): roster.members[worker] for worker, state in commander.workers.items()}
     leases = sorted(leases, key=lambda lease: (not roster.is_silent(members[id(lease.holder)], now), lease.subject))
     named = [
@@ -197,7 +200,8 @@ def _absent_learners(commander: Commander, roster: Roster, now: float) -> str:
     joined = [member for member in roster.members.values() if member.join.role == "learner"]
     if (missing := needed - len(joined)) > 0:
         count = "a" if needed == 1 else f"{missing} more" if joined else missing
-        return f"{count} learner{'s' * (missing > 1)} to join{_gone('learner', roster, now)}"
+        noun = "learners" if missing > 1 else "learner"
+        return f"{count} {noun} to join{_gone('learner', roster, now)}"
     if (team := commander.team) is not None:
         member = roster.members[next(iter(team.untold or team.members))]
     else:

@@ -26,7 +26,7 @@ Place = tuple[str | int, ...]
 _CODE, _FINGERPRINT, _TUPLE = "$code", "$fingerprint", "$tuple"
 _SECRET = "a secret"
 _PATHS, PATHS_AS_GIVEN = "$paths", "$paths_as_given"
-"""Where an object's paths lead from the config's folder, and a digest of them as they were given."""
+"""Placeholder keys: an object's paths relative to the config's folder, and a digest of them as given."""
 _SECRET_NAME = re.compile(
     r"(?i)(password|passwd|passphrase|secret|token|credential|authorization"
     r"|(api|access|private|secret|licen[cs]e).?key)s?$"
@@ -57,7 +57,7 @@ def resolve(code: Any, key: str) -> Any:
 
 
 def strip_code(value: Any, at: Place = ()) -> Any:
-    """The JSON form of a config."""
+    """Return a config's JSON form, with placeholders for code and secrets."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, str | bytes) and (hidden := _hidden(value, at)) is not None:
@@ -80,7 +80,7 @@ def strip_code(value: Any, at: Place = ()) -> Any:
 
 
 def hide_secrets(stored: Any, at: Place = ()) -> Any:
-    """A stored config as `strip_code` would give it now. Earlier releases stored secrets as they were."""
+    """Replace the secrets in a stored config with placeholders. Earlier releases stored them in plain text."""
     if isinstance(stored, dict) and not _is_code(stored):
         return {key: hide_secrets(item, at if key == _TUPLE else (*at, key)) for key, item in stored.items()}
     if isinstance(stored, list):
@@ -104,7 +104,7 @@ def restore_code(value: Any, local: Json | None, at: Place = ()) -> Any:
 
 
 def differences(first: Any, second: Any, at: str = "") -> dict[str, str]:
-    """Where two JSON values differ: each dotted key with "first, not second"."""
+    """Compare two JSON values, and return "first, not second" for each dotted key that differs."""
     if _is_code(first) and _is_code(second) and first[_CODE] == second[_CODE]:
         differing = {key for key in first.keys() & second.keys() if first[key] != second[key]}  # older files lack some
         if differing >= {_PATHS, PATHS_AS_GIVEN}:
@@ -123,7 +123,7 @@ def differences(first: Any, second: Any, at: str = "") -> dict[str, str]:
 
 
 def other_code(sent: Any, own: Any, at: str = "") -> dict[str, str]:
-    """Where `own`, the JSON form of `restore_code(sent, ...)`, has other code or data than the sender had."""
+    """Return the keys whose code or data differ between `sent` and `own`, its restored and stripped copy."""
     if _is_code(sent):
         if any(path.startswith("../") for path in sent.get(_PATHS, ())):  # each machine may mount such data elsewhere
             sent = {key: item for key, item in sent.items() if key != _PATHS}
@@ -150,7 +150,7 @@ def _show(value: Any) -> str:
 
 
 def _hidden(text: str | bytes, at: Place) -> str | None:
-    """What is stored in place of this text if it is a secret, or else None."""
+    """Return what to store in place of this text if it is a secret, or else None."""
     if not (at[:2] in (("env", "kwargs"), ("env", "eval_kwargs")) or at[:1] == ("policy",)) or "groups" in at[:2]:
         return None
     if text and any(_SECRET_NAME.search(step) for step in at if isinstance(step, str)):
@@ -167,7 +167,7 @@ def _names_code(text: str, at: Place) -> bool:
 
 
 def _may_hold_code(section: type[Section], at: Place) -> bool:
-    """Any setting may, unless its type rules objects out."""
+    """Return whether the setting at this place may hold code, as any does unless its type rules objects out."""
     name, *rest = [step for step in at if isinstance(step, str)] or [""]
     if (field := section.model_fields.get(name)) is None:
         return True

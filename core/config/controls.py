@@ -12,7 +12,7 @@ from muster.core.config.section import validate
 from muster.core.system.errors import ConfigError
 
 Controls = dict[str, Any]
-"""By attribute. The values are JSON."""
+"""The JSON value of each controlled env attribute, by name."""
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,9 @@ class Progress:
     """What a function in `env.controls` is told, once for each batch."""
 
     env_steps: int
-    """In all the batches before this one."""
+    """The env steps in all earlier batches."""
     controls: Controls
-    """Those of the batch before. Empty at first."""
+    """The previous batch's controls. Empty for the first batch."""
     learn: dict[str, Any] | None
     """The latest learn row of the metrics."""
     eval: dict[str, Any] | None
@@ -40,7 +40,7 @@ class _SignedSchedule(Schedule):
 
 
 def check_controls(given: Any, *, with_schedules: bool = False) -> Controls:
-    """A copy in plain values. Raises `ValueError`."""
+    """Validate controls and return a copy in plain JSON values. Raise `ValueError` if they are invalid."""
     if not isinstance(given, Mapping) or not all(isinstance(name, str) and name.isidentifier() for name in given):
         raise ValueError(f"must be a dict by attribute name, as in dict(length=5), not {given!r:.80}.")
     checked = {}

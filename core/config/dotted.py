@@ -6,7 +6,7 @@ from muster.core.config.code import PATHS_AS_GIVEN, Json
 
 
 def dotted(section: Json, at: str = "") -> dict[str, str]:
-    """Each value as the text of its JSON."""
+    """Flatten a config into dotted keys, each with its value as JSON text."""
     found: dict[str, str] = {}
     for key, value in section.items():
         if isinstance(value, dict) and value:

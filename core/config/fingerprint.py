@@ -79,7 +79,7 @@ def place_of(path: PurePath) -> str:
 
 
 def _contents(value: Any, with_weights: bool) -> Any:
-    """The data in an object. A lock, a logger and the like have none that is the same in two processes."""
+    """Return the data in an object, or None for one that differs between processes, such as a lock."""
     if isinstance(value, functools.partial):
         return value.func, value.args, value.keywords
     if isinstance(value, MethodType):
@@ -96,7 +96,7 @@ def _contents(value: Any, with_weights: bool) -> Any:
 
 
 def _class_of(value: Any) -> Any:
-    """A class or a function itself, and for anything else its type."""
+    """Return a class or a function itself, and the type of any other value."""
     return value if hasattr(value, "__qualname__") else type(value)
 
 

@@ -14,5 +14,5 @@ class Layout(BaseModel):
     collectors: int
     """Training collectors to start: `system.collectors`, or none for a policy that collects nothing."""
     has_evaluator: bool
-    """False without evaluations, and with external simulators, which evaluate where they train."""
+    """Whether to start an evaluation-only collector. External simulators evaluate where they train."""
     external_address: tuple[str, int] | None = None

@@ -11,7 +11,7 @@ from muster.core.config.section import Count, NonNegative, Section
 
 
 class Schedule(Section):
-    """A plain number in a config is the schedule that stays at that number."""
+    """A value that changes with env steps. A plain number in a config is a constant schedule."""
 
     start: NonNegative
     end: NonNegative

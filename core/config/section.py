@@ -69,7 +69,7 @@ class Section(BaseModel):
 
 
 def _refuse_text(given: Any, value: Any) -> None:
-    """pydantic would take "8" and True for numbers."""
+    """Refuse a string or a bool where a number belongs, as pydantic would convert "8" and True."""
     if isinstance(given, str | bool) and type(value) in (int, float):
         raise ValueError(f"must be a number, such as {value}, not {given!r}")
     if isinstance(given, list | tuple) and isinstance(value, list | tuple):
@@ -81,7 +81,7 @@ def _refuse_text(given: Any, value: Any) -> None:
 
 
 def section_of(field: FieldInfo) -> type[Section] | None:
-    """The section that a field holds, alone, as an option or in a list."""
+    """Return the section class that a field holds (alone, as an option or in a list), or None."""
     kinds: tuple[Any, ...] = (field.annotation, *get_args(field.annotation))
     return next((kind for kind in kinds if type(kind) is type(Section) and issubclass(kind, Section)), None)
 

@@ -8,7 +8,7 @@ from muster.core.config.section import Affects, Section, section_of
 
 
 def as_dict(value: Any) -> Any:
-    """Settings in a config's own form. Unlike pydantic's dump, this leaves the user's objects as they are."""
+    """Convert settings to a config's own form. Unlike pydantic's dump, this leaves the user's objects as they are."""
     if isinstance(value, Schedule) and value.start == value.end:
         return value.start
     if isinstance(value, Section):
@@ -17,7 +17,7 @@ def as_dict(value: Any) -> Any:
 
 
 def with_defaults(section: type[Section], stored: Json) -> Json:
-    """A key that did not exist when the config was stored has its default."""
+    """Return a stored config with the default for each key that did not exist when it was stored."""
     filled = dict(stored)
     for name, field in section.model_fields.items():
         inner = section_of(field)
@@ -31,7 +31,7 @@ def with_defaults(section: type[Section], stored: Json) -> Json:
 
 
 def former_defaults(settings: Section, given: Json, stored: Json, at: str) -> Json:
-    """The dotted keys that `given` leaves out and that were stored with their plain default, but have another now.
+    """Return the dotted keys that `given` omits, that were stored with the field's default, and that differ now.
 
     A league has defaults of its own, for example, which it did not have in every release.
     """
@@ -49,15 +49,17 @@ def former_defaults(settings: Section, given: Json, stored: Json, at: str) -> Js
 
 
 def effect_of(section: type[Section], key: str, outer: Affects = Affects.STATE) -> Affects:
-    """What a dotted key of this section affects. A schedule only ever affects the run's course."""
+    """Return what a dotted key of this section affects. A schedule only ever affects the run's course."""
     name, _, rest = key.partition(".")
     if (field := section.model_fields.get(name)) is None:
         return outer
     inner = section_of(field)
     effect = next((tag for tag in field.metadata if isinstance(tag, Affects)), outer)
-    return Affects.COURSE if inner is Schedule else effect_of(inner, rest, effect) if inner else effect
+    if inner is Schedule:
+        return Affects.COURSE
+    return effect_of(inner, rest, effect) if inner else effect
 
 
 def may_change(section: type[Section], key: str) -> bool:
-    """Whether a run may be resumed with another value for this dotted key."""
+    """Return whether a run may be resumed with another value for this dotted key."""
     return effect_of(section, key) in (Affects.LAYOUT, Affects.COURSE)

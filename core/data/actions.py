@@ -10,7 +10,7 @@ from muster.core.system.errors import ConfigError
 
 
 class EnvActions:
-    """From the policy's actions to the env's: offset if discrete, scaled and clipped if a Box."""
+    """Converts the policy's actions to the env's: offset if discrete, scaled and clipped if a Box."""
 
     def __init__(self, space: Space) -> None:
         self._space = space

@@ -29,7 +29,7 @@ class GroupFragments:
     """
 
     steps: int
-    """Calls of the env's `step`. A file of one group's outcomes does not say, and gives 0."""
+    """The number of env steps. 0 for a file of one group's outcomes, which does not store it."""
     groups: Mapping[str, Any]
 
     @property
@@ -37,10 +37,11 @@ class GroupFragments:
         return sum(fragment.steps for fragment in self.groups.values())
 
     def to_bytes(self) -> bytes:
-        """A central critic's state comes as an array of objects, one for each env step. Each is stored once."""
+        """Serialize the fragments. A central critic's states, one object for each env step, are each stored once."""
         if UNNAMED in self.groups:
             return bytes(self.groups[UNNAMED].to_bytes())
-        groups, states = {}, dict[int, tuple[int, Array]]()
+        groups = {}
+        states: dict[int, tuple[int, Array]] = {}
         for name, own in self.groups.items():
             if isinstance(own, Fragment) and STATE in own.observation:
                 places = [states.setdefault(id(each), (len(states), each))[0] for each in own.observation[STATE]]

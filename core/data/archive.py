@@ -41,7 +41,7 @@ class Format(Versioned):
         return safetensors.numpy.save(arrays, metadata={"muster": json.dumps(header)})
 
     def load(self, data: bytes, name: object) -> dict[str, Any]:
-        """The tree that was dumped, upgraded if it is old. `name` says in an error which file this is."""
+        """Return the dumped tree, upgraded if its format is old. `name` identifies the file in errors."""
         try:
             arrays = safetensors.numpy.load(data)
             length = int.from_bytes(data[:8], "little")

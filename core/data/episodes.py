@@ -24,7 +24,7 @@ class Episode(NamedTuple):
     observation: Arrays
     """[steps + 1, ...] for each stored part."""
     action: Array
-    """As the policy chose it."""
+    """[steps, ...]: the actions as the policy chose them."""
     reward: Array
     info: Arrays
     end: End
@@ -42,9 +42,9 @@ class _Stream:
     has_start: bool = True
     joined: list[Episode] = field(default_factory=list)
     early: dict[int, Episode] = field(default_factory=dict)
-    """By first step: the pieces that were kept before the one that they follow."""
+    """The pieces that were stored before their predecessor, by first step."""
     seen_at: tuple[int, int] = (0, 0)
-    """The bytes that had been read, and the newest version, at its latest piece."""
+    """The bytes read and the newest version seen when this stream's latest piece was read."""
 
     def advance(self) -> Iterator[Episode]:
         """Join the pieces that follow on, and yield the episodes that they end."""
@@ -82,7 +82,7 @@ class _Stream:
 
 
 class KeptEpisodes:
-    """Reads a live or a finished run. It holds one file and the unfinished episodes in memory.
+    """Iterates over a live or finished run's episodes, with one file and the unfinished episodes in memory.
 
     Each step of an intact store is in exactly one episode. Once it has met damage, it yields only whole episodes.
     """
@@ -116,12 +116,14 @@ class KeptEpisodes:
             if fragments is None:
                 self._is_damaged = True
                 continue
-            bytes_read, self._env_steps_read = bytes_read + size, self._env_steps_read + fragments.steps
+            bytes_read += size
+            self._env_steps_read += fragments.steps
             for group, fragment in fragments.groups.items():
                 version = max(version, int(fragment.version.max()))
                 for number, first_step, piece in _pieces(group, fragment):
                     stream = streams.setdefault((group, number), _Stream())
-                    stream.early[first_step], stream.seen_at = piece, (bytes_read, version)
+                    stream.early[first_step] = piece
+                    stream.seen_at = (bytes_read, version)
                     yield from stream.advance()
             if bytes_read - checked_at > _IDLE_BYTES:
                 for stream in streams.values():

@@ -27,20 +27,20 @@ _HEADER = struct.Struct("<8sQ")
 class Index(BaseModel):
     format_version: int = FORMAT.version
     spaces: Spaces
-    """The env's own, before preprocessing."""
+    """The env's own spaces, before preprocessing."""
     env: dict[str, Any]
     """The config's `env`, with placeholders for code."""
     preprocess: list[dict[str, Any]]
     """The steps of `policy.preprocess` that the observations have been through. `normalize` is never one of them."""
     info_keys: list[str] = Field(default_factory=list)
-    """Those that any of the steps may have."""
+    """The `info` keys that any stored step may have."""
     sizes: list[Annotated[int, Field(ge=0)]] = Field(default_factory=list)
-    """For each file, the bytes that count."""
+    """The committed size of each file, in bytes."""
     env_steps: int = 0
     version: int = 0
-    """The fragments of all batches up to this one have been dealt with."""
+    """The last batch whose fragments are all stored or known to be lost."""
     of_later_batches: list[str] = Field(default_factory=list)
-    """The names of the other fragments that have been dealt with."""
+    """The fragments of batches after `version` that are already stored or known to be lost."""
 
     @classmethod
     def read(cls, folder: Path) -> "Index":

@@ -4,7 +4,7 @@ LATE_FILE_SECONDS = 70.0  # NFS may remember "no such file" for a minute
 
 
 def file_name(folder: str, task: str, label: object) -> str:
-    """A name that is used once. While the task's lease lasts, the coordinator leaves such files alone."""
+    """Return a unique file name. While the task's lease lasts, the coordinator does not remove its files."""
     return f"{folder}/{task}-{label}.safetensors"
 
 
@@ -13,5 +13,5 @@ def task_of(name: str) -> str:
 
 
 def is_durable(name: str) -> bool:
-    """Whether the file has to be on disk before it is announced. Most others are soon replaced, and never need be."""
+    """Return whether the file must be on disk before it is announced, as only checkpoints must."""
     return name.startswith("checkpoints/")

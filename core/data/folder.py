@@ -25,75 +25,42 @@ class Address(BaseModel):
     url_from_outside: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class RunFolder:
     path: Path
 
-    @property
-    def config(self) -> Path:
-        return self.path / "config.json"
-
-    @property
-    def metrics(self) -> Path:
-        return self.path / "metrics.jsonl"
-
-    @property
-    def summary(self) -> Path:
-        return self.path / "summary.json"
-
-    @property
-    def status(self) -> Path:
+    def __post_init__(self) -> None:
+        path = self.path
+        self.config = path / "config.json"
+        self.metrics = path / "metrics.jsonl"
+        self.summary = path / "summary.json"
+        self.status = path / "status.json"
         """The last status that the coordinator wrote down."""
-        return self.path / "status.json"
-
-    @property
-    def league(self) -> Path:
-        return self.path / "league.json"
-
-    @property
-    def address(self) -> Path:
+        self.league = path / "league.json"
+        self.address = path / "coordinator.json"
         """The run's id, and the URL of its latest coordinator."""
-        return self.path / "coordinator.json"
-
-    @property
-    def journal(self) -> Path:
-        return self.path / "journal.sqlite"
-
-    @property
-    def best(self) -> Path:
-        return self.path / "best.safetensors"
-
-    @property
-    def final(self) -> Path:
-        return self.path / "final.safetensors"
-
-    @property
-    def experience(self) -> Path:
-        return self.path / "experience"
+        self.journal = path / "journal.sqlite"
+        self.best = path / "best.safetensors"
+        self.final = path / "final.safetensors"
+        self.experience = path / "experience"
+        self.logs = path / "logs"
+        self.tensorboard = path / "tensorboard"
 
     def policy_at(self, env_steps: int) -> Path:
         return self.path / "policies" / f"{env_steps}.safetensors"
 
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def tensorboard(self) -> Path:
-        return self.path / "tensorboard"
-
     def of_seed(self, seed: int | str) -> "RunFolder":
-        """Where `--seeds` puts one of its runs."""
+        """Return the folder where `--seeds` puts this seed's run."""
         return RunFolder(self.path / f"seed-{seed}")
 
     def refuse_seeds(self) -> None:
-        """For where one run is wanted."""
+        """Raise if this folder holds a run for each of several seeds, and not a single run."""
         runs = self.path.glob(str(RunFolder(Path()).of_seed("*").config))
         if not self.config.exists() and (first := min(runs, default=None)):
             raise ConfigError(f"{self.path} holds a run for each of several seeds. Name one, such as {first.parent}.")
 
     def make(self) -> None:
-        """Create it, and see that a run can write wherever it will."""
+        """Create the folder, and check that every place that a run writes to is writable."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -106,11 +73,11 @@ class RunFolder:
                 )
 
     def progress(self) -> int:
-        """Grows while the run gets on."""
+        """Return a number that grows while training makes progress."""
         return self.metrics.stat().st_size if self.metrics.exists() else 0
 
     def probe(self, incarnation: str) -> Path:
-        """A worker that sees this file sees the live folder, and not an older copy of it."""
+        """Return the path of a marker file. A worker that sees it sees the live folder, and not an older copy."""
         return self.path / f".probe-{incarnation}"
 
 
@@ -119,9 +86,10 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The file's object, or an empty one if there is no such file."""
+    """Return the file's JSON object, or an empty one if there is no such file."""
     try:
-        value = json.loads(data := read_whole(path))
+        data = read_whole(path)
+        value = json.loads(data)
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except OSError as error:
@@ -134,7 +102,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_record(path: Path, kind: type[Record]) -> Record:
-    """For a file that the coordinator writes anew whenever it starts."""
+    """Read and validate a JSON file that the coordinator writes anew whenever it starts."""
     try:
         return kind.model_validate(read_json(path))
     except ValidationError as error:

@@ -93,7 +93,7 @@ class Fragment:
         return flags
 
     def select(self, pieces: Array) -> "Fragment":
-        """These pieces, in this order."""
+        """Return a fragment of these pieces, in this order."""
         steps = ranges(self.starts[pieces], self.length[pieces])
         rows = ranges(self.first_rows[pieces], self.length[pieces] + 1)
         return Fragment(
@@ -106,9 +106,10 @@ class Fragment:
         )
 
     def cut(self, longest: int) -> "Fragment":
-        """The same steps in pieces of at most this length, each with the memory of the piece that it was part of."""
+        """Split the pieces to at most `longest` steps. Each part gets the memory of its original piece."""
         parts = -(-self.length // longest)
-        piece, offset = np.repeat(np.arange(len(parts)), parts), longest * ranges(np.zeros_like(parts), parts)
+        piece = np.repeat(np.arange(len(parts)), parts)
+        offset = longest * ranges(np.zeros_like(parts), parts)
         length = np.minimum(longest, self.length[piece] - offset)
         rows = ranges(self.first_rows[piece] + offset, length + 1)
         own = {name: getattr(self, name)[piece] for name in _PER_PIECE}
@@ -118,7 +119,7 @@ class Fragment:
 
     @classmethod
     def join(cls, fragments: Sequence["Fragment"]) -> "Fragment":
-        """All their pieces, ordered by stream and step, whatever order the fragments came in."""
+        """Join fragments into one, with its pieces sorted by stream and step."""
         per_piece = {name: np.concatenate([getattr(each, name) for each in fragments]) for name in _PER_PIECE}
         sorting = np.lexsort((per_piece["first_step"], per_piece["stream"]))
         if len(fragments) == 1 and (sorting[1:] > sorting[:-1]).all():
@@ -126,7 +127,8 @@ class Fragment:
         length, new_place = per_piece["length"], sorting.argsort()
         first_steps = (np.cumsum(length[sorting]) - length[sorting])[new_place]
         steps, rows = ranges(first_steps, length), ranges(first_steps + new_place, length + 1)
-        first, info = fragments[0], joined_info([(each.info, each.steps) for each in fragments])
+        first = fragments[0]
+        info = joined_info([(each.info, each.steps) for each in fragments])
         return cls(
             observation={
                 key: _scatter([each.observation[key] for each in fragments], rows) for key in first.observation
@@ -146,7 +148,7 @@ class Fragment:
         return cls.from_tree(_FORMAT.load(data, name))
 
     def to_tree(self) -> dict[str, Any]:
-        """Parts that are stacks of frames have each frame once."""
+        """Return the fragment as a tree to store, with each frame of a stacked observation only once."""
         stacks = {name: pack_frames(part) for name, part in self.observation.items() if is_stacked(part)}
         return vars(self) | {"observation": self.observation | dict.fromkeys(stacks), "stacks": stacks}
 
@@ -160,14 +162,15 @@ _PER_PIECE = ("length", "end", "stream", "first_step", "version", "memory")
 
 
 def ranges(starts: Array, lengths: Array) -> Array:
-    """`range(start, start + length)` for each pair, end to end."""
+    """Concatenate `range(start, start + length)` for each pair."""
     offsets = np.cumsum(lengths) - lengths
     return np.asarray(np.arange(lengths.sum()) + np.repeat(starts - offsets, lengths))
 
 
 def _scatter(parts: Sequence[Array], places: Array) -> Array:
     """Put the parts' rows, end to end, at these places of a new array. It is the only copy that is made."""
-    whole, start = np.empty((len(places), *parts[0].shape[1:]), np.result_type(*{part.dtype for part in parts})), 0
+    whole = np.empty((len(places), *parts[0].shape[1:]), np.result_type(*{part.dtype for part in parts}))
+    start = 0
     for part in parts:
         whole[places[start : start + len(part)]] = part
         start += len(part)

@@ -13,7 +13,7 @@ from muster.core.data.file_names import file_name
 
 class FixedOpponent(NamedTuple):
     key: str
-    """Its place in the config."""
+    """The opponent's dotted key in the config."""
     given: Any
 
     @property
@@ -22,7 +22,7 @@ class FixedOpponent(NamedTuple):
 
     @property
     def copy(self) -> str:
-        """Of a snapshot, in the run folder. Collectors read that, and it stays as it was when the run began."""
+        """The name of a snapshot's copy in the run folder, which collectors read and which never changes."""
         return file_name("snapshots", "0.0", f"opponent-{hashlib.sha256(self.given.encode()).hexdigest()[:12]}")
 
 
@@ -31,7 +31,7 @@ def member_name(version: int) -> str:
 
 
 def name_opponents(given: Sequence[Any], key: str) -> dict[str, FixedOpponent]:
-    """A name is that of the function or the file, with a number if it is taken."""
+    """Name each opponent after its function or file, with a number added if the name is taken."""
     named: dict[str, FixedOpponent] = {}
     for index, each in enumerate(given):
         opponent = FixedOpponent(f"{key}.{index}" if key.endswith("opponents") else key, each)

@@ -26,7 +26,7 @@ class Outcomes:
 
     @classmethod
     def join(cls, parts: Sequence["Outcomes"]) -> "Outcomes":
-        """In the order of their numbers, whatever order they came in."""
+        """Join outcomes into one, sorted by episode number."""
         parts = sorted(parts, key=lambda part: int(part.number[0]))
         number, seed, total_reward = (
             np.concatenate([getattr(part, name) for part in parts]) for name in ("number", "seed", "total_reward")

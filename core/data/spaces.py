@@ -39,13 +39,13 @@ class Space(FailFastModel):
     shape: tuple[int, ...]
     dtype: str
     low: tuple[float, ...]
-    """Flat, or a single value where all are equal. So is `high`."""
+    """The lower bounds: flat, or a single value where all are equal. `high` has the same form."""
     high: tuple[float, ...]
     frames: int = Field(default=1, exclude=True)
     """Above 1 if the first axis is a stack of the latest observations, which a replay stores once each."""
 
     parts: "tuple[tuple[Route, Space], ...]" = ()
-    """Of a Dict or Tuple of actions, which is `mixed`. A policy gives one float vector, with the parts end to end."""
+    """The parts of a `mixed` space, a Dict or Tuple of actions. A policy gives them end to end in one float vector."""
 
     @classmethod
     def box(cls, shape: tuple[int, ...], low: Any = -np.inf, high: Any = np.inf, dtype: Any = "f4") -> "Space":
@@ -71,7 +71,7 @@ class Space(FailFastModel):
 
     @property
     def centre_and_radius(self) -> tuple[Array, Array]:
-        """What takes -1 to 1 onto the bounds. An entry that lacks one is left as it is."""
+        """The offset and scale that map [-1, 1] onto the bounds. An unbounded entry gets 0 and 1."""
         low, high = self.bounds
         is_bounded = np.isfinite(low) & np.isfinite(high)
         low, high = np.where(is_bounded, low, -1.0), np.where(is_bounded, high, 1.0)
@@ -102,7 +102,7 @@ class Space(FailFastModel):
         return [(route, part, slice(end - part.size, end)) for (route, part), end in zip(self.parts, ends, strict=True)]
 
     def nest(self, values: Sequence[Any]) -> Any:
-        """A value for each part, in the env's own dicts and tuples."""
+        """Arrange one value for each part into the env's own dicts and tuples."""
         return nest([(route, value) for (route, _), value in zip(self.parts, values, strict=True)])
 
     def __str__(self) -> str:
@@ -124,9 +124,9 @@ class Spaces(FailFastModel):
     mask_in: Literal["observation", "info"] | None = None
     """Where the env gives its legal-action mask. One from its `action_masks` method is put in `info`."""
     state: Space | None = None
-    """What a central critic sees besides. Only learn mode gets it, as the part `STATE`."""
+    """The extra state that a central critic sees. Only learn mode gets it, as the part `STATE`."""
     groups: "dict[str, Group]" = Field(default_factory=dict)
-    """Of an env with several agents, whose `observation` is then all groups' arrays, a row to an agent."""
+    """The groups of an env with several agents. `observation` then has all groups' arrays, a row for each agent."""
     takes_turns: bool = False
     """Whether only one of those agents acts in a step."""
 
@@ -151,7 +151,7 @@ class Spaces(FailFastModel):
     @field_validator("observation")
     @classmethod
     def _without_rewards(cls, parts: dict[str, Space]) -> dict[str, Space]:
-        """Runs of several agents that release 4d4c5d4 stored list each group's rewards and flags among the parts."""
+        """Drop the rewards and flags that multi-agent runs of release 4d4c5d4 stored among the parts."""
         return {name: part for name, part in parts.items() if not name.endswith(("/$reward", "/$flags"))}
 
     @property
@@ -178,12 +178,12 @@ class Spaces(FailFastModel):
         return self.observation | {MASK: Space.of("binary", (sum(self.action.choices),), 0, 1, bool)}
 
     def nest(self, parts: Mapping[str, Array]) -> Any:
-        """Undoes `Flattener`: an observation in the env's own dicts and tuples."""
+        """Undo `Flattener`: return an observation in the env's own dicts and tuples."""
         leaves = [(route, parts[name]) for name, route in self.routes.items()]
         return nest([*leaves, ((MASK,), parts[MASK].astype(np.int8))] if self.mask_in == "observation" else leaves)
 
     def differences(self, expected: "Spaces") -> str:
-        """Empty if the two are the same."""
+        """Describe how these spaces differ from `expected`. Return an empty string if they do not."""
         ignored = {"takes_turns"}  # which earlier releases did not store
         found = differences(self.model_dump(exclude=ignored), expected.model_dump(exclude=ignored))
         return "; ".join(f"{key} is {change}" for key, change in found.items())
@@ -254,7 +254,7 @@ class Flattener:
 
 
 def as_declared(value: Any, dtype: np.dtype[Any], name: str) -> Array:
-    """The value as an array of that type, which may round it to a float but not change it otherwise."""
+    """Convert a value to an array of `dtype`. Raise if that changes it, other than by rounding to a float."""
     if type(value) is np.ndarray and value.dtype == dtype:  # as nearly always
         return value
     try:
@@ -282,7 +282,7 @@ def _as_whole(array: Array, dtype: np.dtype[Any], name: str) -> Array:
 
 
 def show(value: Any) -> str:
-    """For an error about what an env gave."""
+    """Describe a value that an env gave, for an error message."""
     kind = f"an array of shape {value.shape}" if isinstance(value, np.ndarray) else f"a {type(value).__name__}"
     return "None" if value is None else f"{kind}, {' '.join(repr(value).split()):.80}"
 
@@ -305,7 +305,7 @@ def path_of(route: Route) -> str:
 
 
 def nest(leaves: list[tuple[Route, Any]]) -> Any:
-    """Each value at its route, in dicts and tuples."""
+    """Build nested dicts and tuples with each value at its route."""
     if not leaves[0][0]:
         return leaves[0][1]
     branches: dict[str | int, list[tuple[Route, Any]]] = {}
@@ -333,7 +333,7 @@ def _has_plain_branches(space: Any) -> bool:
 
 
 def _how_to_drop(leaves: dict[Route, Any]) -> str:
-    """The line that keeps only the top-level parts that hold nothing but arrays."""
+    """Return advice on dropping the top-level observation parts that hold anything but arrays."""
     unfit = {route[:1] for route, leaf in leaves.items() if not _kinds(leaf) & _ARRAY_KINDS}
     kept = list(dict.fromkeys(route[0] for route in leaves if route[:1] not in unfit and route))
     line = f"env.wrappers=[lambda env: gymnasium.wrappers.FilterObservation(env, {kept})]"

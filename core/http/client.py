@@ -198,7 +198,7 @@ def _normalize(url: str) -> str:
 
 
 def _may_use_proxy(url: str) -> bool:
-    """True for HTTPS to another machine. Plain HTTP takes no proxy, which could read the token."""
+    """Return True for HTTPS to another machine. Plain HTTP takes no proxy, which could read the token."""
     parts = urlsplit(url)
     return parts.scheme == "https" and not is_loopback(parts.hostname or "")
 

@@ -40,7 +40,7 @@ class Connection(BaseHTTPRequestHandler):
     wbufsize = 2**14  # a short reply goes out with its headers, so that the caller wakes once
 
     def __init__(self, app: App, link: socket.socket, on_request: Callable[[], None], on_reply: Callable[[bool], None]):
-        """`on_request` is called once the headers are read. `on_reply` is told whether the caller is a stranger."""
+        """Serve `link`. `on_request` is called after the headers, and `on_reply` with whether it is a stranger's."""
         self._app, self._on_request, self._on_reply = app, on_request, on_reply
         self._is_stranger = True
         self._address = link.getsockname()
@@ -150,7 +150,7 @@ class Connection(BaseHTTPRequestHandler):
 
 
 class _Reader:
-    """The incoming bytes. Left to itself, `http.server` takes 6 MiB of headers, and takes cut headers for whole."""
+    """Reads a connection's bytes, and refuses oversized or cut headers, which `http.server` would accept."""
 
     def __init__(self, file: io.BufferedIOBase) -> None:
         self._file = file

@@ -21,7 +21,7 @@ LOOPBACK = "127.0.0.1"
 MAX_CONNECTIONS = 2 * MAX_COLLECTORS + 256
 """A worker has two connections. Those over the limit are closed, and their callers try again."""
 MAX_STRANGERS = 256
-"""Connections that have shown no secret yet. The oldest is closed to make room for a new one."""
+"""The limit on connections that have shown no secret yet. The oldest is closed to make room for a new one."""
 _SPARE_FILES = 128
 """Descriptors that connections never take, so that the process can still open its own files."""
 _CLOSING_SECONDS = 2.0

@@ -8,16 +8,16 @@ from muster.core.protocol.messages import Record
 class Player(BaseModel):
     name: str
     games: int = 0
-    """Those in the payoffs, and those against members that have left since."""
+    """The player's games: those in the payoffs, and those against members that have since left."""
     rating: float | None = None
-    """On the Elo scale, with the pool's first member at 0. None for a fixed opponent that has yet to be played."""
+    """The Elo rating, with the pool's first member at 0. None for a fixed opponent that has yet to be played."""
 
 
 class Member(Player):
     version: int
     env_steps: int
     snapshot: str
-    """Relative to the run folder."""
+    """The snapshot's path, relative to the run folder."""
 
 
 class League(BaseModel):
@@ -26,8 +26,8 @@ class League(BaseModel):
     members: list[Member] = Field(default_factory=list)
     """The pool, oldest first."""
     opponents: list[Player] = Field(default_factory=list)
-    """The fixed ones."""
+    """The fixed opponents, from the config."""
     payoffs: dict[str, dict[str, Record]] = Field(default_factory=dict)
-    """By player and opponent. A member's own games are those that the policy played since the member before it."""
+    """The results by player and opponent. A member's are the policy's games since the member before it."""
     games: int = 0
-    """All that were learned from, self-play included."""
+    """The number of games that were learned from, self-play included."""

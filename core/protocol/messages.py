@@ -20,7 +20,7 @@ NOT_FINITE = "not finite"
 
 FILE_NAME = r"(fragments|snapshots|checkpoints)/[0-9]{1,9}\.[0-9]{1,18}-[a-z0-9-]{1,64}\.safetensors"
 FileName = Annotated[str, Field(pattern=f"^{FILE_NAME}$")]
-"""Relative to the run folder. It starts with the id of the task that wrote the file."""
+"""A path relative to the run folder. Its last part starts with the id of the task that wrote the file."""
 
 Natural = Annotated[int, Field(ge=0, lt=2**63)]
 Label = Annotated[str, Field(max_length=200)]
@@ -42,7 +42,7 @@ class Forgotten(MusterError):
 
 
 class Record(Message):
-    """Of games against one opponent. The side whose agents have the higher mean return wins."""
+    """The results of games against one opponent. The side whose agents have the higher mean return wins."""
 
     wins: Natural = 0
     draws: Natural = 0
@@ -66,9 +66,9 @@ class Record(Message):
 class Opponent(Message):
     name: str
     share: float
-    """Of the games that begin during a task."""
+    """This opponent's share of the games that begin during a task."""
     snapshot: FileName | None = None
-    """Of a member of the pool. Any other is one of `league.opponents`."""
+    """The snapshot of a pool member. None for one of `league.opponents`."""
 
 
 class StepsTask(Message):
@@ -80,13 +80,13 @@ class StepsTask(Message):
     version: int
     steps: int
     spare_steps: int = 0
-    """How many more it may send, to keep the last step of a vector env whole."""
+    """How many steps beyond `steps` the collector may send, to keep the last step of a vector env whole."""
     command: Command
     seed: int
     controls: Controls = Field(default_factory=dict)
-    """For the envs' resets from here on."""
+    """The env controls, applied at each reset from this task on."""
     opponents: list[Opponent] = Field(default_factory=list)
-    """Likewise. In the share of games that they leave, the policy plays both sides."""
+    """The opponents for games that begin from this task on. The remaining share of games is self-play."""
 
 
 class EpisodesTask(Message):
@@ -102,9 +102,9 @@ class EpisodesTask(Message):
     command: Command = Field(default_factory=dict)
     controls: Controls = Field(default_factory=dict)
     is_final: bool = False
-    """The evaluation of the best policy on fresh seeds."""
+    """Whether this is the final evaluation of the best policy, on fresh seeds."""
     lowest_return: float | None = None
-    """Of all the run's evaluation episodes so far. An episode that fails counts as no more."""
+    """The lowest return of the run's evaluation episodes so far. A failed episode scores no higher."""
     members: list[FileName] = Field(default_factory=list)
     """In a league that picks the best policy: the members of the pool to play besides."""
     rival: FileName | None = None
@@ -122,7 +122,7 @@ class Lesson(Message):
     fragment_steps: dict[str, int] = Field(default_factory=dict)
     """In a lesson that is to be redone: the steps in each fragment, by which a lost one is counted."""
     updates_left: int | None = None
-    """Of `stop.updates`."""
+    """The updates that remain of `stop.updates`."""
     has_no_batch: bool = False
     """Whether learn mode is to take its updates on the data that it has already."""
 
@@ -131,10 +131,10 @@ class Place(Message):
     """A learner's place among several that share each minibatch."""
 
     team: str
-    """New whenever a member has gone or dropped a task. All then start again from a checkpoint."""
+    """The team's id. It changes when a member leaves or drops a task, and all then restart from a checkpoint."""
     rank: Natural
     members: list[str]
-    """Their names, by rank."""
+    """The members' names, by rank."""
 
 
 class LearnerTask(Message):
@@ -142,7 +142,7 @@ class LearnerTask(Message):
     newest_checkpoint: FileName | None = None
     """The main file of the newest accepted checkpoint, whose other files the next may reuse."""
     place: Place | None = None
-    """None for a learner that works alone."""
+    """The learner's place in its team. None for a learner that works alone."""
 
     @property
     def publishes(self) -> bool:
@@ -161,14 +161,14 @@ class SaveTask(LearnerTask):
     kind: Literal["save"] = "save"
     version: int
     snapshot: bool = False
-    """Write its snapshot again too."""
+    """Whether to write the version's snapshot again too."""
 
 
 Task = StepsTask | EpisodesTask | LearnTask | SaveTask
 
 
 def snapshots_of(task: Task) -> list[str]:
-    """The versions' files that a collector reads for it."""
+    """Return the snapshot files that a collector reads for this task."""
     if isinstance(task, StepsTask):
         return [task.snapshot, *(opponent.snapshot for opponent in task.opponents if opponent.snapshot)]
     if isinstance(task, EpisodesTask):
@@ -195,11 +195,11 @@ class Collected(Report):
     agent_steps: Natural = 0
     """With several agents: the actions whose outcomes these env steps brought."""
     oldest_version: Natural | None = None
-    """The oldest that chose one of the actions."""
+    """The oldest version that chose one of the actions."""
     episodes: Natural = 0
     tallies: Tallies = Field(default_factory=dict)
     games: dict[Label, Record] = Field(default_factory=dict)
-    """Those of the episodes that were against an opponent, by its name."""
+    """The results of the episodes that were played against an opponent, by its name."""
 
 
 class WorstMatch(Message):
@@ -216,9 +216,9 @@ class Played(Report):
     cut: Natural = 0
     """Episodes that were cut at `policy.eval.max_episode_steps`."""
     failed_seeds: list[int] = Field(default_factory=list)
-    """Of the episodes whose env failed twice. Each counts as the worst."""
+    """The seeds of the episodes whose env failed twice. Each gets the worst return."""
     worst_matches: list[WorstMatch] = Field(default_factory=list)
-    """Against the task's members: the version's, and then its rival's."""
+    """The worst matches against the task's members: the evaluated version's, then its rival's."""
     tallies: Tallies = Field(default_factory=dict)
 
 
@@ -271,7 +271,7 @@ class Seat(Message):
     """A collector's place in the run, from which its slots and its seeds follow."""
 
     rank: Natural | None
-    """Counts training collectors from 0. None for an evaluation-only one."""
+    """The index among training collectors, from 0. None for an evaluation-only collector."""
     life: Natural
     """How often this rank was taken before, so that no two collectors replay the same seeds."""
     first_slot: Natural
@@ -294,14 +294,14 @@ class Join(Message):
     run: Label | None = None
     """The run that the worker already belongs to."""
     seat: Seat | None = None
-    """The seat that it had, and would like again so as to keep its envs."""
+    """The worker's previous seat, which it asks for again so as to keep its envs."""
 
 
 class Welcome(Message):
     worker: str
     run: Nonce
     incarnation: Nonce
-    """New with each start of the coordinator."""
+    """An id that is new with each start of the coordinator."""
     config: dict[str, Any]
     folder: str
     """The run folder, as the coordinator sees it."""
@@ -325,7 +325,7 @@ class Heartbeat(FromWorker):
     activity: Label = ""
     notices: list[str] = Field(default_factory=list)
     warnings: dict[Label, str] = Field(default_factory=dict)
-    """By topic. The first of each is shown, and kept for the run's summary. An empty one withdraws it."""
+    """Warnings by topic. The first of each is shown and kept for the summary. An empty one withdraws it."""
     env_restarts: Natural = 0
     news: Nonce | None = None
     """An id for the three fields above. They are sent again until a request is answered, and count once."""
@@ -347,7 +347,7 @@ class Poll(Heartbeat):
     wants_task: bool = True
     wait_seconds: Annotated[float, Field(ge=0, le=MAX_POLL_SECONDS)] = 0
     notes: Notes | None = None
-    """With these, the poll waits for the wanted notes and not for a task."""
+    """Notes for the team. With these, the poll waits for the wanted notes and not for a task."""
 
 
 class Dispatch(Message):
@@ -356,7 +356,7 @@ class Dispatch(Message):
     accepted: list[bool] = Field(default_factory=list)
     """For each result of a poll: whether it is now in the journal, and was not before."""
     notes: dict[str, str] | None = None
-    """Those of a poll's wanted notes that have come. None if its team has broken up."""
+    """The poll's wanted notes that have arrived. None if the worker's team has broken up."""
 
 
 class Failure(Message):

@@ -56,9 +56,8 @@ class Pacing:
     """With `steps`: learn mode first takes this many updates with no batch, before anything is collected."""
 
     def __post_init__(self) -> None:
-        if sum(size > 0 for size in (self.steps, self.episodes, self.updates)) != 1 or (
-            self.max_lag and not self.steps
-        ):
+        units = sum(size > 0 for size in (self.steps, self.episodes, self.updates))
+        if units != 1 or (self.max_lag and not self.steps):
             raise ConfigError("policy: its Pacing needs one of steps, episodes and updates. Only steps can have lag.")
 
     @property
@@ -75,11 +74,11 @@ class Counters:
     """Where a batch stands in the run. None depends on timing, so schedules repeat exactly."""
 
     env_steps: int
-    """In all the batches before it."""
+    """The env steps in all earlier batches."""
     version: int
-    """The version that it is learned on top of."""
+    """The version that learning from the batch starts from."""
     steps: int = 0
-    """In the batch itself, unless it is made of episodes."""
+    """The steps in the batch itself. 0 if it is made of episodes."""
     updates: int = 0
     """The updates that are due where the batch has no new steps."""
     prior_steps: int = 0

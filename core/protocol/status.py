@@ -21,10 +21,10 @@ class Change(BaseModel):
     """A setting that a resume changed."""
 
     env_steps: int
-    """Those that had been learned from by then."""
+    """The env steps that had been learned from when the setting changed."""
     key: str
     change: str
-    """As "the new value, not the old"."""
+    """The change, worded as "the new value, not the old"."""
 
 
 class Summary(BaseModel):
@@ -45,7 +45,7 @@ class Summary(BaseModel):
     best_eval_return: float | None
     best_version: int | None
     dropped_steps: int
-    """Accepted but never learned from, other than at the run's end."""
+    """The steps that were accepted but never learned from, other than at the run's end."""
     restarts: int
     """Workers that were lost or started again, and coordinators that ended without a summary."""
     env_restarts: int
@@ -57,10 +57,10 @@ class Summary(BaseModel):
     bottleneck: str | None = None
     """Which role holds the run back, and which setting would help."""
     skipped_evaluations: int = 0
-    """Those that fell due, and gave way to a later version while an earlier one was still being played."""
+    """The evaluations that a later version replaced while they waited for an earlier one to finish."""
     cut_eval_episodes: int = 0
     failed_eval_episodes: int = 0
-    """Those whose env failed twice. Each counted as the worst."""
+    """The evaluation episodes whose env failed twice. Each got the worst return."""
     warnings: list[str] = Field(default_factory=list)
     """What a user must not miss, though the run may have ended well."""
     agent_steps: int | None = None
@@ -71,10 +71,10 @@ class Summary(BaseModel):
     """`policy.eval.score`: the metric that picked the best policy."""
     best_eval_score: float | None = None
     final_eval_return: float | None = None
-    """Of the best policy on fresh seeds. Unlike `best_eval_return`, it is no maximum over noise."""
+    """The best policy's mean return on fresh seeds. Unlike `best_eval_return`, it is no maximum over noise."""
     final_eval_score: float | None = None
     final_eval: dict[str, Any] | None = None
-    """All of that evaluation, as in an eval row."""
+    """All metrics of the final evaluation, as in an eval row."""
     changes: list[Change] = Field(default_factory=list)
 
     @model_validator(mode="before")
@@ -103,7 +103,7 @@ class WorkerStatus(BaseModel):
 
 class Notice(BaseModel):
     id: str
-    """Begins with the incarnation of the coordinator that gave it."""
+    """A unique id, which begins with the incarnation of the coordinator that gave the notice."""
     text: str
     time: float | None = None
     """In seconds since 1970."""
@@ -121,7 +121,7 @@ class Status(Summary):
     stalled_seconds: float | None = None
     """How long a stalled run has made no progress."""
     recent_steps_per_second: float | None = None
-    """Over the last few seconds or batches. None once the run has ended."""
+    """The speed over the last few seconds or batches. None once the run has ended."""
     progress: float | None
     """The largest share of any budget that is used."""
     episode_return: float | None

@@ -43,14 +43,14 @@ def ending(summary: Summary) -> str:
 
 
 def cautions(summary: Summary) -> Iterator[str]:
-    """The warnings, and what is common enough to be none."""
+    """Yield the run's warnings, after a note on skipped evaluations, which are too common to be a warning."""
     if summary.skipped_evaluations:
         yield f"Evaluations skipped, as the one before was still being played: {summary.skipped_evaluations:,}."
     yield from (f"Warning: {warning}" for warning in summary.warnings)
 
 
 def speed(status: Status) -> float:
-    """Env steps per second: lately while the run lasts, and on average once it has ended."""
+    """Return env steps per second: the recent speed while the run lasts, and the average once it has ended."""
     recent = status.recent_steps_per_second
     return status.steps_per_second if recent is None else recent
 
@@ -61,6 +61,6 @@ def duration(total: float) -> str:
 
 
 def command_line(*words: object) -> str:
-    """Quoted so that it can be pasted into this machine's shell."""
+    """Quote a command so that it can be pasted into this machine's shell."""
     join = subprocess.list2cmdline if sys.platform == "win32" else shlex.join
     return join([str(word) for word in words])

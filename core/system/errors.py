@@ -40,20 +40,20 @@ class DamagedFile(MusterError):
 
 
 def explain(error: BaseException) -> str:
-    """Our own errors speak for themselves. For any other, the cause comes first and the traceback after."""
+    """Describe an error: a `MusterError` by its message alone, and any other with its traceback after it."""
     if isinstance(error, MusterError):
         return str(error)
     return f"{type(error).__name__}: {error}\n{''.join(traceback.format_exception(error))}".rstrip()
 
 
 def is_machine_fault(error: BaseException) -> bool:
-    """Whether the same settings could succeed on a machine that works."""
-    is_disks = isinstance(error, OSError) and error.errno in _MACHINE_ERRORS
-    return is_disks or isinstance(error, MachineFault | DamagedFile | ConnectionError)
+    """Return whether the machine is to blame for the error, so that the same settings could succeed elsewhere."""
+    is_disk_error = isinstance(error, OSError) and error.errno in _MACHINE_ERRORS
+    return is_disk_error or isinstance(error, MachineFault | DamagedFile | ConnectionError)
 
 
 def refuse_exit(error: SystemExit, context: str) -> BaseException:
-    """What to raise when the user's code exits as it is loaded, which would pass for the end of the command."""
+    """Return the error to raise when the user's code calls `sys.exit` while it is being loaded."""
     if error.code == 128 + signal.SIGTERM:  # the command itself was told to end
         return error
     return ConfigError(
@@ -63,5 +63,5 @@ def refuse_exit(error: SystemExit, context: str) -> BaseException:
 
 
 def error_for(exit_status: int, cause: str) -> MusterError:
-    """Raise again what another process reported."""
+    """Return the exception for a failure that another process reported."""
     return ConfigError(cause) if exit_status == ConfigError.exit_status else MusterError(cause)

@@ -22,7 +22,7 @@ def keep_freed_memory() -> None:
 
 
 def memory_limit(root: Path = Path("/")) -> tuple[int, str]:
-    """In bytes, and whose limit it is: the machine's, a container's, a job's or the shell's."""
+    """Return the lowest memory limit in bytes, and words for whose it is: the machine's, a job's or the shell's."""
     limits = [(int(psutil.virtual_memory().total), "this machine has")]
     limits += [(limit, "this container or job may use") for limit in _cgroup_limits(root)]
     if sys.platform == "linux":  # other systems have no such limit, or do not enforce it
@@ -37,7 +37,7 @@ def memory_limit(root: Path = Path("/")) -> tuple[int, str]:
 
 
 def _cgroup_limits(root: Path) -> list[int]:
-    """Of this process's group and of each above it, in either version of cgroups."""
+    """Return the memory limits of this process's cgroup and its ancestors, in either version of cgroups."""
     limits = []
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)

@@ -8,5 +8,5 @@ def package_of(code: Any) -> str:
 
 
 def is_built_in(code: Any) -> bool:
-    """Whether a class or a function is Muster's own. A user's subclass of a built-in class is not."""
+    """Return whether a class or a function is Muster's own. A user's subclass of a built-in class is not."""
     return package_of(code) == "muster"

@@ -23,7 +23,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.strings: set[str] = set()
 
     def persistent_id(self, value: Any) -> None:
-        """Pickle calls this for every object."""
+        """Collect every string that is pickled. Pickle calls this for every object."""
         if isinstance(value, str):
             self.strings.add(value)
         elif isinstance(value, CodeType):
@@ -46,7 +46,7 @@ class _Payload:
         return _unpack, (self.value, self.registrations, self.modules)
 
     def add_named(self, strings: set[str]) -> bool:
-        """Whether they name anything that was not in it yet."""
+        """Add the env registrations and module attributes that these strings name. Return whether any was new."""
         before = self._size()
         paths = [text.rpartition(":")[::2] for text in strings]
         names = {name for _, name in paths}
@@ -65,16 +65,18 @@ class _Payload:
 
 
 def pickle_for_child(value: object) -> bytes:
-    """`pickle.loads` gives the value back."""
+    """Pickle a value with the env ids and import paths that it names. `pickle.loads` gives it back."""
     whole = _Payload(value)
     while True:
-        (pickler := _Pickler(buffer := io.BytesIO())).dump(whole)
+        buffer = io.BytesIO()
+        pickler = _Pickler(buffer)
+        pickler.dump(whole)
         if not whole.add_named(pickler.strings):
             return buffer.getvalue()
 
 
 def define(module: str, names: Mapping[str, Any]) -> None:
-    """Lets import paths find these names, in a module that is not run here."""
+    """Put names into a module that is not run in this process, so that import paths find them."""
     if module not in sys.modules:
         sys.modules[module] = ModuleType(module)
     vars(sys.modules[module]).update(names)

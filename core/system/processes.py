@@ -16,7 +16,7 @@ import psutil
 _DYING_SECONDS = 5.0
 _OWN_MARK = "MUSTER_FAMILY"
 _WITHOUT_GC = "import gc; gc.disable(); "
-"""This takes a second off a module's imports. The module turns the collector on again."""
+"""A prefix for `python -c` that takes a second off imports. The module turns garbage collection on again."""
 RUN_MODULE = (
     "import sys; sys.path.sort(key=''.__eq__); "  # '' is the working directory, which goes last
     "import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__', alter_sys=True)"
@@ -34,7 +34,7 @@ def maths_threads() -> int:
 
 
 def thread_settings() -> dict[str, str]:
-    """The environment variables that hold NumPy and torch to `maths_threads`, if set before they load."""
+    """Return the environment variables that hold NumPy and torch to `maths_threads`, if set before they load."""
     return {name: os.environ.get(name) or str(maths_threads()) for name in _THREAD_VARIABLES}
 
 
@@ -56,13 +56,13 @@ class Spawned(subprocess.Popen[bytes]):
         super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
 
     def end(self) -> None:
-        """Kill it with all that it started. When this returns, their ports and locks are free."""
+        """Kill the process and all that it started. When this returns, their ports and locks are free."""
         kill_tree(self.pid, self._mark)
         self.wait()
 
 
 def own_mark() -> str:
-    """In a `Spawned` process: the mark that its descendants bear."""
+    """Return the environment mark that this `Spawned` process's descendants bear."""
     return os.environ[_OWN_MARK]
 
 

@@ -40,7 +40,7 @@ class Pulse:
         self._beats, self._silence, self._looked_at = 0.0, 0.0, time.monotonic()
 
     def has_stopped(self, pid: int, leases: int) -> bool:
-        """Whether the child has been silent for this many leases.
+        """Return whether the child has been silent for this many leases.
 
         Call it often. A long gap between calls counts for little, as the whole machine may have been asleep.
         """

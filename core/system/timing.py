@@ -17,14 +17,14 @@ class Stopwatch:
         self._last = now
 
     def drain(self) -> dict[str, float]:
-        """The seconds per phase since the last drain."""
+        """Return the seconds per phase since the last drain, and reset them."""
         seconds = dict(self._seconds)
         self._seconds.clear()
         return seconds
 
 
 def shares_of(phase_seconds: dict[str, float], role: str) -> dict[str, float]:
-    """From seconds by `role/phase`: each phase's share of one role's time after start-up, the largest first."""
+    """Return each phase's share of a role's time after start-up, largest first, from seconds by `role/phase`."""
     prefix = f"{role}/"
     own = {name.removeprefix(prefix): time for name, time in phase_seconds.items() if name.startswith(prefix) and time}
     own.pop("start-up", None)

@@ -84,7 +84,7 @@ _ONLY_VALUE = {
 
 
 def translate(main: Json, create: Json, system: Json | None = None) -> tuple[Json, list[str]]:
-    """The config, and one notice that lists the keys without effect."""
+    """Return the Muster config, and at most one notice that lists the keys without effect."""
     keys = Keys(main | {"create": create, "system": system or {}})
     algorithm = str(keys.take("create.policy.type")).removesuffix("_command")
     if algorithm not in POLICIES:

@@ -20,7 +20,7 @@ _PENDULUM_ACTIONS = 11
 
 
 def translate_env(keys: Keys) -> tuple[Json, Json]:
-    """The `env` section, and the part of `policy` that DI-engine keeps in its envs."""
+    """Return the `env` section, and the part of `policy` that DI-engine keeps in its envs."""
     kind, manager = keys.take("create.env.type"), keys.take("create.env_manager.type", "base")
     if kind not in ENVS:
         raise ConfigError(f"create_config.env.type: Muster translates {', '.join(ENVS)}, not {kind!r}.")

@@ -12,7 +12,7 @@ from muster.core.system.errors import ConfigError
 
 
 class Keys:
-    """A key is either taken, ignored or refused with a reason, or held to the values that Muster has."""
+    """The keys of a DI-engine config. Each must be taken, ignored, refused, or held to a supported value."""
 
     def __init__(self, config: Json) -> None:
         self._left = dict(_flatten(config, ""))
@@ -32,7 +32,7 @@ class Keys:
         return int(value)
 
     def ignore(self, reason: str | None, *patterns: str) -> None:
-        """Without a reason, the keys are not even mentioned. A section that fits as a whole is named once."""
+        """Drop the matching keys and list them in the notice, unless `reason` is None. A section is listed once."""
         for pattern in patterns:
             for key in [key for key in self._left if fnmatchcase(key, pattern)]:
                 del self._left[key]
@@ -44,7 +44,7 @@ class Keys:
             self.choice(key, only)
 
     def refuse(self, reason: str, *patterns: str) -> None:
-        """For a feature that Muster lacks, if the file turns it on. A section is named once."""
+        """Refuse the matching keys if they turn on a feature that Muster lacks. A section is named once."""
         for pattern in patterns:
             found = {key: self._left.pop(key) for key in list(self._left) if fnmatchcase(key, pattern)}
             if any(value not in (None, "", False) for value in found.values()):
@@ -67,7 +67,7 @@ class Keys:
         return any(fnmatchcase(key, pattern) for key in self._left)
 
     def close(self) -> list[str]:
-        """The one notice, if there is anything to say. Raises if any key is left, or has a value that we lack."""
+        """Return the notice, if there is one. Raise if any key is left over or has an unsupported value."""
         for key in self._left:
             close = difflib.get_close_matches(key, self._known, n=1, cutoff=0.85)
             hint = f"Did you mean {_spelt(close[0])}?" if close else "Remove it if the run does not need it."
@@ -88,6 +88,6 @@ def _flatten(section: Json, at: str) -> Iterator[tuple[str, Any]]:
 
 
 def _spelt(key: str) -> str:
-    """A key as the user's file has it."""
+    """Return a key as the user's file spells it."""
     section, _, rest = key.partition(".")
     return f"{section}_config.{rest}" if section in ("create", "system") else key

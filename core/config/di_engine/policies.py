@@ -8,7 +8,7 @@ from muster.core.config.di_engine.keys import Keys
 from muster.core.system.errors import ConfigError
 
 _SHORTEST_ROUND = 64
-"""A round costs a request and a file, so tiny ones are merged. The replay ratio stays as it was."""
+"""The fewest steps in a batch. Each costs a request and a file, so tiny ones are merged at the same replay ratio."""
 _MOST_SEQUENCE_STEPS = 1_000_000
 _NO_CLIP = 1e6
 
@@ -134,11 +134,10 @@ def _dqn(keys: Keys) -> Translated:
 
 
 def _r2d2(keys: Keys) -> Translated:
-    """DI-engine counts its samples, batches and buffer in sequences."""
+    """Translate R2D2. DI-engine counts its samples, batches and buffer in sequences, and Muster in steps."""
     length = keys.count("policy.learn_unroll_len", keys.count("policy.unroll_len", 80))
-    steps, batch_size = (
-        length * keys.count(f"policy.{key}", n) for key, n in [("collect.n_sample", 32), ("learn.batch_size", 64)]
-    )
+    steps = length * keys.count("policy.collect.n_sample", 32)
+    batch_size = length * keys.count("policy.learn.batch_size", 64)
     size = length * keys.count("policy.other.replay_buffer.replay_buffer_size", 10_000)
     if size > _MOST_SEQUENCE_STEPS:
         keys.remarks.append(
@@ -223,7 +222,7 @@ def _sac(keys: Keys) -> Translated:
 
 
 def _discrete_sac(keys: Keys) -> Translated:
-    """Its model has an encoder before the heads."""
+    """Translate discrete SAC, whose model has an encoder before the heads."""
     policy, ratio = _sac(keys)
     encoder = _encoder(keys)["hidden"]
     actor, critic = (encoder + _head(keys, f"{name}_head", 64) for name in ("actor", "critic"))
@@ -251,7 +250,8 @@ def _continuous(keys: Keys, size: int, warmup_steps: int, twin_critic: bool) -> 
 def _replay(
     keys: Keys, steps: int, updates: int, size: int, batch_size: int, warmup_steps: int, prioritized: bool = False
 ) -> Json:
-    ratio, at = keys.count("policy.learn.update_per_collect", updates) / steps, "policy.other.replay_buffer"
+    ratio = keys.count("policy.learn.update_per_collect", updates) / steps
+    at = "policy.other.replay_buffer"
     buffer: Json = {"size": size, "prioritized": keys.take("policy.priority", prioritized)}
     is_weighted = keys.take("policy.priority_IS_weight", prioritized)
     if buffer["prioritized"]:
@@ -273,7 +273,7 @@ def _replay(
 
 
 def _check_uses(keys: Keys, key: str, uses: float) -> None:
-    """Muster's replay drops steps by age alone. That makes little difference if few would reach the limit."""
+    """Refuse a limit on a step's uses that many steps would reach, as Muster's replay drops steps by age alone."""
     if (limit := keys.number(key, math.inf)) < 2 * uses:
         raise ConfigError(
             f"{key}: Muster's replay cannot drop a step after {limit} uses, and here the mean is {uses:.3g}. "
