@@ -44,7 +44,8 @@ def record(ledger: Ledger, plan: Plan, lesson: Lesson, result: Learned) -> tuple
         ledger.policies_due[lesson.version] = ledger.learned_steps
     ledger.episode_return = row.get("episode_return", ledger.episode_return)
     evaluations.consider(ledger, plan)
-    return lesson.model_copy(update={"fragments": list(used), "fragment_steps": used}), row
+    steps = {name: count for name, count in batch.fragments.items() if name not in result.dropped}
+    return lesson.model_copy(update={"fragments": list(used), "fragment_steps": steps}), row
 
 
 def record_saved(ledger: Ledger, plan: Plan, result: Saved) -> None:

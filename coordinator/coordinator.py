@@ -79,10 +79,10 @@ class Coordinator:
         self._clock = Clock(self._plan.lease_seconds)
         accepted = self.ledger.model_copy(deep=True)
         self._commander = Commander(self._plan, self.ledger, self._clock.now(), changes)
-        self._lock = threading.RLock()
-        self.keeper: Keeper | None = None
+        self._lock, self._keeping = threading.RLock(), threading.Lock()
+        self._keeper: Keeper | None = None
         if settings.experience.max_bytes and policy.pacing.steps:
-            self.keeper = keeper = Keeper(folder, experiment.json, max(0, self.ledger.version), self._warn_of_store)
+            self._keeper = keeper = Keeper(folder, experiment.json, self.ledger, self._warn_of_store)
             self._journal.needed_after = lambda: keeper.version
         self._journal.begin(self.ledger, experiment.json)
         for name, snapshot in copies.items():  # where every collector can reach them
@@ -148,6 +148,8 @@ class Coordinator:
             return Dispatch(phase=self._commander.phase)
 
     def poll(self, message: messages.Poll) -> Dispatch:
+        if any(getattr(result, "checkpoint", None) for result in message.results):
+            self.keep_experience()  # or a power cut could leave steps in that checkpoint alone
         parked, notes = Parked(message.notes), message.notes
         waits = message.wants_task or notes is not None
         with self._event() as now:
@@ -231,7 +233,7 @@ class Coordinator:
     def status(self) -> Status:
         with self._lock:
             return Status(
-                **dict(report.summarize(self._commander, self.folder, self.keeper.env_steps if self.keeper else 0)),
+                **dict(report.summarize(self._commander, self.folder, self._keeper.env_steps if self._keeper else 0)),
                 **report.present(self._commander, self._roster, self._pace, self._clock.now()),
                 run=self.ledger.run,
                 incarnation=self.incarnation,
@@ -286,13 +288,24 @@ class Coordinator:
         with self._lock:
             return self._fragments(after=self.ledger.checkpoints[0].version if self.ledger.checkpoints else -1)
 
-    def unkept_fragments(self, after: int) -> Unkept:
-        """Return the fragments of the batches after version `after`, in the order in which they were accepted."""
-        with self._lock:
-            lessons, ledger = self._journal.lessons(after), self.ledger
-            learned = {name: each.fragment_steps.get(name, 0) for each in lessons for name in each.fragments}
-            waiting = {name: steps for batch in ledger.batches for name, steps in batch.fragments.items()}
-            return Unkept(ledger.spaces if self.is_journalling else None, ledger.version, learned, waiting)
+    def keep_experience(self) -> None:
+        """Append the newly accepted fragments to `experience/`. This waits for the disk, so call it outside the lock.
+
+        The commits that accepted them are synced first, so that a power cut takes back no step that was kept.
+        """
+        with self._keeping:
+            if self._keeper is None or self._keeper.version is None:
+                return
+            with self._lock:
+                if not self.is_journalling or self.ledger.spaces is None:
+                    return
+                lessons = self._journal.lessons(after=self._keeper.version)
+                learned = {name: steps for lesson in lessons for name, steps in lesson.fragment_steps.items()}
+                waiting = {name: steps for batch in self.ledger.batches for name, steps in batch.fragments.items()}
+                unkept = Unkept(self.ledger.spaces, self.ledger.version, learned, waiting)
+            with self._journalling():
+                self._journal.sync()
+                self._keeper.keep(unkept)
 
     def sync_journal(self) -> None:
         self._journal.sync()
@@ -352,7 +365,9 @@ class Coordinator:
         return member
 
     def _fragments(self, after: int) -> set[str]:
-        learned = {name for lesson in self._journal.lessons(after) for name in lesson.fragments}
+        learned = {
+            name for lesson in self._journal.lessons(after) for name in (*lesson.fragments, *lesson.fragment_steps)
+        }
         return learned.union(*(batch.fragments for batch in self.ledger.batches))
 
     def _pass_notices_on(self) -> None:

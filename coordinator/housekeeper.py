@@ -51,7 +51,8 @@ class Housekeeper:
         coordinator = self._coordinator
         try:
             if time.monotonic() - self._kept_time >= _KEEP_SECONDS:
-                self._keep_experience()
+                self._kept_time = time.monotonic()
+                coordinator.keep_experience()
             coordinator.tick()
             self._settle()
             self._sync_old_fragments()
@@ -74,7 +75,7 @@ class Housekeeper:
         deadline = time.monotonic() + LATE_FILE_SECONDS
         self._swept_at = None
         try:
-            self._keep_experience()
+            coordinator.keep_experience()
             coordinator.tick()
             while not self._settle(is_final=True):
                 if time.monotonic() > deadline:
@@ -89,14 +90,6 @@ class Housekeeper:
             self._write_status(status)
             write_json(self._folder.summary, status.model_dump(include=set(Summary.model_fields)))
         return status
-
-    def _keep_experience(self) -> None:
-        """Append new fragments to `experience/`. The journal is synced first, so a power cut undoes no kept step."""
-        coordinator, self._kept_time = self._coordinator, time.monotonic()
-        if (keeper := coordinator.keeper) is not None and keeper.version is not None:
-            unkept = coordinator.unkept_fragments(after=keeper.version)
-            coordinator.sync_journal()
-            keeper.keep(unkept)
 
     def _write_status(self, status: Status) -> None:
         write_json(self._folder.status, status.model_dump())

@@ -11,10 +11,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from muster.commander.ledger import Ledger
 from muster.core.config.code import Json
 from muster.core.data.agents import GroupFragments
 from muster.core.data.experience import INDEX, Index, file_path, header_for
-from muster.core.data.file_names import LATE_FILE_SECONDS
+from muster.core.data.file_names import LATE_FILE_SECONDS, task_of
 from muster.core.data.folder import RunFolder
 from muster.core.data.spaces import Spaces
 from muster.core.system.errors import DamagedFile, MusterError
@@ -29,7 +30,7 @@ DISK_RESERVE_BYTES = 2**27
 class Unkept(NamedTuple):
     """The accepted fragments that may not be in the store yet, each with its env steps."""
 
-    spaces: Spaces | None
+    spaces: Spaces
     version: int
     learned: dict[str, int]
     """The fragments of the batches up to `version`. Those of later batches are `waiting`."""
@@ -39,19 +40,19 @@ class Unkept(NamedTuple):
 class Keeper:
     """Writes the store in `experience/`. A disk error stops the keeping, and never the training."""
 
-    def __init__(self, folder: RunFolder, config: Json, version: int, warn: Callable[[str], None]) -> None:
-        """Open the run's store if it has one. `version` is the run's newest version."""
+    def __init__(self, folder: RunFolder, config: Json, ledger: Ledger, warn: Callable[[str], None]) -> None:
+        """Open the run's store if it has one."""
         self._run, self._folder, self._config, self._warn = folder, folder.experience, config, warn
         self._index: Index | None = None
         self._missed_at: dict[str, float] = {}
-        self._suspects = {f"fragments/{path.name}" for path in folder.path.glob("fragments/*")}
-        """The fragments that an earlier coordinator left, which a power cut may have damaged."""
+        self._own_tasks = f"{ledger.incarnations}."
+        """How this coordinator's task ids begin. A power cut may have damaged or removed the files of earlier ones."""
         self.version: int | None = 0
         """The version after which the journal must keep lessons. None once nothing more will be kept."""
         try:
             if any(self._folder.glob("*.steps")) or (self._folder / INDEX).exists():
                 self._index = Index.read(self._folder)
-                self.version = min(version, self._index.version)
+                self.version = min(max(0, ledger.version), self._index.version)
             if self._index is not None and not self._index.env_steps:
                 self._index = None  # the settings that it describes may have changed
         except MusterError as error:
@@ -63,7 +64,7 @@ class Keeper:
 
     def keep(self, unkept: Unkept) -> None:
         """Append these fragments. The commits that accepted them must be on disk."""
-        if self.version is None or unkept.spaces is None or not (unkept.learned or unkept.waiting):
+        if not (unkept.learned or unkept.waiting):
             return
         try:
             self._append(self._index or self._begin(unkept.spaces), unkept)
@@ -133,13 +134,14 @@ class Keeper:
 
     def _read(self, name: str, index: Index) -> bytes | None:
         """Return a fragment's bytes: empty if it is lost, and None if a network disk may still show it."""
+        is_old = not task_of(name).startswith(self._own_tasks)
         try:
             data = (self._run.path / name).read_bytes()
-            if name in self._suspects:
+            if is_old:
                 GroupFragments.from_bytes(data, name, has_groups=bool(index.spaces.groups))
         except FileNotFoundError:
             missed_at = self._missed_at.setdefault(name, time.monotonic())
-            return None if time.monotonic() - missed_at < LATE_FILE_SECONDS else b""
+            return b"" if is_old or time.monotonic() - missed_at > LATE_FILE_SECONDS else None
         except DamagedFile:
             return b""
         return data

@@ -120,7 +120,7 @@ class Lesson(Message):
     command: Command
     seed: int
     fragment_steps: dict[str, int] = Field(default_factory=dict)
-    """In a lesson that is to be redone: the steps in each fragment, by which a lost one is counted."""
+    """In a stored lesson: the env steps in each fragment of its batch, even if the batch was dropped."""
     updates_left: int | None = None
     """The updates that remain of `stop.updates`."""
     has_no_batch: bool = False

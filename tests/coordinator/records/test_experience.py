@@ -87,7 +87,7 @@ def test_a_crash_at_any_point_leaves_each_step_in_the_store_once(crash_in, tmp_p
             turns.run(until=lambda version=version: turns.ledger.version >= version)
             assert names().total() == turns.ledger.env_steps  # it can be read while it is live
             patch.setattr(turns.housekeeper, "update", lambda: None)
-            turns.run(until=lambda kept=turns.ledger.env_steps: turns.ledger.env_steps > kept + 64)
+            turns.run(until=lambda kept=turns.ledger.env_steps: turns.ledger.env_steps > kept)
             if crash_in:
                 patch.setattr(keeper, crash_in, crash)
                 with pytest.raises(Crash):
@@ -95,6 +95,16 @@ def test_a_crash_at_any_point_leaves_each_step_in_the_store_once(crash_in, tmp_p
     with Turns(counting(), tmp_path / "run", resume=True) as turns:
         turns.run()
     assert names().total() == len(names()) == 640
+
+
+def test_steps_that_a_checkpoint_has_are_kept_though_a_power_cut_takes_all_fragments(tmp_path):
+    with Turns(counting(), tmp_path / "run") as turns:
+        turns.run(until=lambda: turns.ledger.version == 3)
+    for path in (tmp_path / "run" / "fragments").iterdir():
+        path.unlink()
+    with Turns(counting(), tmp_path / "run", resume=True) as turns:
+        status = turns.run()
+    assert 640 - status.dropped_steps <= names().total() == len(names()) == status.kept_steps
 
 
 @pytest.mark.parametrize("cause", ["experience.max_bytes", "nearly full"])
