@@ -36,11 +36,11 @@ class Actions(NamedTuple):
     for_envs: Any
     """What `Rows.step` takes. With several agents, each env's is a dict by agent."""
     groups: dict[str, tuple[Array, Acted]]
-    """By group: the rows that acted, and how."""
+    """The rows that acted and what their driver chose, by group."""
 
 
 class Actor:
-    """For any subset of the envs: `observe` what they gave, then `act` on it.
+    """Acts for any subset of the envs: `observe` what they gave, then `act` on it.
 
     Agent j of env i has the row `i * agents + j` in its group. An env of one agent has one unnamed group.
     """
@@ -48,7 +48,7 @@ class Actor:
     def __init__(
         self, policy: ConfiguredPolicy, mode: ModeName, spaces: Spaces, envs: int, *, in_arrays: bool = False
     ) -> None:
-        """With `in_arrays`, the envs' actions come as arrays with a row for each env, and not in a list."""
+        """Build the drivers. With `in_arrays`, actions come as arrays with a row for each env, and not in a list."""
         self._groups, self._spans, self._snapshot = spaces.by_group, spaces.group_spans, ""
         self.drivers: dict[str, Driver] = {}
         for name, group in self._groups.items():
@@ -75,14 +75,14 @@ class Actor:
             self._snapshot = task.snapshot
 
     def begin(self, env: int, episode: int) -> None:
-        """Say which of a list of episodes this env is about to play. Only against opponents does that matter."""
+        """Note which episode of a list this env is about to play. `Matches` picks the opponent by it."""
 
     def own_side(self, steps: Arrivals) -> Arrivals:
-        """The steps as they count for the policy. Only against an opponent is that not all of them."""
+        """Return the steps with the policy's own reward, which leaves out that of any opponent."""
         return steps
 
     def games(self, envs: Array) -> list[tuple[str, Record]]:
-        """For those of these ended episodes that were against an opponent: its name, and the result."""
+        """Return the opponent's name and the result, for each of these envs that has just played an opponent."""
         return []
 
     def observe(self, answers: Arrivals, *, first: bool) -> dict[str, Closed]:

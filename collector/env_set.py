@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from muster.collector.envs.checks import Arrivals, check_declared_shapes, find_faults
+from muster.collector.envs.checks import Arrivals, find_faults
 from muster.collector.envs.controls import check_names
 from muster.collector.envs.failures import Failures
 from muster.collector.envs.gym_adapter import Crash, Outcome, Started
@@ -26,7 +26,7 @@ from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
 from muster.policy.runtime.experiment import Experiment
-from muster.worker.env_factory import EnvFactory, longest_episode
+from muster.worker.env_factory import EnvFactory
 from muster.worker.service import GaveUp, WorkerSignals
 from muster.worker.slot import EnvMode, Slot, free_port
 
@@ -40,7 +40,9 @@ def _manager_for(factory: EnvFactory, mode: EnvMode, workspace: Path) -> Manager
 
 def env_factory(experiment: Experiment, source: ConfigSource | None, mode: EnvMode = "eval") -> EnvFactory:
     settings, policy = experiment.settings, experiment.policy.settings
-    key = "league" if settings.league else "policy.eval.opponents" if policy.eval.opponents and mode == "eval" else None
+    key = "league" if settings.league else None
+    if key is None and policy.eval.opponents and mode == "eval":
+        key = "policy.eval.opponents"
     return EnvFactory.of(
         settings.env, source, groups=policy.groups, gives_state=policy.has_central_critic, gives_returns=key
     )
@@ -60,25 +62,25 @@ class EnvSet(Rows):
         signals: WorkerSignals,
         lock_step: bool = False,
     ) -> None:
-        """`indices` are the slots' run-wide ones. With `lock_step`, `receive` waits for every env."""
-        self._settings, self._manager = factory.settings, _manager_for(factory, mode, workspace)
+        """Start an env for each of the run-wide slot `indices`. With `lock_step`, `receive` waits for every env."""
+        self._manager = _manager_for(factory, mode, workspace)
         self._indices, self.mode, self._seed = indices, mode, seed
         self._workspace, self._signals, self._lock_step = workspace, signals, lock_step
         self._controls: Controls = factory.settings.eval_controls if mode == "eval" else {}
         self._slots: dict[int, Slot] = {}
         self._lives = [0] * len(indices)
         self._failures = Failures(factory.settings.max_failures, signals)
-        self.info_keys = factory.settings.info_keys
-        self._info_warnings = InfoWarnings(self.info_keys, signals)
+        self._info_warnings = InfoWarnings(factory.settings.info_keys, signals)
         self._is_resetting = [True] * len(indices)
         self._called_at = np.full(len(indices), math.inf)
         self._early: list[tuple[int, Outcome]] = []
         self.step_count = np.zeros(len(indices), np.int64)
         """Steps since each env was built, or in an evaluation since its episode began."""
         self._episode_seeds: dict[int, int] = {}
-        """Of the evaluation episodes in progress."""
+        """The seed of each env's evaluation episode in progress."""
         self._needs_ports, self._ports = factory.may_take_slot, set[int]()
-        if shared := [] if factory.settings.in_processes or len(indices) == 1 else factory.uncopyable(mode):
+        shares_process = not factory.settings.in_processes and len(indices) > 1
+        if shares_process and (shared := factory.uncopyable(mode)):
             signals.warn(
                 f"{', '.join(shared)} cannot be copied, so inline envs share it, though env processes would not. "
                 "If an env changes it, create it inside env.factory.",
@@ -97,15 +99,11 @@ class EnvSet(Rows):
     def idle(self) -> Array:
         return np.flatnonzero(np.isinf(self._called_at))
 
-    @property
-    def longest_episode(self) -> int:
-        return longest_episode(self.time_limit)
-
     def separate(self, generators: set[str]) -> bool:
         return self._manager.separate(generators)
 
     def set_controls(self, controls: Controls) -> None:
-        """An episode that nobody has seen yet starts again with them."""
+        """Set the controls for later resets. First episodes that `receive` has not yet given start again with them."""
         check_names(controls, self._attributes, self.mode)
         self._controls = controls
         while controls and self._early:
@@ -140,7 +138,8 @@ class EnvSet(Rows):
             for env in news.resets.envs:
                 self._is_resetting[env] = False
         if news.steps is not None:
-            self._count(news.steps)
+            self.step_count[news.steps.envs] += 1
+            self._info_warnings.note_steps(news.steps)
         return news
 
     def describe_wait(self) -> str:
@@ -168,13 +167,17 @@ class EnvSet(Rows):
         self._early = started
 
     def _hold(self, outcomes: list[tuple[int, Outcome]]) -> None:
-        """While their answers are kept back, these envs are neither idle nor waited for."""
+        """Mark envs whose answers are kept back as neither idle nor waited for."""
         self._called_at[[env for env, _ in outcomes]] = sys.float_info.max
 
     def _start(self, env: int, *, failed_to_start: bool = False) -> None:
-        """Evaluation envs are all constructed on the same global draws, so that any of them can play a seed.
-        One that could not start gets its own, in case it drew a port or a file name."""
-        index, life = self._indices[env], (self._seed, env, self._lives[env])
+        """Start or restart an env in a new slot.
+
+        Evaluation envs share one build seed, so that any of them can play any episode. One that failed to start gets
+        its own, in case it drew a port or a file name.
+        """
+        index = self._indices[env]
+        life = (self._seed, env, self._lives[env])
         self._lives[env] += 1
         port = free_port(self._ports) if self._needs_ports else 0
         self._ports.add(port)
@@ -213,7 +216,7 @@ class EnvSet(Rows):
         return outcomes, lost
 
     def _stack(self, outcomes: list[tuple[int, Outcome]], lost: list[int]) -> Arrivals | None:
-        """The sound outcomes as arrays. The envs that gave the others are restarted, and added to `lost`."""
+        """Stack the valid outcomes into arrays. Restart the envs that gave the others, and add them to `lost`."""
         if not outcomes:
             return None
         envs, replies = zip(*outcomes, strict=True)
@@ -237,12 +240,6 @@ class EnvSet(Rows):
         self._called_at[arrivals.envs] = math.inf
         return arrivals
 
-    def _count(self, steps: Arrivals) -> None:
-        self.step_count[steps.envs] += 1
-        if self.info_keys:
-            numbers = steps.numbers[:, : len(self.info_keys)]
-            self._info_warnings.note_numbers(numbers, has_ended=bool((steps.terminated | steps.truncated).any()))
-
     def _restart(self, env: int, crash: Crash) -> None:
         steps = int(self.step_count[env])
         episode_seed = self._episode_seeds.pop(env, None)
@@ -252,7 +249,6 @@ class EnvSet(Rows):
 
     def _check_spaces(self, env: int, spaces: Spaces) -> None:
         if not hasattr(self, "spaces"):
-            check_declared_shapes(self._settings, spaces)
             self.spaces, self._part_names = spaces, list(spaces.stored)
         if found := spaces.differences(self.spaces):
             raise ConfigError(f"env {self._indices[env]} has other spaces than the first: {found}.")

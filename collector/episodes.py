@@ -21,15 +21,15 @@ T = TypeVar("T")
 Turns = Generator[None, None, T]
 """Work that yields after each turn with its envs, so that other work can go on between, and returns its result."""
 Act = Callable[[Array, Array, Array], Any]
-"""From envs, the episodes that they are playing and the steps taken in those, to their actions."""
+"""A function of envs, their episodes' numbers and the steps taken in those, which returns the envs' actions."""
 
 _TRIES = 2
-"""An episode whose env fails is played again, once."""
+"""How often an episode is played before its env's failures count it as failed."""
 
 
 @dataclass
 class Episodes:
-    """What came of each seed."""
+    """The results of a list of episodes, with a row for each seed."""
 
     columns: Columns
     is_cut: Array
@@ -38,7 +38,7 @@ class Episodes:
     def count_failed_as_worst(self, name: str, worst: Callable[..., Any], known: Sequence[float] = ()) -> None:
         """Give each failed episode the `worst` (min or max) of a metric's values, so that no failure improves it.
 
-        Those are the values of all episodes, of the failed as far as they got, and any that are `known` from elsewhere.
+        The values are those of all episodes, failed ones as far as they got, and any that are `known` from elsewhere.
         """
         sums, counts = self.columns[name]
         if values := [*(sums[counts > 0] / counts[counts > 0]), *known]:
@@ -60,13 +60,13 @@ def finish(turns: Turns[T]) -> T:
 
 
 class EpisodePlayer:
-    """A seed gives the same episode whatever the number of envs and their speed."""
+    """Plays episodes by their seeds. A seed gives the same episode whatever the number of envs and their speed."""
 
     def __init__(self, actor: Actor, rows: Rows, settings: EnvSettings, signals: WorkerSignals, act: Act) -> None:
         self._actor, self._rows, self._settings, self._signals, self._act = actor, rows, settings, signals, act
 
     def play(self, seeds: Sequence[int], max_steps: float | None, *, is_evaluation: bool) -> Turns[Episodes]:
-        """Episodes are cut at `max_steps`, or else at the length that counts as endless."""
+        """Play an episode for each seed. Cut it at `max_steps`, or else at the length that counts as endless."""
         self._seeds, self._cut_at = seeds, max_steps or longest_episode(self._rows.time_limit)
         self._failures = Counter[int]()
         try:
@@ -80,14 +80,15 @@ class EpisodePlayer:
         return Episodes(columns | tally.info_columns(is_evaluation=is_evaluation), tally.is_cut, is_failed)
 
     def _play_all(self) -> Turns[bool]:
-        """Return False if the envs turn out to share a global generator. They then have one each, and start again."""
+        """Play all episodes. Return False if that must be redone, as the envs shared a global generator until now."""
         rows, signals = self._rows, self._signals
-        self._tally = EpisodeTally(len(self._seeds), rows, self._settings, self._cut_at)
+        self._tally = EpisodeTally(len(self._seeds), rows.spaces, self._settings, self._cut_at)
         self._waiting = deque(episode for episode in range(len(self._seeds)) if self._failures[episode] < _TRIES)
         self._playing = np.full(len(rows), -1)
         """The episode that each env is playing, or -1."""
         seed_torch(self._seeds[0])
-        before, turn = generators.get_states(generators.imported()), 0
+        before = generators.get_states(generators.imported())
+        turn = 0
         self._start_episodes()
         while self._to_go():
             if signals.wrap_up:
@@ -99,7 +100,7 @@ class EpisodePlayer:
             self._take(news)
             self._start_episodes()
             turn += 1
-            is_check_due = turn >= 16 and turn.bit_count() == 1  # ever more seldom, as it is not free
+            is_check_due = turn >= 16 and turn.bit_count() == 1  # only at powers of two, as the check is slow
             if is_check_due and rows.separate(generators.drawn_from(before)):
                 return False
             yield

@@ -53,18 +53,21 @@ class Evaluator:
             members[name] = player = self._new_member()
             player.load(read(name))
         worst = []
-        for contestant in ([snapshot, read(task.rival)] if task.rival else [snapshot]) if members else ():
-            worst.append((yield from self._worst_match(contestant, rows, task.seeds, members)))
+        if members:
+            worst.append((yield from self._worst_match(snapshot, rows, task.seeds, members)))
+        if members and task.rival:
+            worst.append((yield from self._worst_match(read(task.rival), rows, task.seeds, members)))
         return played.model_copy(update={"task": task.id, "worst_matches": worst})
 
     def score(
         self, snapshot: Snapshot, rows: Rows, seeds: Sequence[int], lowest_return: float | None = None
     ) -> Turns[Played]:
         """Play the seeds. A failed episode counts as the worst, which for its return includes `lowest_return`."""
-        if self._opponents and len(seeds) % (turn := 2 * len(self._opponents)):
+        full_round = 2 * len(self._opponents)
+        if full_round and len(seeds) % full_round:
             self._signals.warn(
                 f"{len(seeds)} games cannot be shared out evenly over both seats against each opponent, so some count "
-                f"for more. That takes a multiple of {turn}.",
+                f"for more. That takes a multiple of {full_round}.",
                 topic="uneven games",
             )
         episodes = yield from self._play(snapshot, rows, seeds, self._opponents)

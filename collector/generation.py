@@ -26,7 +26,7 @@ _FOLD_EVERY = 1000
 def play_generation(
     task: EpisodesTask, actor: Actor, rows: Rows, settings: EnvSettings, assignment: Assignment
 ) -> Turns[Collected]:
-    """Each group learns from its own agents' return."""
+    """Play a task's episodes and report their outcomes, with each group's own return."""
     exchange, signals = assignment.exchange, assignment.signals
     actor.load(read_snapshot(exchange.read, task.snapshot))
     signals.stopwatch.lap("transfer")
@@ -54,7 +54,7 @@ def play_generation(
         return list(actions.for_envs)
 
     rows.set_controls(task.controls)
-    env_seeds = [derive_seed(seed, "env") for seed in task.seeds]  # the policy draws its noise from the task's
+    env_seeds = [derive_seed(seed, "env") for seed in task.seeds]  # the task's own seeds are for the policy's noise
     limit = task.command.get("max_episode_steps")
     player = EpisodePlayer(actor, rows, settings, signals, act)
     episodes = yield from player.play(env_seeds, None if limit is None else max(1, limit), is_evaluation=False)
@@ -69,7 +69,8 @@ def play_generation(
         fold(name)
     outcomes = {}
     for name, own in labels.items():
-        episodes.count_failed_as_worst(metric := f"episode_return/{name}" if name else "episode_return", min)
+        metric = f"episode_return/{name}" if name else "episode_return"
+        episodes.count_failed_as_worst(metric, min)
         outcomes[name] = Outcomes(own[:, 0], own[:, 1], episodes.columns[metric][0], statistics[name])
     steps = int(lengths.sum())
     fragment = exchange.write(file_name("fragments", task.id, 0), GroupFragments(steps, outcomes).to_bytes())

@@ -1,20 +1,21 @@
 """`env.info_keys`: warns of a key that never comes, or whose number is infinite."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
+from muster.collector.envs.checks import Arrivals
 from muster.collector.envs.info import MOST_NAMES
-from muster.core.data.archive import Array
 from muster.core.data.spaces import MASK
 from muster.worker.service import WorkerSignals
 
 _PATIENCE_STEPS = 10_000
-"""A key may come only with an episode's last step, so it is waited for until one ends, or for this long."""
+"""How many steps a key is waited for, unless an episode ends first: it may come only with the last step."""
 
 
 class InfoWarnings:
-    """Watches the steps of a set of envs for what `info` lacks, or holds in vain."""
+    """Warns of a missing or infinite `env.info_keys` number, and of an action mask that goes unused."""
 
     def __init__(self, keys: Sequence[str], signals: WorkerSignals) -> None:
         self._keys, self._signals = keys, signals
@@ -31,17 +32,18 @@ class InfoWarnings:
             )
         self._names.update(sorted(names)[: 2 * MOST_NAMES - len(self._names)], names & {MASK})
 
-    def note_numbers(self, numbers: Array, *, has_ended: bool) -> None:
-        """`numbers` is [steps, keys]."""
-        for column in np.flatnonzero(np.isinf(numbers).any(axis=0)).tolist() if np.isinf(numbers).any() else ():
-            key = self._keys[column]
-            self._signals.warn(
-                f"env.info_keys: {key!r} was infinite, and its means leave that out.", topic=f"inf/{key}"
-            )
+    def note_steps(self, steps: Arrivals) -> None:
+        if not self._keys:
+            return
+        numbers = steps.numbers[:, : len(self._keys)]
+        if np.isinf(numbers).any():
+            for key in compress(self._keys, np.isinf(numbers).any(axis=0)):
+                warning = f"env.info_keys: {key!r} was infinite, and its means leave that out."
+                self._signals.warn(warning, topic=f"inf/{key}")
         self._steps += len(numbers)
         for column in [column for column in self._unseen if np.isfinite(numbers[:, column]).any()]:
             self._signals.withdraw(f"info/{self._unseen.pop(column)}")
-        if not self._has_warned and (has_ended or self._steps >= _PATIENCE_STEPS):
+        if not self._has_warned and ((steps.terminated | steps.truncated).any() or self._steps >= _PATIENCE_STEPS):
             self._has_warned = True
             names = f"The keys there were: {', '.join(sorted(self._names))}." if self._names else "It was empty."
             for key in self._unseen.values():

@@ -15,14 +15,14 @@ from muster.policy.runtime.driver import Acted
 class OpenSteps:
     """The steps of one group's agents, with a row for each agent of each env, as in `Actor`.
 
-    An agent that ends before its episode does may still be paid, as with a team's reward. So its last step is held
-    back until the episode is over or the agent returns, and takes in that pay.
+    An agent that ends before its episode does may still get a reward that its side shares. So its last step is held
+    back until the episode is over or the agent returns, and takes in that reward.
     """
 
     def __init__(
         self, envs: int, span: slice, max_length: int | None, states: Array | None, info_keys: list[str]
     ) -> None:
-        """`span` is the group's place among all agents.
+        """Set up the rows of the group whose place among all agents is `span`.
 
         `states` has each env's latest state for a central critic, as an object that all its agents' steps share.
         """
@@ -31,11 +31,12 @@ class OpenSteps:
         self._info = np.zeros((envs, len(info_keys)))
         """The numbers of each env's latest step."""
         self._span, self._agents, self._states = span, agents, states
-        self._tickets, self._next_ticket = np.full(envs * agents, -1), 0
+        self._next_ticket = 0
+        self._tickets = np.full(envs * agents, -1)
         """The ticket of each row's latest action."""
         self._streams, self._counts = np.zeros((2, envs * agents), np.int64)
         self._held: dict[int, tuple[Arrays, Arrays]] = {}
-        """By row: the observation and the columns of its last step's result."""
+        """The result of each last step that is held back, by row: its observation and its columns."""
 
     def new_stream(self, env: int, stream: int) -> None:
         """Start the env's agents on new streams, so that no learner joins their next steps to earlier ones."""
@@ -55,12 +56,8 @@ class OpenSteps:
             self._info[steps.envs] = steps.numbers[:, : self._info.shape[1]]
         if self._held:
             self._pay_late(task, steps)
-        if closed is not None and steps.agent_flags.size and (has_ended := closed.terminated | closed.truncated).any():
-            going_on = steps.envs[~(steps.terminated | steps.truncated)]
-            if (is_early := has_ended & (closed.rows[:, None] // self._agents == going_on).any(1)).any():
-                for at in np.flatnonzero(is_early):
-                    self._held[int(closed.rows[at])] = self._result(closed.take(np.array([at])))
-                closed = None if is_early.all() else closed.take(~is_early)
+        if closed is not None and steps.agent_flags.size:
+            closed = self._hold_early_ends(closed, steps)
         if closed is not None:
             observation, columns = self._result(closed)
             self.recorder.add_results(observation, task, **columns)
@@ -72,6 +69,19 @@ class OpenSteps:
 
     def pack(self, task: int) -> Fragment | None:
         return self.recorder.pack(task, open_tickets=self._tickets)
+
+    def _hold_early_ends(self, closed: Closed, steps: Arrivals) -> Closed | None:
+        """Hold back the last steps of agents whose episodes go on. Return the other steps, if any."""
+        has_ended = closed.terminated | closed.truncated
+        if not has_ended.any():
+            return closed
+        going_on = steps.envs[~(steps.terminated | steps.truncated)]
+        is_early = has_ended & (closed.rows[:, None] // self._agents == going_on).any(1)
+        if not is_early.any():
+            return closed
+        for at in np.flatnonzero(is_early):
+            self._held[int(closed.rows[at])] = self._result(closed.take(np.array([at])))
+        return None if is_early.all() else closed.take(~is_early)
 
     def _result(self, closed: Closed) -> tuple[Arrays, Arrays]:
         rows = closed.rows

@@ -1,4 +1,4 @@
-"""Notes one group's steps down as they finish, in any order, and packs them into fragments."""
+"""Records one group's steps as they finish, in any order, and packs them into fragments."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -26,13 +26,13 @@ def _join(halves: list[_Half]) -> _Half:
 
 
 class Recorder:
-    """A step is noted in two halves, its action and its result, which a ticket joins.
+    """Records each step in two halves, its action and its result, which have the same ticket number.
 
     Both are only appended to lists. All indexing waits for `pack`, where it is done once for many steps.
     """
 
     def __init__(self, version: int, max_length: int | None, info_keys: Sequence[str] = ()) -> None:
-        """With a `max_length`, longer pieces are cut, so that each sequence has its own stored memory."""
+        """Start empty. Pieces longer than `max_length` will be cut, so that each has its own stored memory."""
         self._max_length, self._info_keys = max_length, info_keys
         self._versions, self._first_tickets = [version], [0]
         self._next_ticket = 0
@@ -46,12 +46,12 @@ class Recorder:
             self._first_tickets.append(self._next_ticket)
 
     def add_actions(self, observation: Arrays, record: Arrays, **columns: Array) -> None:
-        """The columns are ticket, action and memory. Tickets rise from one step to the next."""
+        """Record actions. The columns are ticket, action and memory. Tickets rise from one step to the next."""
         self._actions.append(_Half(columns, observation, record))
         self._next_ticket = int(columns["ticket"][-1]) + 1
 
     def add_results(self, observation: Arrays, task: int | None = None, **columns: Array) -> None:
-        """Any task may pack the results of the task None.
+        """Record results for a task, or with None for whichever task is packed next.
 
         The columns are ticket, stream, step, reward, terminated, truncated and, with info keys, info.
         """

@@ -29,7 +29,7 @@ from muster.worker.service import Assignment
 
 REPORT_SECONDS = 10.0
 FRAGMENT_BYTES = 2**25
-"""A task reports once it has this much in observations, so that a collector's memory does not follow the batch."""
+"""The size of observations at which a task reports, so that a collector's memory does not grow with the batch."""
 
 
 @dataclass(eq=False)
@@ -49,17 +49,17 @@ class _Job:
 
 
 class Rollout:
-    """Envs live on from task to task, and none waits for another.
+    """Collects the steps of training tasks. Envs live on from task to task, and none waits for another.
 
     A step belongs to the task that sent its action, so an old task may wait for a slow env while the other envs have
-    gone on to a new one. A step that its task has no room or no patience for goes to the next task that has room.
+    gone on to a new one. A step that is over its task's quota, or too late for it, goes to the next task.
     """
 
     def __init__(self, experiment: Experiment, rows: Rows, actor: Actor, seed: int, assignment: Assignment) -> None:
         self._settings, self._rows, self._actor, self._seed = experiment.settings, rows, actor, seed
         self._exchange, self._signals = assignment.exchange, assignment.signals
         cut_at = longest_episode(rows.time_limit) if self._settings.stop.waits_for_episodes else None
-        self._tally = EpisodeTally(len(rows), rows, self._settings.env, cut_at)
+        self._tally = EpisodeTally(len(rows), rows.spaces, self._settings.env, cut_at)
         self._states = np.empty(len(rows), object) if STATE in rows.spaces.observation else None
         max_length = experiment.policy.settings.sequence_length
         self._open = {
@@ -73,7 +73,7 @@ class Rollout:
         """Envs whose observation awaits an action, the longest waiting first."""
         self._sender = np.zeros(len(rows), np.int64)
         """The serial of the job that each env's step in flight belongs to, or 0."""
-        self._homeless: deque[Arrivals] = deque()
+        self._unassigned: deque[Arrivals] = deque()
         """Steps that have come, and belong to no job yet."""
         self._lives = [-1] * len(rows)
         self._ask_at = self._ask_delay = 0.0
@@ -98,7 +98,7 @@ class Rollout:
         self._sender[:] = 0
         for steps in self._open.values():
             steps.recorder.forget_results()
-        accounted_for = np.concatenate([self._idle, *(steps.envs for steps in self._homeless)])
+        accounted_for = np.concatenate([self._idle, *(steps.envs for steps in self._unassigned)])
         stray = np.setdiff1d(self._rows.idle, accounted_for).tolist()
         self._abandon(stray)
         for env in stray:
@@ -147,13 +147,14 @@ class Rollout:
         self._signals.stopwatch.lap("transfer")
 
     def _send(self) -> None:
-        """Give the newest job the homeless steps that it has room for, and then send its actions."""
-        if not self._jobs or not (job := self._jobs[-1]).unsent:
+        """Give the newest job the unassigned steps that it has room for, and then send its actions."""
+        if not self._jobs or not self._jobs[-1].unsent:
             return
-        while self._homeless and job.unsent:
-            steps = self._homeless.popleft()
+        job = self._jobs[-1]
+        while self._unassigned and job.unsent:
+            steps = self._unassigned.popleft()
             if len(steps.envs) > job.unsent:
-                self._homeless.appendleft(steps.take(np.arange(job.unsent, len(steps.envs))))
+                self._unassigned.appendleft(steps.take(np.arange(job.unsent, len(steps.envs))))
                 steps = steps.take(np.arange(job.unsent))
             job.unsent -= len(steps.envs)
             self._take_steps(job, steps)
@@ -182,7 +183,7 @@ class Rollout:
             self._share_out(news.steps)
         if news.resets is not None:
             self._take_resets(news.resets)
-        if self._rows.is_shared:  # or the evaluation's turn would send their simulators on without actions
+        if self._rows.is_shared:  # act now, or the evaluation's turn would reply to these simulators with no actions
             self._send()
 
     def _is_finished(self, job: _Job) -> bool:
@@ -198,7 +199,7 @@ class Rollout:
                 self._take_steps(job, steps if count == len(senders) else steps.take(is_its))
                 left -= count
         if left:
-            self._homeless.append(steps.take(senders == 0))
+            self._unassigned.append(steps.take(senders == 0))
 
     def _take_steps(self, job: _Job, answers: Arrivals) -> None:
         envs = answers.envs
@@ -229,7 +230,7 @@ class Rollout:
             self._rows.reset(env)
 
     def _note_stopped(self, envs: Array) -> None:
-        """Deal with episodes that the tally has ended, and their envs have not."""
+        """Handle episodes that the tally has ended at a limit, though their envs have not."""
         if self._tally.is_cut[envs].any():
             self._signals.warn(
                 f"Training episodes that have not ended after {self._tally.lengths[envs[0]]:,} steps are cut, since "
@@ -254,8 +255,8 @@ class Rollout:
         """Give up these envs' episodes. Their next steps are on new streams."""
         self._sender[envs] = 0
         self._idle = self._idle[~np.isin(self._idle, envs)]
-        kept = (steps.take(~np.isin(steps.envs, envs)) for steps in self._homeless)
-        self._homeless = deque(steps for steps in kept if len(steps.envs))
+        kept = (steps.take(~np.isin(steps.envs, envs)) for steps in self._unassigned)
+        self._unassigned = deque(steps for steps in kept if len(steps.envs))
         for env in envs:
             self._lives[env] += 1
             for steps in self._open.values():
@@ -294,5 +295,5 @@ class Rollout:
         return report
 
     def _next_report(self) -> float:
-        """Where fragments are cut must not depend on timing in a deterministic run."""
+        """Return when a task's next report is due. In a deterministic run, no report depends on the time."""
         return math.inf if self._settings.system.deterministic else time.monotonic() + REPORT_SECONDS

@@ -21,7 +21,7 @@ class News(NamedTuple):
 
 
 class Rows(Protocol):
-    """Envs, counted from 0. Each begins with a reset of its own, and after that has one call outstanding at most.
+    """A set of envs, counted from 0. Each begins with a reset of its own, and has one call outstanding at most.
 
     `reset` and `step` return at once, and their answers come from `receive`. The defaults here are for envs that the
     collector itself builds and can step one by one.
@@ -74,4 +74,5 @@ class Rows(Protocol):
     def describe_wait(self) -> str:
         """Say for the run's status what `receive` is waiting for."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        return

@@ -6,6 +6,7 @@ from functools import partial
 
 from muster.collector.actor import Actor
 from muster.collector.env_set import EnvSet, env_factory
+from muster.collector.envs.checks import check_declared_shapes
 from muster.collector.envs.generators import seed_generators
 from muster.collector.episodes import Turns
 from muster.collector.evaluation import Evaluator
@@ -33,7 +34,7 @@ _ASK_SECONDS = 0.02
 
 class CollectorService:
     def __init__(self, assignment: Assignment, address: tuple[str, int] | None = None) -> None:
-        """`address` is where to listen for external simulators, if not at the config's."""
+        """Build the envs and try the policy. `address` is where external simulators dial, if not the config's."""
         assert assignment.seat is not None
         self._assignment, self._seat, self._signals = assignment, assignment.seat, assignment.signals
         self._experiment = experiment = Experiment.parse(assignment.config).for_collector(assignment.signals.warn)
@@ -47,6 +48,7 @@ class CollectorService:
         with ExitStack() as self._open:
             self._rows = self._first_rows(address)
             self.spaces = self._rows.spaces
+            check_declared_shapes(experiment.settings.env, self.spaces)
             self._set_up_modes()
             self._open = self._open.pop_all()
 
@@ -70,10 +72,13 @@ class CollectorService:
 
     def work(self) -> list[Result]:
         self._signals.activity = self._rows.describe_wait
-        rollout, is_shared, began = self._rollout, self._rows.is_shared, time.monotonic()
+        rollout, is_shared = self._rollout, self._rows.is_shared
+        began = time.monotonic()
         while True:
-            if rollout is not None and (rollout.has_task or is_shared) and (reports := rollout.advance()) is not None:
-                return reports
+            if rollout is not None and (rollout.has_task or is_shared):
+                reports = rollout.advance()
+                if reports is not None:
+                    return reports
             if self._episodes is None:
                 continue
             try:
@@ -81,8 +86,11 @@ class CollectorService:
             except StopIteration as played:
                 self._episodes = None
                 return [played.value]
-            if is_shared and rollout and not rollout.has_task and time.monotonic() - began > self._ask_seconds:
-                return []
+            if is_shared and rollout and not rollout.has_task:
+                # A run that is stopping has no training tasks, but a serial one still needs the turn back.
+                ask_seconds = 1.0 if self._signals.stopping else _ASK_SECONDS
+                if time.monotonic() - began > ask_seconds:
+                    return []
 
     def drop_tasks(self) -> None:
         if self._episodes is not None:
@@ -93,11 +101,6 @@ class CollectorService:
 
     def close(self) -> None:
         self._open.close()
-
-    @property
-    def _ask_seconds(self) -> float:
-        """A run that is stopping has no training tasks, but a serial one still needs the turn back."""
-        return 1.0 if self._signals.stopping else _ASK_SECONDS
 
     def _first_rows(self, address: tuple[str, int] | None) -> Rows:
         """Build the training envs, or those for evaluation in a collector that does nothing else."""
@@ -118,19 +121,21 @@ class CollectorService:
         return self._eval_rows
 
     def _build_rows(self, mode: EnvMode, indices: range) -> Rows:
-        """Whole episodes are played by their seeds, so for those a vector env is built once for each row."""
+        """Build envs for a mode. A vector env that plays whole episodes by seed is built once for each row."""
         experiment, assignment = self._experiment, self._assignment
         factory, seed = env_factory(experiment, assignment.source, mode), derive_seed(self._seed, mode)
         rows: Rows
         if mode == "collect" and experiment.settings.env.is_vector and experiment.policy.pacing.unit.has_steps:
             rows = VectorRows(factory, indices, seed, assignment.workspace, self._signals)
         else:
-            place = {"workspace": assignment.workspace, "lock_step": experiment.settings.system.deterministic}
-            rows = EnvSet(factory, indices, mode, seed=seed, signals=self._signals, **place)  # type: ignore[arg-type]
+            workspace, lock_step = assignment.workspace, experiment.settings.system.deterministic
+            rows = EnvSet(
+                factory, indices, mode, seed=seed, workspace=workspace, signals=self._signals, lock_step=lock_step
+            )
         return self._open.enter_context(closing(rows))
 
     def _set_up_modes(self) -> None:
-        """Both modes act once before the collector calls itself ready, so a bad policy stops no run halfway."""
+        """Build the actor and the evaluator. Both act once now, so that a bad policy cannot stop a run halfway."""
         experiment, rows, spaces = self._experiment, self._rows, self.spaces
         policy, league = experiment.policy, experiment.settings.league
         if self._seat.envs:

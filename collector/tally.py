@@ -3,28 +3,26 @@
 import numpy as np
 
 from muster.collector.envs.checks import Arrivals
-from muster.collector.rows import Rows
 from muster.core.config.settings import EnvSettings
 from muster.core.data.archive import Array
+from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Tallies
 
 Columns = dict[str, tuple[Array, Array]]
-"""By metric: each episode's sum and count. The metric is the sum of the sums over that of the counts."""
+"""Each episode's sum and count, by metric. The metric is the total of the sums over the total of the counts."""
 
 
 class EpisodeTally:
-    """The return, the length and the `info` numbers of episodes, each in a numbered slot. It also ends those that
-    reach `env.max_episode_steps` or `cut_at`, whatever kind of env plays them.
-    """
+    """Counts each slot's episode, and ends it at `env.max_episode_steps` or `cut_at`, whatever env plays it."""
 
-    def __init__(self, slots: int, rows: Rows, settings: EnvSettings, cut_at: float | None) -> None:
+    def __init__(self, slots: int, spaces: Spaces, settings: EnvSettings, cut_at: float | None) -> None:
         self.returns, self.lengths = np.zeros(slots), np.zeros(slots, np.int64)
         self.is_stopped = np.zeros(slots, bool)
         """Whether the episode was ended here, and not by its env."""
         time_limit = settings.max_episode_steps or np.inf
         self._limit = min(time_limit, cut_at or np.inf)
         self._is_time_limit = self._limit == time_limit
-        self._keys, self._groups = settings.info_keys, list(rows.spaces.groups)
+        self._keys, self._groups = settings.info_keys, list(spaces.groups)
         self._sums, self._counts, self._last = np.zeros((3, slots, len(self._keys) + len(self._groups)))
         self._last[:] = np.nan
 
@@ -53,7 +51,7 @@ class EpisodeTally:
         return steps._replace(truncated=steps.truncated | self.is_stopped[slots])
 
     def episode_columns(self, slots: Array, *, is_evaluation: bool = False) -> Columns:
-        """The metrics that have one value for each of these episodes."""
+        """Return the metrics that have one value for each of these episodes."""
         kind, prefix = ("eval", "eval_") if is_evaluation else ("episode", "")
         names = [f"{prefix}final/{key}" for key in self._keys] + [f"{kind}_return/{name}" for name in self._groups]
         ones = np.ones(len(slots))
@@ -63,13 +61,13 @@ class EpisodeTally:
         return columns
 
     def info_columns(self, *, is_evaluation: bool) -> Columns:
-        """The means of `env.info_keys` over the steps of each episode."""
+        """Return the means of `env.info_keys` over the steps of each episode."""
         prefix = "eval_info" if is_evaluation else "info"
         return {f"{prefix}/{key}": (self._sums[:, at], self._counts[:, at]) for at, key in enumerate(self._keys)}
 
 
 def finite_column(values: Array) -> tuple[Array, Array]:
-    """A column in which each finite value counts once, and the others are left out."""
+    """Return a column in which each finite value counts once, and the others are left out."""
     is_given = np.isfinite(values)
     return np.where(is_given, values, 0), is_given.astype(float)
 

@@ -48,7 +48,7 @@ def train(
     quiet: bool = False,
     on_metrics: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
-    """`start` a run, call `on_metrics` with each new row, and return what `summary.json` holds.
+    """Start a run, call `on_metrics` with each new row, and return what `summary.json` holds.
 
     Raises `MusterError` if the run fails. Ctrl-C, or an error in `on_metrics`, is raised once the run is checkpointed.
     """
@@ -87,7 +87,7 @@ def sweep(
 
 
 def derive(path: PathLike, changes: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The config of another file, or a bundled one, with new values by dotted key. A config file may call it."""
+    """Return the config of another file, or a bundled one, with new values by dotted key. A config file may call it."""
     return ConfigSource(find_config(Path(path))).changed(changes or {}).load().config
 
 
@@ -161,7 +161,7 @@ def parallel_pipeline(configs: Sequence[Mapping[str, Any]], seed: int | None = N
 def check_conformance(
     policy: Mapping[str, Any], actions: Literal["discrete", "box"] = "discrete", env_steps: int = 30_000
 ) -> None:
-    """Raises `MusterError` unless the policy, given as a config's `policy` dict, passes three checks.
+    """Check a policy, given as a config's `policy` dict, in three ways. Raises `MusterError` if it fails one.
 
     With each mode alone in a fresh process, it learns a toy task within `env_steps`. Its best snapshot,
     loaded here, scores as it did there. And a learner resumed from a checkpoint learns as one that never stopped.

@@ -10,8 +10,7 @@ Adapter = GymAdapter | PettingZooAdapter
 
 
 def build_adapter(factory: EnvFactory, slot: Slot, build_seed: int) -> Adapter:
-    """The global generators are seeded after the env's import and again after its constructor, since either may seed
-    them with a number of its own."""
+    """Build an env, seeding the global generators after its import and its constructor, which may both reseed them."""
     factory.import_code()
     seed_generators(build_seed)
     env = factory.build(slot)

@@ -1,4 +1,4 @@
-"""Keeps track of one env's agents, and writes what each is owed into arrays with a row for each."""
+"""Keeps track of one env's agents: their observations, rewards and flags, in arrays with a row for each agent."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -18,29 +18,29 @@ class _Agent:
     spaces: Spaces
     flatten: Flattener
     parts: list[Array]
-    """Its group's arrays."""
+    """The observation arrays of the agent's group, in which it has the row `row`."""
     row: int
     is_open: bool = False
-    """It has acted, and has yet to see what came of that."""
+    """Whether the agent has acted, and has yet to see the outcome."""
     has_acted: bool = False
     owed: float = 0.0
-    """The pay for its latest action that no answer has carried yet."""
+    """The reward for the agent's latest action that no answer has carried yet."""
     total: float = 0.0
     takes_part: bool = False
     flags: int = 0
     reward: float = 0.0
 
     def may_act(self) -> bool:
-        """By its mask. This is asked at every move, so the usual case is one quick call."""
+        """Return whether the agent's mask allows an action. This runs at every move, so it has to be quick."""
         mask = self.parts[-1][self.row]
         return bool(self.spaces.has_legal_action(mask[None])[0] if self.spaces.action.shape else np.count_nonzero(mask))
 
 
 class AgentTable:
-    """An agent's step lasts from one of its actions to the next, or to its end, whatever the others do between."""
+    """The agents of one env. An agent's step lasts from one of its actions to the next, or to its end."""
 
     def __init__(self, groups: dict[str, Group], ids: Mapping[str, Any]) -> None:
-        """`ids` are the env's own for each name."""
+        """Set up the rows. `ids` maps each agent's name to the env's own key for it."""
         self._groups: list[list[_Agent]] = []
         self._agents: dict[Any, _Agent] = {}
         self.has_stray_mask = False
@@ -50,10 +50,9 @@ class AgentTable:
                 np.stack([np.clip(0, *space.bounds).astype(space.dtype)] * count)
                 for space in group.spaces.stored.values()
             ]
-            self._groups.append(
-                [_Agent(name, group.spaces, flatten, parts, row) for row, name in enumerate(group.agents)]
-            )
-            self._agents |= {ids[agent.name]: agent for agent in self._groups[-1]}
+            agents = [_Agent(name, group.spaces, flatten, parts, row) for row, name in enumerate(group.agents)]
+            self._groups.append(agents)
+            self._agents |= {ids[agent.name]: agent for agent in agents}
 
     def clear(self) -> None:
         for agent in self._agents.values():
@@ -73,7 +72,7 @@ class AgentTable:
         return bool(self._agents[key].flags & (TERMINATED | TRUNCATED))
 
     def pay(self, key: Any, reward: float) -> None:
-        """Add to an agent's return, and to the pay for its latest action if it has one, even after it has ended."""
+        """Add a reward to an agent's return, and to its latest step if it has one, even after the agent has ended."""
         if (agent := self._agents.get(key)) is None:
             return
         agent.total += reward
@@ -83,7 +82,7 @@ class AgentTable:
             agent.reward += reward
 
     def ask(self, key: Any, observation: Any, info: Mapping[str, Any]) -> None:
-        """It is to act on this."""
+        """Flag an agent to act on this observation, which closes its open step."""
         agent = self._agents[key]
         self._write(agent, observation, info)
         if agent.spaces.mask_in is None:
@@ -98,7 +97,7 @@ class AgentTable:
         agent.is_open = agent.has_acted = True
 
     def end(self, key: Any, observation: Any, info: Mapping[str, Any], *, terminated: bool) -> None:
-        """Without a final observation, its last one stands in."""
+        """Close an agent's last step. Without a final observation, its latest one stands in."""
         if (agent := self._agents[key]).is_open:
             if observation is not None:
                 self._write(agent, observation, info)
@@ -108,11 +107,11 @@ class AgentTable:
             agent.is_open, agent.owed = False, 0.0
 
     def parts(self) -> list[Array]:
-        """Copies of each group's observation parts, in the order of `whole_spaces`."""
+        """Return copies of each group's observation parts, in the order of `whole_spaces`."""
         return [part.copy() for agents in self._groups for part in agents[0].parts]
 
     def take_rewards_and_flags(self) -> tuple[Array, Array]:
-        """Those of this answer, for each agent."""
+        """Return each agent's reward and flags for this answer, and clear them."""
         agents = self._agents.values()
         rewards, flags = np.array([agent.reward for agent in agents]), np.array([agent.flags for agent in agents], "u1")
         for agent in agents:
@@ -120,7 +119,7 @@ class AgentTable:
         return rewards, flags
 
     def returns(self) -> tuple[float, list[float]]:
-        """So far: the mean over the agents that have taken part, and that of each group, which may be NaN."""
+        """Return the mean return so far of the agents that have taken part, and each group's mean or NaN."""
         totals = [[agent.total for agent in agents if agent.takes_part] for agents in self._groups]
         mean = sum(map(sum, totals)) / sum(map(len, totals))
         return mean, [sum(own) / len(own) if own else np.nan for own in totals]
@@ -129,7 +128,7 @@ class AgentTable:
         return [agent.total if agent.takes_part else np.nan for agents in self._groups for agent in agents]
 
     def observations(self) -> Array:
-        """Each agent's latest, end to end. Zeros stand for one that is not in play."""
+        """Return all agents' latest observations as one vector, with zeros for those that are not in play."""
         rows = []
         for agents in self._groups:
             is_here = np.array([agent.is_open or bool(agent.flags) for agent in agents])[:, None]

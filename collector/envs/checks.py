@@ -1,4 +1,4 @@
-"""Checks what envs give before anything is made of it."""
+"""Checks the observations and rewards of envs before the policy sees them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -26,11 +26,11 @@ class Arrivals(NamedTuple):
     terminated: Array
     truncated: Array
     numbers: Array
-    """[envs, info keys], and with several agents each group's return so far."""
+    """The numbers of `env.info_keys`, as [envs, keys]. With several agents, each group's return so far follows."""
     agent_reward: Array = _NO_AGENTS
-    """[envs, agents], or empty for one agent: the pay for each agent's latest action, as its step closes or after."""
+    """The reward for each agent's latest action, as [envs, agents]. Empty for an env of one agent."""
     agent_flags: Array = _NO_AGENTS
-    """[envs, agents], or empty for one agent."""
+    """Each agent's flags, such as `ACTS`, as [envs, agents]. Empty for an env of one agent."""
 
     def take(self, rows: Array) -> "Arrivals":
         observation = {name: part[rows] for name, part in self.observation.items()}
@@ -47,19 +47,17 @@ class Arrivals(NamedTuple):
 
 
 def check_declared_shapes(settings: EnvSettings, spaces: Spaces) -> None:
-    observation_shape, action_size = settings.observation_shape, settings.action_size
+    shape, action_size = settings.observation_shape, settings.action_size
     shapes = [list(space.shape) for space in spaces.observation.values()]
-    if observation_shape is not None and shapes != [observation_shape]:
-        raise ConfigError(
-            f"The config declares the observation shape {observation_shape}, but the env has {shapes[0]}."
-        )
+    if shape is not None and shapes != [shape]:
+        raise ConfigError(f"The config declares the observation shape {shape}, but the env has {shapes[0]}.")
     action = spaces.action
     if action_size not in (None, sum(action.choices) if action.kind == "discrete" else action.size):
         raise ConfigError(f"The config declares the action size {action_size}, but the env has {action}.")
 
 
 def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, Crash]:
-    """Find by row what must not reach the learner. An empty mask at an episode's end is filled in instead."""
+    """Return a crash for each row that must not reach the learner. Fill in an empty mask at an episode's end."""
     faults: dict[int, Crash] = {}
     for name, values in (*arrivals.observation.items(), ("reward", arrivals.reward)):
         if values.dtype.kind == "f" and not float(np.vdot(values, values)) < _TOO_LARGE**2:  # a quick first look
@@ -79,7 +77,7 @@ def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, Crash]:
 
 
 def _too_large(name: str, values: Array, space: Space | None) -> dict[int, Crash]:
-    """An observation may be as large as its space's finite bounds say."""
+    """Return a crash for each row that is NaN or too large. A space's finite bounds can raise the limit."""
     bounds = np.abs(space.bounds) if space else np.zeros(1)
     limit = bounds[np.isfinite(bounds)].max(initial=_TOO_LARGE)
     largest = np.abs(values).reshape(len(values), -1).max(axis=1)

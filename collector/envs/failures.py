@@ -1,4 +1,4 @@
-"""Keeps count of each env's failures, tells of them, and ends the run at `env.max_failures`."""
+"""Counts and reports each env's failures, and ends the run at `env.max_failures`."""
 
 from collections import defaultdict
 
@@ -8,7 +8,7 @@ from muster.worker.service import WorkerSignals
 from muster.worker.slot import Slot
 
 _HEALTHY_STEPS = 10_000
-"""A life this long clears an env's crashes. A bad value is a bug, which stays on its record."""
+"""After this many steps without a failure, an env's crashes are forgotten. Its bad values still count."""
 
 
 class Failures:
@@ -16,10 +16,10 @@ class Failures:
         self._most, self._signals = most, signals
         self._by_env: defaultdict[int, list[Crash]] = defaultdict(list)
         self._last_cause = ""
-        """When it recurs, its traceback is left out."""
+        """The cause of the latest failure. If the next has the same, its traceback is left out."""
 
     def note(self, slot: Slot, crash: Crash, steps: int, *, in_reset: bool, episode_seed: int | None = None) -> None:
-        """Raise if the run is to end, and return if the env is to be restarted. `steps` are those that it has made.
+        """Report a failure after `steps` steps. Raise if it ends the run, or else the caller restarts the env.
 
         A failure in an evaluation episode, which has an `episode_seed`, counts against that episode and not the env.
         """
@@ -27,13 +27,13 @@ class Failures:
             raise ConfigError(crash.cause)
         moment = "in a reset" if in_reset else f"at step {steps + 1}"
         which = f"seed {slot.seed}" if episode_seed is None else f"evaluation episode with seed {episode_seed}"
-        told = f"env {slot.index} ({which}) failed {moment}: {crash.cause}"
+        message = f"env {slot.index} ({which}) failed {moment}: {crash.cause}"
         if episode_seed is None:
-            self._count(slot, crash._replace(cause=told), steps)
-        self._signals.last_env_failure = told
-        told = told.partition("\n")[0] if crash.cause == self._last_cause else told
+            self._count(slot, crash._replace(cause=message), steps)
+        self._signals.last_env_failure = message
+        message = message.partition("\n")[0] if crash.cause == self._last_cause else message
         self._last_cause = crash.cause
-        self._signals.warn(f"{told}\nIt is being restarted.", env_restart=True)
+        self._signals.warn(f"{message}\nIt is being restarted.", env_restart=True)
 
     def _count(self, slot: Slot, crash: Crash, steps: int) -> None:
         failures = self._by_env[slot.index]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 States = dict[str, Any]
-"""By the name of the generator's module."""
+"""Each generator's state, by the name of its module."""
 
 _GET: dict[str, Any] = {
     "random": random.getstate,
@@ -29,7 +29,7 @@ _SEED: dict[str, Any] = {
 
 
 def imported() -> list[str]:
-    """An env's own process has no torch unless the env imports it."""
+    """Return the generators whose modules are imported. An env's own process may have no torch."""
     return [name for name in _GET if name in sys.modules]
 
 
@@ -48,5 +48,5 @@ def set_states(states: States) -> None:
 
 
 def drawn_from(before: States) -> set[str]:
-    """The generators that have left these states."""
+    """Return the generators that have been drawn from since they had these states."""
     return {name for name, state in before.items() if pickle.dumps(_GET[name]()) != pickle.dumps(state)}

@@ -10,7 +10,7 @@ from muster.core.system.errors import ConfigError
 
 
 def group_agents(agents: dict[str, Spaces], patterns: Mapping[str, list[str]]) -> dict[str, Group]:
-    """Those that no pattern of `policy.groups` names go with all that have equal spaces."""
+    """Group the agents by the patterns of `policy.groups`, and the remaining agents by equal spaces."""
     groups: dict[str, list[str]] = {}
     left = sorted(agents)
     for name, own in patterns.items():
@@ -21,7 +21,8 @@ def group_agents(agents: dict[str, Spaces], patterns: Mapping[str, list[str]]) -
         for agent in groups[name]:
             if agent not in left:
                 raise ConfigError(f"policy.groups.{name}: {agent} is in another group already.")
-            if found := agents[agent].differences(agents[first := groups[name][0]]):
+            first = groups[name][0]
+            if found := agents[agent].differences(agents[first]):
                 raise ConfigError(f"policy.groups.{name}: {agent} cannot share the weights of {first}: its {found}.")
             left.remove(agent)
     while left:
@@ -32,7 +33,7 @@ def group_agents(agents: dict[str, Spaces], patterns: Mapping[str, list[str]]) -
 
 
 def whole_spaces(groups: dict[str, Group], state: Space | None) -> Spaces:
-    """Of the env's answer: each group's arrays with a row for each of its agents, and the state."""
+    """Return the spaces of the env's whole answer: each group's arrays, with a row for each agent, and the state."""
     parts: dict[str, Space] = {}
     for name, group in groups.items():
         count = len(group.agents)
@@ -56,11 +57,8 @@ def stem_of(agent: str) -> str:
 
 
 def _name_for(agents: list[str], taken: Mapping[str, object]) -> str:
-    """`agent_0` and `agent_1` are the group `agent`."""
+    """Return a free name for a group of agents, such as `agent` for `agent_0` and `agent_1`."""
     stem, *others = set(map(stem_of, agents))
-    names = (
-        stem if stem and not others else "agents",
-        agents[0],
-        *(f"{agents[0]}_{number}" for number in range(len(taken) + 1)),
-    )
+    numbered = [f"{agents[0]}_{number}" for number in range(len(taken) + 1)]
+    names = [stem if stem and not others else "agents", agents[0], *numbered]
     return next(name for name in (re.sub(r"[^\w-]+", "_", name)[:50] for name in names) if name not in taken)

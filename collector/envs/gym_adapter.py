@@ -45,7 +45,8 @@ class GymAdapter:
     def __init__(self, env: Any, factory: EnvFactory, slot: Slot) -> None:
         if factory.gives_returns:
             raise ConfigError(f"{factory.gives_returns}: this is not a game of two sides. The env has one agent.")
-        if key := "policy.groups" if factory.groups else "policy.model.central_critic" if factory.gives_state else "":
+        if factory.groups or factory.gives_state:
+            key = "policy.groups" if factory.groups else "policy.model.central_critic"
             raise ConfigError(f"{key} is for an env of several agents, and this one has one. Remove it.")
         self.env, self._seed, self._mode = env, slot.seed, slot.mode
         self._read_info = InfoReader(factory.settings.info_keys) if factory.settings.info_keys else None
@@ -54,7 +55,7 @@ class GymAdapter:
         self._takes_seed = _takes_seed(self.env)
 
     def start(self) -> Started:
-        """The first reset also shows where the env gives an action mask, if it does."""
+        """Reset the env for the first time, and find its spaces and where it gives any action mask."""
         observation, info = self._reset(self._seed)
         spaces = Spaces.of(self.env.observation_space, self.env.action_space, info)
         method = attribute_of(self.env, "action_masks")
@@ -62,9 +63,8 @@ class GymAdapter:
         if self._mask_method is not None:
             spaces = Spaces.of(self.env.observation_space, self.env.action_space, {MASK: None})
         self._flatten, self._has_mask = Flattener(spaces), spaces.mask_in is not None
-        return Started(
-            spaces, self._limit or time_limit_of(self.env), self._first(observation, info), attribute_names(self.env)
-        )
+        time_limit = self._limit or time_limit_of(self.env)
+        return Started(spaces, time_limit, self._first(observation, info), attribute_names(self.env))
 
     def reset(self, seed: int | None, controls: Controls) -> Outcome:
         if controls:
@@ -79,14 +79,15 @@ class GymAdapter:
                 f"step returned {given}, not five: (observation, reward, terminated, truncated, info). "
                 "Four will do, as in the old Gym API."
             )
-        info = result[-1] if type(result[-1]) is dict else _info(result[-1], "step")
+        info = result[-1] if type(result[-1]) is dict else _as_info(result[-1])
         if len(result) == 5:
             observation, reward, terminated, truncated, _ = result
             if terminated is not False or truncated is not False:
                 terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
         else:
             observation, reward, done, _ = result
-            truncated = (done := as_flag(done, "done")) and _was_time_limit(info)
+            done = as_flag(done, "done")
+            truncated = done and _was_time_limit(info)
             terminated = done and not truncated
         self._steps += 1
         numbers, names = self._read_info(info) if self._read_info else ([], [])
@@ -94,15 +95,9 @@ class GymAdapter:
             names.append(MASK)
         if self._mask_method is not None:  # an episode that has terminated needs no mask, and may have none
             info = {} if terminated else {MASK: self._mask_method()}
-        return (
-            self._flatten(observation, info),
-            float(reward if isinstance(reward, _NUMBERS) else as_number(reward, "reward")),
-            terminated,
-            truncated or self._steps == self._limit,
-            numbers,
-            names,
-            (),
-        )
+        parts = self._flatten(observation, info)
+        reward = float(reward if isinstance(reward, _NUMBERS) else as_number(reward, "reward"))
+        return parts, reward, terminated, truncated or self._steps == self._limit, numbers, names, ()
 
     def close(self) -> None:
         if hasattr(self.env, "close"):
@@ -117,7 +112,7 @@ class GymAdapter:
                 self.env.seed(seed)
             result = self.env.reset()
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
-        if has_info and not self._takes_seed:  # or is that an old-style observation, a Tuple that ends in a Dict?
+        if has_info and not self._takes_seed:  # an old-style Tuple observation that ends in a Dict looks the same
             children = getattr(self.env.observation_space, "spaces", None)
             has_info = not (isinstance(children, tuple) and len(children) == 2 and hasattr(children[1], "spaces"))
         return result if has_info else (result, {})
@@ -139,7 +134,7 @@ class GymAdapter:
 
 
 def _takes_seed(env: Any) -> bool:
-    """Wrappers pass any keyword on, so the innermost env has the last word."""
+    """Return whether `reset` takes a seed. Wrappers pass any keyword on, so the innermost env is asked too."""
     for layer in (env, getattr(env, "unwrapped", env)):
         parameters = inspect.signature(layer.reset).parameters
         if "seed" not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
@@ -148,13 +143,13 @@ def _takes_seed(env: Any) -> bool:
 
 
 def _was_time_limit(info: Mapping[str, Any]) -> bool:
-    """Old Gym's TimeLimit says so in `info`. Unity's wrapper leaves it in the raw step."""
+    """Return whether an old-style `done` was a truncation, by Gym's TimeLimit or by Unity's raw step."""
     return bool(info.get("TimeLimit.truncated") or np.any(getattr(info.get("step"), "interrupted", False)))
 
 
-def _info(value: Any, call: str) -> Mapping[str, Any]:
+def _as_info(value: Any) -> Mapping[str, Any]:
     if value is not None and not isinstance(value, Mapping):
-        raise BadValue(f"{call} returned an info that is {show(value)}, not a dict.")
+        raise BadValue(f"step returned an info that is {show(value)}, not a dict.")
     return value or {}
 
 

@@ -12,7 +12,7 @@ MOST_NAMES = 50
 
 
 def lookup(info: Mapping[str, Any], key: str) -> Any:
-    """None where absent. A dot leads into a nested dict, unless it is part of a key."""
+    """Return a key's value in `info`, or None. A dot leads into a nested dict, unless it is part of a key."""
     if key in info or "." not in key:
         return info.get(key)
     for name, inner in info.items():
@@ -37,7 +37,7 @@ class InfoReader:
         self._names: set[str] = set()
 
     def __call__(self, info: Mapping[str, Any]) -> tuple[list[float], list[str]]:
-        """Each key's number or NaN. And while a key has yet to come, the names in `info` that are new."""
+        """Return each key's number or NaN, and the new names in `info` for as long as a key has never come."""
         numbers, new = [_number(info, key) for key in self._keys], []
         if self._unseen:
             self._unseen -= {key for key, number in zip(self._keys, numbers, strict=True) if np.isfinite(number)}

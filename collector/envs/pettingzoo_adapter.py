@@ -34,13 +34,12 @@ class PettingZooAdapter:
         self._state: Array | None = None
 
     def start(self) -> Started:
-        """The first reset also shows which API the env has, and where it gives masks."""
+        """Reset the env for the first time, and find which API it has, its spaces and where it gives masks."""
         first = self.env.reset(seed=self._slot.seed)
         self._takes_turns = hasattr(self.env, "agent_selection")
         infos = self._infos_after_reset(first)
-        groups = group_agents(
-            {name: self._describe(agent, infos) for name, agent in self._ids.items()}, self._factory.groups
-        )
+        agents = {name: self._describe(agent, infos) for name, agent in self._ids.items()}
+        groups = group_agents(agents, self._factory.groups)
         self._table = AgentTable(groups, self._ids)
         self._turn_pay = TurnPay(self.env) if self._takes_turns else None
         self._has_own_state = self._factory.gives_state is True
@@ -64,9 +63,11 @@ class PettingZooAdapter:
                 self._turn_pay.step(action)
             infos = dict(self.env.infos)  # an agent's is removed with it
             is_over = self._next_turn(self._turn_pay, is_cut)
-        before, (self._return, group_returns) = self._return, self._table.returns()
+        before = self._return
+        self._return, group_returns = self._table.returns()
         numbers, names = self._numbers(infos)
-        names += [MASK] * self._table.has_stray_mask
+        if self._table.has_stray_mask:
+            names.append(MASK)
         numbers += group_returns + (self._table.agent_returns() if self._factory.gives_returns else [])
         parts = self._parts(is_over)
         return parts, self._return - before, is_over, is_cut, numbers, names, self._table.take_rewards_and_flags()
@@ -76,7 +77,8 @@ class PettingZooAdapter:
             self.env.close()
 
     def _begin(self, result: Any) -> Outcome:
-        self._steps, self._return, infos = 0, 0.0, self._infos_after_reset(result)
+        self._steps, self._return = 0, 0.0
+        infos = self._infos_after_reset(result)
         if not self.env.agents:
             raise BadValue("reset left its agents empty.")
         self._table.clear()
@@ -85,12 +87,13 @@ class PettingZooAdapter:
             self._turn_pay.begin()
             self._next_turn(self._turn_pay, is_cut=False)
         else:
-            for agent in (agent for agent in self.env.agents if agent in result[0]):
-                self._table.ask(agent, result[0][agent], infos.get(agent) or {})
+            for agent in self.env.agents:
+                if agent in result[0]:
+                    self._table.ask(agent, result[0][agent], infos.get(agent) or {})
         return self._parts(is_over=False), 0.0, False, False, [], [], self._table.take_rewards_and_flags()
 
     def _step_together(self, actions: dict[Any, Any], is_cut: bool) -> tuple[Infos, bool]:
-        """An agent that gets no observation sits the next step out, and its own step goes on."""
+        """Step a parallel env, and return its infos and whether it is over. Agents with no observation sit out."""
         result, table = self.env.step(actions), self._table
         if not (isinstance(result, tuple | list) and len(result) == 5 and all(isinstance(x, Mapping) for x in result)):
             raise BadValue(
@@ -106,8 +109,8 @@ class PettingZooAdapter:
             if is_cut or agent not in live:
                 terminated = as_flag(terminations.get(agent), "terminated")
                 table.end(agent, observations.get(agent), infos.get(agent) or {}, terminated=terminated)
-        for agent in () if is_cut else live:
-            if observations.get(agent) is not None:
+        for agent in live:
+            if not is_cut and observations.get(agent) is not None:
                 table.ask(agent, observations[agent], infos.get(agent) or {})
         return infos, not live
 
@@ -116,8 +119,9 @@ class PettingZooAdapter:
         env, table = self.env, self._table
         table.count_in(env.agents)
         for _ in range(2 * len(self._ids)):
-            if not env.agents or not _has_ended(agent := env.agent_selection, env.terminations, env.truncations):
+            if not env.agents or not _has_ended(env.agent_selection, env.terminations, env.truncations):
                 break
+            agent = env.agent_selection
             table.pay(agent, pay.for_turn())
             self._end_in_turn(agent)
             pay.step(None)
@@ -143,7 +147,7 @@ class PettingZooAdapter:
         self._table.end(agent, observation, env.infos.get(agent) or {}, terminated=terminated)
 
     def _parts(self, is_over: bool) -> list[Array]:
-        """Each group's observation parts, and after them the state for a central critic."""
+        """Return each group's observation parts, and after them the state for a central critic."""
         if self._has_own_state:
             self._read_state(is_over)
         if self._factory.gives_state and not self._has_own_state:
@@ -151,7 +155,7 @@ class PettingZooAdapter:
         return self._table.parts() + ([] if self._state is None else [self._state])
 
     def _read_state(self, is_over: bool) -> None:
-        """An env whose agents have all gone may have no state. Then the last one stands in."""
+        """Read the env's `state()`. If that fails once the episode is over, the latest state stands in."""
         is_first = self._state is None
         try:
             given = self.env.state() if hasattr(self.env, "state") else None
@@ -171,7 +175,7 @@ class PettingZooAdapter:
                 ) from None
 
     def _numbers(self, infos: Infos) -> tuple[list[float], list[str]]:
-        """Each of `env.info_keys`, as the mean over the agents that have it."""
+        """Return each of `env.info_keys` as the mean over the agents that have it, and the new names in `infos`."""
         if not (keys := self._factory.settings.info_keys):
             return [], []
         read = [self._read_info(info) for info in infos.values() if isinstance(info, Mapping)]
@@ -186,7 +190,7 @@ class PettingZooAdapter:
         return dict(result[1])
 
     def _describe(self, agent: Any, infos: Infos) -> Spaces:
-        """Only one that is to act need have a mask in its `info`, so each is taken to be like those with its spaces."""
+        """Return an agent's spaces. It has a mask if any agent with equal spaces has one, as only movers need to."""
         own = self.env.observation_space(agent), self.env.action_space(agent)
         masked = [other for other in self._ids.values() if MASK in (infos.get(other) or {})]
         has_mask = any((self.env.observation_space(other), self.env.action_space(other)) == own for other in masked)

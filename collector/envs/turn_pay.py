@@ -1,4 +1,4 @@
-"""Reads what a game in turns pays its agents. This is the one place that does."""
+"""Reads the rewards of a game in turns (PettingZoo's AEC API)."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from muster.collector.envs.gym_adapter import as_number
 
 
 def amounts(rewards: Mapping[Any, Any]) -> dict[Any, float]:
-    """Each agent's reward as a float."""
+    """Return each agent's reward as a float."""
     return {
         agent: float(reward if isinstance(reward, float | int) else as_number(reward, "reward"))
         for agent, reward in rewards.items()
@@ -17,7 +17,7 @@ def amounts(rewards: Mapping[Any, Any]) -> dict[Any, float]:
 
 
 class TurnPay:
-    """An agent is paid as its turn comes, with what `last()` hands out, as in PettingZoo's own loop.
+    """Pays each agent as its turn comes, with what `last()` hands out, as in PettingZoo's own loop.
 
     An env that keeps no such totals pays what its `rewards` have shown since the agent's last turn. Many such envs
     leave `rewards` as they are when an agent that has ended steps with None, so there only a new amount counts.
@@ -33,7 +33,7 @@ class TurnPay:
             self._has_last = bool(env.last(observe=False))
 
     def begin(self) -> None:
-        """Call after each reset."""
+        """Forget the last episode's rewards. Call it after each reset."""
         self._shown.clear()
         self._rewards, self._is_turn_paid = {}, False
 
@@ -47,19 +47,21 @@ class TurnPay:
                 self._shown[agent] += amount
 
     def for_turn(self) -> float:
-        """The pay of the agent whose turn it is. It is 0 if that was asked for already."""
+        """Return the reward of the agent whose turn it is, or 0 if this turn has been paid already."""
         if self._is_turn_paid:
             return 0.0
-        self._is_turn_paid, agent = True, self._env.agent_selection
+        self._is_turn_paid = True
+        agent = self._env.agent_selection
         return self._take(agent, self._env.last(observe=False)[1] if self._has_last else self._total(agent))
 
     def of_the_rest(self, *, is_over: bool) -> Iterator[tuple[Any, float]]:
-        """The pay of those that will get no further turn: who has left, and at an episode's end everyone."""
+        """Yield the rewards of agents that get no further turn: those that have left, and at an episode's end all."""
         env = self._env
         for agent in [agent for agent in self._shown if agent not in env.agents]:
             yield agent, self._shown.pop(agent)
-        for agent in env.agents if is_over else ():
-            yield agent, self.for_turn() if agent == env.agent_selection else self._take(agent, self._total(agent))
+        if is_over:
+            for agent in env.agents:
+                yield agent, self.for_turn() if agent == env.agent_selection else self._take(agent, self._total(agent))
 
     def _total(self, agent: Any) -> Any:
         return getattr(self._env, "_cumulative_rewards", {}).get(agent, 0)

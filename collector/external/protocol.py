@@ -18,11 +18,11 @@ from muster.core.system.errors import BadValue, MusterError
 from muster.core.system.fail_fast import FailFastModel
 
 Asked = Literal["reset", "action"] | None
-"""The kind of order that an env got last."""
+"""The kind of call that an env got last. The protocol's word for a call is an order."""
 
 
 class Entry(FailFastModel):
-    """What one env did with its last order."""
+    """One env's answer to its last call."""
 
     model_config = ConfigDict(extra="allow", strict=True)
 

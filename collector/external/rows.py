@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from muster.collector.envs.checks import Arrivals, check_declared_shapes
-from muster.collector.external.server import Gone, Request, Simulators, reset_order
+from muster.collector.envs.checks import Arrivals
+from muster.collector.external.server import Gone, Request, Simulators, reset_call
 from muster.collector.info_warnings import InfoWarnings
 from muster.collector.rows import News, Rows
 from muster.core.config.controls import Controls
@@ -24,7 +24,7 @@ from muster.worker.service import Assignment, GaveUp
 
 _RECEIVE_SECONDS, _SILENCE_CHECK_SECONDS = 0.02, 0.25
 _PATIENCE_STEPS = 10_000
-"""An evaluation waits for a training episode to end. After this many training steps, one is cut for it."""
+"""How many training steps an evaluation waits for a free env, before a training episode is cut for it."""
 
 
 class ExternalEnvs:
@@ -40,17 +40,17 @@ class ExternalEnvs:
         self._seeds = (derive_seed(seed, episode) for episode in itertools.count())
         self.training, self.evaluation = _Borrower(self, seat.envs), _Borrower(self, max(1, seat.eval_envs))
         self.evaluation.controls = self.settings.eval_controls
-        self.replies: dict[int, dict[str, Any]] = {}
-        """By env: the call that the next reply to its simulator will carry."""
+        self.calls: dict[int, dict[str, Any]] = {}
+        """The call that the next reply to each env's simulator will carry, by env."""
         self.free: set[int] = set()
         """The envs that are between episodes."""
         self.longest_seconds = 0.0
         """About the longest that a simulator has lately taken to answer."""
         self._waiting: dict[Request, None] = {}
         self._owners: dict[int, tuple[_Borrower, int]] = {}
-        """By env: who is playing an episode on it, and as which of its rows."""
+        """The borrower that is playing an episode on each env, and the env's row there."""
         self._replied_at: dict[int, float] = {}
-        """By connected env. 0 until its first reply."""
+        """When each simulator last got a reply, by its first env. It is 0 until the first reply."""
         self._steps_waited, self._checked_at = 0, 0.0
         self._warnings = InfoWarnings(self.settings.info_keys, self._signals)
 
@@ -62,7 +62,7 @@ class ExternalEnvs:
         self._simulators = Simulators(self.settings, address, seat.envs, key)
 
     def await_spaces(self) -> None:
-        """Whether `info` has action masks is known only once a simulator has sent an observation."""
+        """Wait until the spaces are known. Only a first observation shows whether `info` has action masks."""
         signals = self._signals
         signals.warn(f"Simulators dial {self._simulators.url}")
         signals.activity = self.describe
@@ -70,7 +70,6 @@ class ExternalEnvs:
             if signals.wrap_up or (self._is_serial and signals.stopping):
                 raise GaveUp("stopped waiting for a simulator")
         self.training.spaces = self.evaluation.spaces = self._simulators.spaces
-        check_declared_shapes(self.settings, self._simulators.spaces)
 
     def has_waiting_simulator(self) -> bool:
         self._listen(0)
@@ -87,14 +86,14 @@ class ExternalEnvs:
         """End the episode of a borrower's row. Whatever its env still answers is not used."""
         if (env := borrower.envs.pop(row, None)) is not None:
             del self._owners[env]
-            self.replies.pop(env, None)
+            self.calls.pop(env, None)
             self.free.add(env)
 
     def describe(self) -> str:
         count, url = len(self._simulators), self._simulators.url
-        return (
-            f"serving {count} simulator{'s' * (count > 1)} at {url}" if count else f"waiting for a simulator at {url}"
-        )
+        if not count:
+            return f"waiting for a simulator at {url}"
+        return f"serving {count} {'simulators' if count > 1 else 'simulator'} at {url}"
 
     def close(self) -> None:
         self._simulators.close(has_run_ended=self._is_serial or (self._signals.stopping and self._signals.wrap_up))
@@ -108,9 +107,12 @@ class ExternalEnvs:
         if not wanted or self.evaluation.envs:
             self._steps_waited = 0
         if wanted and (is_stopping or self._steps_waited >= _PATIENCE_STEPS):
-            for env in [env for env in ready if env in self.training.envs][: None if is_stopping else 1]:
+            training = [env for env in ready if env in self.training.envs]
+            to_cut = training if is_stopping else training[:1]
+            for env in to_cut:
                 self._lose(env)
-        for env in (env for env in ready if env in self.free):
+        free = [env for env in ready if env in self.free]
+        for env in free:
             if wanted:
                 row = next(iter(wanted))
                 self._lend(env, self.evaluation, row, wanted.pop(row))
@@ -119,9 +121,10 @@ class ExternalEnvs:
 
     def _lend(self, env: int, borrower: "_Borrower", row: int, seed: int) -> None:
         self.free.remove(env)
-        self._owners[env], borrower.envs[row], borrower.is_busy[row] = (borrower, row), env, True
+        self._owners[env] = borrower, row
+        borrower.envs[row], borrower.is_busy[row] = env, True
         is_evaluation = borrower is self.evaluation
-        self.replies[env] = {"reset": reset_order(seed, borrower.controls or {}, is_evaluation=is_evaluation)}
+        self.calls[env] = reset_call(seed, borrower.controls or {}, is_evaluation=is_evaluation)
 
     def _lose(self, env: int) -> None:
         if env in self._owners:
@@ -130,15 +133,14 @@ class ExternalEnvs:
             self.take_back(borrower, row)
 
     def _reply(self) -> None:
-        """An env that has no call rests, so that the others of its simulator go on."""
+        """Reply to each waiting simulator that has a call. Its envs with no call rest, so that the others go on."""
         now = time.monotonic()
         for request in list(self._waiting):
             envs = request.envs.tolist()
-            if not self.replies.keys().isdisjoint(envs):
+            if not self.calls.keys().isdisjoint(envs):
                 del self._waiting[request]
                 self._replied_at[envs[0]] = now
-                for env in envs:
-                    request.order(env, self.replies.pop(env, {}))
+                request.reply([self.calls.pop(env, {}) for env in envs])
 
     def _listen(self, seconds: float) -> None:
         if time.monotonic() - self._checked_at >= _SILENCE_CHECK_SECONDS:
@@ -163,7 +165,8 @@ class ExternalEnvs:
 
     def _take(self, request: Request) -> None:
         self._waiting[request] = None
-        first, (resets, steps, names) = int(request.envs[0]), request.answers
+        first = int(request.envs[0])
+        resets, steps, names = request.answers
         if first in self._replied_at:
             self.longest_seconds = max(0.99 * self.longest_seconds, time.monotonic() - self._replied_at[first])
         else:
@@ -181,7 +184,7 @@ class ExternalEnvs:
             self._steps_waited += len(steps.envs)
             if self.settings.info_keys:
                 self._warnings.note_names(names, has_mask=True)
-                self._warnings.note_numbers(steps.numbers, has_ended=bool((steps.terminated | steps.truncated).any()))
+                self._warnings.note_steps(steps)
 
 
 class _Borrower(Rows):
@@ -189,12 +192,12 @@ class _Borrower(Rows):
 
     is_shared = True
     spaces: Spaces
-    """Known once a simulator has sent an observation."""
+    """The envs' spaces, which `await_spaces` sets."""
 
     def __init__(self, owner: ExternalEnvs, size: int) -> None:
         self._owner, self.time_limit = owner, owner.settings.max_episode_steps
         self.controls: Controls | None = None
-        """None until training has had a task."""
+        """The controls for each reset. Training's are None until it has had a task."""
         self.envs: dict[int, int] = {}
         """The env of each row that has one."""
         self.wanted: dict[int, int] = {}
@@ -227,7 +230,7 @@ class _Borrower(Rows):
         self.controls = controls
 
     def reset(self, env: int, seed: int | None = None) -> None:
-        """Without a seed it is training's, which gets every env that no evaluation wants."""
+        """End a row's episode. With a seed it waits for an env. Training gets those that no evaluation wants."""
         self._owner.take_back(self, env)
         self.is_busy[env] = True
         if seed is not None:
@@ -236,8 +239,8 @@ class _Borrower(Rows):
     def step(self, envs: Array, actions: Sequence[Any]) -> None:
         self.is_busy[envs] = True
         for row, action in zip(envs.tolist(), actions, strict=True):
-            if row in self.envs:  # or else it is lost, which the caller has yet to hear
-                self._owner.replies[self.envs[row]] = {"action": action}
+            if row in self.envs:  # a row with no env is lost, which the next `receive` reports
+                self._owner.calls[self.envs[row]] = {"action": action}
 
     def receive(self) -> News:
         self._owner.exchange()
@@ -265,9 +268,6 @@ class _Borrower(Rows):
 
     def describe_wait(self) -> str:
         return self._owner.describe()
-
-    def close(self) -> None:
-        """`ExternalEnvs` closes the server."""
 
     def _forget_answers(self, row: int) -> None:
         for answers in (self._steps, self._resets):

@@ -31,17 +31,16 @@ _to_json = json.JSONEncoder(default=lambda array: array.tolist()).encode
 
 
 class Request:
-    """A simulator's request, which is answered once each of its envs has an order."""
+    """A simulator's request, which is held until the collector has calls for its envs."""
 
     def __init__(self, envs: Array, answers: Answers) -> None:
         self.envs, self.answers = envs, answers
-        self.orders: dict[int, dict[str, Any]] = {}
+        self.calls: list[dict[str, Any]] = []
         self.answered = threading.Event()
 
-    def order(self, env: int, order: dict[str, Any]) -> None:
-        self.orders[env] = order
-        if len(self.orders) == len(self.envs):
-            self.answered.set()
+    def reply(self, calls: list[dict[str, Any]]) -> None:
+        self.calls = calls
+        self.answered.set()
 
 
 class Gone(NamedTuple):
@@ -87,9 +86,9 @@ class Simulators:
     def __len__(self) -> int:
         return len(self._connected)
 
-    def drop_silent(self, seconds: float | None = None) -> None:
+    def drop_silent(self) -> None:
         with self._lock:
-            self._drop_silent(seconds or self._settings.step_timeout_seconds or SILENCE_SECONDS)
+            self._drop_silent(self._settings.step_timeout_seconds or SILENCE_SECONDS)
 
     def close(self, *, has_run_ended: bool) -> None:
         with self._lock:
@@ -102,7 +101,7 @@ class Simulators:
         self._server.close()
 
     def _serve(self, environ: Environ, start_response: Any) -> Iterable[bytes]:
-        """A WSGI app. Flask would add a fifth to the time of a step, so it gets only the other requests."""
+        """Serve a request as a WSGI app. Flask would add a fifth to a step's time, so it gets only other routes."""
         if (environ["REQUEST_METHOD"], environ["PATH_INFO"]) != _ROUTE or not has_secret(environ, self._key()):
             return self._others(environ, start_response)
         try:
@@ -121,7 +120,7 @@ class Simulators:
                 self._drop(message.simulator, "has left")
                 return {"state": "ended"}
             if not self.has_spaces.is_set() and not self._take_spaces(message):
-                return {"state": "running", "envs": [{"reset": reset_order(0, {})}] * len(message.envs)}
+                return {"state": "running", "envs": [reset_call(0, {})] * len(message.envs)}
             simulator = None if self._has_ended else self._take(message)
         if simulator is not None:
             request = simulator.request
@@ -131,9 +130,9 @@ class Simulators:
             with self._lock:
                 self._connected.pop(message.simulator, None)
             return {"state": "ended"}
-        if len(request.orders) < len(request.envs):
+        if not request.calls:
             return {"state": "wait"}
-        return {"state": "running", "envs": [request.orders[env] for env in request.envs.tolist()]}
+        return {"state": "running", "envs": request.calls}
 
     def _take_spaces(self, message: Message) -> bool:
         """Complete the spaces from the run's first observation. Return False if the message has none."""
@@ -174,9 +173,9 @@ class Simulators:
             raise BadRequest(f"envs: there are {len(message.envs)}, and this simulator began with {len(envs)}.")
         if message.request == simulator.number:
             return
-        if not last.answered.is_set():
+        if not last.calls:
             raise Conflict(f"request: {simulator.number} has had no orders yet. Send that one again.")
-        asked = [_kind_of(last.orders[env]) for env in envs.tolist()]
+        asked = [_kind_of(call) for call in last.calls]
         simulator.request = Request(envs, self._reader.read(message.envs, asked))
         simulator.number = message.request
         self.events.put(simulator.request)
@@ -207,11 +206,11 @@ class Simulators:
             self.events.put(Gone(simulator.envs, f"The simulator {name} {why}. Its episodes in progress are cut."))
 
 
-def _kind_of(order: dict[str, Any]) -> Asked:
-    if "action" in order:
+def _kind_of(call: dict[str, Any]) -> Asked:
+    if "action" in call:
         return "action"
-    return "reset" if "reset" in order else None
+    return "reset" if "reset" in call else None
 
 
-def reset_order(seed: int, controls: dict[str, Any], *, is_evaluation: bool = False) -> dict[str, Any]:
-    return {"seed": seed, "evaluation": is_evaluation, "controls": controls}
+def reset_call(seed: int, controls: dict[str, Any], *, is_evaluation: bool = False) -> dict[str, Any]:
+    return {"reset": {"seed": seed, "evaluation": is_evaluation, "controls": controls}}

@@ -29,7 +29,7 @@ class Matches(Seating):
         return steps
 
     def columns(self, returns: Array) -> Columns:
-        """The metrics of the scheduled games, given the policy's return in each."""
+        """Return the metrics of the scheduled games, given the policy's return in each."""
         sign = np.sign(self._game_margins)
         shares = {"wins": sign > 0, "draws": sign == 0, "losses": sign < 0, "points": (sign + 1) / 2}
         columns = {f"eval_{name}": finite_column(values) for name, values in shares.items()}

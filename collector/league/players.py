@@ -25,13 +25,13 @@ class Player(Protocol):
     def observe(self, answers: Arrivals) -> None: ...
 
     def act(self, envs: Array) -> list[dict[str, Any]]:
-        """For each env, the actions by agent."""
+        """Return each env's actions, by agent."""
 
 
 def fixed_player(
     opponent: FixedOpponent, spaces: Spaces, envs: int, read: Callable[[FixedOpponent], Snapshot], local: Json | None
 ) -> Player:
-    """A snapshot acts as in its own run's evaluations. Any code of its own comes from the `local` config."""
+    """Build an opponent. A snapshot acts as in its own evaluations, with any code from the `local` config."""
     if not opponent.is_snapshot:
         function = None if opponent.given == RANDOM else resolve(opponent.given, opponent.key)
         return FunctionPlayer(function, opponent.key, spaces)
@@ -51,7 +51,7 @@ def member_player(policy: ConfiguredPolicy, spaces: Spaces, envs: int) -> "Snaps
 
 
 class SnapshotPlayer:
-    """It has its own preprocessing, normalizers and memory, and may have sorted the agents into other groups."""
+    """A stored policy as an opponent, with its own preprocessing, normalizers, memory and groups of agents."""
 
     def __init__(self, policy: ConfiguredPolicy, trained: Spaces, spaces: Spaces, envs: int, *, samples: bool) -> None:
         _check_spaces(trained, spaces)
@@ -83,8 +83,9 @@ class SnapshotPlayer:
 
 
 class FunctionPlayer:
+    """A user's function as an opponent. With None for the function, it plays at random."""
+
     def __init__(self, function: Callable[[Any, Any], Any] | None, key: str, spaces: Spaces) -> None:
-        """Without a function it plays at random."""
         self._function, self._key, self._groups, self._spans = function, key, spaces.groups, spaces.group_spans
         self._due: dict[int, list[tuple[str, Spaces, Arrays]]] = {}
 
@@ -129,12 +130,12 @@ def _check_spaces(trained: Spaces, spaces: Spaces) -> None:
 
 @cache
 def _limits(space: Space) -> tuple[Array, Array, Array]:
-    """The bounds, and for a discrete space where each entry begins in a mask."""
+    """Return a space's bounds and, if it is discrete, where each entry begins in a mask."""
     return *space.bounds, np.cumsum([0, *space.choices] if space.kind == "discrete" else [0])
 
 
 def _random_action(space: Space, mask: Array | None) -> Any:
-    """From NumPy's global generator, which a run and an evaluation have seeded."""
+    """Draw a legal action from NumPy's global generator, which the run or the evaluation has seeded."""
     if space.parts:
         return space.nest([_random_action(part, None) for _, part in space.parts])
     low, high, starts = _limits(space)
@@ -144,9 +145,8 @@ def _random_action(space: Space, mask: Array | None) -> Any:
     if mask is None:
         action = np.random.randint(low, high + 1)
     else:
-        action = low + np.reshape(
-            [np.random.choice(np.flatnonzero(own)) for own in np.split(mask, starts[1:-1])], low.shape
-        )
+        picks = [np.random.choice(np.flatnonzero(own)) for own in np.split(mask, starts[1:-1])]
+        action = low + np.reshape(picks, low.shape)
     return np.asarray(action, space.dtype) if space.shape else int(action)
 
 

@@ -26,21 +26,22 @@ class Seating(Actor):
         super().__init__(policy, mode, spaces, envs)
         groups, agents = spaces.groups.values(), spaces.agents
         self._is_own = np.array([[agent in side for agent in agents] for side in (*sides, agents)])
-        """[seats, agents]"""
+        """Whether the policy plays each agent from each seat, as [seats, agents]."""
         self._in_group = np.array([[agent in group.agents for group in groups] for agent in agents], float)
         self._seats = np.full(envs, _BOTH)
         self._opponents: list[Player | None] = [None] * envs
         self._is_opponents_turn = np.zeros(envs, bool)
         self._return = np.zeros(envs)
         self._margin = np.zeros(envs)
-        """So far in each game against an opponent: the mean return of the policy's side, less that of the other."""
+        """The mean return so far of the policy's side in each env, less that of its opponent's side."""
 
     def own_side(self, steps: Arrivals) -> Arrivals:
         """Return the steps with the reward and the groups' returns of the policy's agents alone.
 
         The envs' numbers end with each group's return and then each agent's, which is NaN unless it has taken part.
         """
-        envs, (agents, groups) = steps.envs, self._in_group.shape
+        envs = steps.envs
+        agents, groups = self._in_group.shape
         totals, is_own = steps.numbers[:, -agents:], self._is_own[self._seats[envs]]
         takes_part, totals = np.isfinite(totals), np.nan_to_num(totals)
         own, other = takes_part & is_own, takes_part & ~is_own
@@ -71,12 +72,12 @@ class Seating(Actor):
         return actions
 
     def _seat(self, env: int, opponent: Player | None, seat: int) -> None:
-        """Call before a game's first observation. Without an opponent, the policy plays both sides."""
+        """Seat the policy before a game's first observation. Without an opponent, it plays both sides."""
         self._opponents[env], self._seats[env] = opponent, _BOTH if opponent is None else seat
         self._return[env], self._is_opponents_turn[env] = 0, False
 
     def _by_opponent(self, envs: Array, is_chosen: Array) -> dict[Player, list[int]]:
-        """The chosen places in `envs`, by their games' opponent."""
+        """Return the chosen places in `envs`, by their games' opponent."""
         places: dict[Player, list[int]] = {}
         for place in is_chosen.nonzero()[0].tolist():
             if (opponent := self._opponents[envs[place]]) is not None:

@@ -1,6 +1,7 @@
 """Finds the two sides of a game."""
 
 from collections import defaultdict
+from itertools import chain
 
 from muster.collector.envs.grouping import matches, stem_of
 from muster.core.config.league import LeagueSettings
@@ -11,7 +12,7 @@ from muster.core.system.errors import ConfigError
 def find_sides(spaces: Spaces, league: LeagueSettings | None) -> list[list[str]]:
     if not spaces.groups:
         raise ConfigError("policy.eval.opponents: this is not a game of two sides. The env has one agent.")
-    agents = sorted(agent for group in spaces.groups.values() for agent in group.agents)
+    agents = sorted(spaces.agents)
     if league is not None and league.sides is not None:
         return _given_sides(agents, league.sides)
     by_stem = defaultdict(list)
@@ -27,7 +28,7 @@ def find_sides(spaces: Spaces, league: LeagueSettings | None) -> list[list[str]]
 
 
 def _given_sides(agents: list[str], patterns: list[list[str]]) -> list[list[str]]:
-    for pattern in (pattern for side in patterns for pattern in side):
+    for pattern in chain(*patterns):
         if not any(matches(agent, pattern) for agent in agents):
             raise ConfigError(f"league.sides: {pattern!r} matches none of {', '.join(agents)}.")
     sides = [[agent for agent in agents if any(matches(agent, pattern) for pattern in side)] for side in patterns]

@@ -20,7 +20,7 @@ _RESULTS = {1: Record(wins=1), 0: Record(draws=1), -1: Record(losses=1)}
 
 
 class LeagueActor(Seating):
-    """A member of the pool is in memory only while the task or an unfinished game needs it."""
+    """Plays training games. A member of the pool is in memory only while the task or a game needs it."""
 
     def __init__(
         self, policy: ConfiguredPolicy, spaces: Spaces, envs: int, sides: list[list[str]], fixed: dict[str, Player]
@@ -29,7 +29,7 @@ class LeagueActor(Seating):
         self._fixed, self._new_member = fixed, partial(member_player, policy, spaces, envs)
         self._members: dict[str, SnapshotPlayer] = {}
         self._spare: list[SnapshotPlayer] = []
-        """To load weights into a player is far quicker than to build another."""
+        """Players that are not in use, kept because loading weights is far quicker than building a player."""
         self._drawn: list[Opponent] = []
         self._names: list[str | None] = [None] * envs
         self._begun: Counter[str] = Counter()
@@ -38,10 +38,11 @@ class LeagueActor(Seating):
         wanted = {each.name: each.snapshot for each in task.opponents if each.snapshot}
         unused = [name for name, player in self._members.items() if player not in self._opponents]
         self._spare += [self._members.pop(name) for name in unused if name not in wanted]
-        for name in (name for name in wanted if name not in self._members):
-            player = self._spare.pop() if self._spare else self._new_member()
-            player.load(read(wanted[name]))
-            self._members[name] = player
+        for name, snapshot in wanted.items():
+            if name not in self._members:
+                player = self._spare.pop() if self._spare else self._new_member()
+                player.load(read(snapshot))
+                self._members[name] = player
         self._drawn, self._generator = task.opponents, np.random.default_rng(task.seed)
         super().prepare(task, read)
 

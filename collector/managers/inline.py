@@ -9,18 +9,18 @@ from typing import Any
 from muster.collector.envs.adapters import Adapter, build_adapter
 from muster.collector.envs.generators import States, get_states, seed_generators, set_states
 from muster.collector.envs.gym_adapter import Crash, Outcome, Started
-from muster.collector.managers.manager import Reply
+from muster.collector.managers.manager import Manager, Reply
 from muster.core.config.controls import Controls
 from muster.core.system.errors import ConfigError
 from muster.worker.env_factory import EnvFactory
 from muster.worker.slot import Slot
 
 
-class InlineManager:
-    """Calls are queued, and made in `receive`.
+class InlineManager(Manager):
+    """Queues calls to its envs, and makes them in `receive`.
 
-    The envs draw from the process's global generators, each getting other numbers. Where a seed must give one
-    episode that will not do, but swapping states around each call is slow. So it waits for `separate`.
+    The envs share the process's global generators, so an env that draws from one cannot replay an episode by its seed.
+    Swapping the states around each call mends that but is slow, so it is done only for those given to `separate`.
     """
 
     def __init__(self, factory: EnvFactory) -> None:
@@ -56,16 +56,17 @@ class InlineManager:
         replies, calls, deadline = [], self._calls, time.monotonic() + seconds
         shared = get_states(self._separate)
         while calls:
-            self.current, call, argument = calls.popleft()
+            env, call, argument = calls.popleft()
+            self.current = env
             if shared:
-                set_states(self._states.get(self.current, {}))
+                set_states(self._states.get(env, {}))
             try:
                 reply = call(argument)
             except (Exception, SystemExit) as error:
                 reply = Crash.of(error)
             if shared:
-                self._states[self.current] = get_states(self._separate)
-            replies.append((self.current, reply))
+                self._states[env] = get_states(self._separate)
+            replies.append((env, reply))
             if time.monotonic() > deadline:
                 break
         set_states(shared)

@@ -11,24 +11,24 @@ Reply = Outcome | Started | Crash
 
 
 class Manager(Protocol):
-    """An env has one call outstanding at most. Each call gets one reply, and none of them blocks."""
+    """Runs envs. Each env has one call outstanding at most, each call gets one reply, and no call blocks."""
 
-    @property
-    def current(self) -> int | None:
-        """Where envs take turns, the one whose turn it is."""
+    current: int | None = None
+    """The env that is being called, if the manager calls them one after another."""
 
     def start(self, env: int, slot: Slot, build_seed: int) -> None:
-        """`build_seed` is for the global generators while the env is constructed."""
+        """Build and reset an env. `build_seed` seeds the global generators while it is constructed."""
 
     def reset(self, env: int, seed: int | None, controls: Controls) -> None: ...
 
     def step(self, envs: Sequence[int], actions: Sequence[Any]) -> None: ...
 
     def receive(self, seconds: float) -> list[tuple[int, Reply]]:
-        """The replies that are ready, spending about this long at most."""
+        """Return the replies that are ready, spending about this long at most."""
 
     def separate(self, generators: set[str]) -> bool:
-        """From its next seeded reset, each env has its own state of these. True if the envs shared one till now."""
+        """Give each env its own state of these global generators. Return True if they shared one until now."""
+        return False
 
     def stop(self, env: int) -> None: ...
 

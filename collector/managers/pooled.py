@@ -11,7 +11,7 @@ import numpy as np
 from muster.collector.envs.adapters import build_adapter
 from muster.collector.envs.gym_adapter import Started
 from muster.collector.envs.info import lookup, names_in
-from muster.collector.managers.manager import Reply
+from muster.collector.managers.manager import Manager, Reply
 from muster.core.config.controls import Controls
 from muster.core.data.spaces import PLAIN, Spaces, as_declared
 from muster.core.system.errors import ConfigError
@@ -23,14 +23,12 @@ from muster.worker.slot import Slot
 _RESET = object()
 
 
-class PoolManager:
-    """Calls are queued, and made in `receive`.
+class PoolManager(Manager):
+    """Queues calls to its envs, and makes them in `receive`, with one for each pool's resets and one for its steps.
 
     A pool takes seeds only as it is made. So the envs that were given seeds since the last `receive` get a
     new pool together, and an old one goes with its last env.
     """
-
-    current = None
 
     def __init__(self, factory: EnvFactory) -> None:
         self._factory = factory
@@ -62,16 +60,13 @@ class PoolManager:
             pool = self._make_pool(list(self._seeds.values()))
             self._places |= {env: (pool, number) for number, env in enumerate(self._seeds)}
             self._seeds = {}
-        groups: dict[tuple[Any, bool], dict[int, int]] = defaultdict(dict)
+        batches: dict[tuple[Any, bool], dict[int, int]] = defaultdict(dict)
         for env, call in self._calls.items():
             pool, number = self._places[env]
-            groups[pool, call is _RESET][number] = env
-        replies = [reply for group, envs in groups.items() for reply in self._call(*group, envs)]
+            batches[pool, call is _RESET][number] = env
+        replies = [reply for (pool, is_reset), envs in batches.items() for reply in self._call(pool, is_reset, envs)]
         self._calls, self._starting = {}, set()
         return replies
-
-    def separate(self, generators: set[str]) -> bool:
-        return False
 
     def stop(self, env: int) -> None:
         self._places.pop(env, None)
@@ -80,7 +75,7 @@ class PoolManager:
         self._places.clear()
 
     def _call(self, pool: Any, is_reset: bool, envs: dict[int, int]) -> Iterator[tuple[int, Reply]]:
-        """`envs` are by their number in the pool."""
+        """Reset or step some envs of a pool, and yield their replies. `envs` are by their number in the pool."""
         assert self._spaces is not None
         numbers, count = np.array(list(envs), np.int32), len(envs)
         if is_reset:
@@ -97,7 +92,7 @@ class PoolManager:
             yield env, Started(self._spaces, self._time_limit, outcome, []) if env in self._starting else outcome
 
     def _read_info(self, info: dict[str, Any], count: int) -> tuple[list[Any], list[Any]]:
-        """As an `InfoReader` does, for each of the envs."""
+        """Return the numbers and the names that an `InfoReader` would, for each of the envs."""
         if not (keys := self._factory.settings.info_keys):
             return [[]] * count, [[]] * count
         numbers = np.full((count, len(keys)), np.nan)
@@ -115,7 +110,8 @@ class PoolManager:
         import envpool
 
         name, options = _atari(settings.id) if settings.atari else (settings.id, {})
-        options |= {} if settings.max_episode_steps is None else {"max_episode_steps": settings.max_episode_steps}
+        if settings.max_episode_steps is not None:
+            options["max_episode_steps"] = settings.max_episode_steps
         try:
             pool = envpool.make_gymnasium(
                 name, num_envs=len(seeds), seed=seeds, num_threads=maths_threads(), **options | settings.kwargs
@@ -123,13 +119,14 @@ class PoolManager:
         except (AssertionError, TypeError, ValueError) as error:
             raise ConfigError(f"env.manager: EnvPool cannot make {settings.id!r}: {error}") from None
         shapes = {name: space.shape for name, space in self._spaces.stored.items()}
-        if shapes != {PLAIN: pool.observation_space.shape[settings.atari :]}:
+        shape = pool.observation_space.shape
+        if shapes != {PLAIN: shape[1:] if settings.atari else shape}:  # EnvPool's Atari has an axis for a frame stack
             raise ConfigError(f"env.manager: EnvPool's {settings.id} has other observations than Gymnasium's.")
         return pool
 
 
 def _atari(name: str) -> tuple[str, dict[str, Any]]:
-    """EnvPool's name for the game, and the options under which it plays as Gymnasium's does with `env.atari`."""
+    """Return EnvPool's name for a game, and the options that match Gymnasium's env with `env.atari`."""
     registered = gymnasium.spec(name.rpartition(":")[2]).kwargs
     options = {key: registered[key] for key in ("repeat_action_probability", "full_action_space")}
     options |= {"max_episode_steps": registered["max_num_frames_per_episode"] // 4}

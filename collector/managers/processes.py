@@ -17,7 +17,7 @@ from typing import Any
 
 from muster.collector.envs.gym_adapter import Crash
 from muster.collector.managers import wire
-from muster.collector.managers.manager import Reply
+from muster.collector.managers.manager import Manager, Reply
 from muster.core.config.controls import Controls
 from muster.core.system.errors import ConfigError
 from muster.core.system.logs import log_ending
@@ -27,7 +27,7 @@ from muster.worker.env_factory import EnvFactory
 from muster.worker.slot import Slot
 
 _START_SECONDS = 60.0
-"""Starting may take this much longer than a step may."""
+"""How much longer an env's start may take than a step."""
 _CLOSE_SECONDS = 3.0
 _WATCH_SECONDS = 0.1
 
@@ -38,13 +38,11 @@ class _Child:
     process: Spawned
     log: Path
     call: str | None = None
-    """The one that it has yet to answer."""
+    """The name of the call that the child has yet to answer."""
     deadline: float = math.inf
 
 
-class ProcessManager:
-    current = None
-
+class ProcessManager(Manager):
     def __init__(self, factory: EnvFactory, logs: Path) -> None:
         self._packed_factory = _pack(factory)
         self._timeout = factory.settings.step_timeout_seconds or math.inf
@@ -55,9 +53,8 @@ class ProcessManager:
 
     def start(self, env: int, slot: Slot, build_seed: int) -> None:
         log = self._logs / f"env-{slot.index}.log"
-        child = self._children[env] = _Child(
-            env, Spawned("muster.collector.managers.env_process", log, os.getpid()), log
-        )
+        process = Spawned("muster.collector.managers.env_process", log, os.getpid())
+        child = self._children[env] = _Child(env, process, log)
         threading.Thread(target=self._listen, args=(child,), name=f"env {slot.index}", daemon=True).start()
         self._call(child, "start", (sys.path, self._packed_factory, slot, build_seed))
         child.deadline += _START_SECONDS
@@ -84,9 +81,6 @@ class ProcessManager:
                     child.call = None
                     replies.append((child.env, Crash(cause)))
         return replies
-
-    def separate(self, generators: set[str]) -> bool:
-        return False
 
     def stop(self, env: int) -> None:
         child = self._children.pop(env)
@@ -132,7 +126,7 @@ def _hang_up(child: _Child) -> None:
 
 
 def _pack(factory: EnvFactory) -> bytes:
-    """A pickled function that gives the factory. If that won't pickle, the child runs its config file."""
+    """Pickle a function that returns the factory. If the factory won't pickle, that function runs its config file."""
     alone = replace(factory, source=None)  # the rest of the config may hold a network, which would import torch
     try:
         return pickle_for_child(lambda: alone)

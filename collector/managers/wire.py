@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from muster.collector.envs.gym_adapter import Crash, Outcome, Started
+from muster.collector.envs.gym_adapter import Crash, Started
 from muster.collector.managers.manager import Reply
 from muster.core.data.archive import Array
 from muster.core.data.spaces import Spaces
@@ -21,7 +21,7 @@ def send(pipe: IO[bytes], data: bytes) -> None:
 
 
 def receive(pipe: IO[bytes]) -> bytes | None:
-    """None once the other side has gone."""
+    """Read the next message, or return None once the other side has gone."""
     size = int.from_bytes(pipe.read(8), "little")
     data = pipe.read(size)
     return data if size and len(data) == size else None
@@ -41,7 +41,7 @@ def decode(data: bytes) -> Reply:
     if kind == "crash":
         return Crash(*fields)
     if kind == "started":
-        first: Outcome = decode(fields[2])  # type: ignore[assignment]
+        first: Any = decode(fields[2])
         return Started(Spaces.model_validate_json(fields[0]), fields[1], first, fields[3])
     parts, reward, terminated, truncated, numbers, names, agents = fields
     return _unpack(parts), reward, terminated, truncated, numbers, names, _unpack(agents)

@@ -22,7 +22,7 @@ class Reader:
 
     def resets(self, observation: Any, info: Info) -> Arrivals:
         zeros, flags = np.zeros(len(self._envs)), np.zeros(len(self._envs), bool)
-        return Arrivals(self._envs, self._parts(observation, info), zeros, flags, flags, zeros[:, None][:, :0])
+        return Arrivals(self._envs, self._parts(observation, info), zeros, flags, flags, np.zeros((len(zeros), 0)))
 
     def steps(self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Info) -> Arrivals:
         return Arrivals(
@@ -35,7 +35,7 @@ class Reader:
         )
 
     def put_finals(self, steps: Arrivals, ended: Array, info: Info, final_info: Info) -> None:
-        """In SameStep, the rows that have ended show their next episode. This puts their own last step there."""
+        """Write the final observations and info into the ended rows, where SameStep shows the next episode."""
         final = final_observations(info)
         if isinstance(final, np.ndarray) and final.dtype == object:
             flatten = Flattener(self._spaces)
@@ -64,7 +64,7 @@ class Reader:
         return parts
 
     def _mask(self, given: Any) -> Array:
-        """To give none is harmless after an episode's last step, and reported as an error anywhere else."""
+        """Return the action masks. A missing one allows no action, which is a fault except at an episode's end."""
         if given is None:
             return np.zeros((len(self._envs), self._mask_size), bool)
         return self._column(np.hstack(given) if isinstance(given, tuple) else given, MASK, (self._mask_size,), bool)
@@ -88,7 +88,7 @@ class Reader:
 
 
 def _rows_with(info: Info, key: str) -> Any:
-    """Which rows have a key. Gymnasium says so under `_KEY`, beside the key itself or beside a dict that holds it."""
+    """Return which rows have a key. Gymnasium marks them under `_KEY`, beside the key or a dict that holds it."""
     for name, inner in info.items():
         if key not in info and isinstance(inner, Mapping) and key.startswith(f"{name}."):
             return np.logical_and(info.get(f"_{name}", True), _rows_with(inner, key.removeprefix(f"{name}.")))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from muster.collector.envs.checks import Arrivals, check_declared_shapes, find_faults
+from muster.collector.envs.checks import Arrivals, find_faults
 from muster.collector.envs.controls import apply_controls
 from muster.collector.envs.failures import Failures
 from muster.collector.envs.generators import seed_generators
@@ -28,7 +28,7 @@ from muster.worker.vector_env import VectorEnv
 
 
 class VectorRows(Rows):
-    """Calls are noted, and made in `receive`. In NextStep mode a row is idle while its reset waits for that step."""
+    """Notes calls to a vector env, and makes them in `receive`. In NextStep mode, a row that has ended is idle."""
 
     steps_together = True
 
@@ -45,7 +45,7 @@ class VectorRows(Rows):
         self._actions: Any = None
         self._to_reset: list[int] = []
         self._first: Arrivals | None = None
-        """First observations that the env has given, and `receive` has yet to."""
+        """First observations that the env has given, and that the next `receive` returns."""
         first = None
         while first is None:
             first = self.receive().resets
@@ -57,10 +57,10 @@ class VectorRows(Rows):
     @property
     def idle(self) -> Array:
         is_busy = self._env is None or self._first is not None or self._actions is not None or bool(self._to_reset)
-        return np.arange(0 if is_busy else len(self))
+        return np.arange(0) if is_busy else np.arange(len(self))
 
     def set_controls(self, controls: Controls) -> None:
-        """The env is to read them as it resets a row. Episodes that nobody has seen yet start again with them."""
+        """Set the controls on the env now. First episodes that `receive` has not yet given start again with them."""
         self._controls = controls
         if controls and self._env is not None:
             apply_controls(self._env.env, controls, "collect")
@@ -68,7 +68,7 @@ class VectorRows(Rows):
                 self._first = self._reset_all(self._env, self._slot.seed)
 
     def reset(self, env: int, seed: int | None = None) -> None:
-        """An env that resets its own rows needs no call for an episode that it has ended."""
+        """Note a row to reset, unless its episode has ended in an env that resets its own rows."""
         if self.can_cut or not self._has_ended[env]:
             self._to_reset.append(env)
 
@@ -96,8 +96,8 @@ class VectorRows(Rows):
 
     def close(self) -> None:
         env, self._env = self._env, None
-        with suppress(Exception):  # it has failed already, or the run is over
-            if env is not None:
+        if env is not None:
+            with suppress(Exception):  # it has failed already, or the run is over
                 env.env.close()
 
     def _start(self) -> Arrivals:
@@ -115,7 +115,6 @@ class VectorRows(Rows):
         seed_generators(seed)
         observation, info = env.reset(seed=seed % 2**31)
         spaces = Spaces.of(env.env.single_observation_space, env.env.single_action_space, info)
-        check_declared_shapes(self._factory.settings, spaces)
         if found := spaces.differences(getattr(self, "spaces", spaces)):
             raise ConfigError(f"The vector env has come back with other spaces: {found}.")
         self.spaces, self._read = spaces, Reader(spaces, len(self), self._factory.settings.info_keys)
@@ -127,7 +126,7 @@ class VectorRows(Rows):
         self._to_reset, self._first = [], None
         if not len(rows):
             return News(None, first, [])
-        if not self.can_cut:  # so all rows start again
+        if not self.can_cut:  # one row cannot be reset alone, so all start again
             return News(None, self._reset_all(env, derive_seed(self._slot.seed, self._steps)), list(range(len(self))))
         mask = np.zeros(len(self), bool)
         mask[rows] = True
@@ -135,7 +134,8 @@ class VectorRows(Rows):
 
     def _step(self, env: VectorEnv, actions: Any) -> News:
         answer = env.step(actions)
-        steps, info, resets = self._read.steps(*answer), answer[-1], None
+        steps, info = self._read.steps(*answer), answer[-1]
+        resets = None
         had_ended, self._has_ended = self._has_ended, steps.terminated | steps.truncated
         if env.autoreset == "SameStep" and self._has_ended.any():
             ended = np.flatnonzero(self._has_ended)
@@ -148,7 +148,7 @@ class VectorRows(Rows):
         self._steps += 1
         if self._factory.settings.info_keys or MASK in info:
             self._warnings.note_names(set(names_in(info)), has_mask=self.spaces.mask_in is not None)
-            self._warnings.note_numbers(steps.numbers, has_ended=bool(self._has_ended.any()))
+            self._warnings.note_steps(steps)
         return News(self._checked(steps) if len(steps.envs) else None, resets, [])
 
     def _check_no_step(self, resets: Arrivals) -> None:

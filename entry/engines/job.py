@@ -35,7 +35,7 @@ class Job:
         experiment, folder = request.locate(experiment)
         given = SystemSettings.model_validate(request.source.load().config.get("system", {}))
         experiment = experiment.with_system(learner_threads=given.learner_threads)
-        if not experiment.settings.env.is_external:  # whose layout follows from no count of cores
+        if not experiment.settings.env.is_external:  # with external simulators, the cores do not set the collectors
             collectors = fit_to_cores(given, experiment.policy.pacing, cores).collectors
             experiment = experiment.with_system(collectors=collectors)
         return cls(experiment.json, experiment.layout, request.source, folder)
@@ -46,7 +46,7 @@ class Job:
 
     @property
     def arguments(self) -> list[str]:
-        """All but the config, as a program's arguments."""
+        """The layout, the config's path and the run folder, as arguments for `from_arguments` in another program."""
         return [self.layout.model_dump_json(), str(self.source.path), str(self.folder.path)]
 
     def experiment(self) -> Experiment:

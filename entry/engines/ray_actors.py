@@ -60,7 +60,7 @@ class _ActorSpec(NamedTuple):
 
 class Actors(Roles):
     def __init__(self, job: Job, bundle: Bundle, host: str, port: int, url: str, display: Display, runs: int) -> None:
-        """Starts the coordinator on this node, where the run folder is. This many `runs` share the cluster."""
+        """Start the coordinator on this node, where the run folder is. This many `runs` share the cluster."""
         self._job, self._url, self._display, self._runs = job, url, display, runs
         self._arguments = job, ray.put(bundle), ensure_token(job.folder.path)
         self.folder, self.coordinator = job.folder, Client(url, job.folder.path)

@@ -6,7 +6,7 @@ from muster.core.config.layout import Layout
 from muster.worker.worker import WorkerOptions
 
 _LEARNERS_SHARE = 0.51
-"""Of a GPU that collectors use too. It is over half, so that Ray never puts two learners on one GPU."""
+"""A learner's share of a GPU that collectors use too. Over half, so Ray never puts two learners on one GPU."""
 
 
 def needs_of(worker: WorkerOptions, layout: Layout, cluster_gpus: int, runs: int) -> dict[str, float]:

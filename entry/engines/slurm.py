@@ -20,7 +20,7 @@ from muster.entry.launch.request import Request
 from muster.entry.terminal.display import Display
 
 ERROR_FILE = "slurm-error.json"
-"""In the run folder: the `ExitReport` of a job that failed before its coordinator could write a summary."""
+"""A file in the run folder, with the `ExitReport` of a job that failed before it could write a summary."""
 
 _WARNING_SECONDS = 60
 """How long before its time limit a job is signalled: enough for the collectors' reports and a checkpoint."""
@@ -152,7 +152,7 @@ def script(job: Job, resources: Resources) -> str:
 
 
 def _cpus_per_node(job: Job, resources: Resources) -> int:
-    """By default, a CPU for each collector and learner thread, and one for the coordinator and the evaluator."""
+    """Return the CPUs per node: by default one for each collector and learner thread, and one for the other roles."""
     system = job.layout.system
     wanted = job.layout.collectors + system.learners * system.learner_threads + 1
     return resources.cpus_per_node or max(math.ceil(wanted / resources.nodes), system.learner_threads)

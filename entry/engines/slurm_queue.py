@@ -64,9 +64,6 @@ class QueuedRoles(Roles):
             return {}
         return {COORDINATOR: self._outcome()}
 
-    def close(self) -> None:
-        """The job has ended, so there is nothing to close."""
-
     def _outcome(self) -> ExitReport:
         with suppress(MusterError):
             status = self.status()

@@ -28,7 +28,7 @@ COORDINATOR = "coordinator"
 _CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 _END_SECONDS = 8.0
 _MAX_HANDLES = 60
-"""Windows waits on at most 63 at once."""
+"""The most pipes to wait on at once. Windows allows 63."""
 _SIGNALS_FROM_OUTSIDE = (1, 2, 9, 15)
 """SIGHUP, SIGINT, SIGKILL and SIGTERM. Others, such as SIGSEGV, come from the process's own code."""
 _STUCK_ADVICE = (

@@ -14,7 +14,8 @@ from muster.worker.worker import WorkerOptions
 def run_collectors(contact: Contact, options: WorkerOptions, processes: int) -> int:
     """Run the collectors, restarting any that crashes, until one fails or is dismissed. Return the exit status."""
     log_as(options.name)
-    node, is_dismissed = Node(None, SystemSettings().heartbeat_timeout_seconds), False
+    node = Node(None, SystemSettings().heartbeat_timeout_seconds)
+    is_dismissed = False
     signals: list[int] = []
     try:
         for index in range(processes):

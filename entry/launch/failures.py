@@ -30,7 +30,6 @@ def report_failure(exit_reports: Mapping[str, ExitReport], url: str, folder: Run
     try:
         Client(url, folder.path).stop(stop)
     except MusterError:
-        if not folder.summary.exists():  # or else it has just ended, for this same cause
-            raise ExitReport(
-                stop.failure.exit_status, stop.failure.cause, stop.failure.is_machine_fault
-            ).error() from None
+        if not folder.summary.exists():  # with a summary, the run has just ended for this same cause
+            failure = stop.failure
+            raise ExitReport(failure.exit_status, failure.cause, failure.is_machine_fault).error() from None

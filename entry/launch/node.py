@@ -21,7 +21,7 @@ class RestartPolicy:
     """A role is brought back until it has crashed `MAX_CRASHES` times with no progress in between."""
 
     def __init__(self, folder: RunFolder | None) -> None:
-        """Progress is growth of the folder's metrics. With no folder, the counts start anew every few minutes."""
+        """Count progress by the growth of the folder's metrics. With no folder, counts restart every few minutes."""
         self._folder = folder
         self._crashes: dict[str, tuple[object, int]] = {}
 

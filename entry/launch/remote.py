@@ -64,20 +64,20 @@ def _ask(folder: RunFolder) -> tuple[Status, Client] | None:
 
 
 def _is_copy(folder: RunFolder, live: Status) -> bool:
-    """Whether the folder is a copy of the coordinator's. From another machine, only an old copy can be told."""
+    """Return whether the folder is a copy of the coordinator's. From another machine, only an old copy shows."""
     if _is_visible(live):
         return not folder.path.samefile(live.dir)
     return live.seconds - read_record(folder.status, Status).seconds > _STALE_SECONDS
 
 
 def _is_visible(live: Status) -> bool:
-    """Whether this process sees the coordinator's folder under the coordinator's own path."""
+    """Return whether this process sees the coordinator's folder under the coordinator's own path."""
     probe = RunFolder(Path(live.dir)).probe(live.incarnation)
     return live.host == socket.gethostname() and os.access(probe, os.F_OK)
 
 
 def _is_being_written(folder: RunFolder) -> bool:
-    """Wait for a coordinator to write the folder's status again, which happens to no copy."""
+    """Return whether a coordinator writes the folder's status again within a short wait. None writes to a copy."""
 
     def written_at() -> int:
         with folder.status.open("rb") as file:  # opening it makes a network disk drop its cached times

@@ -59,7 +59,7 @@ class Request:
 
 
 def runs_of(experiment: "Experiment", pattern: str) -> Iterator[RunFolder]:
-    """The folders under `runs/` that match the pattern and that this config could resume, the newest first."""
+    """Yield the folders under `runs/` that match the pattern and that this config could resume, the newest first."""
     found: dict[RunFolder, float] = {}
     for folder in map(RunFolder, RUNS.glob(pattern)):
         try:
@@ -75,18 +75,20 @@ def runs_of(experiment: "Experiment", pattern: str) -> Iterator[RunFolder]:
 def _stored_config(folder: RunFolder) -> Json:
     """Read `config.json`, or if that is damaged the journal's copy, which is locked while its run lasts."""
     with suppress(DamagedFile):
-        if "name" in (config := read_json(folder.config)):
+        config = read_json(folder.config)
+        if "name" in config:
             return config
     from muster.coordinator.records.journal import Journal
 
     if not folder.journal.stat().st_size:  # SQLite would take it for a new one, and remove its log
         raise DamagedFile(f"{folder.journal} is empty.")
     with closing(Journal(folder.journal)) as journal:
-        return stored[0] if (stored := journal.read()) else {}
+        stored = journal.read()
+    return stored[0] if stored else {}
 
 
 def has_finished(folder: RunFolder) -> bool:
-    """Whether the run met a stop condition, by its summary or, if that is damaged, its last status."""
+    """Return whether the run met a stop condition, by its summary or, if that is damaged, its last status."""
     for path in (folder.summary, folder.status):
         with suppress(DamagedFile):
             return read_json(path).get("stop_reason") not in (None, "interrupted", "failed")

@@ -42,14 +42,14 @@ class Roles(ABC):
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
         """Return the reports of roles that have gone for good since the last call, by name. Wait `seconds` for one."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Release whatever the roles still hold, once the run has ended."""
 
     def on_first_answer(self) -> None:  # noqa: B027
-        """Called once, when the coordinator is up and its address is in the run folder."""
+        """React to the coordinator's first answer, when its address is in the run folder."""
 
     def on_signal(self) -> None:  # noqa: B027
-        """Called from a signal handler, before the stop is sent."""
+        """React to a signal from within its handler, before the stop is sent."""
 
 
 def signal_error(exit_status: int) -> BaseException:

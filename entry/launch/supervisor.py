@@ -56,7 +56,8 @@ def supervise(launch: Launch, answer: Callable[[Json], None]) -> ExitReport:
         launch = dataclasses.replace(launch, config=opened["config"], request=same_run)
         answer(opened | {"url": url, "url_from_outside": url_of(listener, from_outside=True)})
 
-        node, coordinator.arguments = Node(folder, lease), (launch, listener, None)
+        coordinator.arguments = launch, listener, None  # a restarted coordinator resumes the run
+        node = Node(folder, lease)
         node.children.append(coordinator)
         for options in local_workers(Layout(**opened["layout"]), folder, source=None):
             node.start(options.name, _work, launch, listener, options)

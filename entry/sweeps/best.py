@@ -51,7 +51,7 @@ def _drifted(trained: Json, in_file: Json, at: str = "") -> Json:
 
 
 def _is_plain(config: Json, source: ConfigSource) -> bool:
-    """Whether the config holds no code, and its file imports nothing that could register its env."""
+    """Return whether the config holds no code, and its file imports nothing that could register its env."""
     imports = re.findall(r"(?m)^\s*(?:import|from) (\w+)", source.path.read_text("latin-1")) if source.path else []
     with suppress(ConfigError):
         restore_code(strip_code(config), None)

@@ -107,18 +107,12 @@ class Report:
 
     def _show_table(self, results: Json) -> None:
         fresh = {each["number"]: ", ".join(map(_number, each["scores"])) for each in results["finalists"]}
-        order = list(_STATES.values())
-        rows = [
-            [
-                each["number"],
-                each["state"],
-                _number(each["score"]),
-                fresh.get(each["number"], ""),
-                f"{each['env_steps']:,}",
-            ]
-            + [_value(value) for value in each["values"].values()]
-            for each in sorted(results["trials"], key=lambda each: (order.index(each["state"]), -(each["score"] or 0)))
-        ]
+        states = list(_STATES.values())
+        rows = []
+        for trial in sorted(results["trials"], key=lambda each: (states.index(each["state"]), -(each["score"] or 0))):
+            number, steps = trial["number"], f"{trial['env_steps']:,}"
+            values = map(_value, trial["values"].values())
+            rows.append([number, trial["state"], _number(trial["score"]), fresh.get(number, ""), steps, *values])
         self._say(table_text(["trial", "state", "score", "fresh seeds", "env steps", *self._space.dimensions], rows))
 
     def _progress(self, path: Path) -> str:

@@ -77,10 +77,11 @@ def _folder(request: Request, name: str) -> Path:
     if request.dir is not None:
         return request.dir.expanduser().resolve()
     unfinished = []
-    for results in RUNS.glob(f"*/{RESULTS}") if request.resume else ():
-        stored = read_json(results)
-        if stored.get("name") == name and stored.get("best") is None:
-            unfinished.append(results)
+    if request.resume:
+        for results in RUNS.glob(f"*/{RESULTS}"):
+            stored = read_json(results)
+            if stored.get("name") == name and stored.get("best") is None:
+                unfinished.append(results)
     if unfinished:
         return max(unfinished, key=lambda path: path.stat().st_mtime).parent.resolve()
     return new_folder(f"{name}-sweep").resolve()
@@ -94,7 +95,7 @@ class _Search:
         self._study, self._launch, self._report = study, launch, report
         self._keeps_experience = "max_bytes" in base.settings.experience.model_fields_set
         self._starting = threading.Lock()
-        """Runs start one at a time, as loading a config file changes the interpreter's globals for a moment."""
+        """The lock under which a run starts, as loading a config file briefly changes the interpreter's globals."""
         self._running: set[Run] = set()
         self._ending: BaseException | None = None
 
@@ -208,7 +209,7 @@ class _Search:
         return error_for(notes.get("exit_status", 1), f"{words} {notes.get('error', '')}")
 
     def _train(self, values: Json, folder: RunFolder, should_prune: Callable[[Json], bool]) -> _Outcome:
-        """Train a run to its end. What the machine does to it is no verdict on its settings, so it is resumed.
+        """Train a run to its end. Resume it after a machine fault, which says nothing about its settings.
 
         If that keeps happening, the sweep ends and leaves the run for `--resume`.
         """
@@ -236,14 +237,14 @@ class _Search:
         try:
             with self._starting:
                 run = self._launch(request)
-        except SlurmError:  # which is no fault of this trial's
+        except SlurmError:  # Slurm's failure ends the sweep, and does not count against the trial
             raise
         except MusterError as error:
             return error
         self._running.add(run)
         outcome: Summary | MusterError
         try:
-            with run, suppress(KeyboardInterrupt, SystemExit):  # which is how a run tells of a signal
+            with run, suppress(KeyboardInterrupt, SystemExit):  # a run raises these after a signal
                 if is_pruned or self._ending is not None:
                     run.stop()
                 for row in run.metrics():

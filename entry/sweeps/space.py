@@ -76,7 +76,7 @@ class Space:
         }
 
     def _takes_whole_numbers(self, key: str, bounds: Range) -> bool:
-        """Whether the setting refuses a fraction. So `low=0, high=1` is continuous for `gamma`, but not for a count."""
+        """Return whether the setting refuses a fraction: `low=0, high=1` is continuous for `gamma`, but not a count."""
         if key.startswith(_UNTYPED):
             return all(isinstance(self.settings.space[key][end], int) for end in ("low", "high"))
         return bool(self._problem(key, bounds.low + min(1, bounds.high - bounds.low) / math.pi))

@@ -45,7 +45,9 @@ class Study:
     def _open(self, experiment: Experiment, resume: bool) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         connect = {"creator": lambda: sqlite3.connect(self.path / STUDY, timeout=60, check_same_thread=False)}
-        self._storage = optuna.storages.RDBStorage(f"sqlite:///{STUDY}", engine_kwargs=connect)  # for any path's text
+        self._storage = optuna.storages.RDBStorage(
+            f"sqlite:///{STUDY}", engine_kwargs=connect
+        )  # a URL cannot hold every path
         warmup = int(_UNPRUNED_SHARE * (experiment.settings.stop.env_steps or 0))
         pruner = optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, warmup) if self._space.settings.prune else None
         self._study = study = optuna.create_study(

@@ -32,20 +32,18 @@ def watch_advice(url: str, token: str) -> str:
 
 
 def join_advice(path: Path | None, config: Json, folder: RunFolder, url: str) -> str:
-    """The exact commands that add workers to this run. `path` is the config's file."""
+    """Return the exact commands that add workers to this run. `path` is the config's file."""
     options = f"--coordinator {url}"
     try:
         restore_code(config, None)
     except ConfigError:
-        name = "FILE" if path is None else path.stem if path.parent == BUNDLED.resolve() else str(path)
+        name = "FILE"
+        if path is not None:
+            name = path.stem if path.parent == BUNDLED.resolve() else str(path)
         options += f" --config {shlex.quote(name)}"
     token = token_file(folder.path)
     prefix = f"MUSTER_TOKEN_FILE={shlex.quote(str(token))} " if token else ""
-    lines = [
-        "Workers join with:",
-        f"  {prefix}muster learner {options}",
-        f"  {prefix}muster collector {options}",
-    ]
+    lines = ["Workers join with:", f"  {prefix}muster learner {options}", f"  {prefix}muster collector {options}"]
     if token is None:
         lines.append("They need the MUSTER_TOKEN that is set here.")
     else:

@@ -26,7 +26,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 class Display:
     def __init__(self, *, quiet: bool = False) -> None:
-        """A quiet display shows notices alone, on standard error."""
+        """Set up the display. A `quiet` one shows only notices, on standard error."""
         self.has_lost_reader = False
         """True once standard output cannot be written: its pipe or its terminal has closed."""
         self._quiet = quiet
@@ -128,12 +128,11 @@ def _done(status: Status) -> str:
 
 
 def outcome(summary: Summary) -> str:
-    lines = [
-        f"{ending(summary)} after {summary.env_steps:,} env steps in "
-        f"{summary.seconds:.1f} s ({summary.steps_per_second:,.0f} steps/s)."
-    ]
     if summary.updates and not summary.env_steps:
-        lines = [f"{ending(summary)} after {summary.updates:,} updates in {summary.seconds:.1f} s."]
+        work = f"{summary.updates:,} updates in {summary.seconds:.1f} s"
+    else:
+        work = f"{summary.env_steps:,} env steps in {summary.seconds:.1f} s ({summary.steps_per_second:,.0f} steps/s)"
+    lines = [f"{ending(summary)} after {work}."]
     if summary.bottleneck is not None:
         for role in ("collector", "learner"):
             shares = (f"{phase} {share:.0%}" for phase, share in shares_of(summary.phase_seconds, role).items())
@@ -180,18 +179,9 @@ def print_status(status: Status) -> None:
         for worker in status.workers:
             rate = worker.steps_per_second and f"{worker.steps_per_second:,.0f}"
             doing = f"{'; '.join(worker.tasks)}: {worker.activity}" if worker.tasks else worker.activity
-            cells = (
-                worker.name,
-                worker.host,
-                worker.pid,
-                worker.transport,
-                worker.envs or None,
-                rate,
-                worker.lag,
-            )
-            table.add_row(
-                *(Text("-" if cell is None else printable(str(cell))) for cell in (*cells, worker.restarts, doing))
-            )
+            identity = (worker.name, worker.host, worker.pid, worker.transport)
+            cells = (*identity, worker.envs or None, rate, worker.lag, worker.restarts, doing)
+            table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in cells))
         console.print(table)
     if notices := status.notices[-_LISTED_NOTICES:]:
         lines = ["Latest notices:", *("  " + _dated(notice).partition("\n")[0] for notice in notices)]
@@ -202,14 +192,12 @@ def _panel(status: Status) -> Group:
     total = None if status.progress is None else 1.0
     trouble = _trouble(status)
     waiting = f"version {max(status.version, 0)}, {len(status.workers)} workers, waiting for {status.waiting_for}"
-    return Group(
-        ProgressBar(total, status.progress or 0, width=60),
-        Text(),
-        Text(headline(status).strip(), style="bold"),
-        Text(printable(trouble), style="yellow")
-        if trouble
-        else Text(printable(waiting), style="dim", no_wrap=True, overflow="ellipsis"),
-    )
+    if trouble:
+        remark = Text(printable(trouble), style="yellow")
+    else:
+        remark = Text(printable(waiting), style="dim", no_wrap=True, overflow="ellipsis")
+    bar = ProgressBar(total, status.progress or 0, width=60)
+    return Group(bar, Text(), Text(headline(status).strip(), style="bold"), remark)
 
 
 def _trouble(status: Status) -> str | None:

@@ -21,7 +21,10 @@ def new_file(path: Path, suffixes: Collection[str] | None) -> Iterator[Path]:
             path.parent.mkdir(parents=True, exist_ok=True)
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".muster-", dir=path.parent))
             draft = Path(scratch, path.name).absolute()
-            (draft.mkdir if suffixes is None else draft.touch)()
+            if suffixes is None:
+                draft.mkdir()
+            else:
+                draft.touch()
         except OSError as error:
             raise ConfigError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
         yield draft

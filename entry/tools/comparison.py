@@ -148,7 +148,7 @@ def _run_folders(path: Path) -> list[Path]:
 
 
 def _is_run(path: Path) -> bool:
-    """Whether the folder holds a run. One that has lost a file counts, so that it is named and not passed over."""
+    """Return whether the folder holds a run. One that has lost a file counts, so that it is reported."""
     folder = RunFolder(path)
     return folder.metrics.is_file() or (folder.config.is_file() and folder.status.is_file())
 

@@ -36,7 +36,7 @@ _GOAL = 0.9 * _STEPS
 
 
 class Signs(gymnasium.Env[Any, Any]):
-    """Shows 900 or 1,100, and pays 1 for the low action or the high one. Without its normalizer, a policy is lost."""
+    """A toy env that shows 900 or 1,100, and pays 1 for the low or the high action. It needs a normalizer."""
 
     def __init__(self, actions: str) -> None:
         self.observation_space = gymnasium.spaces.Box(900, 1100, (1,))
@@ -90,7 +90,7 @@ def check(policy: Mapping[str, Any], actions: str, env_steps: int) -> None:
 
 
 class _ComparedTrainer(Trainer):
-    """Before each lesson a new learner starts from this one's checkpoint, and must then learn the same."""
+    """A trainer that checks, at each lesson, that a new one started from its checkpoint learns the same."""
 
     def learn(
         self, lesson: Lesson, fragments: list[GroupFragments], after_update: Hook = lambda: None
@@ -118,11 +118,8 @@ class _ComparedTrainer(Trainer):
 def _outcome(trainer: Trainer, updates: int, metrics: dict[str, float]) -> dict[str, Any]:
     state = trainer.snapshot().state
     arrays = {f"{component}.{name}": array for component in state for name, array in state[component].items()}
-    return (
-        {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
-        | metrics
-        | {"updates": updates}
-    )
+    arrays = {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
+    return arrays | metrics | {"updates": updates}
 
 
 def _in_one_piece(value: Any) -> Any:

@@ -42,7 +42,7 @@ def as_dicts(kept: KeptEpisodes) -> Iterator[dict[str, Any]]:
 
 
 def stored_spaces(index: Index, episode: Episode) -> Spaces:
-    """The env's spaces, or for observations that were preprocessed, unbounded ones of their shapes."""
+    """Return the env's spaces, or for observations that were preprocessed, unbounded ones of their shapes."""
     spaces = index.spaces.by_group[episode.group].spaces
     if not index.preprocess:
         return spaces
@@ -55,9 +55,9 @@ def _unbounded(part: Array) -> Space:
     if part.dtype.kind in "iu":
         limits = np.iinfo(part.dtype)
         return Space.box(part.shape[1:], max(limits.min, -(2**53)), min(limits.max, 2**53), part.dtype)
-    return (
-        Space.box(part.shape[1:], 0, 1, bool) if part.dtype.kind == "b" else Space.box(part.shape[1:], dtype=part.dtype)
-    )
+    if part.dtype.kind == "b":
+        return Space.box(part.shape[1:], 0, 1, bool)
+    return Space.box(part.shape[1:], dtype=part.dtype)
 
 
 def report(
@@ -72,13 +72,18 @@ def report(
         raise ConfigError(f"A Minari dataset has one agent's spaces. Give --group, as one of {', '.join(groups)}.")
     count = steps = 0
     with ExitStack() as stack:
-        write_row = _csv_writer(table, stack) if table else (lambda _: None) if dataset else _printer(say)
-        add_to_dataset = _dataset_writer(dataset, kept.index, stack) if dataset else lambda _: None
+        write_row = _csv_writer(table, stack) if table else _printer(say)
+        add_to_dataset = _dataset_writer(dataset, kept.index, stack) if dataset else None
         for episode in kept:
             if group in (None, episode.group):
-                write_row(_row(count, episode, kept.index))
-                add_to_dataset(episode)
-                count, steps = count + 1, steps + len(episode.reward)
+                if table or not dataset:
+                    write_row(_row(count, episode, kept.index))
+                if add_to_dataset:
+                    add_to_dataset(episode)
+                count += 1
+                steps += len(episode.reward)
+    if dataset is not None and not count:
+        raise ConfigError("--minari: the run has kept no episode, so there is no dataset to write.")
     total = f"{count:,} episodes of {steps:,} steps in all."
     return f"{total} {_preprocessing(kept.index)}".strip()
 
@@ -102,7 +107,8 @@ def _row(number: int, episode: Episode, index: Index) -> Row:
 def _printer(say: Callable[[str], None]) -> Callable[[Row], None]:
     def write(row: Row) -> None:
         cells = [f"{value:.6g}" if isinstance(value, float) else str(value) for value in row.values()]
-        for line in [cells] if row["episode"] else [list(row), cells]:
+        lines = [list(row), cells] if row["episode"] == 0 else [cells]
+        for line in lines:
             say(printable("  ".join(cell.rjust(max(10, len(name))) for cell, name in zip(line, row, strict=True))))
 
     return write
@@ -112,7 +118,7 @@ def _csv_writer(path: Path, stack: ExitStack) -> Callable[[Row], None]:
     writer = csv.writer(stack.enter_context(path.open("w", newline="", encoding="utf-8")))
 
     def write(row: Row) -> None:
-        if not row["episode"]:
+        if row["episode"] == 0:
             writer.writerow(row)
         if row.get("group", "").startswith(("=", "+", "-", "@", "\t", "\r")):  # a spreadsheet would run it
             row["group"] = f"'{row['group']}"

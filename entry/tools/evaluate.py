@@ -31,7 +31,7 @@ from muster.policy.inspection.seeded import seeded
 from muster.policy.runtime.configured import for_acting
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot, read_opponent
-from muster.worker.env_factory import EnvFactory
+from muster.worker.env_factory import EnvFactory, longest_episode
 from muster.worker.service import WorkerSignals
 
 log = logging.getLogger(__name__)
@@ -55,11 +55,12 @@ def evaluate(
     `changes` are new values for the env's settings, by dotted key. `against` takes the place of the run's opponents.
     """
     snapshot, signals = Snapshot.read(path), WorkerSignals()
+    changes = changes or {}
     if record is not None and snapshot.spaces.groups:
         raise ConfigError("--record is for an env of one agent, as Minari's datasets are.")
     stored = _without_training(snapshot.config, has_other_opponent=against is not None)
     if stored["env"].get("manager") == "external":
-        if not {"env.id", "env.factory"} & set(changes or {}):
+        if not {"env.id", "env.factory"} & set(changes):
             raise ConfigError(
                 "This policy's env is external, so there is none to play here. Name one with --set env.id=ID or "
                 "--set env.factory=module:name, or drive your simulator with muster.policy.load or an ONNX export."
@@ -72,18 +73,19 @@ def evaluate(
         warnings = list(_other_code(stored, config))
         if against is not None:
             config["policy"]["eval"]["opponents"] = [against]
-        experiment = Experiment.parse(config := _changed(config, changes or {}))
-        opponents = (
-            experiment.eval_opponents
-            if against is None
-            else name_opponents(experiment.policy.settings.eval.opponents, "--against")
-        )
+        config = _changed(config, changes)
+        experiment = Experiment.parse(config)
+        if against is None:
+            opponents = experiment.eval_opponents
+        else:
+            opponents = name_opponents(experiment.policy.settings.eval.opponents, "--against")
         episodes = episodes or (100 * len(opponents) if opponents else 10)
         folder = RunFolder(path if path.is_dir() else path.parent) if against is None else None
         seat = partial(fixed_player, read=partial(read_opponent, folder=folder), local=local)
         play = partial(_play, snapshot, experiment, {name: partial(seat, each) for name, each in opponents.items()})
-        warnings += _unused(local, config, changes or {}) if local else []
-        factory = env_factory(experiment, source and source.changed(changes or {}))
+        if local:
+            warnings += _unused(local, config, changes)
+        factory = env_factory(experiment, source and source.changed(changes))
         if video is not None:
             log.info("Filming the episode with seed %d.", seed)
             play(_filming(factory, video, experiment), range(seed, seed + 1), WorkerSignals())
@@ -108,12 +110,12 @@ def evaluate(
         "sample": experiment.policy.settings.eval.sample,
         "seed": seed,
         "version": snapshot.version,
-        "warnings": [*warnings, *_told(signals)],
+        "warnings": [*warnings, *_warnings_of(signals)],
     }
 
 
 def _without_training(config: Json, *, has_other_opponent: bool) -> Json:
-    """So that no --config is needed for code that would not be called."""
+    """Return the config without what only training uses, so that such code needs no --config."""
     policy, league = for_acting(config["policy"]), config.get("league")
     if has_other_opponent:
         policy["eval"]["score"] = "eval_return"
@@ -123,14 +125,16 @@ def _without_training(config: Json, *, has_other_opponent: bool) -> Json:
     return config | {"env": env, "policy": policy, "league": league and league | {"opponents": []}}
 
 
-def _told(signals: WorkerSignals) -> Iterator[str]:
+def _warnings_of(signals: WorkerSignals) -> Iterator[str]:
     news = signals.drain()
     failures = f"Env failures: {news['env_restarts']:,}. Each episode was played again, once. The first: "
-    return (failures * (topic == ENV_RESTART) + text for topic, text in news["warnings"].items() if text)
+    for topic, text in news["warnings"].items():
+        if text:
+            yield failures + text if topic == ENV_RESTART else text
 
 
 def _changed(config: Json, changes: Mapping[str, Any]) -> Json:
-    """A change to `kwargs` holds even where the run's `eval_kwargs` had that key."""
+    """Apply the changes of --set. One to `env.kwargs` holds even where the run's `eval_kwargs` had that key."""
     for key in changes:
         if not key.startswith("env.") and key not in _SETTABLE:
             raise ConfigError(f"--set {key}: muster eval can change only env.KEY, {', '.join(_SETTABLE)}.")
@@ -153,7 +157,7 @@ def _other_code(stored: Json, restored: Json) -> Iterator[str]:
 
 
 def _unused(local: Json, used: Json, changes: Mapping[str, Any]) -> Iterator[str]:
-    """The values of the --config file that would give other episodes."""
+    """Yield a warning for each value of the --config file that was not used, and would give other episodes."""
     if not isinstance(local.get("env"), dict):
         return
     given, taken = _deciding(local), _deciding(used)
@@ -172,7 +176,7 @@ def _unused(local: Json, used: Json, changes: Mapping[str, Any]) -> Iterator[str
 
 
 def _deciding(config: Json) -> Json:
-    """By dotted key, the settings that decide what an evaluation plays."""
+    """Return the settings that decide what an evaluation plays, by dotted key."""
     env = with_defaults(EnvSettings, config["env"])
     evaluation = (config.get("policy") or {}).get("eval") or {}
     return {
@@ -183,7 +187,7 @@ def _deciding(config: Json) -> Json:
 
 
 def _filming(factory: EnvFactory, video: Path, experiment: Experiment) -> EnvFactory:
-    """In a process of its own, so that nothing that rendering does can reach the envs that are scored."""
+    """Return a factory that films its env, in a process of its own so that rendering cannot affect the scores."""
     settings = factory.settings.model_copy(update={"manager": "process"})
     limits = (settings.max_episode_steps, experiment.policy.settings.eval.max_episode_steps)
     camera = partial(Camera, path=video, limit=min(filter(None, limits), default=None))
@@ -212,7 +216,7 @@ def _play(
         if found := envs.spaces.differences(trained):
             raise ConfigError(f"The env's spaces are not those that the policy was trained on: {found}.")
         if envs.time_limit is None and limit is None and factory.camera is not None:
-            log.info("If it does not end, that takes %d frames. --set %s=STEPS cuts it.", envs.longest_episode, _LIMIT)
+            log.info("If it does not end, that takes %d frames. --set %s=STEPS cuts it.", longest_episode(None), _LIMIT)
         players = {name: build(envs.spaces, len(envs)) for name, build in opponents.items()}
         played = finish(Evaluator(experiment, envs.spaces, len(envs), players, signals).score(snapshot, envs, seeds))
         if isinstance(envs, RecordedEnvs) and record is not None:

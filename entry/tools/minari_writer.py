@@ -13,7 +13,7 @@ from muster.learner.demonstrations import dataset_key, renamed
 from muster.policy.networks.encoders import to_gymnasium
 
 _HELD_BYTES, _HELD_EPISODES = 2**24, 256
-"""Minari opens its files anew for each write, so episodes are written this many at a time."""
+"""How much is held before a write, as Minari opens its files anew for each one."""
 
 
 class MinariWriter:
@@ -24,7 +24,8 @@ class MinariWriter:
         self._spaces = spaces
         self._storage = MinariStorage.new(folder / "data", *_gymnasium_spaces(spaces), jpeg_encoding=False)
         name = re.sub(r"[^-\w]", "_", folder.name)
-        name += "" if re.fullmatch(r".+-v\d+", name) else "-v0"  # Minari's ids have a version
+        if not re.fullmatch(r".+-v\d+", name):  # Minari's ids have a version
+            name += "-v0"
         self._storage.update_metadata({"dataset_id": name, "minari_version": minari.__version__} | metadata)
         self._held: list[Any] = []
         self._held_bytes = 0
@@ -39,7 +40,8 @@ class MinariWriter:
         from minari.data_collector import EpisodeBuffer
 
         infos = {dataset_key(key): np.append(np.nan, column) for key, column in info.items()}
-        infos |= {MASK: parts[MASK]} if self._spaces.mask_in == "info" else {}
+        if self._spaces.mask_in == "info":
+            infos[MASK] = parts[MASK]
         earlier = [False] * (len(rewards) - 1)
         episode = EpisodeBuffer(
             seed=seed,
@@ -63,7 +65,8 @@ class MinariWriter:
 
 def _gymnasium_spaces(spaces: Spaces) -> tuple[Any, Any]:
     leaves = [(spaces.routes[name], to_gymnasium(space)) for name, space in spaces.observation.items()]
-    leaves += [((MASK,), to_gymnasium(spaces.stored[MASK]))] if spaces.mask_in == "observation" else []
+    if spaces.mask_in == "observation":
+        leaves.append(((MASK,), to_gymnasium(spaces.stored[MASK])))
     actions = [(route, to_gymnasium(part)) for route, part in spaces.action.parts or [((), spaces.action)]]
     return _branches(nest(leaves)), _branches(nest(actions))
 

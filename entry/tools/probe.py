@@ -13,13 +13,13 @@ from muster.collector.env_set import EnvSet
 from muster.collector.envs.checks import Arrivals
 from muster.core.data.agents import ACTS, part_name
 from muster.core.data.spaces import MASK, Space, Spaces
-from muster.worker.env_factory import EnvFactory
+from muster.worker.env_factory import EnvFactory, longest_episode
 from muster.worker.service import WorkerSignals
 
 _SECONDS = 2.0
 """The longest that one episode is played."""
 _LEANINGS = (None, 0.0, 1.0)
-"""An episode of random actions, one of the lowest, and one of the highest: a greedy policy may well repeat one."""
+"""Where each episode's actions lie in their range: at random, lowest, highest. A greedy policy may repeat one."""
 
 
 def probe(factory: EnvFactory, workspace: Path) -> list[str]:
@@ -40,7 +40,7 @@ def probe(factory: EnvFactory, workspace: Path) -> list[str]:
     if envs.time_limit is None and not ends_by_itself:
         warnings.append(
             "The env declares no time limit, and showed none in three episodes. Where a policy can go on for ever, "
-            f"evaluation cuts its episodes only after {envs.longest_episode:,} steps. Set env.max_episode_steps, or "
+            f"evaluation cuts its episodes only after {longest_episode(None):,} steps. Set env.max_episode_steps, or "
             "policy.eval.max_episode_steps for evaluation alone."
         )
     return warnings
@@ -55,7 +55,7 @@ def _episode(envs: EnvSet, seed: int, leaning: float | None) -> tuple[int, bool]
         arrival = _answer(envs)
         if arrival.terminated[0] or arrival.truncated[0]:
             return length, bool(arrival.truncated[0])
-        if not envs.step_count[0] or length >= envs.longest_episode or time.monotonic() > deadline:
+        if not envs.step_count[0] or length >= longest_episode(envs.time_limit) or time.monotonic() > deadline:
             break  # with no step counted, it has failed and been restarted
     return None
 
@@ -80,7 +80,7 @@ def _actions(spaces: Spaces, arrival: Arrivals, leaning: float) -> Any:
 
 
 def _action(space: Space, mask: Any, leaning: float) -> Any:
-    """A legal action: the lowest for a `leaning` of 0, and the highest for 1."""
+    """Return a legal action: the lowest for a `leaning` of 0, and the highest for 1."""
     if space.parts:
         return space.nest([_action(part, None, leaning) for _, part in space.parts])
     low, high = space.bounds

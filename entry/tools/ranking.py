@@ -25,20 +25,19 @@ Scores = NDArray[np.float64]
 
 
 def interquartile_mean(scores: Scores) -> Scores:
-    """The mean along the last axis, without the lowest and the highest quarter, each rounded down."""
+    """Return the mean along the last axis, without the lowest and the highest quarter, each rounded down."""
     count = scores.shape[-1]
     return np.asarray(np.sort(scores)[..., count // 4 : count - count // 4].mean(-1))
 
 
 def chance_of_beating(first: Scores, second: Scores) -> Scores:
-    """The probability that a run of the first group scores above a run of the second. A tie counts half."""
-    return np.asarray(
-        np.mean([np.sign(first - second[..., [at]]) for at in range(second.shape[-1])], (0, -1)) / 2 + 0.5
-    )
+    """Return the probability that a run of the first group scores above a run of the second. A tie counts half."""
+    signs = [np.sign(first - second[..., [at]]) for at in range(second.shape[-1])]
+    return np.asarray(np.mean(signs, (0, -1)) / 2 + 0.5)
 
 
 def interval(statistic: Any, *groups: Scores) -> list[float] | None:
-    """The statistic's 95% interval, by the percentile bootstrap. None if a group has too few seeds."""
+    """Return the statistic's 95% interval by the percentile bootstrap, or None if a group has too few seeds."""
     if min(map(len, groups)) < ENOUGH_SEEDS:
         return None
     generator = np.random.default_rng(0)

@@ -45,7 +45,7 @@ class RecordedEnvs(EnvSet):
         news = super().receive()
         for env in news.lost:
             self._playing[env] = _Episode()
-        for arrivals in (each for each in (news.resets, news.steps) if each is not None):
+        for arrivals in filter(None, (news.resets, news.steps)):
             for row, env in enumerate(arrivals.envs.tolist()):
                 episode = self._playing.setdefault(env, _Episode())
                 episode.observations.append({name: part[row] for name, part in arrivals.observation.items()})
@@ -59,9 +59,8 @@ class RecordedEnvs(EnvSet):
         for seed in seeds:
             episode = self._by_seed[seed]
             parts = {name: np.array([each[name] for each in episode.observations]) for name in self.spaces.stored}
-            columns = [
-                np.array([reduce(getitem, route, each) for each in episode.actions]) for route, _ in action.parts
-            ]
+            routes = [route for route, _ in action.parts]
+            columns = [np.array([reduce(getitem, route, each) for each in episode.actions]) for route in routes]
             actions = action.nest(columns) if columns else np.array(episode.actions)
             writer.add(parts, actions, np.array(episode.rewards), terminated=episode.terminated, info={}, seed=seed)
         writer.flush()

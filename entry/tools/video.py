@@ -29,7 +29,7 @@ class Camera:
     """Stands in for an env of either Gym API. Each episode replaces the last, so a restarted one starts afresh."""
 
     def __init__(self, env: Any, path: Path, limit: int | None) -> None:
-        """`limit` is the length at which the caller cuts episodes, if not the default."""
+        """Wrap an env. `limit` is the length at which the caller cuts episodes, if not the default."""
         self._env, self._path, self._limit = env, path, limit or longest_episode(time_limit_of(env))
         self._innermost = getattr(env, "unwrapped", env)
         self.reset = wraps(env.reset)(partial(self._reset))  # the caller reads its signature
@@ -52,7 +52,7 @@ class Camera:
 
     def step(self, action: Any) -> Any:
         result = self._env.step(action)
-        if action is None:  # of an agent that has ended
+        if action is None:  # an agent that has ended steps with None
             return result
         if self._film is None:
             self._film = _Film(self._path, self._first_frame, self._rate)
@@ -64,7 +64,8 @@ class Camera:
         return result
 
     def _is_over(self, result: Any) -> bool:
-        if not has_several_agents(env := self._env):
+        env = self._env
+        if not has_several_agents(env):
             return any(result[2:-1])
         ends = (env.terminations, env.truncations) if result is None else result[2:4]
         return all(any(end.get(agent) for end in ends) for agent in env.agents)
