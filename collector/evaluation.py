@@ -74,10 +74,12 @@ class Evaluator:
         failed = np.array(seeds)[episodes.is_failed].tolist()
         if len(failed) == len(seeds):
             raise Fatal(f"Every evaluation episode failed twice. {self._signals.last_env_failure}")
-        if failed:
-            episodes.count_failed_as_worst("eval_return", min, [] if lowest_return is None else [lowest_return])
-            if (name := self._settings.score.removeprefix("-")) in episodes.columns:
-                episodes.count_failed_as_worst(name, min if name == self._settings.score else max)
+        episodes.count_failed_as_worst("eval_return", min, [] if lowest_return is None else [lowest_return])
+        if isinstance(self._actor, Matches):
+            episodes.columns |= self._actor.columns(episodes.columns["eval_return"][0], episodes.is_failed)
+        name = self._settings.score.removeprefix("-")
+        if failed and name in episodes.columns:
+            episodes.count_failed_as_worst(name, min if name == self._settings.score else max)
         returns, lengths = (episodes.columns.pop(name)[0].tolist() for name in ("eval_return", "eval_length"))
         cut, tallies = int(episodes.is_cut.sum()), add_columns({}, episodes.columns)
         return Played(task="", returns=returns, lengths=lengths, cut=cut, failed_seeds=failed, tallies=tallies)
@@ -86,6 +88,8 @@ class Evaluator:
         self, snapshot: Snapshot, rows: Rows, seeds: Sequence[int], members: dict[str, Player]
     ) -> Turns[WorstMatch]:
         episodes = yield from self._play(snapshot, rows, seeds, members)
+        assert isinstance(self._actor, Matches)
+        episodes.columns |= self._actor.columns(episodes.columns["eval_return"][0], episodes.is_failed)
         matches = []
         for name in members:
             episodes.count_failed_as_worst(f"eval_against/{name}", min)
@@ -110,10 +114,7 @@ class Evaluator:
         if isinstance(actor, Matches):
             actor.schedule(opponents, len(seeds))
         player = EpisodePlayer(actor, rows, self._experiment.settings.env, self._signals, act)
-        episodes = yield from player.play(seeds, self._settings.max_episode_steps, is_evaluation=True)
-        if isinstance(actor, Matches):
-            episodes.columns |= actor.columns(episodes.columns["eval_return"][0])
-        return episodes
+        return (yield from player.play(seeds, self._settings.max_episode_steps, is_evaluation=True))
 
 
 def _draw(actor: Actor, command: Command, env: int, seed: int, step: int) -> object:

@@ -37,7 +37,7 @@ class InfoWarnings:
             return
         numbers = steps.numbers[:, : len(self._keys)]
         if np.isinf(numbers).any():
-            for key in compress(self._keys, np.isinf(numbers).any(axis=0)):
+            for key in compress(self._keys, np.isinf(numbers).sum(axis=0)):
                 warning = f"env.info_keys: {key!r} was infinite, and its means leave that out."
                 self._signals.warn(warning, topic=f"inf/{key}")
         self._steps += len(numbers)

@@ -28,9 +28,9 @@ class Matches(Seating):
         self._game_margins[self._games[steps.envs]] = self._margin[steps.envs]
         return steps
 
-    def columns(self, returns: Array) -> Columns:
-        """Return the metrics of the scheduled games, given the policy's return in each."""
-        sign = np.sign(self._game_margins)
+    def columns(self, returns: Array, is_failed: Array) -> Columns:
+        """Return the metrics of the scheduled games, given the policy's return in each. A failed game is lost."""
+        sign = np.where(is_failed, -1, np.sign(self._game_margins))
         shares = {"wins": sign > 0, "draws": sign == 0, "losses": sign < 0, "points": (sign + 1) / 2}
         columns = {f"eval_{name}": finite_column(values) for name, values in shares.items()}
         for index, name in enumerate(self._names):

@@ -82,8 +82,6 @@ def report(
                     add_to_dataset(episode)
                 count += 1
                 steps += len(episode.reward)
-    if dataset is not None and not count:
-        raise ConfigError("--minari: the run has kept no episode, so there is no dataset to write.")
     total = f"{count:,} episodes of {steps:,} steps in all."
     return f"{total} {_preprocessing(kept.index)}".strip()
 

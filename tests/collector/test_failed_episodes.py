@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from muster.core.system.seeding import evaluation_seeds
-from muster.entry import MusterError, train
+from muster.entry import MusterError, evaluate, train
 from tests.support.counting import Count
+from tests.support.games import RockPaperScissors
 from tests.support.hosting import small_config
 from tests.support.runs import metrics
 
@@ -51,3 +52,25 @@ def test_a_seed_that_always_fails_is_counted_named_and_never_raises_the_score(tm
 def test_a_run_whose_every_evaluation_episode_fails_ends_with_the_cause(tmp_path):
     with pytest.raises(MusterError, match=r"(?is)every evaluation episode failed twice|reward"):
         train(fragile(tmp_path, SEEDS), serial=True)
+
+
+class BrittleGame(RockPaperScissors):
+    """The first side always wins, but the game with seed 1 crashes."""
+
+    def reset(self, seed=None, options=None):
+        self.seed = seed
+        return super().reset()
+
+    def step(self, actions):
+        if self.seed == 1:
+            raise RuntimeError("the board fell over")
+        return super().step(dict(left=1, right=0))
+
+
+def test_a_game_that_fails_counts_as_a_loss():
+    config = small_config(dict(factory=BrittleGame), env_steps=64)
+    train(config, dir="run", serial=True)
+    with pytest.warns(UserWarning):
+        scores = evaluate("run", 4, against="random", config=config)
+    assert scores["failed_seeds"] == [1] and (scores["wins"], scores["draws"], scores["losses"]) == (2, 0, 2)
+    assert scores["eval_against/random"] == scores["mean_return"] == 0
