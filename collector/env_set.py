@@ -77,7 +77,6 @@ class EnvSet(Rows):
         self.step_count = np.zeros(len(indices), np.int64)
         """Steps since each env was built, or in an evaluation since its episode began."""
         self._episode_seeds: dict[int, int] = {}
-        """The seed of each env's evaluation episode in progress."""
         self._needs_ports, self._ports = factory.may_take_slot, set[int]()
         shares_process = not factory.settings.in_processes and len(indices) > 1
         if shares_process and (shared := factory.uncopyable(mode)):

@@ -34,8 +34,6 @@ class Entry(FailFastModel):
 
 
 class Message(FailFastModel):
-    """The body of a request."""
-
     model_config = ConfigDict(extra="allow", strict=True)
 
     simulator: Annotated[str, Field(min_length=1, max_length=100)]

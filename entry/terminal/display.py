@@ -49,7 +49,6 @@ class Display:
                 print(printable(text), flush=True)
 
     def announce(self, text: str) -> None:
-        """Say the text, unless the display is quiet."""
         if not self._quiet:
             self.say(text)
 
