@@ -1,12 +1,15 @@
 """Adapts a vector env to NumPy arrays, and a vector env of one row to an ordinary env."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import gymnasium
 import numpy as np
 
+from muster.core.data.spaces import MASK
 from muster.core.system.errors import BadValue, ConfigError
+from muster.worker.wrappers import is_kind, layers_of
 
 Autoreset = Literal["NextStep", "SameStep", "Disabled"]
 
@@ -37,6 +40,7 @@ class VectorEnv:
             )
         self.env, self.autoreset = env, mode
         self._device: Any = None
+        self._masks = _mask_method(env)
         self._reset_keys = {"final_obs", "_final_obs", "final_info", "_final_info"}
 
     def reset(self, **arguments: Any) -> tuple[Any, Any]:
@@ -64,6 +68,8 @@ class VectorEnv:
             raise BadValue(f"{call} must return {length} values, the last a dict of arrays, as in Gymnasium.")
         if call == "reset":
             map_leaves(self._note_device, answer[0])
+        if self._masks is not None and MASK not in answer[-1]:
+            answer = (*answer[:-1], {**answer[-1], MASK: self._masks()})
         return tuple(map_leaves(lambda each: each.detach().cpu().numpy() if hasattr(each, "detach") else each, answer))
 
     def _note_device(self, part: Any) -> None:
@@ -75,6 +81,23 @@ class VectorEnv:
         import torch  # the env has imported it
 
         return torch.as_tensor(value, device=self._device)
+
+
+def _mask_method(env: Any) -> Callable[[], Any] | None:
+    """Return what gives all rows' action masks, if the vector env or each env in it has an `action_masks` method."""
+    if MASK in getattr(env.single_observation_space, "keys", tuple)():
+        return None
+    for layer in layers_of(env):
+        if callable(method := getattr(type(layer), "action_masks", None)):
+            return partial(method, layer)
+        is_of_single_envs = is_kind(layer, "SyncVectorEnv") or is_kind(layer, "AsyncVectorEnv")
+        if is_of_single_envs and layer.call("has_wrapper_attr", "action_masks")[0]:
+            return partial(_masks_of_each, layer)
+    return None
+
+
+def _masks_of_each(env: Any) -> Any:
+    return np.array(env.call("action_masks"))
 
 
 def final_observations(info: Mapping[str, Any]) -> Any:

@@ -20,6 +20,18 @@ def layers_of(env: Any) -> Iterator[Any]:
         env = own.get("env", own.get("aec_env"))
 
 
+def _envs_within(env: Any) -> list[Any]:
+    """Return the env and all envs that it holds, under any attribute and at any depth."""
+    found = [env]
+    for layer in found:
+        for value in getattr(layer, "__dict__", {}).values():
+            for each in value[:1] if isinstance(value, list | tuple) else [value]:
+                is_env = hasattr(type(each), "step") and hasattr(type(each), "reset")
+                if is_env and not any(each is known for known in found):
+                    found.append(each)
+    return found
+
+
 def is_kind(layer: Any, class_name: str) -> bool:
     """Like `isinstance`, for a class of a library that need not be installed."""
     return any(base.__name__ == class_name for base in type(layer).__mro__)
@@ -27,15 +39,13 @@ def is_kind(layer: Any, class_name: str) -> bool:
 
 def check_layers(env: Any) -> None:
     """Refuse an env with running statistics at any depth, and a vector env that makes steps up."""
-    for layer in layers_of(env):
+    for layer in _envs_within(env):
         own, name = getattr(layer, "__dict__", {}), type(layer).__name__
         if getattr(layer, "update_running_mean", True) is not False:
             for attribute, value in own.items():
                 if attribute in _STATISTICS or is_kind(value, "RunningMeanStd"):
                     raise _refusal(name, _STATISTICS.get(attribute, _FOR_EITHER))
-        if is_kind(layer, "SyncVectorEnv"):
-            check_layers(layer.envs[0])
-        elif is_kind(layer, "AsyncVectorEnv"):  # whose envs are in other processes, and show only their wrappers' names
+        if is_kind(layer, "AsyncVectorEnv"):  # whose envs are in other processes, and show only their wrappers' names
             wrappers = layer.call("__str__")[0]
             for wrapper, advice in (("NormalizeReward", _FOR_REWARDS), ("NormalizeObservation", _FOR_OBSERVATIONS)):
                 if f"<{wrapper}<" in wrappers:

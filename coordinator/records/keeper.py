@@ -82,7 +82,7 @@ class Keeper:
         return index
 
     def _append(self, before: Index, unkept: Unkept) -> None:
-        index = before.model_copy(update={"sizes": list(before.sizes)})
+        index = before.model_copy(update={"sizes": list(before.sizes), "env": self._config["env"]})
         done = set(before.of_later_batches)
         index.info_keys = list(dict.fromkeys([*index.info_keys, *self._config["env"]["info_keys"]]))
         room, limit = self._room(index)

@@ -11,6 +11,7 @@ import importlib
 import json
 import math
 import re
+from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
 import numpy as np
@@ -27,11 +28,12 @@ _CODE, _FINGERPRINT, _TUPLE = "$code", "$fingerprint", "$tuple"
 _SECRET = "a secret"
 _PATHS, PATHS_AS_GIVEN = "$paths", "$paths_as_given"
 """Placeholder keys: an object's paths relative to the config's folder, and a digest of them as given."""
-_SECRET_NAME = re.compile(
-    r"(?i)(password|passwd|passphrase|secret|token|credential|authorization"
-    r"|(api|access|private|secret|licen[cs]e).?key)s?$"
-)
-_PASSWORD_IN_URL = re.compile(r"(://[^/@:\s]*):[^/@\s]+@")
+_PASSWORD = "password|passwd|passphrase"
+_ANY_SECRET = f"{_PASSWORD}|secret|token|credential|authorization|(?:api|access|private|secret|licen[cs]e).?key"
+_PASSWORD_NAME, _SECRET_NAME = (re.compile(rf"(?i)(?:{names})s?(?:_?\d+)?$") for names in (_PASSWORD, _ANY_SECRET))
+_SECRET_IN_TEXT = re.compile(rf"(?i)(://[^/@:\s]*:)(?!\d+/)\S+(?=@)|((?:{_ANY_SECRET})=|--(?:{_ANY_SECRET}) )[^&;\s]+")
+"""Matches the password of a URL, and the value of `token=...` in a query, a connection string or a command."""
+_MAY_HOLD_SECRETS = ("kwargs", "eval_kwargs", "controls", "eval_controls")
 _IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
 
@@ -60,12 +62,12 @@ def strip_code(value: Any, at: Place = ()) -> Any:
     """Return a config's JSON form, with placeholders for code and secrets."""
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, str | bytes) and (hidden := _hidden(value, at)) is not None:
+    if isinstance(value, str | bytes | int) and (hidden := _hidden(value, at)) is not None:
         return {_CODE: hidden}
     if type(value) is dict and all(isinstance(key, str) for key in value):
         return {key: strip_code(item, (*at, key)) for key, item in value.items()}
     if type(value) in (list, tuple):
-        items = [strip_code(item, (*at, index)) for index, item in enumerate(value)]
+        items = [strip_code(item, place) for item, place in _items(value, at)]
         return {_TUPLE: items} if isinstance(value, tuple) else items
     if isinstance(value, str):
         return {_CODE: value} if _names_code(value, at) else value
@@ -84,8 +86,8 @@ def hide_secrets(stored: Any, at: Place = ()) -> Any:
     if isinstance(stored, dict) and not _is_code(stored):
         return {key: hide_secrets(item, at if key == _TUPLE else (*at, key)) for key, item in stored.items()}
     if isinstance(stored, list):
-        return [hide_secrets(item, (*at, index)) for index, item in enumerate(stored)]
-    return strip_code(stored, at) if isinstance(stored, str) else stored
+        return [hide_secrets(item, place) for item, place in _items(stored, at)]
+    return strip_code(stored, at) if isinstance(stored, str | int) else stored
 
 
 def restore_code(value: Any, local: Json | None, at: Place = ()) -> Any:
@@ -149,15 +151,26 @@ def _show(value: Any) -> str:
     return f"{value[_CODE] if _is_code(value) else json.dumps(value):.200}"
 
 
-def _hidden(text: str | bytes, at: Place) -> str | None:
-    """Return what to store in place of this text if it is a secret, or else None."""
-    if not (at[:2] in (("env", "kwargs"), ("env", "eval_kwargs")) or at[:1] == ("policy",)) or "groups" in at[:2]:
+def _hidden(value: str | bytes | int, at: Place) -> str | None:
+    """Return what to store in place of this value if it is or holds a secret, or else None."""
+    names = [step for step in at if isinstance(step, str)]
+    is_of_env = len(names) > 1 and names[0] == "env" and names[1] in _MAY_HOLD_SECRETS
+    if not (is_of_env or at[:1] == ("policy",)) or "groups" in at[:2] or isinstance(value, bool):
         return None
-    if text and any(_SECRET_NAME.search(step) for step in at if isinstance(step, str)):
+    pattern = _PASSWORD_NAME if isinstance(value, int) else _SECRET_NAME  # a count of tokens is no secret
+    if value and any(map(pattern.search, names)):
         return _SECRET
-    if isinstance(text, str) and _PASSWORD_IN_URL.search(text):
-        return _PASSWORD_IN_URL.sub(r"\1:***@", text)
+    if isinstance(value, str) and _SECRET_IN_TEXT.search(value):
+        return _SECRET_IN_TEXT.sub(r"\1\2***", value)
     return None
+
+
+def _items(values: Sequence[Any], at: Place) -> Iterator[tuple[Any, Place]]:
+    """Yield each item of a list with its place. An argument after an option, such as `--password`, has its name too."""
+    for index, value in enumerate(values):
+        option = values[index - 1] if index else None
+        is_argument = isinstance(option, str) and option.startswith("-") and isinstance(value, str)
+        yield value, (*at, index, option) if is_argument else (*at, index)
 
 
 def _names_code(text: str, at: Place) -> bool:
@@ -181,7 +194,7 @@ def _allows_any(kind: Any) -> bool:
 
 def _local_code(local: Any, at: Place, name: object) -> Any:
     key = ".".join(map(str, at))
-    what = _SECRET if name == _SECRET or ":***@" in str(name) else f"your own code ({name})"
+    what = _SECRET if name == _SECRET or "***" in str(name) else f"your own code ({name})"
     if local is None:
         raise ConfigError(
             f"{key} is {what}, which Muster takes only from a local config. "

@@ -101,7 +101,7 @@ class KeptEpisodes:
             else:
                 has_yielded = True
                 yield episode
-        if self._is_damaged:
+        if self._is_damaged or self._env_steps_read < self.index.env_steps:
             self.damage = (
                 f"{self.folder} is damaged or cut short. Left out: {self.index.env_steps - self._env_steps_read:,} env "
                 f"steps that cannot be read, and {broken_steps:,} more steps of episodes that are not whole."

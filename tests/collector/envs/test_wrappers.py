@@ -16,6 +16,11 @@ def buried():
     return wrappers.TimeLimit(wrappers.NormalizeObservation(Count()), 9)
 
 
+class Holder(Count):
+    def __init__(self):
+        self._inner = wrappers.NormalizeReward(Count())
+
+
 def vector(num_envs, make=Count, mode="NextStep"):
     return gymnasium.vector.SyncVectorEnv([make] * num_envs, autoreset_mode=mode)
 
@@ -25,6 +30,7 @@ def vector(num_envs, make=Count, mode="NextStep"):
     [
         (dict(factory=Count, wrappers=[wrappers.NormalizeReward]), "NormalizeReward .*reward_scale"),
         (dict(factory=buried), "NormalizeObservation .*policy.preprocess"),
+        (dict(factory=Holder), "NormalizeReward"),
         (dict(factory=partial(vector, make=buried), manager="vector"), "NormalizeObservation"),
         (dict(factory=vector, manager="vector", wrappers=[wrappers.vector.NormalizeReward]), "NormalizeReward"),
     ],
@@ -57,6 +63,21 @@ def test_a_nested_info_key_counts_only_in_the_rows_that_have_it(mode, tmp_path):
     train(small_config(env, dict(eval=dict(episodes=2)), envs=4), dir="run", serial=True)
     assert {row["info/episode.seven"] for row in metrics(tmp_path / "run", "learn")} == {7}
     assert {row["eval_final/episode.seven"] for row in metrics(tmp_path / "run", "eval")} == {7}
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+def test_the_action_masks_method_of_a_vector_envs_rows_is_obeyed(mode):
+    class Masked(Count):
+        def action_masks(self):
+            return [self.steps % 2 == 0, self.steps % 2 == 1]
+
+        def step(self, action):
+            assert action == self.steps % 2
+            return super().step(action)
+
+    env = dict(factory=partial(vector, make=Masked, mode=mode), manager="vector")
+    result = train(small_config(env, dict(eval=dict(episodes=2))), serial=True)
+    assert result.best_version and not result.env_restarts
 
 
 def test_a_time_limit_reaches_a_vector_env_whose_id_names_a_module(tmp_path):

@@ -42,6 +42,10 @@ def test_a_moved_project_has_the_same_paths(tmp_path):
         dict(login=dict(API_KEY="hunter2")),
         dict(tokens=["hunter2"]),
         dict(server="https://me:hunter2@localhost/sim"),
+        dict(server="https://me:a/b@hunter2@localhost/sim"),
+        dict(server="http://localhost:80/sim?level=1&access_token=hunter2"),
+        dict(database="host=here password=hunter2", password_2="hunter2"),
+        dict(arguments=["sim", "--password", "hunter2"], command="sim --api-key hunter2"),
     ],
 )
 def test_a_secret_stays_in_the_local_config(kwargs):
@@ -51,6 +55,11 @@ def test_a_secret_stays_in_the_local_config(kwargs):
     assert restore_code(sent, config) == config
     with pytest.raises(ConfigError, match=r"is a secret.*--config"):
         restore_code(sent, None)
+
+
+def test_a_number_is_a_secret_only_as_a_password():
+    kwargs = dict(password=1234, secret=7, use_token=True, url="http://localhost:80/a@b", goal="find the secret room")
+    assert strip_code(dict(env=dict(kwargs=kwargs)))["env"]["kwargs"] == kwargs | dict(password={"$code": "a secret"})
 
 
 def test_no_file_of_a_run_holds_its_password(tmp_path):
