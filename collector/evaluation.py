@@ -79,7 +79,8 @@ class Evaluator:
             episodes.columns |= self._actor.columns(episodes.columns["eval_return"][0], episodes.is_failed)
         name = self._settings.score.removeprefix("-")
         if failed and name in episodes.columns:
-            episodes.count_failed_as_worst(name, min if name == self._settings.score else max)
+            is_higher_better = name == self._settings.score  # then a failure counts as 0 at most, as in a success rate
+            episodes.count_failed_as_worst(name, *((min, [0.0]) if is_higher_better else (max, [])))
         returns, lengths = (episodes.columns.pop(name)[0].tolist() for name in ("eval_return", "eval_length"))
         cut, tallies = int(episodes.is_cut.sum()), add_columns({}, episodes.columns)
         return Played(task="", returns=returns, lengths=lengths, cut=cut, failed_seeds=failed, tallies=tallies)

@@ -11,12 +11,15 @@ from muster.core.data.fragment import Fragment
 from muster.core.data.spaces import STATE
 from muster.policy.runtime.driver import Acted
 
+HELD_STEPS = 200
+
 
 class OpenSteps:
     """The steps of one group's agents, with a row for each agent of each env, as in `Actor`.
 
     An agent that ends before its episode does may still get a reward that its side shares. So its last step is held
-    back until the episode is over or the agent returns, and takes in that reward.
+    back until the episode is over or the agent returns, and takes in that reward. As long as no such reward has
+    been seen, it is held for `HELD_STEPS` of its env at most, since the episode may never end.
     """
 
     def __init__(
@@ -28,8 +31,8 @@ class OpenSteps:
         """
         agents = span.stop - span.start
         self.recorder = Recorder(0, max_length, info_keys)
-        self._info = np.zeros((envs, len(info_keys)))
-        """The numbers of each env's latest step."""
+        self._info = np.zeros((envs, agents, len(info_keys)))
+        """Each agent's numbers of `env.info_keys`, from its env's latest step."""
         self._span, self._agents, self._states = span, agents, states
         self._next_ticket = 0
         self._tickets = np.full(envs * agents, -1)
@@ -37,6 +40,9 @@ class OpenSteps:
         self._streams, self._counts = np.zeros((2, envs * agents), np.int64)
         self._held: dict[int, tuple[Arrays, Arrays]] = {}
         """The result of each last step that is held back, by row: its observation and its columns."""
+        self._steps_since_end: dict[int, int] = {}
+        """By row, for the agents that have ended before their episodes, as long as no late reward has been seen."""
+        self._pays_late = False
 
     def new_stream(self, env: int, stream: int) -> None:
         """Start the env's agents on new streams, so that no learner joins their next steps to earlier ones."""
@@ -53,8 +59,10 @@ class OpenSteps:
     def close(self, task: int, closed: Closed | None, steps: Arrivals) -> None:
         """Record for a task the steps that these env steps have completed, if any."""
         if self._info.size:
-            self._info[steps.envs] = steps.numbers[:, : self._info.shape[1]]
-        if self._held:
+            self._info[steps.envs] = (
+                steps.agent_info[:, self._span] if steps.agent_info.size else steps.numbers[:, None]
+            )
+        if self._held or self._steps_since_end:
             self._pay_late(task, steps)
         if closed is not None and steps.agent_flags.size:
             closed = self._hold_early_ends(closed, steps)
@@ -66,6 +74,7 @@ class OpenSteps:
         """Record the steps that are held for these envs, whose episodes are over."""
         for row in [row for row in self._held if row // self._agents in envs]:
             self._record_held(row, task)
+        self._steps_since_end = {row: n for row, n in self._steps_since_end.items() if row // self._agents not in envs}
 
     def pack(self, task: int) -> Fragment | None:
         return self.recorder.pack(task, open_tickets=self._tickets)
@@ -81,6 +90,8 @@ class OpenSteps:
             return closed
         for at in np.flatnonzero(is_early):
             self._held[int(closed.rows[at])] = self._result(closed.take(np.array([at])))
+            if not self._pays_late:
+                self._steps_since_end[int(closed.rows[at])] = 0
         return None if is_early.all() else closed.take(~is_early)
 
     def _result(self, closed: Closed) -> tuple[Arrays, Arrays]:
@@ -94,7 +105,7 @@ class OpenSteps:
             "truncated": closed.truncated,
         }
         if self._info.size:
-            columns["info"] = self._info[rows // self._agents]
+            columns["info"] = self._info[np.divmod(rows, self._agents)]
         self._counts[rows] = columns["step"] + 1
         return self._with_state(closed.observation, rows), columns
 
@@ -102,10 +113,19 @@ class OpenSteps:
         flags, reward = steps.agent_flags[:, self._span], steps.agent_reward[:, self._span]
         for place, agent in zip(*np.nonzero((reward != 0) | (flags & FIRST > 0)), strict=True):
             row = int(steps.envs[place] * self._agents + agent)
+            if row in self._steps_since_end and reward[place, agent]:
+                self._pays_late, self._steps_since_end = True, {}
             if row in self._held:
                 self._held[row][1]["reward"] += reward[place, agent]
-                if flags[place, agent] & FIRST:
+            if flags[place, agent] & FIRST:
+                self._steps_since_end.pop(row, None)
+                if row in self._held:
                     self._record_held(row, task)
+        stepped = set(steps.envs.tolist())
+        for row in self._steps_since_end:
+            self._steps_since_end[row] += row // self._agents in stepped
+            if self._steps_since_end[row] == HELD_STEPS and row in self._held:
+                self._record_held(row, task)
         self.release(steps.envs[steps.terminated | steps.truncated].tolist(), task)
 
     def _record_held(self, row: int, task: int | None) -> None:

@@ -101,7 +101,7 @@ class Recorder:
                 for name, part in actions.observation.items()
             },
             action=actions.columns["action"],
-            reward=steps["reward"].astype(np.float32),
+            reward=steps["reward"],
             record=actions.record,
             length=last + 1 - first,
             end=end[last].astype(np.int8),

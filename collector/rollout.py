@@ -178,6 +178,7 @@ class Rollout:
         news = self._rows.receive()
         self._signals.stopwatch.lap("env")
         if news.lost:  # the commander hands such a step out again
+            self._tally.lose(news.lost)
             self._abandon(news.lost)
         if news.steps is not None:
             self._share_out(news.steps)
@@ -226,14 +227,16 @@ class Rollout:
             add_columns(job.tallies, {"episode_cut": finite_column(tally.is_cut[envs])})
         if len(stopped := envs[tally.is_stopped[envs]]):
             self._note_stopped(stopped)
+        tally.end(envs)
         for env in envs.tolist():
             self._rows.reset(env)
 
     def _note_stopped(self, envs: Array) -> None:
         """Handle episodes that the tally has ended at a limit, though their envs have not."""
         if self._tally.is_cut[envs].any():
+            limit = longest_episode(self._rows.time_limit)
             self._signals.warn(
-                f"Training episodes that have not ended after {self._tally.lengths[envs[0]]:,} steps are cut, since "
+                f"Training episodes that have not ended after {limit:,} steps are cut, since "
                 "stop.episodes waits for them. episode_cut in the metrics is their share. env.max_episode_steps sets "
                 "a limit, and with stop.env_steps or stop.seconds none is needed.",
                 topic="cut episodes",

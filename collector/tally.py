@@ -22,6 +22,8 @@ class EpisodeTally:
         time_limit = settings.max_episode_steps or np.inf
         self._limit = min(time_limit, cut_at or np.inf)
         self._is_time_limit = self._limit == time_limit
+        self._lost_steps = np.zeros(slots, np.int64)
+        """The steps of each slot's episodes that broke off since one last ended. They count toward `cut_at`."""
         self._keys, self._groups = settings.info_keys, list(spaces.groups)
         self._sums, self._counts, self._last = np.zeros((3, slots, len(self._keys) + len(self._groups)))
         self._last[:] = np.nan
@@ -30,6 +32,16 @@ class EpisodeTally:
     def is_cut(self) -> Array:
         """Whether each episode was stopped at `cut_at`, short of any time limit that the task has."""
         return self.is_stopped & (not self._is_time_limit)
+
+    def lose(self, slots: list[int]) -> None:
+        """Note that these episodes have broken off, so that an env that always crashes first still ends one."""
+        if not self._is_time_limit:
+            self._lost_steps[slots] += self.lengths[slots]
+            self.lengths[slots] = 0
+
+    def end(self, slots: Array) -> None:
+        """Note that these episodes have ended, once their metrics have been read."""
+        self._lost_steps[slots] = self.lengths[slots] = 0
 
     def begin(self, slots: Array | int) -> None:
         self.returns[slots] = self.lengths[slots] = self.is_stopped[slots] = 0
@@ -45,7 +57,7 @@ class EpisodeTally:
             self._sums[slots] += np.where(is_given, steps.numbers, 0)
             self._counts[slots] += is_given
             self._last[slots] = np.where(is_given, steps.numbers, self._last[slots])
-        if self._limit == np.inf or not (is_at_limit := self.lengths[slots] >= self._limit).any():
+        if self._limit == np.inf or not (is_at_limit := (self.lengths + self._lost_steps)[slots] >= self._limit).any():
             return steps
         self.is_stopped[slots] = is_at_limit & ~(steps.terminated | steps.truncated)
         return steps._replace(truncated=steps.truncated | self.is_stopped[slots])

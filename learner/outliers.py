@@ -23,7 +23,10 @@ class LargestValue:
                     self._note_column(batch, fragment, name, part)
 
     def advice(self) -> str:
-        return f"{self._place}Lower the learning rate, or normalize the observations and rewards."
+        return (
+            f"{self._place}Lower the learning rate, or normalize the observations and rewards. If the weights have "
+            "diverged already, start a new run with policy.init_from set to this one, which takes its best policy."
+        )
 
     def _note_column(self, batch: int, fragment: Fragment, name: str, values: Array) -> None:
         if values.dtype.kind != "f" or not values.size or not max(values.max(), -values.min()) > self._size:

@@ -126,7 +126,7 @@ class PolicySettings(Section):
 
     def shaped(self, reward: Array) -> Array:
         """The env's rewards, as they are learned from."""
-        reward = reward * np.float32(self.reward_scale)
+        reward = reward.astype(np.float32) * np.float32(self.reward_scale)
         low, high = self.reward_clip
         return reward if low is None and high is None else np.clip(reward, low, high)
 

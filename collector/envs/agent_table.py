@@ -1,7 +1,7 @@
 """Keeps track of one env's agents: their observations, rewards and flags, in arrays with a row for each agent."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,8 @@ class _Agent:
     takes_part: bool = False
     flags: int = 0
     reward: float = 0.0
+    info: Mapping[str, Any] = field(default_factory=dict)
+    """The `info` that came with the close of the agent's latest step."""
 
     def may_act(self) -> bool:
         """Return whether the agent's mask allows an action. This runs at every move, so it has to be quick."""
@@ -92,6 +94,7 @@ class AgentTable:
                 f"the {MASK} of {agent.name} is missing, or allows no action. If it is not its turn, give it no "
                 "observation, or give the env in turns (AEC)."
             )
+        agent.info = info
         agent.flags = ACTS | (CLOSES if agent.is_open else FIRST)
         agent.reward, agent.owed = agent.reward + agent.owed, 0.0
         agent.is_open = agent.has_acted = True
@@ -104,7 +107,7 @@ class AgentTable:
             if agent.spaces.mask_in and not agent.may_act():
                 agent.parts[-1][agent.row] = True
             agent.flags, agent.reward = CLOSES | (TERMINATED if terminated else TRUNCATED), agent.owed
-            agent.is_open, agent.owed = False, 0.0
+            agent.is_open, agent.owed, agent.info = False, 0.0, info
 
     def parts(self) -> list[Array]:
         """Return copies of each group's observation parts, in the order of `whole_spaces`."""
@@ -117,6 +120,10 @@ class AgentTable:
         for agent in agents:
             agent.flags, agent.reward = 0, 0.0
         return rewards, flags
+
+    def closing_infos(self) -> list[Mapping[str, Any]]:
+        """Return each agent's `info` if this answer closes a step of its own, and else an empty one."""
+        return [agent.info if agent.flags & CLOSES else {} for agent in self._agents.values()]
 
     def returns(self) -> tuple[float, list[float]]:
         """Return the mean return so far of the agents that have taken part, and each group's mean or NaN."""

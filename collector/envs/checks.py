@@ -32,6 +32,9 @@ class Arrivals(NamedTuple):
     agent_flags: Array = _NO_AGENTS
     """Each agent's flags, such as `ACTS`, as [envs, agents]. Empty for an env of one agent."""
 
+    agent_info: Array = _NO_AGENTS
+    """Each agent's own numbers of `env.info_keys`, as [envs, agents, keys]. Empty without agents or keys."""
+
     def take(self, rows: Array) -> "Arrivals":
         observation = {name: part[rows] for name, part in self.observation.items()}
         columns = (column if column is _NO_AGENTS else column[rows] for column in self[2:])

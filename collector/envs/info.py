@@ -36,9 +36,13 @@ class InfoReader:
         self._keys, self._unseen = keys, set(keys)
         self._names: set[str] = set()
 
+    def numbers(self, info: Mapping[str, Any]) -> list[float]:
+        """Return each key's number, or NaN where `info` lacks it."""
+        return [_number(info, key) for key in self._keys]
+
     def __call__(self, info: Mapping[str, Any]) -> tuple[list[float], list[str]]:
         """Return each key's number or NaN, and the new names in `info` for as long as a key has never come."""
-        numbers, new = [_number(info, key) for key in self._keys], []
+        numbers, new = self.numbers(info), []
         if self._unseen:
             self._unseen -= {key for key, number in zip(self._keys, numbers, strict=True) if np.isfinite(number)}
             new = [name for name in islice(names_in(info), MOST_NAMES) if name not in self._names]

@@ -70,7 +70,7 @@ class PettingZooAdapter:
             names.append(MASK)
         numbers += group_returns + (self._table.agent_returns() if self._factory.gives_returns else [])
         parts = self._parts(is_over)
-        return parts, self._return - before, is_over, is_cut, numbers, names, self._table.take_rewards_and_flags()
+        return parts, self._return - before, is_over, is_cut, numbers, names, self._take_agent_columns()
 
     def close(self) -> None:
         if hasattr(self.env, "close"):
@@ -90,7 +90,7 @@ class PettingZooAdapter:
             for agent in self.env.agents:
                 if agent in result[0]:
                     self._table.ask(agent, result[0][agent], infos.get(agent) or {})
-        return self._parts(is_over=False), 0.0, False, False, [], [], self._table.take_rewards_and_flags()
+        return self._parts(is_over=False), 0.0, False, False, [], [], self._take_agent_columns()
 
     def _step_together(self, actions: dict[Any, Any], is_cut: bool) -> tuple[Infos, bool]:
         """Step a parallel env, and return its infos and whether it is over. Agents with no observation sit out."""
@@ -173,6 +173,13 @@ class PettingZooAdapter:
                     f"policy.model.central_critic: the env's state() must give an array of one size, and failed with "
                     f"{type(error).__name__}: {error}. central_critic='observations' takes all agents' observations."
                 ) from None
+
+    def _take_agent_columns(self) -> tuple[Array, ...]:
+        """Return the agents' rewards and flags, and with `env.info_keys` their own numbers."""
+        if not self._factory.settings.info_keys:
+            return self._table.take_rewards_and_flags()
+        numbers = np.array([self._read_info.numbers(info) for info in self._table.closing_infos()])
+        return *self._table.take_rewards_and_flags(), numbers
 
     def _numbers(self, infos: Infos) -> tuple[list[float], list[str]]:
         """Return each of `env.info_keys` as the mean over the agents that have it, and the new names in `infos`."""

@@ -27,16 +27,20 @@ _ENDS = {End.CUT: "cut", End.TERMINATED: "terminated", End.TRUNCATED: "truncated
 def as_dicts(kept: KeptEpisodes) -> Iterator[dict[str, Any]]:
     for episode in kept:
         spaces = stored_spaces(kept.index, episode)
-        mask = {MASK: episode.observation[MASK][1:]} if spaces.mask_in == "info" else {}
-        yield {
-            "observation": spaces.nest(episode.observation),
-            "action": EnvActions(spaces.action).in_rows(episode.action),
-            "reward": episode.reward,
-            "info": episode.info | mask,
-            "end": _ENDS[episode.end],
-            "has_start": episode.has_start,
-            "version": episode.version,
-        } | ({"group": episode.group} if episode.group else {})
+        mask = {MASK: episode.observation[MASK]} if spaces.mask_in == "info" else {}
+        yield (
+            {
+                "observation": spaces.nest(episode.observation),
+                "action": EnvActions(spaces.action).in_rows(episode.action),
+                "reward": episode.reward,
+                "info": episode.info,
+                "end": _ENDS[episode.end],
+                "has_start": episode.has_start,
+                "version": episode.version,
+            }
+            | mask
+            | ({"group": episode.group} if episode.group else {})
+        )
     if kept.damage:
         warnings.warn(kept.damage, stacklevel=2)
 

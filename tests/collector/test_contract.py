@@ -122,6 +122,16 @@ def test_an_endless_episode_is_cut_when_the_run_waits_for_episodes(layout, tmp_p
     assert max(after[1] for *_, after, _ in steps_of(tmp_path)) == 30
 
 
+def test_an_endless_episode_is_cut_though_its_env_always_crashes_first(tmp_path, monkeypatch):
+    class Crashes(Count):
+        def pay(self, action):
+            return np.nan if self.steps == 20 else 0
+
+    monkeypatch.setattr(env_factory, "DEFAULT_EPISODE_STEPS", 30)
+    result = run(dict(factory=Crashes, kwargs=dict(is_endless=True), max_failures=9), tmp_path, stop=dict(episodes=4))
+    assert result.stop_reason == "episodes"
+
+
 @pytest.mark.parametrize("layout", ["inline", "NextStep", "SameStep", "inline, two agents"])
 def test_evolution_strategies_learn(layout, monkeypatch):
     policy = dict(type="es", model=dict(hidden=[]), collect=dict(population=16), eval=dict(episodes=5))

@@ -49,6 +49,13 @@ def test_a_seed_that_always_fails_is_counted_named_and_never_raises_the_score(tm
     assert any(f"--seed {SEEDS[1]}" in text for text in result.warnings)
 
 
+def test_a_failed_episode_is_no_success(tmp_path):
+    config = fragile(tmp_path, SEEDS[:3])
+    config["env"]["info_keys"], config["policy"]["eval"]["score"] = ["step"], "eval_final/step"
+    train(config, dir="run", serial=True)
+    assert all(row["eval_final/step"] == -row["returns"][3] / 4 for row in metrics(tmp_path / "run", "eval"))
+
+
 def test_a_run_whose_every_evaluation_episode_fails_ends_with_the_cause(tmp_path):
     with pytest.raises(MusterError, match=r"(?is)every evaluation episode failed twice|reward"):
         train(fragile(tmp_path, SEEDS), serial=True)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from muster.entry import ConfigError, train
+from muster.entry import ConfigError, episodes, train
 from tests.support.hosting import small_config
 from tests.support.runs import metrics
 from tests.support.spy import seen_batches, spy_policy
@@ -94,6 +94,19 @@ def test_pay_after_an_agents_end_goes_to_its_last_action(tmp_path):
         if shown == 7
     ]
     assert len(scouted) >= 40 and set(scouted) == {(0, 0), (1, 10)}
+
+
+def test_an_agents_last_step_and_own_info_are_stored_though_the_episode_never_ends():
+    class Endless(Mission):
+        def step(self, actions):
+            self.agents = ["base"]
+            infos = dict(scout=dict(cost=1), base=dict(cost=100))
+            return dict(base=0), dict.fromkeys(actions, -5), dict(scout=True), {}, infos
+
+    config = small_config(dict(factory=Endless, info_keys=["cost"]), envs=1, env_steps=256)
+    train(config, dir="run", serial=True)
+    found = [(each["end"], each["reward"].sum(), set(each["info"]["cost"])) for each in episodes("run")]
+    assert found == [("terminated", -5, {1}), ("cut", -5 * 256, {100})]
 
 
 @pytest.mark.parametrize("when", ["as the other leaves", "only in last()", "at the end, without clearing"])
