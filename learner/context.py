@@ -16,22 +16,22 @@ from muster.core.data.archive import Array
 from muster.core.data.fragment import End, Fragment
 from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError, MusterError
-from muster.learner.demonstrations import read_dataset, spaces_of_dataset
+from muster.learner.sources import Source, spaces_of_source
 from muster.policy.context import Context
 from muster.policy.observations.pipeline import Pipeline
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
-from muster.policy.settings import PolicySettings
+from muster.policy.settings import EXPERIENCE, PolicySettings
 from muster.worker.env_factory import EnvFactory, attribute_of
 from muster.worker.slot import Slot, free_port
 
 
 def spaces_of_data(settings: PolicySettings) -> Spaces:
     """The spaces of a run that builds no env."""
-    if (name := getattr(settings, "demonstrations", None)) is None:
-        raise ConfigError("policy: it collects nothing and names no dataset, so only evaluation can show its spaces.")
-    with _naming("policy.demonstrations", name):
-        return spaces_of_dataset(name)
+    for key, names in settings.sources.items():
+        with _naming(key, names[0]):
+            return spaces_of_source(names[0])
+    raise ConfigError("policy: it collects nothing and names no dataset, so only evaluation can show its spaces.")
 
 
 @contextmanager
@@ -52,18 +52,45 @@ class RunContext(Context):
         self._experiment, self._spaces, self._group, self._warn = experiment, spaces, group, warn
         self._settings, self._env_settings = experiment.policy.settings, experiment.settings.env
         self._checksum = ""
+        self.info_keys = self._env_settings.info_keys
 
     def dataset(self, name: str, key: str = "policy.demonstrations") -> Fragment:
         Unfit.DEMONSTRATIONS_AGENTS.refuse_if(self._group)
         if name not in self.datasets:
             with _naming(key, name):
-                steps, checksum = read_dataset(name, self._spaces, self._pipeline(), self._warn)
+                steps, checksum = self._source(name).whole()
             self.datasets[name] = self.shaped(steps)
             self._checksum += checksum
         return self.datasets[name]
 
+    def fill_replays(self, prepare: Callable[[Fragment], Fragment]) -> int:
+        """Put `policy.experience` into learn mode's replays, each chunk after `prepare`. Returns how many steps."""
+        sources, count = {}, 0
+        for name in self._settings.sources.get(EXPERIENCE, []):
+            Unfit.EXPERIENCE_NO_REPLAY.refuse_if(not self.replays, "Learn mode's __init__ made no Replay.")
+            with _naming(EXPERIENCE, name):
+                source = self._source(name)
+            sources[source.folder] = name, source
+        for name, source in sources.values():
+            with _naming(EXPERIENCE, name):
+                source.check_memory(has_whole_stacks=False)
+                for chunk in source.chunks():
+                    for check in self.checks:
+                        check(chunk)
+                    steps = prepare(self.shaped(chunk))
+                    for replay in self.replays:
+                        replay.take_in(steps)
+                    count += steps.steps
+        if not self._experiment.policy.pacing.updates and (size := max(each.outgrown_size for each in self.replays)):
+            self._warn(
+                f"{EXPERIENCE} has more steps than policy.learn.replay.size, so the replay has grown to {size:,}. "
+                "Each new step will replace the oldest. Set a larger size to keep them all."
+            )
+        return count
+
     def env_function(self, name: str) -> Any:
-        function = None if self._env_settings.is_external else attribute_of(self._env, name)
+        has_env = not (self._env_settings.is_external or self._env_settings.is_missing)
+        function = attribute_of(self._env, name) if has_env else None
         return function if callable(function) else None
 
     def changing_control(self, compute: Callable[[], Array]) -> str | None:
@@ -81,13 +108,13 @@ class RunContext(Context):
     def initial_snapshot(self) -> Snapshot | None:
         if self._settings.init_from is None:
             return None
-        snapshot = Snapshot.read(Path(self._settings.init_from))
+        snapshot = Snapshot.read(Path(self._settings.init_from).expanduser())
         if snapshot.spaces.groups and not self._group:
             raise MusterError(f"{self._settings.init_from} is a policy of several agents, and this env has one.")
         return snapshot.of_group(self._group) if snapshot.spaces.groups else snapshot
 
     def treatment(self, part: str) -> tuple[bool, bool]:
-        return self._pipeline().treatment(part)
+        return Pipeline(self._settings.preprocess, self._spaces).treatment(part)
 
     def shaped(self, steps: Fragment) -> Fragment:
         """The steps with the rewards and ends that are learned from."""
@@ -105,8 +132,8 @@ class RunContext(Context):
         if bool(stored) != bool(self._checksum) or not self._checksum.startswith(stored):
             raise ConfigError("policy.demonstrations: these are not the ones that the run began with. Put those back.")
 
-    def _pipeline(self) -> Pipeline:
-        return Pipeline(self._settings.preprocess, self._spaces)
+    def _source(self, name: str) -> Source:
+        return Source(name, self._experiment, self._spaces, self._group, self._warn)
 
     @cached_property
     def _env(self) -> Any:

@@ -1,105 +1,74 @@
-"""Reads a Minari dataset, checks every step, and stores the steps as a collector would have."""
+"""Reads the episodes of a Minari dataset, and checks every step."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 import numpy as np
-import psutil
-import torch
 
-from muster.core.config.code import differences
 from muster.core.data.archive import Array, Arrays
-from muster.core.data.fragment import End, Fragment, concatenate
-from muster.core.data.spaces import MASK, Space, Spaces, as_declared
+from muster.core.data.episodes import Episode
+from muster.core.data.fragment import End
+from muster.core.data.spaces import MASK, UNNAMED, Space, Spaces, as_declared
 from muster.core.system.errors import BadValue, MusterError
 from muster.core.system.extras import require_extra
-from muster.core.system.memory import memory_limit
-from muster.learner.warm_start import describe_spaces
 from muster.policy.networks.encoders import to_gymnasium
-from muster.policy.observations.pipeline import Pipeline
 
 _SLACK = 1e-5
 """The share of a Box action's range by which it may be out of bounds, for rounding."""
-_CHUNK_BYTES = 2**24
-"""Episodes are preprocessed side by side, in chunks of this size."""
-_INDEX_BYTES = 200
-"""For each step: its reward, and the links and indices that a replay makes for it."""
 
 
-class _Episode(NamedTuple):
-    observation: Arrays
-    action: Array
-    reward: Array
-    end: End
+def find_dataset(name: str) -> Path | None:
+    """The data folder of the dataset with this path or id."""
+    path = Path(name).expanduser()
+    root = os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")  # asked for this, Minari would create it
+    folders = (path / "data", path, Path(root, name, "data").expanduser())
+    return next((folder for folder in folders if (folder / "metadata.json").is_file()), None)
 
 
-def read_dataset(name: str, spaces: Spaces, pipeline: Pipeline, warn: Callable[[str], None]) -> tuple[Fragment, str]:
-    """The steps, an episode to a piece, and their checksum. The observations are held in memory only once.
+class Dataset:
+    def __init__(self, folder: Path, env: Spaces | None = None) -> None:
+        """The spaces of the `env`, if there is one, say how its keys are spelt."""
+        require_extra("minari", "minari", "h5py", "PIL")
+        import minari
+        from minari.dataset.minari_storage import MinariStorage, is_image_space
 
-    The checksum is taken before preprocessing, which may round otherwise on another machine.
-    """
-    dataset = _open(name)
-    from minari.dataset.minari_storage import is_image_space
+        if not {"observation_space", "action_space"} <= MinariStorage.read_raw_metadata(folder).keys():
+            raise MusterError("it does not declare its spaces, and Minari would run the code that it names.")
+        self._dataset: Any = minari.MinariDataset(folder.resolve())
+        self.steps, self.count = int(self._dataset.total_steps), int(self._dataset.total_episodes)
+        if not self.count:
+            raise MusterError("it holds no step.")
+        routes = [*env.routes.values(), *(route for route, _ in env.action.parts)] if env else []
+        self._own_keys = {dataset_key(key): key for route in routes for key in route if isinstance(key, str)}
+        observation, action = map(self._as_in_env, (self._dataset.observation_space, self._dataset.action_space))
+        self.spaces = Spaces.of(observation, action, {} if env else self._dataset[0].infos or {})
+        has_images = any(is_image_space(to_gymnasium(part)) for part in self.spaces.observation.values())
+        self.is_lossy = has_images and bool(self._dataset.storage.jpeg_encoding)
 
-    routes = [*spaces.routes.values(), *(route for route, _ in spaces.action.parts)]
-    own_keys = {dataset_key(key): key for route in routes for key in route if isinstance(key, str)}
+    def episodes(self, spaces: Spaces, info_keys: list[str]) -> Iterator[Episode]:
+        for episode in self._dataset.iterate_episodes():
+            if len(episode.rewards):
+                yield _checked(episode, spaces, self._as_in_env)._replace(info=_info(episode, info_keys))
 
-    def as_in_env(tree: Any) -> Any:
-        return renamed(tree, lambda key: own_keys.get(key, key))
-
-    theirs = Spaces.of(as_in_env(dataset.observation_space), as_in_env(dataset.action_space), {})
-    if found := differences(describe_spaces(theirs), describe_spaces(spaces)):
-        listing = "; ".join(f"{key} is {change}" for key, change in found.items())
-        raise MusterError(f"it has other spaces than the env: its {listing}.")
-    if dataset.storage.jpeg_encoding and any(
-        is_image_space(to_gymnasium(part)) for part in theirs.observation.values()
-    ):
-        warn(
-            f"The dataset {name} stores its images as JPEG, so they differ from those that the env shows. "
-            "Record it again with minari.DataCollector(env, jpeg_encoding=False)."
-        )
-
-    rows = int(dataset.total_steps + dataset.total_episodes)
-    _check_memory(rows, rows // max(1, dataset.total_episodes), spaces, pipeline.spaces)
-    stored = {name: np.empty((rows, *part.shape), part.dtype) for name, part in pipeline.spaces.stored.items()}
-    episodes, filled, seen = [], 0, hashlib.sha256()
-    for chunk in _chunks(_checked(each, spaces, as_in_env) for each in dataset.iterate_episodes() if len(each.rewards)):
-        for episode in chunk:
-            for column in (*episode.observation.values(), np.int8(episode.end)):
-                seen.update(np.ascontiguousarray(column).data)
-            episodes.append(episode._replace(observation={}))
-        filled += _preprocess(chunk, pipeline, {name: part[filled:] for name, part in stored.items()})
-    if not episodes:
-        raise MusterError("it holds no step.")
-    length = np.array([len(episode.reward) for episode in episodes])
-    steps = Fragment(
-        observation={name: part[:filled] for name, part in stored.items()},
-        action=np.concatenate([episode.action for episode in episodes]),
-        reward=np.concatenate([episode.reward for episode in episodes]).astype(np.float32),
-        record={},
-        length=length,
-        end=np.array([episode.end for episode in episodes], np.int8),
-        stream=np.arange(len(length)),
-        first_step=np.zeros_like(length),
-        version=np.zeros_like(length),
-        memory=np.zeros((len(length), 0), np.float32),
-    )
-    done = hashlib.sha256(steps.action.tobytes() + steps.reward.tobytes() + length.tobytes())
-    return steps, done.hexdigest() + seen.hexdigest()
+    def _as_in_env(self, tree: Any) -> Any:
+        return renamed(tree, lambda key: self._own_keys.get(key, _env_key(key)))
 
 
-def spaces_of_dataset(name: str) -> Spaces:
-    dataset = _open(name)
-    if not dataset.total_episodes:
-        raise MusterError("it holds no step.")
-    observation, action = (renamed(space, _env_key) for space in (dataset.observation_space, dataset.action_space))
-    return Spaces.of(observation, action, dataset[0].infos or {})
+def policy_actions(actions: Any, space: Space) -> Array:
+    """From an env's [steps, ...] actions, in its own dicts and tuples, to those of a policy. Undoes `EnvActions`."""
+    columns = []
+    for route, part in space.parts or [((), space)]:
+        action, (low, high) = np.reshape(reduce(getitem, route, actions), (-1, *part.shape)), part.bounds
+        centre, radius = part.centre_and_radius if part.kind == "box" else (low, np.ones(()))
+        columns.append(((np.clip(action, low, high) - centre) / np.where(radius, radius, 1)).reshape(-1, part.size))
+    action = np.hstack(columns).astype(np.int64 if space.kind == "discrete" else np.float32)
+    return action[:, 0] if space.kind == "discrete" and not space.shape else action
 
 
 def _env_key(key: str) -> str:
@@ -121,50 +90,17 @@ def renamed(tree: Any, rename: Callable[[str], str]) -> Any:
     return tree
 
 
-def _open(name: str) -> Any:
-    require_extra("minari", "minari", "h5py", "PIL")
-    import minari
-    from minari.dataset.minari_storage import MinariStorage
-
-    path = Path(name).expanduser()
-    root = os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")  # asked for this, Minari would create it
-    for folder in (path / "data", path, Path(root, name, "data").expanduser()):
-        if (folder / "metadata.json").is_file():
-            if not {"observation_space", "action_space"} <= MinariStorage.read_raw_metadata(folder).keys():
-                raise MusterError("it does not declare its spaces, and Minari would run the code that it names.")
-            return minari.MinariDataset(folder.resolve())
-    raise MusterError("there is no Minari dataset in such a folder, nor one of that id among the local ones.")
+def _info(episode: Any, keys: list[str]) -> Arrays:
+    """Each step's number under those of the keys that the episode has. Minari's first row is of the reset."""
+    found, infos, steps = {}, episode.infos or {}, len(episode.rewards)
+    for key in keys:
+        route = [dataset_key(key)] if dataset_key(key) in infos else key.split(".")
+        with suppress(LookupError, TypeError, ValueError):
+            found[key] = np.asarray(reduce(getitem, route, infos), np.float64)[-steps:].reshape(steps)
+    return found
 
 
-def _check_memory(rows: int, episode_rows: int, raw: Spaces, stored: Spaces) -> None:
-    """Besides the stored rows, reading holds a chunk of raw episodes up to four times."""
-    raw_row, row = (
-        sum(part.size * np.dtype(part.dtype).itemsize for part in each.stored.values()) for each in (raw, stored)
-    )
-    need = rows * (row + 16 * raw.action.size + _INDEX_BYTES) + 4 * (_CHUNK_BYTES + episode_rows * raw_row)
-    in_use, (limit, owner) = psutil.Process().memory_info().rss, memory_limit()
-    if in_use + need > limit:
-        raise MusterError(
-            f"its {rows:,} observations need {need / 2**20:,.0f} MiB of memory, and the learner uses "
-            f"{in_use / 2**20:,.0f} MiB already, but {owner} {limit / 2**20:,.0f} MiB. Use fewer episodes, or "
-            "shrink the observations in policy.preprocess."
-        )
-
-
-def _chunks(episodes: Iterator[_Episode]) -> Iterator[list[_Episode]]:
-    chunk, size = [], 0
-    for episode in episodes:
-        chunk.append(episode)
-        size += sum(part.nbytes for part in episode.observation.values())
-        if size >= _CHUNK_BYTES:
-            yield chunk
-            chunk.clear()
-            size = 0
-    if chunk:
-        yield chunk
-
-
-def _checked(episode: Any, spaces: Spaces, as_in_env: Callable[[Any], Any]) -> _Episode:
+def _checked(episode: Any, spaces: Spaces, as_in_env: Callable[[Any], Any]) -> Episode:
     def refuse(is_bad: Array, problem: str) -> None:
         if is_bad.any():
             raise BadValue(f"episode {episode.id}, step {np.argwhere(is_bad)[0][0]}: {problem}.")
@@ -185,43 +121,21 @@ def _checked(episode: Any, spaces: Spaces, as_in_env: Callable[[Any], Any]) -> _
             refuse((part < space.bounds[0]) | (part > space.bounds[1]), f"its {name!r} is outside {space}")
         parts[name] = as_declared(part, np.dtype(space.dtype), name)
 
-    columns = []
     for route, space in spaces.action.parts or [((), spaces.action)]:
         action, (low, high) = rows(reduce(getitem, route, actions), steps, space, "action"), space.bounds
-        centre, radius = space.centre_and_radius if space.kind == "box" else (low, np.ones(()))
-        is_outside = (action < low - _SLACK * radius) | (action > high + _SLACK * radius)
+        slack = _SLACK * (space.centre_and_radius[1] if space.kind == "box" else 1)
+        is_outside = (action < low - slack) | (action > high + slack)
         refuse(is_outside | (action % 1 != 0) * (space.kind != "box"), f"its action is out of the bounds of {space}")
-        columns.append(((np.clip(action, low, high) - centre) / np.where(radius, radius, 1)).reshape(steps, -1))
-    action = np.hstack(columns).astype(np.int64 if spaces.action.kind == "discrete" else np.float32)
+    action = policy_actions(actions, spaces.action)
 
     if spaces.mask_in is not None:
         given = (observations if spaces.mask_in == "observation" else episode.infos or {}).get(MASK)
         if given is None:
             raise BadValue(f"episode {episode.id} has no {MASK}, and the env has. Record it with record_infos=True.")
         parts[MASK] = mask = rows(given, steps + 1, spaces.stored[MASK], MASK).astype(bool)
-        places = action + np.cumsum([0, *spaces.action.choices[:-1]])
+        places = action.reshape(steps, -1) + np.cumsum([0, *spaces.action.choices[:-1]])
         refuse(~np.take_along_axis(mask[:-1], places, 1), f"its {MASK} rules its action out")
         mask[~spaces.has_legal_action(mask)] = True
     reward = rows(episode.rewards, steps, Space.box(()), "reward")
-    is_plain = spaces.action.kind == "discrete" and not spaces.action.shape
     end = End.TERMINATED if episode.terminations[-1] else End.TRUNCATED
-    return _Episode(parts, action[:, 0] if is_plain else action, reward, end)
-
-
-@torch.inference_mode()
-def _preprocess(episodes: list[_Episode], pipeline: Pipeline, stored: Arrays) -> int:
-    """Write the episodes' observations to the first rows of `stored`. Returns how many rows that took."""
-    raw = concatenate([episode.observation for episode in episodes])
-    counts = np.array([len(episode.reward) + 1 for episode in episodes])
-    if pipeline.is_identity:
-        for name, part in raw.items():
-            stored[name][: len(part)] = part
-        return int(counts.sum())
-    first_rows, memories = (np.cumsum(counts) - counts)[np.argsort(-counts)], None  # the longest episode first
-    for step in range(counts.max()):
-        rows = first_rows[: np.count_nonzero(counts > step)] + step
-        before = None if memories is None else [memory[: len(rows)] for memory in memories]
-        parts, memories = pipeline({name: torch.from_numpy(part[rows]) for name, part in raw.items()}, before)
-        for name, processed in parts.items():
-            stored[name][rows] = as_declared(processed.numpy(), stored[name].dtype, name)
-    return int(counts.sum())
+    return Episode(UNNAMED, parts, action, reward, {}, end, has_start=True, version=0)

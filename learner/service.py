@@ -5,7 +5,6 @@ Several learners all do the same here, except that only rank 0 publishes.
 
 import time
 from collections.abc import Generator, Iterator
-from functools import partial
 
 from muster.core.data.file_names import file_name
 from muster.core.protocol.messages import (
@@ -102,7 +101,7 @@ class LearnerService:
             stopwatch.drain()  # the run's figures are those of one learner
             yield Followed(task=task.id)
             return
-        assert self._latest is not None
+        assert self._latest is not None and self._trainer is not None
         _, updates, metrics, dropped = self._latest
         name = self._publish(task.id)
         checkpoint = self._checkpoint(task.id) if task.checkpoint else None
@@ -111,6 +110,7 @@ class LearnerService:
             part=part,
             snapshot=name,
             updates=updates,
+            prior_steps=self._trainer.prior_steps,
             metrics=metrics,
             dropped=dropped,
             checkpoint=checkpoint,
@@ -132,7 +132,10 @@ class LearnerService:
         self._signals.activity = "loading a checkpoint"
         recovery = self._assignment.recovery()
         self._trainer = self._latest = None  # two at once would need twice the memory
-        warn = partial(self._signals.warn, topic="dataset")
+
+        def warn(text: str) -> None:
+            self._signals.warn(text, topic=text)
+
         self._trainer = trainer = self._trainer_type(self._experiment, recovery.spaces, self._peers.device, warn)
         if (state := self._checkpoints.load_newest(recovery.checkpoints)) is not None:
             trainer.load(state)

@@ -17,9 +17,11 @@ from muster.core.data.agents import GroupFragments, part_name
 from muster.core.data.fragment import Fragment
 from muster.core.data.spaces import UNNAMED, Spaces
 from muster.core.protocol.messages import Command, Lesson
+from muster.core.protocol.pacing import Counters
 from muster.core.system.errors import NotFinite
 from muster.core.system.seeding import derive_seed
 from muster.learner.context import RunContext
+from muster.learner.experience import as_collected
 from muster.learner.private_state import PrivateState
 from muster.learner.warm_start import warm_start
 from muster.policy.contract import LearnMode
@@ -29,6 +31,7 @@ from muster.policy.learning.optimizer import Optimizer
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.footprint import check_learner
 from muster.policy.runtime.snapshot import Snapshot
+from muster.policy.settings import EXPERIENCE
 from muster.policy.tensors import on_device
 
 Hook = Callable[[], None]
@@ -43,6 +46,8 @@ class Trainer:
         self, experiment: Experiment, spaces: Spaces, device: torch.device, warn: Callable[[str], None] = print
     ) -> None:
         self.version, self._env_steps = -1, 0
+        self.prior_steps = 0
+        """Known to the learner that made version 0: the env steps in `policy.experience`."""
         self.modes: dict[str, LearnMode[Any]] = {}
         self._experiment, self._spaces, self._device = experiment, spaces, device
         self._groups = {name: group.spaces for name, group in spaces.by_group.items()}
@@ -117,14 +122,32 @@ class Trainer:
         Unfit.OWN_OPTIMIZER_LEARNERS.refuse_if(has_own_optimizer and self._experiment.settings.system.learners > 1)
 
     def _start(self, group: str) -> None:
-        """Make version 0: load `policy.init_from`, and count the datasets in the observation statistics."""
+        """Make version 0: load `policy.init_from` and `policy.experience`, and fit the statistics to stored steps."""
         mode, context = self.modes[group], self._contexts[group]
         if mode.settings.init_from is not None:
             warm_start(mode.state, self._experiment, self._groups[group])
             context.checks.clear()
+            context.replays.clear()
             self._adopt(group, type(mode)(mode.settings, mode.spaces, mode.state))  # its targets copy the new weights
         for dataset in context.datasets.values():
             self._count_observations(mode, dataset)
+        if EXPERIENCE in mode.settings.sources:
+            self._fill_replays(group)
+
+    def _fill_replays(self, group: str) -> None:
+        mode, policy = self.modes[group], self._experiment.policy
+        collect = policy.declaration.collect(mode.settings, mode.spaces, mode.state)
+        command = policy.command(Counters(env_steps=0, version=0))
+
+        def prepare(episodes: Fragment) -> Fragment:
+            self._count_observations(mode, episodes)
+            return as_collected(episodes, collect, command)
+
+        steps = self._contexts[group].fill_replays(prepare)
+        if self._spaces.takes_turns:
+            self.prior_steps += steps
+        else:
+            self.prior_steps = max(self.prior_steps, steps // len(self._spaces.by_group[group].agents))
 
     def _count_observations(self, mode: LearnMode[Any], steps: Fragment) -> None:
         """Merge the steps' observations into the statistics, in parts, so that there is never a whole copy."""

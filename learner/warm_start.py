@@ -20,7 +20,7 @@ from muster.policy.observations.preprocess import Rescale
 from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
-from muster.policy.settings import FeedForward, PolicySettings
+from muster.policy.settings import FeedForward, PolicySettings, PreprocessStep
 from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs
 
@@ -36,17 +36,18 @@ def warm_start(state: SharedState, experiment: Experiment, spaces: Spaces) -> No
     try:
         snapshot = state.context.initial_snapshot()
         if found := differences(describe_spaces(snapshot.spaces), describe_spaces(spaces)):
-            raise MusterError(f"{path} was trained on other spaces: its {_list(found)}.")
+            raise MusterError(f"{path} was trained on other spaces: its {listed(found)}.")
         stored, ours = with_defaults(type(policy.settings), snapshot.config["policy"]), experiment.json["policy"]
         found = _other_type(stored, policy) or _other_model(stored, ours, policy)
-        found |= _other_preprocessing(stored["preprocess"], policy, snapshot.spaces, spaces)
+        found |= other_preprocessing(stored["preprocess"], policy.settings.preprocess, snapshot.spaces, spaces)
         if not found:
-            state.load(snapshot.state)
+            fresh = {"temperature": state.dump()["temperature"]} if _is_sac_after_iql(stored, policy) else {}
+            state.load(fresh | snapshot.state)
             found = _other_own_settings(stored, ours, policy, snapshot)
         if found:
             raise MusterError(
                 f"{path} does not fit this config, under which its weights would compute something else: its "
-                f"{_list(found)}. Use its values."
+                f"{listed(found)}. Use its values."
             )
     except MusterError as error:
         raise ConfigError(f"policy.init_from: {error}") from None
@@ -69,7 +70,12 @@ def _other_type(stored: Json, policy: ConfiguredPolicy) -> Changes:
     theirs, name = BUILT_IN.get(str(stored["type"])), policy.settings.type
     if theirs is None or theirs.state is policy.declaration.state or not is_built_in(policy.declaration.state):
         return {}
-    return differences(stored["type"], strip_code(name), "policy.type")
+    return {} if _is_sac_after_iql(stored, policy) else differences(stored["type"], strip_code(name), "policy.type")
+
+
+def _is_sac_after_iql(stored: Json, policy: ConfiguredPolicy) -> bool:
+    """IQL has all of SAC's state but the temperature."""
+    return bool(stored["type"] == "iql" and policy.declaration.state is BUILT_IN["sac"].state)
 
 
 def _other_model(stored: Json, ours: Json, policy: ConfiguredPolicy) -> Changes:
@@ -92,8 +98,8 @@ def _by_name(value: Any) -> Any:
     return value | {"$code": value["$code"].rpartition(":")[2]}
 
 
-def _other_preprocessing(stored: list[Json], policy: ConfiguredPolicy, theirs: Spaces, spaces: Spaces) -> Changes:
-    steps = policy.settings.preprocess
+def other_preprocessing(stored: list[Json], steps: list[PreprocessStep], theirs: Spaces, spaces: Spaces) -> Changes:
+    """The keys in which the stored steps treat their spaces otherwise than these steps treat ours."""
     ours = strip_code(as_dict(steps), ("policy", "preprocess"))
     kinds = [[_by_name(step["type"]) for step in side] for side in (stored, ours)]
     if differences(kinds[0], kinds[1]):
@@ -176,5 +182,5 @@ def _sample(space: Space) -> Array:
     return np.random.randint(low, high + 1, shape).astype(space.dtype)
 
 
-def _list(changes: Changes) -> str:
+def listed(changes: Changes) -> str:
     return "; ".join(f"{key} is {change}" for key, change in changes.items())

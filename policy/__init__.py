@@ -10,6 +10,7 @@ from muster.policy.algorithms.bc import BC
 from muster.policy.algorithms.dqn import DQN
 from muster.policy.algorithms.es import ES
 from muster.policy.algorithms.impala import IMPALA
+from muster.policy.algorithms.iql import IQL
 from muster.policy.algorithms.ppo import PPO
 from muster.policy.algorithms.sac import SAC
 from muster.policy.algorithms.td3 import TD3
@@ -29,6 +30,7 @@ __all__ = [
     "DQN",
     "ES",
     "IMPALA",
+    "IQL",
     "PPO",
     "SAC",
     "TD3",

@@ -18,6 +18,10 @@ class Context:
     def __init__(self) -> None:
         self.checks: list[Callable[[Fragment], None]] = []
         """Each is called with a lesson's steps as the env gave them, before learn mode gets the batch."""
+        self.replays: list[Any] = []
+        """Each `Replay` adds itself, to be given `policy.experience` before the first update."""
+        self.info_keys: list[str] = []
+        """The run's `env.info_keys`."""
         self.updates_left: int | None = None
         """What is left of `stop.updates` as the current lesson begins."""
 
@@ -31,7 +35,7 @@ class Context:
         return due if self.updates_left is None else min(due, self.updates_left)
 
     def dataset(self, name: str, key: str = "policy.demonstrations") -> Fragment:
-        """A Minari dataset, an episode to a piece, preprocessed and with rewards scaled as a batch's are.
+        """A run folder or a dataset, an episode to a piece, preprocessed and rewarded as a batch is.
 
         Ask for it first in `__init__`, so that `normalize` counts it and a resume can check it. Errors name `key`.
         """

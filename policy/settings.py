@@ -18,6 +18,8 @@ Width = Annotated[int, Field(ge=1, le=65_536)]
 GroupName = Annotated[str, Field(pattern=r"^[\w-]{1,50}$")]
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]
 
+EXPERIENCE = "policy.experience"
+
 
 class Recurrent(Section):
     type: Literal["lstm", "gru"] = "lstm"
@@ -124,6 +126,11 @@ class PolicySettings(Section):
         model = getattr(self, "model", None)
         return model.recurrent.sequence_length if isinstance(model, Model) and model.recurrent else None
 
+    @property
+    def sources(self) -> dict[str, list[str]]:
+        """The run folders and datasets whose steps are learned from, by the key that names them."""
+        return {}
+
     def shaped(self, reward: Array) -> Array:
         """The env's rewards, as they are learned from."""
         reward = reward.astype(np.float32) * np.float32(self.reward_scale)
@@ -150,7 +157,11 @@ class TapedSettings(PolicySettings):
 
 class DemonstrationSettings(TapedSettings):
     demonstrations: Annotated[str | None, MAY_CHANGE] = None
-    """A Minari dataset on the learner's machine: its folder, or its id. A resume may move it, but not change it."""
+    """A run folder, or a Minari dataset's folder or id, on the learner's machine. A resume may only move it."""
+
+    @property
+    def sources(self) -> dict[str, list[str]]:
+        return {} if self.demonstrations is None else {"policy.demonstrations": [self.demonstrations]}
 
     @field_validator("demonstrations", mode="before")
     @classmethod

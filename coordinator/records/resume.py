@@ -22,6 +22,10 @@ class Opened(NamedTuple):
 
 
 def open_run(folder: RunFolder, experiment: Experiment, *, resume: bool) -> Opened:
+    for key, names in experiment.policy.settings.sources.items():
+        for name in names:
+            if Path(name).expanduser().resolve() in (folder.path.resolve(), folder.experience.resolve()):
+                raise ConfigError(f"{key}: {name} is this run's own folder. Use another --dir, or --resume without it.")
     folder.make()
     folder.refuse_seeds()
     ours = (folder.config, folder.metrics, folder.summary, folder.best, folder.final, folder.experience)
@@ -64,7 +68,8 @@ def _choose_ledger(
         listing = "".join(f"\n  {key} is {change}" for key, change in blocking.items())
         raise ConfigError(
             f"The run in {folder.path} cannot be resumed with this config:{listing}\n"
-            "To start a new run from its weights, use another --dir and set policy.init_from."
+            "Branch from it: use another --dir, and set policy.init_from to this folder for its weights. With a "
+            "replay, set policy.experience to it as well, for its steps."
         )
     return ledger, changes
 

@@ -34,7 +34,7 @@ class Unfit(Enum):
     RETURNS_LEARNERS = _RETURNS, "system.learners over 1", "It has no minibatch to share."
     ES_SPACES = "policy.type='es'", "images, or Dict or Tuple actions", "It has a small dense network. Use 'ppo'."
     OFFLINE_EPISODES = (
-        "a policy that learns from stored steps alone, as 'bc' does",
+        "a policy that learns from stored steps alone, as 'bc' and 'iql' do",
         "stop.episodes",
         "It plays no training episodes. Use stop.updates.",
     )
@@ -44,7 +44,16 @@ class Unfit(Enum):
         "system.learners over 1",
         "Only muster.policy.Optimizer shares gradients.",
     )
-    DEMONSTRATIONS_AGENTS = "policy.demonstrations", _AGENTS, "Minari's datasets have one agent."
+    EXPERIENCE_NO_REPLAY = (
+        "policy.experience",
+        "an algorithm without a replay",
+        "Use 'sac', 'td3', 'dqn' or 'iql', or clone the steps with 'bc' and policy.demonstrations.",
+    )
+    DEMONSTRATIONS_AGENTS = (
+        "policy.demonstrations",
+        _AGENTS,
+        "They are the steps of one agent. policy.experience takes several.",
+    )
     DEMONSTRATIONS_RECURRENT = "policy.demonstrations in a replay", _RECURRENT, "They have no stored memories."
     HINDSIGHT_RECURRENT = _HINDSIGHT, _RECURRENT, "No memory is stored for a new goal."
     HINDSIGHT_CONTROL = (

@@ -74,6 +74,11 @@ class EnvSettings(Section):
         return self.manager == "process" or (self.manager is None and self.step_timeout_seconds is not None)
 
     @property
+    def is_missing(self) -> bool:
+        """True if the config names no env, which only a policy that learns from stored steps can do without."""
+        return self.id is None and self.factory is None and not self.is_external
+
+    @property
     def is_vector(self) -> bool:
         return self.manager == "vector"
 
@@ -134,7 +139,7 @@ class EnvSettings(Section):
             for key in given.intersection(_BUILT_HERE):
                 Unfit.EXTERNAL_ENV_KEYS.refuse_if(True, f"Remove env.{key}.")
             return self
-        if (self.id is None) == (self.factory is None):
+        if self.id is not None and self.factory is not None:
             raise ValueError("give either id or factory, as in env=dict(id='CartPole-v1').")
         if self.is_vector and "num_envs" in self.kwargs | self.eval_kwargs:
             raise ValueError("with manager='vector', num_envs is system.envs_per_collector. Take it out of kwargs.")
@@ -230,7 +235,8 @@ class Settings(Section):
     """Names the run folder. By default, the config file's name."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The root of every random stream in the run."""
-    env: EnvSettings
+    env: EnvSettings = EnvSettings()
+    """Required, unless the policy learns from stored steps alone and is not evaluated."""
     policy: dict[str, Any]
     league: LeagueSettings | None = None
     """Turns self-play on, for a game of two sides. `dict()` has defaults that work."""

@@ -26,7 +26,7 @@ ConfigLike = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | os.PathLike
 BUNDLED = Path(__file__).parents[2] / "configs"
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
-_ALWAYS_TEXT = ("name", "env.id", "policy.init_from", "policy.demonstrations")
+_ALWAYS_TEXT = ("name", "env.id", "policy.init_from", "policy.demonstrations", "policy.experience")
 _loading: ContextVar[Path | None] = ContextVar("loading", default=None)
 
 
@@ -84,7 +84,7 @@ def parse_change(text: str) -> tuple[str, Any]:
         parsed = ast.literal_eval(_Literals().visit(ast.parse(value, mode="eval")))
     except (SyntaxError, ValueError, TypeError):
         return key, value
-    return key, value if key in _ALWAYS_TEXT and not isinstance(parsed, str | None) else parsed
+    return key, value if key in _ALWAYS_TEXT and not isinstance(parsed, str | list | tuple | None) else parsed
 
 
 class _Literals(ast.NodeTransformer):

@@ -50,17 +50,18 @@ def check(source: ConfigSource) -> int:
             own = {key: value for key, value in source.changes.items() if not key.startswith("env")}
             source = replace(source, changes=own | {"env": {"factory": stand_in, "max_episode_steps": _BATCH_STEPS}})
             experiment = Experiment.parse(source.load().config)
-        factory = env_factory(experiment, source)
+        factory = None if experiment.builds_no_env else env_factory(experiment, source)
         summary = start_run(Request(shortened(source, experiment), Path(scratch)), display).wait()
         if summary.error is not None:
             raise error_for(summary.exit_status, summary.error)
         if not summary.exit_status:
             warnings = [text for text in summary.warnings if "env.info_keys: no step" not in text]
-            warnings += probe(factory, Path(scratch))  # some keys come only at an episode's true end
+            if factory is not None:
+                warnings += probe(factory, Path(scratch))  # some keys come only at an episode's true end
             display.say(json.dumps(config, indent=2))
             display.say(
                 f"The config works. Each mode was built in a process of its own, and they made "
-                f"{summary.env_steps} env steps, {summary.updates} updates and an evaluation."
+                f"{summary.env_steps} env steps, {summary.updates} updates and {'an' if factory else 'no'} evaluation."
             )
             if env.is_external:
                 display.say("No simulator took part: the observations were drawn from env.observation_space.")
@@ -83,7 +84,7 @@ def _small(experiment: Experiment) -> Json:
         "env.max_episode_steps": min(_BATCH_STEPS // 2, settings.env.max_episode_steps or _BATCH_STEPS),
         "policy.eval.episodes": max(1, 2 * len(experiment.eval_opponents)),
         "policy.eval.final_episodes": 0,
-        "policy.eval.every_steps": 10_000,
+        "policy.eval.every_steps": None if experiment.builds_no_env else 10_000,
         "policy.eval.score": "eval_return",
         "policy.eval.max_episode_steps": None,
     }
@@ -97,6 +98,8 @@ def _small(experiment: Experiment) -> Json:
             changes[f"policy.collect.{key}"] = min(getattr(collect, key), most)
     if hasattr(learn, "updates_per_step"):
         changes["policy.learn.updates_per_step"] = 1 / _BATCH_STEPS
+    if getattr(learn, "initial_updates", 0):
+        changes["policy.learn.initial_updates"] = 1
     return changes
 
 

@@ -15,6 +15,11 @@ from muster.entry.tools import templates
 
 def create(name: str, algorithm: str, with_env: bool, with_agents: bool = False) -> str:
     """Writes `NAME.py`, and returns what to tell the user."""
+    if key := {"bc": "demonstrations", "iql": "experience"}.get(algorithm):
+        raise ConfigError(
+            f"--algorithm: {algorithm!r} learns from an earlier run, and needs no template. Write "
+            f"config = dict(policy=dict(type={algorithm!r}, {key}='runs/first'), stop=dict(updates=20_000))"
+        )
     if algorithm not in templates.STARTS:
         raise ConfigError(f"--algorithm: {algorithm!r} is not one of {', '.join(templates.STARTS)}.")
     path = Path(name.removesuffix(".py") + ".py").expanduser()

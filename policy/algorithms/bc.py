@@ -18,7 +18,7 @@ from muster.core.data.archive import Array
 from muster.core.data.fragment import End, Fragment, ranges
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
-from muster.core.protocol.pacing import Counters, Pacing
+from muster.core.protocol.pacing import Pacing
 from muster.policy.algorithms import actor_critic
 from muster.policy.algorithms.commands import check_command
 from muster.policy.contract import ActMode, LearnMode, Policy
@@ -26,8 +26,8 @@ from muster.policy.learning.batch import Batch
 from muster.policy.learning.gradients import GradientSettings
 from muster.policy.learning.maths import mean_metrics
 from muster.policy.networks.layers import ActorCritic
-from muster.policy.replay.rounds import round_updates
-from muster.policy.settings import ActorCriticModel, DemonstrationSettings, Evaluation, scheduled_rates
+from muster.policy.replay.rounds import offline_command
+from muster.policy.settings import ActorCriticModel, DemonstrationSettings, Evaluation
 from muster.policy.state import SharedState
 from muster.policy.tape import taped, untaped
 from muster.policy.tensors import Inputs, Tensors
@@ -40,14 +40,14 @@ _STEPS_PASSED_OVER = 4
 
 
 class CollectSettings(actor_critic.CollectSettings):
-    steps: Count = 250
+    steps: Annotated[Count, MAY_CHANGE] = 250
     """Updates from one version to the next."""
 
 
 class LearnSettings(GradientSettings):
-    batch_size: Count = 256
+    batch_size: Annotated[Count, MAY_CHANGE] = 256
     """Steps in a minibatch."""
-    updates_per_step: Positive = 1.0
+    updates_per_step: Annotated[Positive, MAY_CHANGE] = 1.0
     """Gradient steps for each step that `collect.steps`, `eval.every_steps` and `stop.env_steps` count."""
     learning_rate: Schedule = Schedule.constant(1e-3)
     held_out_share: Annotated[float, Field(ge=0, le=0.5)] = 0.1
@@ -67,13 +67,8 @@ class Settings(DemonstrationSettings):
     @model_validator(mode="after")
     def _check_demonstrations(self) -> "Settings":
         if self.demonstrations is None:
-            raise ValueError("'bc' needs demonstrations: a Minari dataset, such as `muster eval --record` writes.")
+            raise ValueError("'bc' needs demonstrations: a run folder, or a Minari dataset.")
         return self
-
-
-def command(settings: Settings, counters: Counters) -> Command:
-    as_steps = replace(counters, steps=counters.updates)
-    return scheduled_rates(settings, counters) | round_updates(settings.learn.updates_per_step, 0, as_steps)
 
 
 class Eval(actor_critic.Eval):
@@ -162,5 +157,5 @@ BC = Policy(
     learn=Learn,
     collect=actor_critic.Collect,
     eval=Eval,
-    command=command,
+    command=offline_command,
 )

@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from muster.core.config.schedule import Schedule
-from muster.core.config.section import Affects, Count, Positive
+from muster.core.config.section import MAY_CHANGE, Affects, Count, Positive
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError
@@ -28,19 +28,19 @@ class ModelSettings(FeedForward):
 
 
 class ContinuousCollect(ReplayCollect):
-    steps: Count = 32
+    steps: Annotated[Count, MAY_CHANGE] = 32
 
 
 class ContinuousLearn(ReplayLearn):
-    batch_size: Count = 256
-    updates_per_step: Positive = 1.0
+    batch_size: Annotated[Count, MAY_CHANGE] = 256
+    updates_per_step: Annotated[Positive, MAY_CHANGE] = 1.0
     learning_rate: Schedule = Schedule.constant(3e-4)
     critic_learning_rate: Schedule | None = None
     """By default `learning_rate`."""
-    max_grad_norm: Positive | None = None
+    max_grad_norm: Annotated[Positive | None, MAY_CHANGE] = None
     critics: Annotated[int, Field(ge=1, le=32), Affects.ACTING] = 2
     """Targets use the lowest of their values."""
-    target_rate: Annotated[float, Field(gt=0, le=1)] = 0.005
+    target_rate: Annotated[float, Field(gt=0, le=1), MAY_CHANGE] = 0.005
     """How far a target network moves toward its source at each update."""
 
 

@@ -11,7 +11,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from torch import Tensor, nn
 
 from muster.core.config.schedule import FractionSchedule, Schedule
-from muster.core.config.section import Affects, Count
+from muster.core.config.section import MAY_CHANGE, Affects, Count
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError
@@ -41,11 +41,11 @@ class CollectSettings(ReplayCollect):
 
 
 class LearnSettings(ReplayLearn):
-    double: bool = True
+    double: Annotated[bool, MAY_CHANGE] = True
     """The online network picks the next action, and the target network values it (van Hasselt et al. 2016)."""
-    target_every_updates: Count = 100
+    target_every_updates: Annotated[Count, MAY_CHANGE] = 100
     """Gradient steps between moves of the target network."""
-    target_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+    target_rate: Annotated[float, Field(gt=0, le=1), MAY_CHANGE] = 1.0
     """How far it moves toward the online network. 1 copies."""
     value_rescale: Annotated[bool, Affects.ACTING] = False
     """Predict values on a square-root scale, for rewards of any size (Pohlen et al. 2018)."""
@@ -129,7 +129,7 @@ class Learn(LearnMode[Settings]):
         self.replay = Replay(settings, spaces, state, settings.learn.burn_in)
         self.taped_update = taped(self, self.update)
 
-    def learn(self, batch: Batch, command: Command) -> Tensors:
+    def learn(self, batch: Batch | None, command: Command) -> Tensors:
         check_command(self, command)
         self.replay.add(batch)
         metrics = []

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from muster.core.config.combinations import Unfit
 from muster.core.config.schedule import Schedule
-from muster.core.config.section import NonNegative, Section
+from muster.core.config.section import MAY_CHANGE, NonNegative, Section
 from muster.core.data.outcomes import Outcomes
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
@@ -64,9 +64,9 @@ class CollectSettings(Section):
 class LearnSettings(Section):
     learning_rate: Schedule = Schedule.constant(0.2)
     optimizer: OptimizerKind = "sgd"
-    elite_share: Annotated[float, Field(gt=0, le=1)] = 0.5
+    elite_share: Annotated[float, Field(gt=0, le=1), MAY_CHANGE] = 0.5
     """The share of the pairs that are learned from: those with the best member."""
-    weight_decay: NonNegative = 0.0
+    weight_decay: Annotated[NonNegative, MAY_CHANGE] = 0.0
     """Adds this times the weights to the gradient."""
 
 

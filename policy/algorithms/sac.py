@@ -4,13 +4,14 @@ With Discrete actions, expectations over the policy are sums and need no sample 
 """
 
 import math
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from muster.core.config.schedule import Schedule
-from muster.core.config.section import Positive
+from muster.core.config.section import MAY_CHANGE, Positive
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError
@@ -46,7 +47,7 @@ class LearnSettings(ContinuousLearn):
     """The weight of entropy against reward, at the start."""
     temperature_learning_rate: Schedule | None = None
     """By default `learning_rate`. 0 keeps the temperature fixed."""
-    target_entropy: float | None = None
+    target_entropy: Annotated[float | None, MAY_CHANGE] = None
     """What the temperature steers the policy's entropy to. By default minus a Box's size, or 0.4 of a choice's most."""
 
 
@@ -66,15 +67,31 @@ def is_discrete(spaces: Spaces) -> bool:
     return spaces.action.kind == "discrete" and not spaces.action.shape
 
 
-def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
+def target_entropy(learn: LearnSettings, spaces: Spaces) -> float:
+    """The setting or its default. Refuses one that no policy can reach."""
+    highest = math.log(spaces.action.choices[0]) if is_discrete(spaces) else spaces.action.size * math.log(2)
+    default = DISCRETE_ENTROPY_SHARE * highest if is_discrete(spaces) else -spaces.action.size
+    if learn.target_entropy is not None and learn.target_entropy > highest:
+        raise ConfigError(
+            f"policy.learn.target_entropy: no policy on these actions has more than {highest:.3f}, so with "
+            f"{learn.target_entropy} the temperature would grow without end. The default is {default:.3g}."
+        )
+    return default if learn.target_entropy is None else learn.target_entropy
+
+
+def actor_and_critics(algorithm: str, model: ModelSettings, critics: int, spaces: Spaces) -> dict[str, Shared]:
     if not is_discrete(spaces):
-        check_actions("sac", spaces)
+        check_actions(algorithm, spaces)
     outputs = spaces.action.choices[0] if is_discrete(spaces) else 2 * spaces.action.size
     return {
-        "actor": Shared(ActorNetwork(spaces, settings.model, outputs)),
-        "critics": Shared(Critics(spaces, settings.model, settings.learn.critics), read_by=[]),
-        "temperature": Shared(Temperature(settings.learn.initial_temperature), read_by=[]),
+        "actor": Shared(ActorNetwork(spaces, model, outputs)),
+        "critics": Shared(Critics(spaces, model, critics), read_by=[]),
     }
+
+
+def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
+    temperature = Shared(Temperature(settings.learn.initial_temperature), read_by=[])
+    return actor_and_critics("sac", settings.model, settings.learn.critics, spaces) | {"temperature": temperature}
 
 
 def over_legal(logits: Tensor, inputs: Inputs) -> Categorical:
@@ -124,18 +141,11 @@ class Learn(LearnMode[Settings]):
         self.actor_optimizer = learn.optimizer(self.actor.parameters())
         self.critic_optimizer = learn.optimizer(self.critics.parameters())
         self.temperature_optimizer = Optimizer(self.temperature.parameters())
-        highest = math.log(spaces.action.choices[0]) if is_discrete(spaces) else spaces.action.size * math.log(2)
-        default = DISCRETE_ENTROPY_SHARE * highest if is_discrete(spaces) else -spaces.action.size
-        self.target_entropy = default if learn.target_entropy is None else learn.target_entropy
-        if self.target_entropy > highest:
-            raise ConfigError(
-                f"policy.learn.target_entropy: no policy on these actions has more than {highest:.3f}, so with "
-                f"{self.target_entropy} the temperature would grow without end. The default is {default:.3g}."
-            )
+        target_entropy(learn, spaces)
         self.replay = Replay(settings, spaces, state)
         self.taped_update = taped(self, self.update)
 
-    def learn(self, batch: Batch, command: Command) -> Tensors:
+    def learn(self, batch: Batch | None, command: Command) -> Tensors:
         check_command(self, command)
         self.replay.add(batch)
         return mean_metrics([self.taped_update(sample, command) for sample in self.replay.samples(command)])
@@ -158,7 +168,7 @@ class Learn(LearnMode[Settings]):
         self.actor_optimizer.step(actor_loss, rate)
 
         entropy = -log_prob.detach().mean()
-        wanted: Tensor | float = command.get("target_entropy", self.target_entropy)
+        wanted: Tensor | float = command.get("target_entropy", target_entropy(self.settings.learn, self.spaces))
         if (mask := sample.inputs.mask) is not None:  # the same share of what the legal actions allow
             wanted = wanted * mask.float().sum(1).log().mean() / math.log(max(2, mask.shape[1]))
         temperature_loss = self.temperature.log * (entropy - wanted)

@@ -3,10 +3,12 @@
 With `critics=1`, `actor_every_updates=1` and `target_noise=0` it is DDPG (Lillicrap et al. 2016).
 """
 
+from typing import Annotated
+
 import torch
 
 from muster.core.config.schedule import Schedule
-from muster.core.config.section import Count, NonNegative
+from muster.core.config.section import MAY_CHANGE, Count, NonNegative
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.policy.algorithms.commands import check_command
@@ -39,11 +41,11 @@ class CollectSettings(ContinuousCollect):
 
 class LearnSettings(ContinuousLearn):
     learning_rate: Schedule = Schedule.constant(1e-3)
-    actor_every_updates: Count = 2
+    actor_every_updates: Annotated[Count, MAY_CHANGE] = 2
     """Critic updates for each update of the actor and of the targets."""
-    target_noise: NonNegative = 0.2
+    target_noise: Annotated[NonNegative, MAY_CHANGE] = 0.2
     """The deviation of the noise that smooths the target's action."""
-    target_noise_clip: NonNegative = 0.5
+    target_noise_clip: Annotated[NonNegative, MAY_CHANGE] = 0.5
 
 
 class Settings(ReplaySettings):
@@ -85,7 +87,7 @@ class Learn(LearnMode[Settings]):
         self.replay = Replay(settings, spaces, state)
         self.taped_update = taped(self, self.update)
 
-    def learn(self, batch: Batch, command: Command) -> Tensors:
+    def learn(self, batch: Batch | None, command: Command) -> Tensors:
         check_command(self, command)
         self.replay.add(batch)
         metrics = []

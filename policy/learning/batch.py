@@ -47,6 +47,12 @@ class Batch:
         self.fragment = replace(self.fragment, reward=to_arrays(self._reward))
 
     @cached_property
+    def info(self) -> Tensors:
+        """[steps] for each of `env.info_keys`, and NaN where a step lacks it."""
+        columns = dict.fromkeys(self._state.context.info_keys, np.full(self.steps, np.nan)) | self.fragment.info
+        return {key: self._tensor(column.astype(np.float32)) for key, column in columns.items()}
+
+    @cached_property
     def terminated(self) -> Tensor:
         return self._tensor(self.fragment.terminated)
 

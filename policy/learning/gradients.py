@@ -6,18 +6,20 @@ from typing import Annotated
 from pydantic import Field
 from torch import nn
 
-from muster.core.config.section import NonNegative, Positive, Section
+from muster.core.config.section import MAY_CHANGE, NonNegative, Positive, Section
 from muster.policy.learning.optimizer import Optimizer
 
 
 class GradientSettings(Section):
-    max_grad_norm: Positive | None = 0.5
+    max_grad_norm: Annotated[Positive | None, MAY_CHANGE] = 0.5
     """A longer gradient is scaled down to this norm."""
-    max_grad_value: Positive | None = None
+    max_grad_value: Annotated[Positive | None, MAY_CHANGE] = None
     """Each entry of the gradient is then clipped to this size."""
-    weight_decay: NonNegative = 0.0
+    weight_decay: Annotated[NonNegative, MAY_CHANGE] = 0.0
     """Each update shrinks the networks' weights by this times the learning rate, as in AdamW."""
-    adam_betas: list[Annotated[float, Field(ge=0, lt=1)]] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
+    adam_betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], MAY_CHANGE] = Field(
+        default=[0.9, 0.999], min_length=2, max_length=2
+    )
     """How slowly Adam's means of the gradient and of its square move."""
 
     def optimizer(self, *groups: Iterable[nn.Parameter]) -> Optimizer:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from muster.core.data.archive import Array, Arrays
+from muster.core.data.fragment import Fragment
 from muster.core.data.spaces import MASK, Spaces
 from muster.core.protocol.messages import Command
 from muster.policy.learning import data_parallel
@@ -44,7 +45,9 @@ class Sample(NamedTuple):
     weight: Tensor
     """The importance weight of a prioritized draw."""
     record: Tensors
-    """What collect mode recorded with each step. Zeros for a demonstration."""
+    """What collect mode recorded with each step. Zeros for a demonstration, or a step of `policy.experience`."""
+    info: Tensors
+    """Each step's own `env.info_keys`, and NaN where it lacks one."""
 
 
 class Replay:
@@ -67,9 +70,22 @@ class Replay:
             self._demonstrations = Ring.holding(episodes), episodes.rows
             if self._hindsight:
                 self._hindsight.note_ends(episodes.reward, episodes.terminated)
+        state.context.replays.append(self)
 
-    def add(self, batch: Batch) -> None:
-        self._sampler.add(self._ring.add(batch.fragment))
+    def add(self, batch: Batch | None) -> None:
+        """Store a lesson's new steps, if it has any."""
+        if batch is not None:
+            self._sampler.add(self._ring.add(batch.fragment))
+
+    def take_in(self, episodes: Fragment) -> None:
+        """Store whole episodes of `policy.experience`. The replay grows if they would replace earlier ones."""
+        self._grow(self._ring.written + self._ring.rows_for(episodes))
+        self._sampler.add(self._ring.add(episodes))
+
+    @property
+    def outgrown_size(self) -> int:
+        """The replay's size if that is above `learn.replay.size`, or else 0."""
+        return self._ring.size if self._ring.size > self._settings.learn.replay.size else 0
 
     def samples(self, command: Command) -> Iterator[Sample]:
         """One sample for each update of the round. Uniform transitions are drawn for many updates at once."""
@@ -118,11 +134,18 @@ class Replay:
         return state | ({"best_rewards": self._hindsight.best_rewards} if self._hindsight else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._ring.load_state_dict(state["ring"])
-        self._sampler.tree.set(np.arange(self._ring.filled), np.asarray(state["priorities"])[: self._ring.filled])
+        priorities, size = np.asarray(state["priorities"]), self._settings.learn.replay.size
+        former_size = len(priorities) if state["ring"]["written"] > len(priorities) else size  # older ones lack it
+        self._ring.load_state_dict({"size": former_size} | state["ring"])
+        self._sampler.restore(priorities[: self._ring.filled])
+        self._grow(size)
         self._sampler.top_priority = state["top_priority"]
         if self._hindsight and "best_rewards" in state:
             self._hindsight.best_rewards = np.asarray(state["best_rewards"])
+
+    def _grow(self, size: int) -> None:
+        if size > self._ring.size:
+            self._sampler.restore(self._sampler.tree.weights[self._ring.grow(size)])
 
     def _windows(self, ring: Ring, starts: Array) -> Windows:
         windows = Windows.at(ring, starts, self._span + self._settings.learn.n_step - 1)
@@ -147,6 +170,7 @@ class Replay:
             next_inputs=next_inputs,
             weight=self._tensor(weight[window]),
             record=self._tensors(ring.named("record", places)),
+            info={key: self._tensor(ring.info(key, places)) for key in self._state.context.info_keys},
         )
 
     def _single_inputs(self, windows: Windows, index: _Index) -> Inputs:

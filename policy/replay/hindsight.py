@@ -13,7 +13,7 @@ from muster.core.data.fragment import Fragment
 from muster.core.data.spaces import Space, Spaces
 from muster.core.system.errors import ConfigError
 from muster.policy.context import Context
-from muster.policy.replay.ring import NONE, Ring
+from muster.policy.replay.ring import Ring
 from muster.policy.replay.rounds import HINDSIGHT, HindsightSettings, ReplaySettings
 from muster.policy.replay.sampler import Windows
 from muster.policy.state import SharedState
@@ -141,7 +141,7 @@ class _Episodes:
         for row in range(max(self._indexed, ring.written - ring.size), ring.written):
             place = row % ring.size
             previous = int(ring.columns["previous"][place])
-            is_linked = previous != NONE and ring.columns["next"][previous % ring.size] == row
+            is_linked = previous >= 0 and ring.columns["next"][previous % ring.size] == row
             episode = self._by_place[previous % ring.size][0] if is_linked else []
             episode.append(place)
             self._by_place[place] = episode, len(episode)

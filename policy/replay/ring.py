@@ -1,5 +1,6 @@
 """The storage of a replay: the latest steps in preallocated arrays, with each observation stored once."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,8 @@ from muster.core.data.fragment import End, Fragment, ranges
 from muster.core.data.spaces import Space
 
 NONE = -1
+_LOST = -(2**62)
+"""Stands for a row that was written over before the ring grew."""
 _SEGMENT_BYTES = 2**21
 
 
@@ -33,7 +36,7 @@ class Ring:
         self._tails: dict[int, list[int]] = {}
         """For each stream that was cut: its next step's number, and the row that has that observation."""
         self._changed_at: dict[int, int] = {}
-        """For each segment of the arrays, how many rows had been written when it last changed."""
+        """For each segment of the arrays, a stamp that rises whenever it changes."""
 
     @property
     def filled(self) -> int:
@@ -52,6 +55,7 @@ class Ring:
         """Store the steps. Returns the places that changed."""
         per_step = {"action": fragment.action, "reward": fragment.reward}
         per_step |= {f"record/{name}": column for name, column in fragment.record.items()}
+        per_step |= {f"info/{key}": column.astype(np.float32) for key, column in fragment.info.items()}
         if not per_step.keys() <= self.columns.keys():
             self._allocate(self._examples(fragment) | per_step)
         older, first, tails = self._find_rows(fragment)
@@ -79,10 +83,35 @@ class Ring:
         columns["memory"][places[time == 0]] = fragment.memory
         for name, column in per_step.items():
             columns[name][places[is_step]] = column
+        for name in columns.keys() - per_step.keys():
+            if name.startswith("info/"):
+                columns[name][places] = np.nan
 
         self._tails = {stream: tail for stream, tail in self._tails.items() if self._holds(tail[1])}
-        self._changed_at |= dict.fromkeys(sorted(set((places // self._segment_rows).tolist())), self.written)
+        self._stamp(sorted(set((places // self._segment_rows).tolist())))
         return places
+
+    def rows_for(self, fragment: Fragment) -> int:
+        """The most rows that whole episodes take, however they are cut into pieces."""
+        firsts = fragment.first_rows[fragment.first_step == 0].tolist()
+        older = sum(not self._is_filled_with_newest(fragment.observation, row) for row in firsts)
+        return fragment.steps + len(firsts) + older * self._history
+
+    def grow(self, size: int) -> Array:
+        """Make room for this many rows. Returns the former place of each filled one, as the oldest now comes first."""
+        lost = self.written - self.filled
+        former = np.arange(lost, self.written) % self.size
+        for name, column in self.columns.items():
+            if lost:
+                column[:] = np.roll(column, -lost, axis=0)
+            if lost and name in ("next", "previous"):
+                column[:] = np.where(column == NONE, NONE, np.where(column < lost, _LOST, column - lost))
+            column.resize((size, *column.shape[1:]), refcheck=False)  # in place, as a copy may not fit in memory
+        self._tails = {stream: [step, row - lost] for stream, (step, row) in self._tails.items()}
+        self.size, self.written = size, self.written - lost
+        if lost:
+            self._stamp(list(self._changed_at))
+        return former
 
     def follow(self, starts: Array, steps: int) -> Array:
         """[steps + 1, starts]: the places along each episode. The last is repeated once there are no more."""
@@ -135,23 +164,30 @@ class Ring:
         prefix = f"{kind}/"
         return {key.removeprefix(prefix): rows[places] for key, rows in self.columns.items() if key.startswith(prefix)}
 
+    def info(self, key: str, places: Array) -> Array:
+        column = self.columns.get(f"info/{key}")
+        return np.full(len(places), np.nan, np.float32) if column is None else column[places]
+
     def state_dict(self) -> dict[str, Any]:
         """The filled rows, in segments, so that a checkpoint writes only those that have changed."""
         segments = {
             index: Segment(stamp, {name: rows[self._span(index)] for name, rows in self.columns.items()})
             for index, stamp in self._changed_at.items()
         }
-        return {"written": self.written, "tails": self._tails, "changed_at": self._changed_at, "segments": segments}
+        counts = {"size": self.size, "written": self.written}
+        return counts | {"tails": self._tails, "changed_at": self._changed_at, "segments": segments}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.written, self._tails = state["written"], state["tails"]
+        """The ring takes the size that it had."""
+        self.size, self.written, self._tails = state["size"], state["written"], state["tails"]
+        self.columns = {}
         for index, segment in state["segments"].items():
             if not self.columns:
                 self._allocate({name: np.asarray(rows) for name, rows in segment.items()})
             for name, rows in segment.items():
                 filled = self.columns[name][self._span(index)]
                 filled[:] = np.asarray(rows)[: len(filled)]
-        self._changed_at = state["changed_at"]
+        self._changed_at = dict(state["changed_at"])
 
     def _step_back(self, places: Array) -> Array:
         """The place before each. A first step stays, and one whose previous step is written over is left out."""
@@ -186,12 +222,17 @@ class Ring:
         return {f"observation/{name}": part for name, part in frames.items()} | own
 
     def _allocate(self, examples: Arrays) -> None:
-        """Add the columns that are missing, full of zeros. That moves the borders of the segments, so all change."""
+        """Add the columns that are missing, as zeros or NaN. That moves the segments' borders, so all change."""
         for name, rows in examples.items():
             if name not in self.columns:
                 self.columns[name] = np.zeros((self.size, *rows.shape[1:]), rows.dtype)
+                if name.startswith("info/"):
+                    self.columns[name][: self.filled] = np.nan
         self._segment_rows = max(1, _SEGMENT_BYTES // sum(rows[0].nbytes for rows in self.columns.values()))
-        self._changed_at = dict.fromkeys(range(-(-self.filled // self._segment_rows)), self.written + 1)
+        self._stamp(range(-(-self.filled // self._segment_rows)))
+
+    def _stamp(self, segments: Iterable[int]) -> None:
+        self._changed_at |= dict.fromkeys(segments, max(self._changed_at.values(), default=0) + 1)
 
     def _span(self, segment: int) -> slice:
         return slice(segment * self._segment_rows, min((segment + 1) * self._segment_rows, self.filled))

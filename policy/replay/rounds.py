@@ -1,6 +1,8 @@
 """The settings, pacing and command mode of the algorithms that learn from a replay, round by round."""
 
 import math
+from dataclasses import replace
+from pathlib import PurePath
 from typing import Annotated, Any
 
 from pydantic import Field, field_validator, model_validator
@@ -11,13 +13,13 @@ from muster.core.config.section import MAY_CHANGE, Count, Fraction, Positive, Se
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Counters, Pacing
 from muster.policy.learning.gradients import GradientSettings
-from muster.policy.settings import DemonstrationSettings, scheduled_rates
+from muster.policy.settings import EXPERIENCE, DemonstrationSettings, scheduled_rates
 
 HINDSIGHT = "policy.learn.replay.hindsight"
 
 
 class HindsightSettings(Section):
-    goals: Annotated[int, Field(ge=1, le=1000)] = 4
+    goals: Annotated[int, Field(ge=1, le=1000), MAY_CHANGE] = 4
     """Steps that are drawn with a new goal, for each that keeps its own."""
     reward: Any = None
     """A function `(achieved_goal, desired_goal, info)`. By default `compute_reward`, of an env on the learner."""
@@ -26,8 +28,8 @@ class HindsightSettings(Section):
 
 
 class BufferSettings(Section):
-    size: Annotated[int, Field(ge=1, le=10**9)] = 100_000
-    """Observations kept. An episode has one more of them than it has steps."""
+    size: Annotated[int, Field(ge=1, le=10**9), MAY_CHANGE] = 100_000
+    """Observations kept, or all of `policy.experience` if that has more. A resume may raise it, but not lower it."""
     prioritized: bool = False
     """Draw steps by their last error (Schaul et al. 2016)."""
     priority_exponent: Annotated[float, Field(ge=0, le=10)] = 0.6
@@ -46,28 +48,42 @@ class BufferSettings(Section):
 
 
 class ReplayCollect(Section):
-    steps: Count = 128
+    steps: Annotated[Count, MAY_CHANGE] = 128
     """Env steps in a round, over all collectors. Collectors get new weights once a round."""
-    warmup_steps: Annotated[int, Field(ge=0)] = 1000
-    """Env steps before the first update. They are taken at random, unless the run has `init_from`."""
+    warmup_steps: Annotated[int, Field(ge=0), MAY_CHANGE] = 1000
+    """Steps before the first update, with those of `experience`. They are random, unless the run has `init_from`."""
 
 
 class ReplayLearn(GradientSettings):
-    batch_size: Count = 64
+    batch_size: Annotated[Count, MAY_CHANGE] = 64
     """Steps in a minibatch."""
-    updates_per_step: Positive = 0.25
+    updates_per_step: Annotated[Positive, MAY_CHANGE] = 0.25
     """Gradient steps per env step after the warm-up, whatever the collectors' speed."""
+    initial_updates: Annotated[int, Field(ge=0, le=10**15)] = 0
+    """Gradient steps on `policy.experience` before the first env step."""
     learning_rate: Schedule = Schedule.constant(1e-3)
-    max_grad_norm: Positive | None = 10.0
-    n_step: Annotated[int, Field(ge=1, le=1000)] = 1
+    max_grad_norm: Annotated[Positive | None, MAY_CHANGE] = 10.0
+    n_step: Annotated[int, Field(ge=1, le=1000), MAY_CHANGE] = 1
     """Rewards summed before a target bootstraps."""
     replay: BufferSettings = BufferSettings()
 
 
 class ReplaySettings(DemonstrationSettings):
+    experience: list[Annotated[str, Field(min_length=1)]] = Field(default=[])
+    """Run folders and Minari datasets on the learner's machine, whose steps are in the replay from the start."""
     gamma: Fraction = 0.99
     collect: ReplayCollect = ReplayCollect()
     learn: ReplayLearn = ReplayLearn()
+
+    @property
+    def sources(self) -> dict[str, list[str]]:
+        return ({EXPERIENCE: self.experience} if self.experience else {}) | super().sources
+
+    @field_validator("experience", mode="before")
+    @classmethod
+    def _as_list_of_text(cls, given: Any) -> Any:
+        names = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        return [str(name) if isinstance(name, PurePath) else name for name in names]
 
     @model_validator(mode="after")
     def _check_size(self) -> "ReplaySettings":
@@ -79,6 +95,11 @@ class ReplaySettings(DemonstrationSettings):
     def _check_combination(self) -> "ReplaySettings":
         learn, is_recurrent = self.learn, self.sequence_length is not None
         Unfit.HINDSIGHT_RECURRENT.refuse_if(is_recurrent and learn.replay.hindsight is not None)
+        if learn.initial_updates and not self.experience:
+            raise ValueError(
+                f"learn.initial_updates is {learn.initial_updates}, but there are no steps to take them on. "
+                f"Name an earlier run or a dataset in {EXPERIENCE}."
+            )
         if self.demonstrations is None:
             return self
         Unfit.DEMONSTRATIONS_RECURRENT.refuse_if(is_recurrent)
@@ -89,14 +110,25 @@ class ReplaySettings(DemonstrationSettings):
 
 def replay_pacing(settings: ReplaySettings) -> Pacing:
     """Collectors may be one round ahead of the learner, and no more. That is what holds the replay ratio."""
-    return Pacing(steps=settings.collect.steps, max_lag=1, is_replayed=True)
+    return Pacing(
+        steps=settings.collect.steps, max_lag=1, is_replayed=True, initial_updates=settings.learn.initial_updates
+    )
 
 
 def replay_command(settings: ReplaySettings, counters: Counters) -> Command:
     """Command mode: the schedules, whether this round acts at random, and the updates that it earns."""
-    is_warmup = counters.env_steps < settings.collect.warmup_steps and settings.init_from is None
-    updates = round_updates(settings.learn.updates_per_step, settings.collect.warmup_steps, counters)
+    warmup_steps = max(0, settings.collect.warmup_steps - counters.prior_steps)
+    is_warmup = counters.env_steps < warmup_steps and settings.init_from is None
+    updates = round_updates(settings.learn.updates_per_step, warmup_steps, counters)
+    if counters.updates:  # the initial ones
+        updates = {"round_updates": float(counters.updates)}
     return scheduled_rates(settings, counters) | {"is_warmup": float(is_warmup)} | updates
+
+
+def offline_command(settings: Any, counters: Counters) -> Command:
+    """Command mode for a policy that is paced by updates, and has `learn.updates_per_step`."""
+    as_steps = replace(counters, steps=counters.updates)
+    return scheduled_rates(settings, counters) | round_updates(settings.learn.updates_per_step, 0, as_steps)
 
 
 def round_updates(updates_per_step: float, warmup_steps: int, counters: Counters) -> Command:

@@ -53,6 +53,11 @@ class Sampler:
         else:
             self.tree.set(places, self._ring.columns["can_start"][places] * self.top_priority)
 
+    def restore(self, priorities: Array) -> None:
+        """Start over with the priorities of the ring's filled rows, in a tree of its present size."""
+        self.tree = SumTree(self._ring.size)
+        self.tree.set(np.arange(len(priorities)), priorities)
+
     def draw(self, count: int, importance_exponent: float) -> tuple[Array, Array]:
         """The starts, and their importance weights, of which the largest is 1."""
         while self.tree.total > 0:

@@ -20,6 +20,7 @@ from muster.policy.algorithms.bc import BC
 from muster.policy.algorithms.dqn import DQN
 from muster.policy.algorithms.es import ES
 from muster.policy.algorithms.impala import IMPALA
+from muster.policy.algorithms.iql import IQL
 from muster.policy.algorithms.ppo import PPO
 from muster.policy.algorithms.sac import SAC
 from muster.policy.algorithms.td3 import TD3
@@ -27,6 +28,7 @@ from muster.policy.context import Context
 from muster.policy.contract import Policy, Shared
 from muster.policy.inspection.unsaved import Roots, check_builds
 from muster.policy.observations.pipeline import Pipeline, check_steps
+from muster.policy.replay.rounds import ReplaySettings
 from muster.policy.runtime.footprint import COPIES_TO_ACT, COPIES_TO_LEARN, build_if_it_fits
 from muster.policy.settings import PolicySettings
 from muster.policy.state import OBSERVATION_NORMALIZER, ModeName, SharedState
@@ -39,6 +41,7 @@ BUILT_IN: dict[str, Policy[Any]] = {
     "td3": TD3,
     "es": ES,
     "bc": BC,
+    "iql": IQL,
 }
 
 _ACT_ON_STEPS = ("reward_scale", "reward_clip", "ignore_termination")
@@ -55,7 +58,15 @@ class ConfiguredPolicy:
     def parse(cls, section: Json) -> "ConfiguredPolicy":
         """From the `policy` dict of a config whose code is the user's own."""
         policy = _find(section.get("type"))
+        Unfit.EXPERIENCE_NO_REPLAY.refuse_if("experience" in section.keys() - policy.settings.model_fields.keys())
         settings = validate(policy.settings, section, "policy")
+        if (
+            isinstance(settings, ReplaySettings)
+            and policy.pacing(settings).initial_updates < settings.learn.initial_updates
+        ):
+            raise ConfigError(
+                "policy.learn.initial_updates: this policy's Pacing has no initial_updates. Remove the key."
+            )
         check_steps(settings.preprocess)
         for key in () if policy.pacing(settings).unit.has_steps else _ACT_ON_STEPS:
             is_given = getattr(settings, key) != PolicySettings.model_fields[key].default

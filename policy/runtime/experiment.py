@@ -21,6 +21,7 @@ from muster.policy.settings import Evaluation, PolicySettings
 
 _EXTERNAL_ENVS = 256
 _FIXED = (Affects.STATE, Affects.ACTING)
+_REPLAY_SIZE = "policy.learn.replay.size"
 _FORMER_SAC_ROUND = 128
 """What earlier releases stored as SAC's `collect.steps`, if `collect` was given without it."""
 
@@ -34,6 +35,8 @@ class Experiment:
     def parse(cls, config: Json) -> "Experiment":
         settings = validate(Settings, config)
         policy = with_game_defaults(ConfiguredPolicy.parse(settings.policy), settings)
+        if settings.env.is_missing and (not policy.pacing.updates or policy.settings.eval.every_steps is not None):
+            raise ConfigError("env: give either id or factory, as in env=dict(id='CartPole-v1').")
         _check_evaluation(settings, policy.settings.eval)
         _check_combinations(settings, policy)
         system = _external_layout(settings) if settings.env.is_external else settings.system
@@ -101,7 +104,11 @@ class Experiment:
 
     def blocking_changes(self, stored: Json) -> dict[str, str]:
         """Those that would make a resumed run another experiment."""
-        return {key: change for key, change in self.changes_from(stored).items() if self.effect_of(key) in _FIXED}
+        changes = self.changes_from(stored)
+        blocking = {key: change for key, change in changes.items() if self.effect_of(key) in _FIXED}
+        if _REPLAY_SIZE in changes and _replay_size(self.json) < _replay_size(stored):
+            blocking[_REPLAY_SIZE] = f"{changes[_REPLAY_SIZE]}, and a replay can only grow"
+        return blocking
 
     def check_budget(self) -> None:
         """For a new run. A batch whose size the config leaves open is cut to fit the budget."""
@@ -147,6 +154,10 @@ class Experiment:
         if key.startswith("policy."):
             return effect_of(type(self.policy.settings), key.removeprefix("policy."))
         return effect_of(Settings, key)
+
+
+def _replay_size(config: Json) -> int:
+    return int(config["policy"].get("learn", {}).get("replay", {}).get("size", 0))
 
 
 def _check_combinations(settings: Settings, policy: ConfiguredPolicy) -> None:

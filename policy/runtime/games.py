@@ -1,4 +1,4 @@
-"""The defaults that a policy gets in a league, or against opponents."""
+"""The defaults that a policy gets in a league, against opponents, or without an env."""
 
 from dataclasses import replace
 from typing import Any
@@ -45,13 +45,16 @@ def with_game_defaults(policy: ConfiguredPolicy, settings: Settings) -> Configur
     if settings.league is not None:
         policy = replace(policy, settings=_with_league_learning(policy.settings))
     evaluation, defaults = policy.settings.eval, dict[str, Any]()
+    if settings.env.is_missing:
+        defaults["every_steps"] = None
     if settings.league is not None:
         defaults["sample"] = policy.declaration.is_stochastic and policy.pacing.unit.has_steps
         if not evaluation.model_fields_set & {"opponents", "score"}:  # a win over random play shows little
             defaults["best_by"] = "league"
-    if not (opponents := evaluation.opponents or [RANDOM] * (settings.league is not None)):
+    if opponents := evaluation.opponents or [RANDOM] * (settings.league is not None):
+        defaults["episodes"] = _GAMES_PER_OPPONENT * len(opponents)
+    if not defaults:
         return policy
-    defaults["episodes"] = _GAMES_PER_OPPONENT * len(opponents)
     defaults = {key: value for key, value in defaults.items() if key not in evaluation.model_fields_set}
     evaluation = evaluation.model_copy(update=defaults | {"opponents": opponents})
     return replace(policy, settings=policy.settings.model_copy(update={"eval": evaluation}))

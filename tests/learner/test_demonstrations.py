@@ -13,7 +13,7 @@ from gymnasium import spaces
 from muster.core.data.fragment import ranges
 from muster.core.data.spaces import Spaces
 from muster.entry import ConfigError, MusterError, evaluate, train
-from muster.learner import demonstrations
+from muster.learner import sources
 from muster.learner.trainer import Trainer
 from muster.policy import BC, load
 from muster.policy.runtime.configured import ConfiguredPolicy
@@ -207,7 +207,7 @@ def large(tmp_path, monkeypatch):
     from minari.data_collector import EpisodeBuffer
     from minari.dataset.minari_storage import MinariStorage
 
-    monkeypatch.setattr(demonstrations, "_CHUNK_BYTES", 2**20)
+    monkeypatch.setattr(sources, "_CHUNK_BYTES", 2**20)
     storage = MinariStorage.new(tmp_path / "large", Wide.observation_space, Wide.action_space)
     storage.update_metadata({"dataset_id": "large-v0", "minari_version": minari.__version__})
     episodes = []
@@ -238,7 +238,7 @@ def test_a_dataset_is_held_once_and_refused_if_that_does_not_fit(large, monkeypa
     assert (stacks[:, 0, 1] == time).all() and (stacks[:, 1, 1] == time + 1).all()
     assert (np.repeat(steps.stream, steps.length) == stacks[:, :, 0].T).all()
 
-    monkeypatch.setattr(demonstrations, "memory_limit", lambda: (2**20, "this machine has"))
+    monkeypatch.setattr(sources, "memory_limit", lambda: (2**20, "this machine has"))
     with pytest.raises(ConfigError, match=r"policy\.demonstrations, large: its 4,128 observations need") as refusal:
         trainer_for(Wide, policy)
     assert 32 < peak < int(re.search(r"need (\d+) MiB", str(refusal.value))[1]) + 1 < 40
