@@ -14,5 +14,5 @@ config = dict(
         eval=dict(episodes=4, every_steps=2000),
     ),
     system=dict(envs_per_collector=4),
-    stop=dict(updates=10_000),
+    stop=dict(updates=6000),
 )

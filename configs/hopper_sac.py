@@ -11,5 +11,5 @@ config = dict(
         eval=dict(episodes=4, every_steps=5000),
     ),
     system=dict(collectors=1, envs_per_collector=4),
-    stop=dict(env_steps=40_000),
+    stop=dict(env_steps=20_000),
 )

@@ -151,8 +151,7 @@ def test_what_cannot_be_learned_from_is_refused_by_key():
         ({}, {}, "env: give either id or factory"),
     ]:
         with pytest.raises(ConfigError, match=words):
-            status = run(small_config(env, ROUNDS | dict(experience=name, preprocess=STACK) | policy), "second")
-            raise ConfigError(status.error)
+            run(small_config(env, ROUNDS | dict(experience=name, preprocess=STACK) | policy), "second")
         shutil.rmtree("second", ignore_errors=True)
 
 
@@ -181,12 +180,15 @@ def test_iql_improves_on_random_steps_without_an_env_and_sac_goes_on_from_it(env
     assert (status.updates, status.env_steps) == (260, 0)
     policy |= dict(type="sac", init_from="iql", collect=dict(steps=16), learn=dict(batch_size=64))
     run(small_config(env, policy | dict(collect=dict(steps=16, warmup_steps=0)), env_steps=32), "sac")
-    scores = [evaluate(name, 20, config=small_config(env), set={f"env.{key}": value for key, value in env.items()}) for name in ("iql", "sac")]
+    scores = [
+        evaluate(name, 20, config=small_config(env), set={f"env.{key}": value for key, value in env.items()})
+        for name in ("iql", "sac")
+    ]
     random = np.mean([episode["reward"].sum() for episode in episodes("first")])
     assert min(each["mean_return"] for each in scores) > random + gain
     if env is MASKED:
-        status = run(small_config(env, ROUNDS | dict(init_from="iql")), "dqn")
-        assert 'policy.type is "iql", not "dqn"' in status.error.replace("'", '"')
+        with pytest.raises(ConfigError, match=r'policy\.type is "iql", not "dqn"'):
+            run(small_config(env, ROUNDS | dict(init_from="iql")), "dqn")
 
 
 @pytest.mark.parametrize("env", [MASKED, PENDULUM])

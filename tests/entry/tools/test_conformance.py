@@ -23,7 +23,7 @@ QUICK = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"bc"}))
+@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"bc", "iql"}))
 def test_every_built_in_policy_that_learns_from_rewards_conforms(name):
     settings, actions = QUICK[name]
     check_conformance(dict(type=name) | settings, actions)

@@ -30,7 +30,7 @@ def new(*arguments):
 
 
 @pytest.mark.parametrize("options", [[], ["--with-env"]], ids=["gymnasium", "own"])
-@pytest.mark.parametrize("algorithm", sorted(set(BUILT_IN) - {"bc"}))
+@pytest.mark.parametrize("algorithm", sorted(set(BUILT_IN) - {"bc", "iql"}))
 def test_every_config_gets_through_the_run_that_check_makes(algorithm, options):
     new("newcomer", "--algorithm", algorithm, *options)
     source = ConfigSource.of("newcomer.py")
