@@ -1,11 +1,13 @@
 """Scores a finished run of the learning benchmark, on episodes that its own evaluations never played."""
 
+import json
 from copy import deepcopy
 from pathlib import Path
 
 import gymnasium
 
 from muster.core.config.source import ConfigSource
+from muster.core.data.folder import read_json
 from muster.entry import evaluate
 from muster.policy import load
 
@@ -14,6 +16,18 @@ EPISODES, GAMES = 100, 400
 
 def mean_return(name: str, folder: Path) -> dict[str, float]:
     return {"score": round(evaluate(folder, EPISODES, config=name)["mean_return"], 2)}
+
+
+def return_on_pendulum(name: str, folder: Path) -> dict[str, float]:
+    """For a policy that was trained without an env."""
+    return {"score": round(evaluate(folder, EPISODES, set={"env.id": "Pendulum-v1"})["mean_return"], 2)}
+
+
+def lowest_share_of_the_start(name: str, folder: Path) -> dict[str, float]:
+    """The run's lowest evaluation, over the score of the policy that it started from."""
+    start = evaluate(read_json(folder / "config.json")["policy"]["init_from"], EPISODES)["mean_return"]
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text("utf-8").splitlines())
+    return {"score": round(min(row["eval_return"] for row in rows if row["kind"] == "eval") / start, 3)}
 
 
 def success(name: str, folder: Path) -> dict[str, float]:
@@ -91,6 +105,8 @@ def connect_four_points(name: str, folder: Path) -> dict[str, float]:
 
 
 JUDGES = {
+    "pendulum_iql": return_on_pendulum,
+    "hopper_iql_sac": lowest_share_of_the_start,
     "bitflip_her": success,
     "reach_her": success,
     "lunarlander_bc": share_of_the_teachers_gain,

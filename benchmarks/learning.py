@@ -40,6 +40,19 @@ class Target(NamedTuple):
     """A lower score is better."""
     also: tuple[str, float] | None = None
     """Another of the judge's measures, and what its median must reach."""
+    after: str | None = None
+    """The key in `EARLIER` of the run whose steps it learns from."""
+    starts_from: str | None = None
+    """The config whose policy it starts from."""
+
+
+EARLIER = {
+    "pendulum_td3": ["stop=dict(env_steps=10_000)"],
+    "pendulum_sac": ["stop=dict(env_steps=15_000)"],
+    "lunarlander_dqn": [],
+    "hopper_sac": [],
+}
+"""The configs whose steps others learn from, with their changes."""
 
 
 def halfway(score: float, env_steps: int, random_play: float) -> Target:
@@ -75,6 +88,10 @@ TARGETS = {
     "halfcheetah_ppo": halfway(4000, 1_000_000, random_play=-274),
     "pong_ram_dqn": Target(-10, 2_000_000, floor=-10, seeds=(0,)),
     "bipedalwalker_es": Target(200, 3_000_000, floor=100, seeds=(0, 1, 2, 3, 4), passing=4),
+    "pendulum_sac_experience": halfway(-200, 500, random_play=-1208)._replace(after="pendulum_td3"),
+    "pendulum_iql": halfway(-250, 0, random_play=-1208)._replace(after="pendulum_sac"),
+    "lunarlander_iql": Target(150, 0, floor=150, seeds=(0,), after="lunarlander_dqn"),
+    "hopper_iql_sac": Target(0.5, 7000, floor=0.5, seeds=(0,), after="hopper_sac", starts_from="hopper_iql"),
 }
 
 
@@ -87,10 +104,21 @@ def work_folder(names: list[str], changes: list[str]) -> Path:
     return Path("runs", "learning", digest.hexdigest()[:12])
 
 
-def run_seed(name: str, changes: list[str], seed: int, folder: Path) -> dict[str, float]:
+def train(name: str, changes: list[str], seed: int, folder: Path) -> Path:
     """A run that has ended repeats its outcome."""
     options = [f"--seed={seed}", f"--dir={folder}", "--resume", *(f"--set={change}" for change in changes)]
     subprocess.run([sys.executable, "-m", "muster.entry", "run", name, *options], check=True, stdout=subprocess.DEVNULL)
+    return folder
+
+
+def run_seed(name: str, changes: list[str], seed: int, folder: Path) -> dict[str, float]:
+    target, earlier = TARGETS[name], []
+    if target.after:
+        steps = train(target.after, EARLIER[target.after], seed, Path(f"{folder}-steps"))
+        earlier.append(f"policy.experience={steps}")
+    if target.starts_from:
+        earlier.append(f"policy.init_from={train(target.starts_from, earlier, seed, Path(f'{folder}-start'))}")
+    train(name, [*earlier, *changes], seed, folder)
     return JUDGES.get(name, mean_return)(name, folder) | {"env_steps": read_json(folder / "summary.json")["env_steps"]}
 
 
@@ -127,7 +155,7 @@ def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
             wanted, shown = f"{wanted}; {target.also[1]}", f"{shown}; {', '.join(map('{:.2f}'.format, others))}"
         verdict = "yes" if is_met and max(steps) <= target.env_steps else "no"
         lines.append(
-            f"| `{label}` | {wanted} | {target.env_steps / 1000:,.0f}k "
+            f"| `{label}` | {wanted} | {target.env_steps / 1000:,g}k "
             f"| {shown} | {', '.join(f'{n / 1000:.0f}k' for n in steps)} "
             f"| {verdict if len(runs) == len(target.seeds) else 'unfinished'} |"
         )

@@ -17,5 +17,5 @@ config = dict(
         eval=dict(episodes=4, every_steps=250),
     ),
     system=dict(collectors=1, envs_per_collector=4),
-    stop=dict(env_steps=3000),
+    stop=dict(env_steps=7000),
 )

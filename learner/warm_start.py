@@ -43,6 +43,7 @@ def warm_start(state: SharedState, experiment: Experiment, spaces: Spaces) -> No
         if not found:
             fresh = {"temperature": state.dump()["temperature"]} if _is_sac_after_iql(stored, policy) else {}
             state.load(fresh | snapshot.state)
+            state.context.initial_type = stored["type"]
             found = _other_own_settings(stored, ours, policy, snapshot)
         if found:
             raise MusterError(

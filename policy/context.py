@@ -22,6 +22,8 @@ class Context:
         """Each `Replay` adds itself, to be given `policy.experience` before the first update."""
         self.info_keys: list[str] = []
         """The run's `env.info_keys`."""
+        self.initial_type: Any = None
+        """While version 0 is made from `policy.init_from`: the `policy.type` that trained it."""
         self.updates_left: int | None = None
         """What is left of `stop.updates` as the current lesson begins."""
 

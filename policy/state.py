@@ -58,10 +58,6 @@ class SharedState:
                 module.eval()
         self.observation_normalizer: Any = self._modules.get(OBSERVATION_NORMALIZER)
 
-    @property
-    def is_cloned(self) -> bool:
-        return self.device.type != "meta" and getattr(self._modules.get("network"), "is_cloned", False)
-
     def __getitem__(self, name: str) -> Any:
         if name in self._modules:
             return self._modules[name]

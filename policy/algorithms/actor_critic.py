@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 from torch import Tensor
 
-from muster.core.config.section import Count, Fraction, Positive, Section
+from muster.core.config.section import MAY_CHANGE, Count, Fraction, Positive, Section
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.protocol.pacing import Pacing
@@ -19,7 +19,7 @@ from muster.policy.tensors import Inputs
 
 
 class CollectSettings(Section):
-    steps: Count = 2048
+    steps: Annotated[Count, MAY_CHANGE] = 2048
     """Env steps per learn task, over all collectors."""
     initial_std: Positive = 1.0
     """For Box actions, whose bounds are -1 and 1 here: the noise to start from. It is then learned."""
@@ -27,7 +27,7 @@ class CollectSettings(Section):
 
 class ActorCriticSettings(TapedSettings):
     gamma: Fraction = 0.99
-    max_lag: Annotated[int, Field(ge=0, le=16)] = 1
+    max_lag: Annotated[int, Field(ge=0, le=16), MAY_CHANGE] = 1
     """0 collects and learns in turns. 1 collects the next batch while the last is learned from."""
     model: ActorCriticModel = ActorCriticModel()
     collect: CollectSettings = CollectSettings()

@@ -39,7 +39,7 @@ class ModelSettings(Section):
 
 
 class CollectSettings(Section):
-    population: Annotated[int, Field(ge=2, le=100_000, multiple_of=2)] = 32
+    population: Annotated[int, Field(ge=2, le=100_000, multiple_of=2), MAY_CHANGE] = 32
     """Episodes in a generation, in mirrored pairs."""
     sigma: Schedule = Schedule.constant(0.1)
     """The deviation of the noise on the weights."""

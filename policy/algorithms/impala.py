@@ -7,7 +7,7 @@ from pydantic import Field
 from torch.nn import functional
 
 from muster.core.config.schedule import Schedule
-from muster.core.config.section import Count, Fraction, NonNegative, Positive
+from muster.core.config.section import MAY_CHANGE, Count, Fraction, NonNegative, Positive
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.policy.algorithms.actor_critic import (
@@ -31,7 +31,7 @@ from muster.policy.tensors import Tensors
 
 
 class SmallBatches(CollectSettings):
-    steps: Count = 512
+    steps: Annotated[Count, MAY_CHANGE] = 512
     """Env steps per gradient step, over all collectors."""
 
 
@@ -40,18 +40,18 @@ class LearnSettings(MagnetSettings):
     critic_learning_rate: Schedule | None = None
     """For the layers that only the critic has. By default `learning_rate`."""
     entropy_weight: Schedule = Schedule.constant(1e-3)
-    value_weight: NonNegative = 0.5
+    value_weight: Annotated[NonNegative, MAY_CHANGE] = 0.5
     value_norm: bool = True
     """Values and advantages are measured in deviations of the returns, whatever the reward's scale."""
-    trace_lambda: Fraction = 0.95
-    rho_clip: Positive = 1.0
+    trace_lambda: Annotated[Fraction, MAY_CHANGE] = 0.95
+    rho_clip: Annotated[Positive, MAY_CHANGE] = 1.0
     """The most that a step counts for. It decides which policy's value is learned."""
-    trace_clip: Positive = 1.0
+    trace_clip: Annotated[Positive, MAY_CHANGE] = 1.0
     """The most that a step passes back to earlier ones. It decides how fast."""
 
 
 class Settings(ActorCriticSettings):
-    max_lag: Annotated[int, Field(ge=0, le=16)] = 2
+    max_lag: Annotated[int, Field(ge=0, le=16), MAY_CHANGE] = 2
     """How many versions collectors may be behind the learner."""
     collect: SmallBatches = SmallBatches()
     learn: LearnSettings = LearnSettings()
@@ -69,7 +69,7 @@ class Learn(LearnMode[Settings]):
             self.magnet = Magnet(self.network, settings.learn.magnet_rate)
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
-        check_command(self, command, also_reads=("value_weight",))
+        check_command(self, command)
         settings = self.settings.learn
         has_scale = settings.value_norm and self.value_normalizer.calibrate(batch.reward)
         batch = batch.own_part()

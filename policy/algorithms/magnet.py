@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from muster.core.config.section import NonNegative
+from muster.core.config.section import MAY_CHANGE, NonNegative
 from muster.policy.learning.batch import Batch
 from muster.policy.learning.gradients import GradientSettings
 from muster.policy.networks.layers import ActorCritic
@@ -20,7 +20,7 @@ from muster.policy.networks.target import Target
 class MagnetSettings(GradientSettings):
     magnet_weight: NonNegative = 0.0
     """Of the policy's KL divergence from the magnet, a running average of its weights. It damps self-play's cycles."""
-    magnet_rate: Annotated[float, Field(gt=0, le=1)] = 0.2
+    magnet_rate: Annotated[float, Field(gt=0, le=1), MAY_CHANGE] = 0.2
     """After each batch, the magnet moves this share of the way to the policy."""
 
 

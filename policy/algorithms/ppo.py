@@ -13,7 +13,7 @@ from pydantic import Field
 from torch import Tensor
 
 from muster.core.config.schedule import Schedule
-from muster.core.config.section import Count, Fraction, NonNegative, Positive
+from muster.core.config.section import MAY_CHANGE, Count, Fraction, NonNegative, Positive
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.policy.algorithms.actor_critic import ActorCriticSettings, Collect, Eval, lag_pacing, shared_state
@@ -33,25 +33,25 @@ CLONE_WARMUP_BATCHES = 10
 
 
 class LearnSettings(MagnetSettings):
-    epochs: Count = 10
+    epochs: Annotated[Count, MAY_CHANGE] = 10
     """Passes over each batch."""
-    batch_size: Count = 256
+    batch_size: Annotated[Count, MAY_CHANGE] = 256
     """Steps in a minibatch."""
     learning_rate: Schedule = Schedule.constant(3e-4)
     critic_learning_rate: Schedule | None = None
     """For the layers that only the critic has. By default `learning_rate`."""
     clip_ratio: Schedule = Schedule.constant(0.2)
     """How far from 1 a step's probability ratio may move. A very large one turns clipping off."""
-    gae_lambda: Fraction = 0.95
+    gae_lambda: Annotated[Fraction, MAY_CHANGE] = 0.95
     entropy_weight: Schedule = Schedule.constant(0.0)
-    value_weight: NonNegative = 0.5
+    value_weight: Annotated[NonNegative, MAY_CHANGE] = 0.5
     value_norm: bool = True
     """The critic predicts returns normalized by their running statistics, whatever the reward's scale."""
-    advantage_norm: bool = True
+    advantage_norm: Annotated[bool, MAY_CHANGE] = True
     """Standardize the advantages of each batch. Without it, the policy's loss is in the reward's units."""
-    recompute_advantages: bool = False
+    recompute_advantages: Annotated[bool, MAY_CHANGE] = False
     """Estimate advantages anew before every epoch."""
-    target_kl: Positive | None = None
+    target_kl: Annotated[Positive | None, MAY_CHANGE] = None
     """A batch gets no further epoch once the policy has moved this far on it."""
     critic_warmup_batches: Annotated[int, Field(ge=0)] | None = None
     """At first only the critic learns, for this many. By default 10 if `init_from` is a cloned policy, and else 0."""
@@ -74,10 +74,11 @@ class Learn(LearnMode[Settings]):
         if settings.learn.magnet_weight:
             self.magnet = Magnet(self.network, settings.learn.magnet_rate)
         warmup = settings.learn.critic_warmup_batches
-        self.warmup_left = CLONE_WARMUP_BATCHES * state.is_cloned if warmup is None else warmup
+        is_cloned = settings.init_from is not None and self.network.is_cloned
+        self.warmup_left = CLONE_WARMUP_BATCHES * is_cloned if warmup is None else warmup
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
-        check_command(self, command, also_reads=("value_weight",))
+        check_command(self, command)
         settings = self.settings.learn
         has_scale = settings.value_norm and self.value_normalizer.calibrate(batch.reward)
         if not command["entropy_weight"]:  # a tape takes an int as a constant, so it can leave the entropy out

@@ -7,6 +7,7 @@ import math
 from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -40,6 +41,9 @@ from muster.policy.tensors import Inputs, Tensors
 
 LOG_STD_RANGE = (-20.0, 2.0)
 DISCRETE_ENTROPY_SHARE = 0.4
+IQL_ANCHOR_UPDATES = 5000
+ANCHOR_WEIGHT = 0.4
+"""At first, in units of the mean size of Q (Fujimoto and Gu 2021). So it suits rewards of any scale."""
 
 
 class LearnSettings(ContinuousLearn):
@@ -49,6 +53,8 @@ class LearnSettings(ContinuousLearn):
     """By default `learning_rate`. 0 keeps the temperature fixed."""
     target_entropy: Annotated[float | None, MAY_CHANGE] = None
     """What the temperature steers the policy's entropy to. By default minus a Box's size, or 0.4 of a choice's most."""
+    anchor_updates: Annotated[int, Field(ge=0, le=10**15)] | None = None
+    """A pull to the initial actor fades over this many updates. By default 5,000 if `init_from` is IQL, and else 0."""
 
 
 class Settings(ReplaySettings):
@@ -131,6 +137,8 @@ class Collect(ActMode[Settings]):
 
 
 class Learn(LearnMode[Settings]):
+    anchor_updates = 0
+
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
         learn = settings.learn
@@ -138,6 +146,9 @@ class Learn(LearnMode[Settings]):
         self.critics: Critics = state["critics"]
         self.temperature: Temperature = state["temperature"]
         self.target = Target(self.critics, learn.target_rate)
+        self.anchor = Target(self.actor, rate=0)
+        default = IQL_ANCHOR_UPDATES if state.context.initial_type == "iql" else 0
+        self.anchor_updates = default if learn.anchor_updates is None else learn.anchor_updates
         self.actor_optimizer = learn.optimizer(self.actor.parameters())
         self.critic_optimizer = learn.optimizer(self.critics.parameters())
         self.temperature_optimizer = Optimizer(self.temperature.parameters())
@@ -148,6 +159,9 @@ class Learn(LearnMode[Settings]):
     def learn(self, batch: Batch | None, command: Command) -> Tensors:
         check_command(self, command)
         self.replay.add(batch)
+        if self.actor_optimizer.steps < self.anchor_updates:  # the critics have never valued actions outside the data
+            left = 1 - self.actor_optimizer.steps / self.anchor_updates
+            command = command | {"anchor_weight": ANCHOR_WEIGHT * left**3}
         return mean_metrics([self.taped_update(sample, command) for sample in self.replay.samples(command)])
 
     def update(self, sample: Sample, command: Command) -> Tensors:
@@ -165,6 +179,10 @@ class Learn(LearnMode[Settings]):
 
         q, log_prob = self.under_policy(self.critics, sample.inputs)
         actor_loss = (temperature * log_prob - q).mean()
+        if "anchor_weight" in command:
+            drift = self.choice(self.actor, sample.inputs) - self.choice(self.anchor.network, sample.inputs)
+            pull = drift.square().sum(1) * q.detach().abs()
+            actor_loss = actor_loss + command["anchor_weight"] * pull.mean()
         self.actor_optimizer.step(actor_loss, rate)
 
         entropy = -log_prob.detach().mean()
@@ -179,6 +197,12 @@ class Learn(LearnMode[Settings]):
             "entropy": entropy,
             "temperature": temperature,
         }
+
+    def choice(self, actor: ActorNetwork, inputs: Inputs) -> Tensor:
+        """[steps, ...]: the probability of each Discrete action, or the likeliest Box action."""
+        if is_discrete(self.spaces):
+            return over_legal(actor.forward(inputs), inputs).log_probs.exp()
+        return before_squashing(actor, inputs).mode().tanh()
 
     def under_policy(self, critics: Critics, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """The lowest critic's Q and the log-probability, of an action drawn from the policy or as means over all."""

@@ -243,3 +243,32 @@ def test_a_resume_takes_new_learning_settings_and_refuses_a_smaller_replay(tmp_p
     assert {change.key for change in status.changes} >= changes.keys()
     with pytest.raises(ConfigError, match=r"(?s)replay\.size is 100, not 200.*policy\.init_from.*policy\.experience"):
         run(with_changes(config, {"policy.learn.replay.size": 100}), "run", resume=True)
+
+
+@pytest.mark.parametrize(
+    ("policy", "changes", "updates"),
+    [
+        (dict(max_lag=2), {"learn.epochs": 3, "learn.batch_size": 32, "max_lag": 0}, 2 + 4 * 6),
+        (dict(ROUNDS, collect=dict(steps=64, warmup_steps=0)), {"learn.updates_per_step": 0.5}, 32 + 4 * 32),
+    ],
+    ids=["ppo", "dqn"],
+)
+def test_batches_that_were_open_at_a_kill_are_learned_from_under_the_new_settings(policy, changes, updates, tmp_path):
+    config = small_config(COUNT, policy, env_steps=384)
+    with Turns(config, tmp_path / "run") as turns:
+        turns.run(until=lambda: turns.ledger.version == 2)
+    status = run(with_changes(config, {f"policy.{key}": value for key, value in changes.items()}), "run", resume=True)
+    assert (status.env_steps, status.updates) == (384, updates)
+
+
+def test_sacs_pull_to_an_iql_actor_holds_across_a_resume():
+    policy = dict(experience=source(), model=dict(hidden=[8]), preprocess=[dict(type="normalize")])
+    run(dict(policy=policy | dict(type="iql"), stop=dict(updates=1)), "iql")
+    policy |= dict(type="sac", init_from="iql", collect=dict(steps=16, warmup_steps=0))
+    for name, anchor in (("held", None), ("free", 0)):
+        learn = dict(batch_size=8, learning_rate=3e-3, anchor_updates=anchor, initial_temperature=1e-3)
+        config = small_config(COUNT, ROUNDS | policy | dict(learn=learn), env_steps=16)
+        run(config, name)
+        run(config | dict(stop=dict(env_steps=160)), name, resume=True)
+    start, held, free = (load(name).probabilities(np.float32([2**23, 1, 0]))[1] for name in ("iql", "held", "free"))
+    assert abs(held - start) < 0.7 * abs(free - start)
