@@ -26,6 +26,7 @@ from tests.support.lessons import CHOICES, VECTOR, assert_same_state, noise_less
 from tests.support.puzzles import Masked
 from tests.support.runs import metrics
 from tests.support.turns import Turns
+from tests.test_docs import examples
 
 COUNT, PENDULUM = dict(factory=Count, info_keys=["step"]), dict(id="Pendulum-v1", max_episode_steps=20)
 MASKED = dict(factory=Masked, kwargs=dict(mask_in="info"))
@@ -272,3 +273,10 @@ def test_sacs_pull_to_an_iql_actor_holds_across_a_resume():
         run(config | dict(stop=dict(env_steps=160)), name, resume=True)
     start, held, free = (load(name).probabilities(np.float32([2**23, 1, 0]))[1] for name in ("iql", "held", "free"))
     assert abs(held - start) < 0.7 * abs(free - start)
+
+
+def test_the_manuals_second_run_learns_from_its_first():
+    exec(examples("experience.md")[0], names := {})
+    source(PENDULUM, "runs/pendulum_td3")
+    short = {"policy.learn.initial_updates": 2, "policy.eval.every_steps": None, "stop.env_steps": 32}
+    assert run(with_changes(names["config"], short), "second").updates == 2
