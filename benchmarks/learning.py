@@ -156,7 +156,7 @@ def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
         verdict = "yes" if is_met and max(steps) <= target.env_steps else "no"
         lines.append(
             f"| `{label}` | {wanted} | {target.env_steps / 1000:,g}k "
-            f"| {shown} | {', '.join(f'{n / 1000:.0f}k' for n in steps)} "
+            f"| {shown} | {', '.join(f'{n / 1000:.{int(0 < n < 1000)}f}k' for n in steps)} "
             f"| {verdict if len(runs) == len(target.seeds) else 'unfinished'} |"
         )
     return "\n".join(lines)
