@@ -1,5 +1,6 @@
 """Reads the episodes of a Minari dataset, and checks every step."""
 
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -19,6 +20,8 @@ from muster.core.system.errors import BadValue, MusterError
 from muster.core.system.extras import require_extra
 from muster.policy.networks.encoders import to_gymnasium
 
+PREPROCESS = "muster_preprocess"
+"""The metadata of an exported dataset whose observations were preprocessed."""
 _SLACK = 1e-5
 """The share of a Box action's range by which it may be out of bounds, for rounding."""
 
@@ -38,7 +41,13 @@ class Dataset:
         import minari
         from minari.dataset.minari_storage import MinariStorage, is_image_space
 
-        if not {"observation_space", "action_space"} <= MinariStorage.read_raw_metadata(folder).keys():
+        metadata = MinariStorage.read_raw_metadata(folder)
+        if preprocess := metadata.get(PREPROCESS):
+            raise MusterError(
+                f"its observations have been through policy.preprocess={preprocess}, so they are not the env's. "
+                "Give the folder of the run that it was exported from."
+            )
+        if not {"observation_space", "action_space"} <= metadata.keys():
             raise MusterError("it does not declare its spaces, and Minari would run the code that it names.")
         self._dataset: Any = minari.MinariDataset(folder.resolve())
         self.steps, self.count = int(self._dataset.total_steps), int(self._dataset.total_episodes)
@@ -47,6 +56,11 @@ class Dataset:
         routes = [*env.routes.values(), *(route for route, _ in env.action.parts)] if env else []
         self._own_keys = {dataset_key(key): key for route in routes for key in route if isinstance(key, str)}
         observation, action = map(self._as_in_env, (self._dataset.observation_space, self._dataset.action_space))
+        if env:
+            keys = [key for route, _ in env.action.parts for key in route]
+            action = _sorted(action, lambda key: keys.index(key) if key in keys else -1)
+        else:
+            action = _sorted(action, lambda key: str(metadata["action_space"]).find(json.dumps(dataset_key(key))))
         self.spaces = Spaces.of(observation, action, {} if env else self._dataset[0].infos or {})
         has_images = any(is_image_space(to_gymnasium(part)) for part in self.spaces.observation.values())
         self.is_lossy = has_images and bool(self._dataset.storage.jpeg_encoding)
@@ -69,6 +83,15 @@ def policy_actions(actions: Any, space: Space) -> Array:
         columns.append(((np.clip(action, low, high) - centre) / np.where(radius, radius, 1)).reshape(-1, part.size))
     action = np.hstack(columns).astype(np.int64 if space.kind == "discrete" else np.float32)
     return action[:, 0] if space.kind == "discrete" and not space.shape else action
+
+
+def _sorted(space: Any, rank: Callable[[str], int]) -> Any:
+    """Return the space with the keys of each Dict sorted by `rank`. Minari loses the order that a policy needs."""
+    if isinstance(space, gymnasium.spaces.Dict):
+        return gymnasium.spaces.Dict([(key, _sorted(space[key], rank)) for key in sorted(space.spaces, key=rank)])
+    if isinstance(space, gymnasium.spaces.Tuple):
+        return gymnasium.spaces.Tuple([_sorted(part, rank) for part in space])
+    return space
 
 
 def _env_key(key: str) -> str:

@@ -64,7 +64,7 @@ def _choose_ledger(
             f"{folder.path} already holds a run, at {ledger.env_steps:,} env steps and {ledger.updates:,} updates. "
             "Continue it with --resume, or choose another --dir."
         )
-    if blocking := experiment.blocking_changes(config):
+    if blocking := experiment.blocking_changes(config, has_scores=ledger.best_score is not None):
         listing = "".join(f"\n  {key} is {change}" for key, change in blocking.items())
         raise ConfigError(
             f"The run in {folder.path} cannot be resumed with this config:{listing}\n"

@@ -95,7 +95,7 @@ def _why_no_update(commander: Commander) -> str:
         )
     if ledger.dropped_steps == ledger.learned_steps:
         return "all of its steps were dropped"
-    if pacing.is_replayed:
+    if pacing.is_replayed or pacing.updates:
         return "it ended before its steps had earned one, by policy.collect.warmup_steps and learn.updates_per_step"
     return "its only batch went to fitting the statistics of the preprocessor 'normalize'"
 

@@ -169,8 +169,10 @@ def _items(values: Sequence[Any], at: Place) -> Iterator[tuple[Any, Place]]:
     """Yield each item of a list with its place. An argument after an option, such as `--password`, has its name too."""
     for index, value in enumerate(values):
         option = values[index - 1] if index else None
-        is_argument = isinstance(option, str) and option.startswith("-") and isinstance(value, str)
-        yield value, (*at, index, option) if is_argument else (*at, index)
+        if isinstance(option, str) and option.startswith("-") and isinstance(value, str):
+            yield value, (*at, index, option)
+        else:
+            yield value, (*at, index)
 
 
 def _names_code(text: str, at: Place) -> bool:

@@ -35,8 +35,8 @@ class Unfit(Enum):
     ES_SPACES = "policy.type='es'", "images, or Dict or Tuple actions", "It has a small dense network. Use 'ppo'."
     OFFLINE_EPISODES = (
         "a policy that learns from stored steps alone, as 'bc' and 'iql' do",
-        "stop.episodes",
-        "It plays no training episodes. Use stop.updates.",
+        "stop.episodes or env.controls",
+        "It plays no training episodes. Use stop.updates and env.eval_controls.",
     )
     SERIAL_LEARNERS = "--serial", "system.learners over 1", "Each needs a process. Leave out --serial."
     OWN_OPTIMIZER_LEARNERS = (

@@ -65,7 +65,8 @@ def runs_of(experiment: "Experiment", pattern: str) -> Iterator[RunFolder]:
         try:
             stored = _stored_config(folder) if folder.journal.exists() else {}
             is_namesake = stored.get("name") == experiment.settings.name
-            if is_namesake and not experiment.resuming(stored).blocking_changes(stored):
+            has_scores = folder.best.exists()
+            if is_namesake and not experiment.resuming(stored).blocking_changes(stored, has_scores=has_scores):
                 found[folder] = (folder.config if folder.config.exists() else folder.journal).stat().st_mtime
         except (MusterError, OSError) as error:
             print_error(f"Passing over {folder.path}: {error}")

@@ -96,7 +96,7 @@ def _small(experiment: Experiment) -> Json:
     for key, most in {"steps": _BATCH_STEPS, "warmup_steps": 0, "population": 2}.items():
         if hasattr(collect, key):
             changes[f"policy.collect.{key}"] = min(getattr(collect, key), most)
-    if hasattr(learn, "updates_per_step"):
+    if hasattr(learn, "updates_per_step") and not experiment.policy.pacing.updates:
         changes["policy.learn.updates_per_step"] = 1 / _BATCH_STEPS
     if getattr(learn, "initial_updates", 0):
         changes["policy.learn.initial_updates"] = 1

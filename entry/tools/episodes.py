@@ -131,15 +131,17 @@ def _csv_writer(path: Path, stack: ExitStack) -> Callable[[Row], None]:
 
 def _dataset_writer(folder: Path, index: Index, stack: ExitStack) -> Callable[[Episode], None]:
     from muster.entry.tools.minari_writer import MinariWriter  # this imports torch
+    from muster.learner.demonstrations import PREPROCESS
 
     writer: MinariWriter | None = None
+    marks = {PREPROCESS: json.dumps(index.preprocess)} if index.preprocess else {}
 
     def add(episode: Episode) -> None:
         nonlocal writer
         spaces = stored_spaces(index, episode)
         if writer is None:
             description = f"The training steps of a Muster run. {_preprocessing(index)}".strip()
-            writer = MinariWriter(folder, spaces, description=description)
+            writer = MinariWriter(folder, spaces, description=description, **marks)
             stack.callback(writer.flush)
         actions, has_terminated = EnvActions(spaces.action).in_rows(episode.action), episode.end == End.TERMINATED
         writer.add(episode.observation, actions, episode.reward, terminated=has_terminated, info=episode.info)

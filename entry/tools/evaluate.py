@@ -75,6 +75,10 @@ def evaluate(
             config["policy"]["eval"]["opponents"] = [against]
         config = _changed(config, changes)
         experiment = Experiment.parse(config)
+        if experiment.settings.env.is_missing:
+            raise ConfigError(
+                "This policy was trained without an env. Give --set env.id=ID or --set env.factory=module:name."
+            )
         if against is None:
             opponents = experiment.eval_opponents
         else:

@@ -73,5 +73,5 @@ def _gymnasium_spaces(spaces: Spaces) -> tuple[Any, Any]:
 
 def _branches(tree: Any) -> Any:
     if isinstance(tree, dict):
-        return gymnasium.spaces.Dict({dataset_key(key): _branches(branch) for key, branch in tree.items()})
+        return gymnasium.spaces.Dict([(dataset_key(key), _branches(branch)) for key, branch in tree.items()])
     return gymnasium.spaces.Tuple(map(_branches, tree)) if isinstance(tree, tuple) else tree

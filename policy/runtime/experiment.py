@@ -20,6 +20,7 @@ from muster.policy.runtime.games import with_game_defaults
 from muster.policy.settings import Evaluation, PolicySettings
 
 _EXTERNAL_ENVS = 256
+_OF_EVALUATION = ("policy.eval.", "env.eval_")
 _FIXED = (Affects.STATE, Affects.ACTING)
 _REPLAY_SIZE = "policy.learn.replay.size"
 _FORMER_SAC_ROUND = 128
@@ -102,9 +103,14 @@ class Experiment:
         """Each key in which this differs from a stored config, with "ours, not the stored value"."""
         return differences(self.json, complete(stored, type(self.policy.settings)))
 
-    def blocking_changes(self, stored: Json) -> dict[str, str]:
-        """Those that would make a resumed run another experiment."""
+    def blocking_changes(self, stored: Json, *, has_scores: bool = True) -> dict[str, str]:
+        """Return the changes that would make a resumed run another experiment.
+
+        Until the run `has_scores`, how it is evaluated may still change.
+        """
         changes = self.changes_from(stored)
+        if not has_scores:
+            changes = {key: change for key, change in changes.items() if not key.startswith(_OF_EVALUATION)}
         blocking = {key: change for key, change in changes.items() if self.effect_of(key) in _FIXED}
         if _REPLAY_SIZE in changes and _replay_size(self.json) < _replay_size(stored):
             blocking[_REPLAY_SIZE] = f"{changes[_REPLAY_SIZE]}, and a replay can only grow"
@@ -164,7 +170,7 @@ def _check_combinations(settings: Settings, policy: ConfiguredPolicy) -> None:
     env, system, pacing, own = settings.env, settings.system, policy.pacing, policy.settings
     has_agents = settings.league or own.eval.opponents or own.groups or own.has_central_critic
     Unfit.RETURNS_LEARNERS.refuse_if(system.learners > 1 and not pacing.unit.has_steps)
-    Unfit.OFFLINE_EPISODES.refuse_if(pacing.updates and settings.stop.episodes)
+    Unfit.OFFLINE_EPISODES.refuse_if(pacing.updates and (settings.stop.episodes or env.controls))
     if env.is_external:
         Unfit.EXTERNAL_DETERMINISTIC.refuse_if(system.deterministic)
         Unfit.EXTERNAL_RETURNS.refuse_if(not pacing.unit.has_steps)

@@ -49,8 +49,10 @@ def check_learner(settings: PolicySettings, pacing: Pacing, spaces: Spaces) -> N
     A replay takes its memory only as it fills, so one that is too large would otherwise end a run late.
     """
     counts, each = {_BATCH: pacing.steps}, Counter[str]()
+    if isinstance(size := getattr(getattr(settings, "learn", None), "batch_size", None), int):
+        counts[_MINIBATCH] = size if pacing.is_replayed or pacing.updates else min(size, pacing.steps)
     if isinstance(settings, ReplaySettings):
-        counts |= {_REPLAY: settings.learn.replay.size, _MINIBATCH: settings.learn.batch_size}
+        counts[_REPLAY] = settings.learn.replay.size
     weights = 0
     for group in spaces.by_group.values():
         pipeline = Pipeline(settings.preprocess, group.spaces)
@@ -76,22 +78,29 @@ def _step_bytes(settings: PolicySettings, pipeline: Pipeline, agents: int) -> di
     whole = step + sum(part.nbytes for part in parts.values())
     is_normalized = any(step.type == "normalize" for step in settings.preprocess)
     normalized = sum(4 * part.size for part in parts.values() if is_normalized and is_vector(part))
+    views = 2 if isinstance(settings, ReplaySettings) else 1  # a sample also has the next observations
     memory = 0
     if isinstance(model := getattr(settings, "model", None), Model) and model.recurrent:
         memory = 4 * model.recurrent.layers * model.recurrent.size * (2 if model.recurrent.type == "lstm" else 1)
     return {
         _BATCH: agents * (2 * whole + normalized),  # the fragments, and the batch that joins them
         _REPLAY: step + memory + sum(part.nbytes // part.frames for part in parts.values()),
-        _MINIBATCH: 2 * (whole + normalized),  # with the next observations
+        _MINIBATCH: views * (whole + normalized + 4 * sum(_widths(settings, spaces))),
     }
+
+
+def _widths(settings: PolicySettings, spaces: Spaces) -> list[int]:
+    """Return the widths of the dense network's input and layers. A discrete part is as wide as its one-hot code."""
+    model, parts = getattr(settings, "model", None), spaces.observation.values()
+    inputs = sum(sum(part.choices) if part.kind == "discrete" else part.size * is_vector(part) for part in parts)
+    first = 0 if getattr(model, "encoder", None) else inputs
+    return [first, *getattr(model, "hidden", []), *getattr(model, "head_hidden", [])]
 
 
 def _least_weight_bytes(settings: PolicySettings, spaces: Spaces) -> int:
     """The matrices of the dense and recurrent layers, of the policy and of any critic that mirrors it."""
     model = getattr(settings, "model", None)
-    inputs = 0 if getattr(model, "encoder", None) else sum(p.size for p in spaces.observation.values() if is_vector(p))
-    widths = [inputs, *getattr(model, "hidden", []), *getattr(model, "head_hidden", [])]
-    count = sum(map(math.prod, pairwise(widths)))
+    count = sum(map(math.prod, pairwise(_widths(settings, spaces))))
     if isinstance(model, Model) and model.recurrent:
         count += 3 * model.recurrent.size**2 * (2 * model.recurrent.layers - 1)
     has_twin = isinstance(model, ActorCriticModel) and not model.share_encoder and model.critic_hidden is None

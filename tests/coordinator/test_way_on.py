@@ -14,6 +14,7 @@ from muster.coordinator import callbacks
 from muster.core.protocol import messages
 from muster.entry import ConfigError, MusterError, train
 from muster.policy.runtime.snapshot import Snapshot
+from tests.support.counting import Count
 from tests.support.envs import Tunable
 from tests.support.games import RockPaperScissors
 from tests.support.hosting import small_config
@@ -32,6 +33,18 @@ def test_a_misspelt_control_can_be_mended_or_removed(mended, level, tmp_path):
         train(tunable(dict(levle=2), 256), dir="run", serial=True, resume=True)
     assert train(tunable(mended, 256), dir="run", serial=True, resume=True).env_steps == 256
     assert metrics(tmp_path / "run", "learn")[-1]["episode_return"] == 4 * level
+
+
+def test_how_a_run_is_evaluated_can_be_mended_until_it_has_a_score():
+    def config(key):
+        evaluation = dict(episodes=1, every_steps=64, score=f"eval_final/{key}")
+        return small_config(dict(factory=Count, info_keys=[key]), dict(eval=evaluation))
+
+    with pytest.raises(ConfigError, match="eval_final/stpe"):
+        train(config("stpe"), dir="run", serial=True)
+    assert train(config("step"), dir="run", serial=True, resume=True).best_eval_score
+    with pytest.raises(ConfigError, match="cannot be resumed"):
+        train(config("other"), dir="run", serial=True, resume=True)
 
 
 class Glitch(gymnasium.Env):

@@ -238,3 +238,33 @@ def test_with_several_agents_each_has_its_own_episodes():
     assert "128 episodes" in command("run", "--group", "speaker").output
     with pytest.raises(ConfigError, match="Give --group"):
         command("run", "--minari", "data")
+
+
+def clone(env, **policy):
+    policy = dict(type="bc", demonstrations="data", eval=dict(every_steps=None)) | policy
+    return dict(env=env, policy=policy, stop=dict(updates=2))
+
+
+def test_an_export_of_preprocessed_steps_is_not_preprocessed_again():
+    pytest.importorskip("minari")
+    preprocess = [dict(type="delta")]
+    train(small_config(dict(factory=Count), dict(preprocess=preprocess), env_steps=64), dir="run", serial=True)
+    command("run", "--minari", "data")
+    with pytest.raises(ConfigError, match=r"have been through policy\.preprocess"):
+        train(clone(dict(factory=Count), preprocess=preprocess), serial=True)
+
+
+@pytest.mark.parametrize("every_steps", [None, 1000])
+def test_an_export_keeps_the_order_of_a_dict_action(every_steps):
+    pytest.importorskip("minari")
+
+    class Car(Count):
+        action_space = spaces.Dict(throttle=spaces.Box(0, 1, (1,)), brake=spaces.Discrete(2))
+
+        def pay(self, action):
+            return 0
+
+    train(small_config(dict(factory=Car), env_steps=64), dir="run", serial=True)
+    command("run", "--minari", "data")
+    train(clone(dict(factory=Car), eval=dict(every_steps=every_steps, episodes=1)), dir="clone", serial=True)
+    assert train(small_config(dict(factory=Car), dict(init_from="clone"), env_steps=64), serial=True).updates

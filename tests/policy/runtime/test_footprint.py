@@ -45,6 +45,11 @@ def test_networks(mode, policy):
         build(mode, VECTOR, **policy)
 
 
+def test_a_discrete_observation_counts_as_its_one_hot_code():
+    with pytest.raises(ConfigError, match=r"policy\.learn\.batch_size: 8,192 steps need 30\.\d GiB"):
+        build("learn", spaces.Discrete(10**6), type="ppo", collect=dict(steps=8192), learn=dict(batch_size=8192))
+
+
 def test_an_encoder_that_cannot_be_allocated():
     with pytest.raises(ConfigError, match=r"policy\.model: its weights do not fit"):
         build("learn", VECTOR, type="ppo", model=dict(encoder=lambda: nn.Embedding(10**7, 10**8)))
