@@ -183,7 +183,7 @@ class Trainer:
         if isinstance(batch, Fragment):
             for check in context.checks:
                 check(batch)
-            batch = Batch(context.shaped(batch), mode.state)
+            batch = Batch(context.shaped(batch), mode.state, has_overrun=self._experiment.settings.env.is_vector)
         if (normalizer := mode.state.observation_normalizer) is None:
             return mode.learn(batch, command)
         is_first = not normalizer.is_fitted

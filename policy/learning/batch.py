@@ -1,5 +1,6 @@
 """The new steps of one learn task, as learn mode sees them."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -24,7 +25,12 @@ _CHUNK_ROWS, _CHUNK_BYTES = 4096, 2**20
 class Batch:
     """Tensors on the learner's device. The steps lie end to end, each env's in order."""
 
-    def __init__(self, fragment: Fragment, state: SharedState) -> None:
+    def __init__(self, fragment: Fragment, state: SharedState, *, has_overrun: bool = False) -> None:
+        """`has_overrun` says that batches differ in size by part of a vector env's call.
+
+        Each shape of minibatch needs a tape of its own, so they are then filled to a round size with repeated steps.
+        """
+        self._has_overrun = has_overrun
         self.fragment = fragment
         self.steps = fragment.steps
         self._state = state
@@ -126,7 +132,11 @@ class Batch:
         return memory
 
     def _shuffled_steps(self, count: int, columns: Tensors) -> Iterator[tuple[Inputs, Tensors]]:
-        shuffle = self._tensor(np.random.permutation(self.steps))
+        permutation = np.random.permutation(self.steps)
+        if self._has_overrun:
+            unit = count << max(0, (self.steps // count).bit_length() - 7)
+            permutation = np.resize(permutation, math.ceil(self.steps / unit) * unit)
+        shuffle = self._tensor(permutation)
         flat, rows = self._flat, self.rows.index_select(0, shuffle)
         shuffled = {name: column.index_select(0, shuffle).tensor_split(count) for name, column in columns.items()}
         for index, chosen in enumerate(rows.tensor_split(count)):

@@ -1,16 +1,19 @@
 """`env.manager="vector"`: every stored step is one that the env made, in every autoreset mode."""
 
+import dataclasses
 import json
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 import pytest
+import torch
 from gymnasium.vector import SyncVectorEnv
 
 from muster.core.data.fragment import End, Fragment
 from muster.core.system.errors import ConfigError, MusterError
 from muster.entry import evaluate, train
+from muster.policy import PPO
 from muster.policy.runtime.snapshot import Snapshot
 from tests.support.hosting import small_config
 from tests.support.spy import seen_batches, spy_policy
@@ -152,3 +155,18 @@ def test_a_deterministic_run_repeats():
 def test_what_cannot_be_right_is_refused(env, policy, words):
     with pytest.raises(ConfigError, match=words):
         train(small_config(env, policy), serial=True)
+
+
+def test_batches_that_run_over_have_minibatches_of_few_sizes_and_each_step_in_every_epoch():
+    sizes = set()
+
+    class Noting(PPO.learn):
+        def learn(self, batch, command):
+            parts = [columns["step"] for _, columns in batch.minibatches(512, step=torch.arange(batch.steps))]
+            assert set(torch.cat(parts).tolist()) == set(range(batch.steps)) and len(parts) == 4
+            sizes.update((batch.steps, len(part)) for part in parts)
+            return {}
+
+    policy = dict(type=dataclasses.replace(PPO, learn=Noting), collect=dict(steps=2048))
+    train(small_config(dict(id="CartPole-v1", manager="vector"), policy, envs=32, env_steps=16_500), serial=True)
+    assert len({steps for steps, _ in sizes}) > 4 > len({size for _, size in sizes})
