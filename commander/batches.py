@@ -12,7 +12,7 @@ from muster.core.system.seeding import derive_seed
 
 THIN_STEPS_PER_ENV = 16
 _INITIAL_UPDATES_AT_ONCE = 250
-"""In one version. A run can be stopped and checkpointed between two of those."""
+"""The most initial updates in one version. A run can be stopped and checkpointed between two versions."""
 
 
 def open_batches(ledger: Ledger, plan: Plan) -> None:
@@ -26,7 +26,8 @@ def open_batches(ledger: Ledger, plan: Plan) -> None:
     while ledger.version >= 0 and len(ledger.batches) <= pacing.max_lag:
         number = ledger.version + len(ledger.batches) + 1
         planned = ledger.learned_steps + sum(batch.size for batch in ledger.batches)
-        size, first = pacing.size, 0 if ledger.learned_steps else ledger.version
+        size = pacing.size
+        first = 0 if ledger.learned_steps else ledger.version
         if pacing.unit.has_steps and budget is not None and budget - planned < 1.5 * size:
             size = budget - planned  # the budget is met exactly, and without a sliver of a last batch
         if size <= 0:
@@ -54,7 +55,7 @@ def unassigned(batch: OpenBatch, leases: Leases) -> int:
 def share_for(
     state: WorkerState, batch: OpenBatch, leases: Leases, speeds: CollectorSpeeds, plan: Plan
 ) -> Sequence[int]:
-    """What to give this collector of the batch now: the numbers of episodes, or as many numbers as steps."""
+    """Return this collector's share of the batch now: the numbers of episodes, or as many numbers as steps."""
     assert state.rank is not None
     system = plan.settings.system
     if plan.pacing.unit.has_steps:
@@ -75,7 +76,8 @@ def share_for(
 def task_for(share: Sequence[int], state: WorkerState, batch: OpenBatch, ledger: Ledger, plan: Plan, task: str) -> Task:
     assert batch.orders is not None
     terms: dict[str, Any] = {"id": task, "version": batch.version, "snapshot": ledger.snapshots[batch.version]}
-    seed, terms = plan.settings.seed, terms | {"command": batch.command, "controls": batch.orders.controls}
+    terms |= {"command": batch.command, "controls": batch.orders.controls}
+    seed = plan.settings.seed
     if plan.pacing.unit.has_steps:
         turn = (batch.number, str(state.rank), batch.done_by_rank.get(state.rank or 0, 0), len(state.leases))
         seed = derive_seed(seed, "collect", *turn)
@@ -86,7 +88,7 @@ def task_for(share: Sequence[int], state: WorkerState, batch: OpenBatch, ledger:
 
 
 def _spare_steps(state: WorkerState, batch: OpenBatch, ledger: Ledger, plan: Plan) -> int:
-    """A vector env's rows step together. Were those past a task's end left to the next, `max_lag` would not hold.
+    """Return how far a vector env, whose rows step together, may overrun a task, so that `max_lag` holds.
 
     A replay has no such promise, and needs rounds of exactly their size.
     """
@@ -97,19 +99,19 @@ def _spare_steps(state: WorkerState, batch: OpenBatch, ledger: Ledger, plan: Pla
 
 
 def _steps_up_to(last: OpenBatch, ledger: Ledger) -> int:
-    """The env steps that the run will have learned from, once it has learned from this batch."""
+    """Return the env steps that the run will have learned from, once it has learned from this batch."""
     return ledger.learned_steps + sum(each.size + each.overrun for each in ledger.batches if each.number <= last.number)
 
 
 def _share_by_speed(state: WorkerState, batch: OpenBatch, left: int, speeds: CollectorSpeeds, plan: Plan) -> int:
-    """A share that the collector should finish when the others finish theirs."""
+    """Return a share that the collector should finish when the others finish theirs."""
     share = batch.size * speeds.share_of(state, expected=plan.settings.system.collectors)
     share = max(1, round(share / state.envs)) * state.envs
     return left if left < 1.25 * share else share
 
 
 def _equal_share(batch: OpenBatch, rank: int, collectors: int) -> int:
-    """What is left of this rank's fixed quota, in a deterministic run."""
+    """Return what is left of this rank's fixed quota, in a deterministic run."""
     quota = batch.size // collectors + (rank < batch.size % collectors)
     return min(quota - batch.done_by_rank.get(rank, 0), batch.missing)
 
@@ -139,7 +141,7 @@ def credit(ledger: Ledger, receipt: Receipt) -> None:
 
 
 def with_receipts(ledger: Ledger, receipts: Iterable[Receipt]) -> Ledger:
-    """A stored ledger, with the work that was accepted after it was stored."""
+    """Return a stored ledger, with the work that was accepted after it was stored."""
     for receipt in receipts:
         credit(ledger, receipt)
     return ledger

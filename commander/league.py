@@ -19,7 +19,8 @@ from muster.core.system.seeding import derive_seed
 
 
 def draw_opponents(batch: OpenBatch, ledger: Ledger, plan: Plan) -> list[Opponent]:
-    if (league := ledger.league) is None or (settings := plan.settings.league) is None or settings.latest_share == 1:
+    league, settings = ledger.league, plan.settings.league
+    if league is None or settings is None or settings.latest_share == 1:
         return []
     if not (odds := chances(league)):
         return []
@@ -31,7 +32,7 @@ def draw_opponents(batch: OpenBatch, ledger: Ledger, plan: Plan) -> list[Opponen
 
 
 def chances(league: League) -> dict[str, float]:
-    """Prioritized fictitious self-play (Vinyals et al. 2019): by the square of the share of points lost to each.
+    """Return each opponent's chance: by the square of the share of points lost to it (Vinyals et al. 2019).
 
     That share is from the games since the last member but one joined, and one win and one loss.
     """
@@ -45,7 +46,7 @@ def chances(league: League) -> dict[str, float]:
 
 
 def begin(ledger: Ledger, plan: Plan) -> None:
-    """With version 0 as the first member."""
+    """Start the league, if the run has one, with version 0 as its first member."""
     if (settings := plan.settings.league) is not None:
         fixed = [Player(name=name) for name in name_opponents(settings.opponents, "league.opponents")]
         ledger.league = League(latest=Player(name=LATEST), opponents=fixed)
@@ -54,8 +55,9 @@ def begin(ledger: Ledger, plan: Plan) -> None:
 
 
 def record(ledger: Ledger, plan: Plan, batch: OpenBatch) -> dict[str, float]:
-    """Count the games of the batch that the newest version has learned from. Returns metrics."""
-    if (league := ledger.league) is None or (settings := plan.settings.league) is None:
+    """Count the games of the batch that the newest version has learned from. Return metrics."""
+    league, settings = ledger.league, plan.settings.league
+    if league is None or settings is None:
         return {}
     league.games += batch.episodes
     row = league.payoffs.setdefault(LATEST, {})
@@ -84,7 +86,7 @@ def remove(league: League, version: int) -> None:
 
 
 def needed_snapshots(ledger: Ledger) -> set[str | None]:
-    """The members', and those of any that an open batch is still to play."""
+    """Return the snapshots of the members, and of any opponent that an open batch is still to play."""
     if ledger.league is None:
         return set()
     drawn = {each.snapshot for batch in ledger.batches if batch.orders for each in batch.orders.opponents}
@@ -99,13 +101,13 @@ def _add_member(league: League, ledger: Ledger) -> None:
 
 
 def _most_crowded(members: list[Member]) -> Member:
-    """The one that leaves the smallest gap, so that the pool spans the whole run. The first and the newest stay."""
+    """Return the member whose removal leaves the smallest gap in time. The first and the newest always stay."""
     gaps = [later.env_steps - earlier.env_steps for earlier, later in zip(members, members[2:], strict=False)]
     return members[1 + gaps.index(min(gaps))]
 
 
 def _rate(league: League) -> None:
-    """Neighbours in time count as having met, so a member without games has the rating of those around it."""
+    """Rate all players. Neighbours in time count as having met, so a member without games is rated like them."""
     pairs = {(player, other): games for player, row in league.payoffs.items() for other, games in row.items()}
     line = [player.name for player in (*league.members, league.latest)]
     pairs = {(later, earlier): Record() for earlier, later in pairwise(line)} | pairs

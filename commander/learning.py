@@ -14,13 +14,14 @@ def next_task(ledger: Ledger, plan: Plan, ids: Iterator[str]) -> LearnTask | Sav
     if ending.may_learn(ledger, plan):
         lesson, is_due = _next_lesson(ledger, plan), _is_checkpoint_due(ledger, plan)
         return LearnTask(id=next(ids), lesson=lesson, checkpoint=is_due, newest_checkpoint=newest)
-    if (is_lost := ledger.is_snapshot_lost) or (ledger.stop_reason is not None and ending.is_unsaved(ledger)):
+    is_lost = ledger.is_snapshot_lost
+    if is_lost or (ledger.stop_reason is not None and ending.is_unsaved(ledger)):
         return SaveTask(id=next(ids), version=ledger.version, snapshot=is_lost, newest_checkpoint=newest)
     return None
 
 
 def record(ledger: Ledger, plan: Plan, lesson: Lesson, result: Learned) -> tuple[Lesson | None, rows.Row | None]:
-    """Returns the lesson as it would have to be redone, and its row of metrics. Version 0 has neither."""
+    """Record a learned lesson. Return it as it would be redone, and its row of metrics. Version 0 has neither."""
     ledger.version, ledger.snapshots[lesson.version] = lesson.version, result.snapshot
     ledger.updates += result.updates
     ledger.last_updates, ledger.learned_seconds = result.updates, ledger.seconds
@@ -49,7 +50,7 @@ def record(ledger: Ledger, plan: Plan, lesson: Lesson, result: Learned) -> tuple
 
 
 def record_saved(ledger: Ledger, plan: Plan, result: Saved) -> None:
-    """A learner that redid lessons may have found fragments missing, as may one that redoes them again."""
+    """Record a checkpoint, and the steps found missing while redoing lessons, each counted only once."""
     for version, steps in result.dropped_steps.items():
         counted = ledger.dropped_in_redo.get(version, 0)
         ledger.dropped_steps += max(0, steps - counted)
@@ -60,7 +61,7 @@ def record_saved(ledger: Ledger, plan: Plan, result: Saved) -> None:
 
 
 def _add_checkpoint(ledger: Ledger, plan: Plan, checkpoint: Checkpoint) -> None:
-    """A learner that saves an earlier version than we list has fallen back past those, as damaged."""
+    """Add a checkpoint, and drop any of a later version: the learner fell back past those, as damaged."""
     older = [known for known in ledger.checkpoints if known.version < checkpoint.version]
     ledger.checkpoints = [checkpoint, *older][: plan.settings.checkpoint.keep]
     ledger.checkpoint_seconds, ledger.checkpoint_updates = ledger.seconds, ledger.updates
@@ -69,7 +70,7 @@ def _add_checkpoint(ledger: Ledger, plan: Plan, checkpoint: Checkpoint) -> None:
 
 
 def _next_lesson(ledger: Ledger, plan: Plan) -> Lesson:
-    """It depends on the ledger alone, so a task that is handed out again is the same task."""
+    """Return the next lesson. It depends on the ledger alone, so a task that is handed out again is the same."""
     version = ledger.version + 1
     seed = derive_seed(plan.settings.seed, "learn", version)
     if version == 0:

@@ -1,4 +1,4 @@
-"""Decides all that steers a batch. The ledger keeps the result, so a task that is handed out again gets the same."""
+"""Decides a batch's orders: its command, controls and opponents. The ledger keeps them for repeated tasks."""
 
 from collections.abc import Collection
 from copy import deepcopy
@@ -21,7 +21,7 @@ def decide(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Orders:
 
 
 def reconsider(ledger: Ledger, changes: Collection[str]) -> None:
-    """On a resume: have all orders that nothing was learned from decided again, as they may be what ended the run."""
+    """Clear the open batches' orders on a resume, to be decided again, as they may be what ended the run."""
     for batch in reversed(ledger.batches):
         if batch.missing and batch.controls_before is not None:
             ledger.controls = batch.controls_before
@@ -47,7 +47,7 @@ def _controls(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Controls:
 
 
 def zero_rates(orders: Orders, plan: Plan) -> list[str]:
-    """The learning rates that are 0. One that only a part of the policy has may be 0 on purpose, from the start."""
+    """Return the learning rates that are 0, except that of a part of the policy that was 0 from the start."""
     zeros = [name for name, rate in orders.command.items() if not rate and name.endswith("learning_rate")]
     first = plan.command(Counters(env_steps=0, version=0)) if zeros else {}
     return [name for name in zeros if name == "learning_rate" or first.get(name)]

@@ -10,7 +10,7 @@ _ELO_PER_LOGIT = 400 / np.log(10)
 
 
 def fit_ratings(players: Sequence[str], pairs: Iterable[tuple[str, str, Record]]) -> dict[str, float]:
-    """On the Elo scale, with the first player at 0. The pairs must connect all players.
+    """Return ratings on the Elo scale, with the first player at 0. The pairs must connect all players.
 
     The model has the log odds of a pair's points equal the difference of their strengths. This is its weighted least
     squares fit (Berkson 1944), with one draw added to each pair so that a clean sweep has finite odds.

@@ -30,7 +30,7 @@ class Checkpoints:
         self._main: str | None = None
 
     def confirm(self, newest: str | None) -> None:
-        """The coordinator removes the files of a checkpoint that it never accepted, so those cannot be reused."""
+        """Forget the segment files unless ours is the `newest` accepted checkpoint: others get removed."""
         if newest != self._main:
             self._known = {}
 
@@ -45,16 +45,16 @@ class Checkpoints:
                     self._exchange.write(name, _SEGMENT_FORMAT.dump(value.tree))
                 known[path, value.stamp] = name
                 return {_FILE: name, _STAMP: value.stamp}
-            return (
-                {key: store(item, f"{path}/{key}") for key, item in value.items()} if isinstance(value, dict) else value
-            )
+            if isinstance(value, dict):
+                return {key: store(item, f"{path}/{key}") for key, item in value.items()}
+            return value
 
         main = self._exchange.write(file_name("checkpoints", task, label), FORMAT.dump(store(state, "")))
         self._main, self._known = main, known
         return Checkpoint(version=state["version"], files=[main, *known.values()])
 
     def load_newest(self, checkpoints: Sequence[Checkpoint]) -> dict[str, Any] | None:
-        """None if the run has no checkpoint yet."""
+        """Return the state in the newest undamaged checkpoint, or None if the run has none yet."""
         problems = []
         for checkpoint in checkpoints:
             main = self._main = checkpoint.files[0]

@@ -27,11 +27,12 @@ from muster.worker.slot import Slot, free_port
 
 
 def spaces_of_data(settings: PolicySettings) -> Spaces:
-    """The spaces of a run that builds no env."""
-    for key, names in settings.sources.items():
-        with _naming(key, names[0]):
-            return spaces_of_source(names[0])
-    raise ConfigError("policy: it collects nothing and names no dataset, so only evaluation can show its spaces.")
+    """Return the spaces of a run that builds no env."""
+    if not settings.sources:
+        raise ConfigError("policy: it collects nothing and names no dataset, so only evaluation can show its spaces.")
+    key, names = next(iter(settings.sources.items()))
+    with _naming(key, names[0]):
+        return spaces_of_source(names[0])
 
 
 @contextmanager
@@ -45,7 +46,7 @@ def _naming(key: str, name: str) -> Iterator[None]:
 
 class RunContext(Context):
     def __init__(self, experiment: Experiment, spaces: Spaces, group: str, warn: Callable[[str], None]) -> None:
-        """`group` is empty for an env of one agent."""
+        """Make the context of one group of agents. `group` is empty for an env of one agent."""
         super().__init__()
         self.datasets: dict[str, Fragment] = {}
         self.resources = ExitStack()
@@ -64,7 +65,7 @@ class RunContext(Context):
         return self.datasets[name]
 
     def fill_replays(self, prepare: Callable[[Fragment], Fragment]) -> int:
-        """Put `policy.experience` into learn mode's replays, each chunk after `prepare`. Returns how many steps."""
+        """Put `policy.experience` into learn mode's replays, each chunk after `prepare`. Return how many steps."""
         sources, count = {}, 0
         for name in self._settings.sources.get(EXPERIENCE, []):
             Unfit.EXPERIENCE_NO_REPLAY.refuse_if(not self.replays, "Learn mode's __init__ made no Replay.")
@@ -81,7 +82,8 @@ class RunContext(Context):
                     for replay in self.replays:
                         replay.take_in(steps)
                     count += steps.steps
-        if not self._experiment.policy.pacing.updates and (size := max(each.outgrown_size for each in self.replays)):
+        size = max(replay.outgrown_size for replay in self.replays)
+        if size and not self._experiment.policy.pacing.updates:
             self._warn(
                 f"{EXPERIENCE} has more steps than policy.learn.replay.size, so the replay has grown to {size:,}. "
                 "Each new step will replace the oldest. Set a larger size to keep them all."
@@ -117,7 +119,7 @@ class RunContext(Context):
         return Pipeline(self._settings.preprocess, self._spaces).treatment(part)
 
     def shaped(self, steps: Fragment) -> Fragment:
-        """The steps with the rewards and ends that are learned from."""
+        """Return the steps with the rewards and ends that are learned from."""
         end = steps.end
         if self._settings.ignore_termination:
             end = np.where(end == End.TERMINATED, End.TRUNCATED, end)
@@ -137,7 +139,7 @@ class RunContext(Context):
 
     @cached_property
     def _env(self) -> Any:
-        """An env with the controls that are constant."""
+        """An env that never steps, with the constant controls set."""
         workdir = Path(self.resources.enter_context(tempfile.TemporaryDirectory(prefix="muster-learner-")), "env")
         env = EnvFactory.of(self._env_settings, None).build(Slot(-1, free_port(()), 0, workdir, "collect"))
         self.resources.callback(getattr(env, "close", dict))
@@ -153,7 +155,7 @@ class RunContext(Context):
         return {name: value for name, value in given.items() if not isinstance(value, dict)}
 
     def _control_values(self) -> Iterator[tuple[str, Any]]:
-        """Values of the other controls, at ever later steps. Numbers are also varied, as they may follow a score."""
+        """Yield values of the varying controls at ever later steps. Numbers, which may follow a score, are varied."""
         controls = self._constant_controls()
         for env_steps in (0, *(2**power for power in range(40))):
             previous = controls

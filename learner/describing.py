@@ -43,13 +43,13 @@ class Origins:
         self.paths = {id(value): path for path, value in fixed.items()}
         self.fixed = set(self.paths)
         self.classes: dict[str, type] = {kind.__qualname__: kind for kind in (*_CONTAINERS, *_RECORDS)}
-        """All that a checkpoint may name: these, and the user's classes beside learn mode. None of their code runs."""
+        """The classes that a checkpoint may name: these, and the user's beside learn mode. None of their code runs."""
         self._package = package_of(type(fixed["self"]))
         self._searched: set[type] = set()
         self.add_classes_beside(type(fixed["self"]))
 
     def is_plain(self, kind: type) -> bool:
-        """Whether an instance is known to have all its state in its attributes or items."""
+        """Return whether an instance is known to have all its state in its attributes or items."""
         is_record = dataclasses.is_dataclass(kind) or issubclass(kind, SimpleNamespace | tuple)
         return is_record or package_of(kind) in (self._package, "muster") or not is_installed(kind)
 
@@ -70,7 +70,7 @@ class Description:
         self.data = bytearray()
         """The arrays inside others, end to end. A list may hold a million, which is too many for a file's header."""
         self.arrays: Arrays = {}
-        """Those that are attributes themselves."""
+        """The arrays that are direct attributes of learn mode."""
         self.parts: dict[str, Any] = {}
         """By path: the modules, the optimizers and Muster's own objects, whose `state_dict` is stored as it is."""
         self._origins, self._is_first, self._has_data = origins, is_first, has_data
@@ -119,7 +119,7 @@ class Description:
         raise _made_later(value, path)
 
     def _has_state(self, value: Any) -> bool:
-        """A library's object counts if it holds arrays."""
+        """Return whether the value's attributes must be saved. A library's object counts if it holds arrays."""
         if isinstance(value, type | ModuleType | BaseModel | enum.Enum):
             return False
         kind: type = type(value)
@@ -127,7 +127,7 @@ class Description:
         return self._origins.is_plain(kind) or any(isinstance(item, Tensor | np.ndarray) for item in held)
 
     def _in_place(self, value: Any, path: str) -> Node:
-        """An object that a new learner cannot make goes into the one that it has taken the place of."""
+        """Return the origin of the object that the value replaced, into which a new learner will restore it."""
         if id(value) in self._origins.paths:
             return {}
         before = self._origins.objects.get(path)

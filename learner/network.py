@@ -1,4 +1,4 @@
-"""Where a learner is: its machine, and the network interface on which it listens for the others."""
+"""Finds a learner's machine, and the network interface on which it listens for the other learners."""
 
 import socket
 from pathlib import Path
@@ -13,18 +13,18 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def machine_id() -> str:
-    """The same in all containers of one Linux machine, which have host names of their own but share its GPUs."""
+    """Return an id that all containers of one Linux machine share, as they share its GPUs but not a host name."""
     return _BOOT_ID.read_text() if _BOOT_ID.exists() else socket.gethostname()
 
 
 def address_of(coordinator_url: str | None) -> str:
-    """The coordinator's IP address, as this machine dials it. IPv4 if it has both kinds."""
+    """Return the coordinator's IP address, as this machine dials it. IPv4 if it has both kinds."""
     host = urlsplit(coordinator_url).hostname if coordinator_url else "localhost"
     return str(min(socket.getaddrinfo(host, _ANY_PORT), key=lambda found: found[0] != socket.AF_INET)[4][0])
 
 
 def interface_towards(addresses: list[str]) -> str:
-    """The interface that leads to the coordinator, given the address at which each learner dials it.
+    """Return the interface that leads to the coordinator, given the address at which each learner dials it.
 
     It is loopback only if all dial loopback: a learner on the coordinator's machine has to meet those elsewhere.
     """

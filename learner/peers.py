@@ -30,7 +30,7 @@ _Texts = dict[str, str]
 
 
 class Peers:
-    """For a learner that works alone, nothing here has any effect."""
+    """A learner's link to the rest of its team. For a learner that works alone, it does nothing."""
 
     def __init__(self, assignment: Assignment, device: torch.device, timeout_seconds: float) -> None:
         self.device = self._configured_device = device
@@ -41,7 +41,7 @@ class Peers:
         self._store = _Store(self._swap)
 
     def join(self, task: LearnerTask) -> bool:
-        """Call at the start of each task. True if its team is a new one."""
+        """Join the task's team, at the start of each task. Return whether the team is a new one."""
         self._task, self._meetings = task, itertools.count()
         if (place := task.place) is None or place.team == self._team:
             return False
@@ -65,8 +65,11 @@ class Peers:
         return True
 
     def agree(self, lesson: str) -> None:
-        """Wait until all are about to learn. Those that learned from different steps would drift apart."""
-        if self._task.place is not None and len(set(lessons := self._meet(lesson))) > 1:
+        """Wait for the team, and check that all will learn from the same steps, since they would drift apart if not."""
+        if self._task.place is None:
+            return
+        lessons = self._meet(lesson)
+        if len(set(lessons)) > 1:
             raise MusterError(f"The learners could not read the same files: {self._list(lessons)}.")
 
     def leave(self) -> None:
@@ -80,7 +83,7 @@ class Peers:
                 watchdog.cancel()
 
     def _end_process(self) -> None:
-        """NCCL may wait for a dead peer for ever. That cannot be interrupted, and the heartbeat would go on."""
+        """Exit the process. NCCL may wait for a dead peer for ever, uninterruptibly, while the heartbeat goes on."""
         log.error(
             "Leaving the team of learners took over %g s, as it may after one has died. This learner ends, so that "
             "a new one can take its place.",
@@ -101,21 +104,21 @@ class Peers:
             ) from None
 
     def _take_gpu(self, rank: int) -> None:
-        """A scheduler may show each learner only its own GPU, which is then number 0 to all of them."""
+        """Choose this learner's GPU. A scheduler may show each learner only its own, which is then number 0."""
         hosts = self._meet(machine_id())
         if self._configured_device.index is None:
             self.device = torch.device("cuda", hosts[:rank].count(hosts[rank]) % torch.cuda.device_count())
         torch.cuda.set_device(self.device)
 
     def _meet(self, note: str) -> list[str]:
-        """Every rank's note, once all have given one."""
+        """Post a note, wait until every rank has posted one, and return them all."""
         place, meeting = self._task.place, next(self._meetings)
         assert place is not None
         keys = [f"{meeting}/{rank}" for rank in range(len(place.members))]
         return self._swap({keys[place.rank]: note}, dict(zip(keys, place.members, strict=True)))
 
     def _swap(self, given: _Texts, wanted: _Texts) -> list[str]:
-        """`wanted` has the keys of the notes to wait for, each with who owes it."""
+        """Post the `given` notes and wait for the `wanted` ones. `wanted` maps each key to the learner that owes it."""
         signals = self._assignment.signals
         notes, activity = Notes(task=self._task.id, given=given, wanted=list(wanted)), signals.activity
         while (found := self._assignment.swap_notes(notes, _WAIT_SECONDS)) is not None:
@@ -133,7 +136,7 @@ class Peers:
 
 
 class _Store(distributed.Store):  # type: ignore[name-defined, misc]
-    """As much of a torch store as gloo and NCCL need to connect."""
+    """The part of a torch store that gloo and NCCL need to connect."""
 
     def __init__(self, swap: Callable[[_Texts, _Texts], list[str]]) -> None:
         super().__init__()
@@ -142,7 +145,7 @@ class _Store(distributed.Store):  # type: ignore[name-defined, misc]
 
     @contextmanager
     def opened(self) -> Iterator[None]:
-        """Later on only NCCL's watchdog calls, from a thread of its own, with news that nobody needs."""
+        """Pass on writes during the block. Later ones come from NCCL's watchdog thread, and nobody needs them."""
         self._is_open = True
         try:
             yield
@@ -157,20 +160,20 @@ class _Store(distributed.Store):  # type: ignore[name-defined, misc]
         return bytes.fromhex(*self._swap({}, {_shared(key): "another learner's address"}))
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        """`get` does the waiting."""
+        """Do nothing, since `get` waits."""
 
     def check(self, keys: list[str]) -> bool:
         return False
 
 
 def _shared(key: str) -> str:
-    """torch begins a key with a count of this process's failed attempts, which differs between ranks."""
+    """Return the key without torch's prefix, a count of failed attempts that differs between ranks."""
     return f"store/{key.partition('/')[2]}"
 
 
 @contextmanager
 def _unless_set(variables: list[str], value: str) -> Iterator[None]:
-    """gloo and NCCL take their network interface only from the environment. A user's own choice stands."""
+    """Set the environment variables for the block, except those that the user has set."""
     ours = [name for name in variables if name not in os.environ]
     os.environ.update(dict.fromkeys(ours, value))
     try:

@@ -17,19 +17,19 @@ from muster.policy.tensors import to_arrays
 
 class PrivateState:
     def __init__(self, mode: LearnMode[Any]) -> None:
-        """Call it on a mode that has just been built."""
+        """Note the objects of a learn mode that has just been built."""
         self._mode = mode
         self._origins = Origins({"self": mode, "state": mode.state} | mode.state.members())
         first = Description(vars(mode), self._origins, is_first=True, has_data=False)
         self._holders = {re.split(r"\W", path)[0] for path in _optimizers(first)}
 
     def optimizers(self) -> dict[str, Optimizer | torch.optim.Optimizer]:
-        """Ours and torch's, by path."""
+        """Return learn mode's optimizers, Muster's and torch's, by path."""
         holders = {name: value for name, value in vars(self._mode).items() if name in self._holders}
         return _optimizers(Description(holders, self._origins, has_data=False))
 
     def check(self) -> None:
-        """Raises if a checkpoint would."""
+        """Raise if an attribute of learn mode cannot be checkpointed."""
         Description(vars(self._mode), self._origins, has_data=False)
 
     def dump(self) -> Tree:
@@ -43,7 +43,7 @@ class PrivateState:
 
 
 def with_layout(tree: Tree) -> Tree:
-    """Upgrades a checkpoint of format 1, which has only direct attributes, and `kinds` to say what each was."""
+    """Upgrade a checkpoint of format 1, which has only direct attributes, and `kinds` to say what each was."""
     layout: Tree = {}
     for name, kind in tree.pop("kinds").items():
         node, value = {"origin": name, "path": name}, tree["private"][name]

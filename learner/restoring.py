@@ -34,7 +34,7 @@ class Restoration:
         return value
 
     def _build(self, node: Node, own: Any) -> Any:
-        """`own` is what the constructor has made in its place, if anything."""
+        """Return the value that a node describes. `own` is what the constructor made in its place, if anything."""
         match node["form"]:
             case "array":
                 return self._array(node, own)

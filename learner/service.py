@@ -30,7 +30,7 @@ from muster.policy.runtime.experiment import Experiment
 from muster.worker.service import Assignment, GaveUp
 
 _CATCH_UP_SAVE_SECONDS = 2.0
-"""Catching up is checkpointed this often, so that a learner that keeps being killed still gets there."""
+"""Seconds between checkpoints while catching up, so that a learner that keeps being killed still gets there."""
 
 
 class LearnerService:
@@ -93,7 +93,7 @@ class LearnerService:
 
     def _learn(self, task: LearnTask) -> Iterator[Result]:
         lesson, stopwatch, part = task.lesson, self._signals.stopwatch, 0
-        if self._latest is None or self._latest[0] != lesson:  # or else it is done, and the result was lost
+        if self._latest is None or self._latest[0] != lesson:  # a repeated lesson only lost its result
             part = yield from self._catch_up(task, lesson.version - 1)
             self._signals.activity = "learning"
             self._warn_of(self._learn_from(lesson))
@@ -126,7 +126,7 @@ class LearnerService:
             yield Followed(task=task.id)
 
     def _catch_up(self, task: LearnTask | SaveTask, version: int) -> Generator[Result, None, int]:
-        """Reach this version, publishing nothing but checkpoints. Returns how many of those it reported."""
+        """Reach this version, publishing nothing but checkpoints. Return how many of those it reported."""
         if self._trainer is not None and self._trainer.version == version:
             return 0
         self._signals.activity = "loading a checkpoint"
@@ -142,7 +142,7 @@ class LearnerService:
         saves, saved_at, env_steps = 0, time.monotonic(), state["env_steps"] if state else 0
         problems: dict[str, str] = {}
         dropped_steps: dict[int, int] = {}
-        """The coordinator hears of these with the checkpoint that makes their loss final."""
+        """Steps lost in each redone version. They are reported with the checkpoint that makes their loss final."""
         for lesson in recovery.lessons:
             if trainer.version < lesson.version <= version:
                 if self._signals.wrap_up:
@@ -166,7 +166,7 @@ class LearnerService:
         return saves
 
     def _learn_from(self, lesson: Lesson) -> dict[str, str]:
-        """Learn one lesson. Returns what is wrong with each fragment that had to be dropped."""
+        """Learn one lesson. Return what is wrong with each fragment that had to be dropped."""
         assert self._trainer is not None
         fragments, dropped = [], {}
         for name in lesson.fragments:

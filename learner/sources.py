@@ -17,20 +17,20 @@ from muster.core.data.fragment import End, Fragment, concatenate, joined_info
 from muster.core.data.spaces import MASK, UNNAMED, Spaces, as_declared
 from muster.core.system.errors import MusterError
 from muster.core.system.memory import memory_limit
-from muster.learner.demonstrations import Dataset, find_dataset, policy_actions
+from muster.learner.minari_reader import Dataset, find_dataset, policy_actions
 from muster.learner.warm_start import describe_spaces, listed, other_preprocessing
 from muster.policy.observations.pipeline import Pipeline
 from muster.policy.runtime.experiment import Experiment
 
 _CHUNK_BYTES = 2**24
-"""Episodes are preprocessed side by side, in chunks of this size."""
+"""The size of a chunk of episodes that are preprocessed side by side."""
 _INDEX_BYTES = 200
-"""For each step: its reward, and the links and indices that a replay makes for it."""
+"""Bytes for each step's reward, and for the links and indices that a replay makes for it."""
 _ENV_KEYS = ("id", "factory", "kwargs", "wrappers")
 
 
 def spaces_of_source(name: str) -> Spaces:
-    """The spaces of the env that gave the steps, without the state that only a central critic saw."""
+    """Return the spaces of the env that gave the steps, without the state that only a central critic saw."""
     if (folder := find_dataset(name)) is not None:
         return Dataset(folder).spaces
     spaces = _open_run(name).index.spaces
@@ -59,14 +59,14 @@ class Source:
         """Whether the observations need no more preprocessing."""
         self._seen = hashlib.sha256()
         if (folder := find_dataset(name)) is not None:
-            self._episodes = self._of_dataset(Dataset(folder, spaces))
+            self._episodes = self._read_dataset(Dataset(folder, spaces))
         else:
             kept = _open_run(name)
-            folder, self._episodes = kept.folder, self._of_run(kept, group)
+            folder, self._episodes = kept.folder, self._read_run(kept, group)
         self.folder = folder.resolve()
 
     def chunks(self) -> Iterator[Fragment]:
-        """The steps, an episode to a piece. No piece is cut, so no other steps are ever joined to one."""
+        """Yield the steps in chunks, an episode to a piece. No piece is cut, so no other steps are joined to one."""
         chunk, size, is_empty = [], 0, True
         for episode in self._episodes:
             chunk.append(episode)
@@ -81,7 +81,7 @@ class Source:
             yield self._fragment(chunk)
 
     def whole(self) -> tuple[Fragment, str]:
-        """All the steps, with their observations in memory only once, and their checksum.
+        """Return all the steps, with their observations in memory only once, and their checksum.
 
         The checksum is taken before preprocessing, which may round otherwise on another machine.
         """
@@ -100,7 +100,7 @@ class Source:
         return steps, done.hexdigest() + self._seen.hexdigest()
 
     def check_memory(self, *, has_whole_stacks: bool) -> None:
-        """Besides the stored rows, reading holds a chunk of raw episodes up to four times."""
+        """Refuse steps that would not fit in memory. Reading also holds a chunk of raw episodes up to four times."""
         parts = self._pipeline.spaces.stored.values()
         row = sum(part.nbytes // (1 if has_whole_stacks else part.frames) for part in parts)
         episode_bytes = self._episode_rows * sum(part.nbytes for part in self._spaces.stored.values())
@@ -113,7 +113,7 @@ class Source:
                 "shrink the observations in policy.preprocess."
             )
 
-    def _of_dataset(self, dataset: Dataset) -> Iterator[Episode]:
+    def _read_dataset(self, dataset: Dataset) -> Iterator[Episode]:
         self._check_spaces(dataset.spaces)
         if dataset.is_lossy:
             self._warn(
@@ -123,8 +123,8 @@ class Source:
         self._rows, self._episode_rows = dataset.steps + dataset.count, dataset.steps // dataset.count + 1
         return dataset.episodes(self._spaces, self._experiment.settings.env.info_keys)
 
-    def _of_run(self, kept: KeptEpisodes, group: str) -> Iterator[Episode]:
-        """A group gets the steps of the group of its name, or those of a run of one agent."""
+    def _read_run(self, kept: KeptEpisodes, group: str) -> Iterator[Episode]:
+        """Check the run's spaces, and return the episodes of the group of this name, or of its only agent."""
         index = kept.index
         group = group if index.spaces.groups else UNNAMED
         if group not in index.spaces.by_group:
@@ -144,10 +144,10 @@ class Source:
             self._is_stored = True
         self._rows = index.env_steps * (1 if index.spaces.takes_turns else len(theirs.agents))
         self._episode_rows = 0
-        return self._as_the_env_got_them(kept, group)
+        return self._run_episodes(kept, group)
 
-    def _as_the_env_got_them(self, kept: KeptEpisodes, group: str) -> Iterator[Episode]:
-        """The episodes, with actions clipped and rounded. One that breaks off counts as ended by a time limit."""
+    def _run_episodes(self, kept: KeptEpisodes, group: str) -> Iterator[Episode]:
+        """Yield the episodes, with actions clipped and rounded. One that breaks off counts as truncated."""
         if not self._experiment.settings.env.is_missing:
             envs = [{key: env.get(key) for key in _ENV_KEYS} for env in (kept.index.env, self._experiment.json["env"])]
             if found := differences(envs[0], envs[1], "env"):

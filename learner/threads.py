@@ -14,22 +14,22 @@ log = logging.getLogger(__name__)
 
 _WINDOW_SECONDS = 0.4
 _MARGIN = 1.1
-"""More threads must be this much faster, since they are not free to other programs."""
+"""The speed-up that more threads must give, since they take cores from other programs."""
 _FEWEST_WINDOWS, _MOST_WINDOWS = 16, 256
-"""Between trials."""
+"""Bounds on the number of windows between two trials."""
 _LEAST_BUSY, _LEAST_SPARE, _ALWAYS_SPARE = 0.8, 0.4, 0.9
 """Shares of a window. Under the first two, more threads are not tried. From the third, they need not wait."""
 _LOOK_SECONDS, _SPARE_NOW = 0.04, 0.7
-"""Systems count idle time in hundredths of a second, so a short look is coarse."""
+"""The length of a short measurement, and the spare share that it must show. Idle time is counted coarsely."""
 
 
 class Load(NamedTuple):
-    """Shares of some time."""
+    """How the cores were used during a measurement."""
 
     busy: float
-    """The learner's."""
+    """The learner's CPU time, as a share of the time that passed."""
     spare: float
-    """In which the cores beyond the learner's own had nothing else to do."""
+    """The share of the time in which the cores beyond the learner's own had nothing else to do."""
 
 
 class Meter:
@@ -38,21 +38,21 @@ class Meter:
         self.since, self._own, self._idle = time.monotonic(), time.process_time(), _idle_seconds()
 
     def read(self) -> Load:
-        """Since it was made."""
+        """Return the load since the meter was made."""
         seconds = time.monotonic() - self.since
         own, idle = (time.process_time() - self._own) / seconds, (_idle_seconds() - self._idle) / seconds
         return Load(own, (idle + max(0.0, own - self._threads)) / self._other_cores)
 
 
 def _idle_seconds() -> float:
-    """Of the cores that this process may run on. macOS has no such choice."""
+    """Return the idle time of the cores that this process may run on. On macOS that is all of them."""
     times, process = psutil.cpu_times(percpu=True), psutil.Process()
     allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(len(times))
     return float(sum(each.idle for core, each in enumerate(times) if core in allowed))
 
 
 class ThreadTuner:
-    """Collectors that wait for the learner work during the first part of each lesson, and more threads join after it.
+    """Chooses the learner's number of threads. Extra ones join a lesson once the collectors have gone idle.
 
     A trial shows whether that pays: for one window it does the opposite, and counts updates over the time from lesson
     to lesson, so what more threads take from collectors counts too. Trials that change nothing become rarer.
@@ -67,7 +67,7 @@ class ThreadTuner:
         self._window: Meter | None = None
         self._updates = 0
         self._rate_before: float | None = None
-        """During a trial."""
+        """Updates per second before the current trial, or None outside a trial."""
         self._pause = self._windows_left = _FEWEST_WINDOWS
 
     def before_lesson(self) -> None:
@@ -83,7 +83,7 @@ class ThreadTuner:
             _use(self._many if self._look is None else self._few)
 
     def after_lesson(self, updates: int) -> None:
-        """The first with updates is slow for reasons of its own, and only starts the clock."""
+        """Count a lesson's updates. The first lesson with any is slow, and only starts the clock."""
         if self._window is None:
             self._window = self._meter() if updates and self._is_on else None
             return

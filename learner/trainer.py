@@ -20,8 +20,8 @@ from muster.core.protocol.messages import Command, Lesson
 from muster.core.protocol.pacing import Counters
 from muster.core.system.errors import NotFinite
 from muster.core.system.seeding import derive_seed
+from muster.learner.as_collected import as_collected
 from muster.learner.context import RunContext
-from muster.learner.experience import as_collected
 from muster.learner.private_state import PrivateState
 from muster.learner.warm_start import warm_start
 from muster.policy.contract import LearnMode
@@ -40,14 +40,14 @@ SKIPPED = "skipped_updates"
 
 
 class Trainer:
-    """A lesson's outcome depends on the state before it and on the lesson, so redoing it gives the same."""
+    """Learns lessons. The result depends only on the state before and on the lesson, so a redo gives the same."""
 
     def __init__(
         self, experiment: Experiment, spaces: Spaces, device: torch.device, warn: Callable[[str], None] = print
     ) -> None:
         self.version, self._env_steps = -1, 0
         self.prior_steps = 0
-        """Known to the learner that made version 0: the env steps in `policy.experience`."""
+        """The env steps in `policy.experience`. Only the learner that made version 0 knows them."""
         self.modes: dict[str, LearnMode[Any]] = {}
         self._experiment, self._spaces, self._device = experiment, spaces, device
         self._groups = {name: group.spaces for name, group in spaces.by_group.items()}
@@ -56,7 +56,8 @@ class Trainer:
         check_learner(experiment.policy.settings, experiment.policy.pacing, spaces)
         for group, context in self._contexts.items():
             weakref.finalize(self, context.resources.close)
-            seed = derive_seed(experiment.settings.seed, "weights", *filter(None, [group]))
+            labels = ["weights", group] if group else ["weights"]
+            seed = derive_seed(experiment.settings.seed, *labels)
             with seeded(seed, device), _no_denormals():
                 self._adopt(group, experiment.policy.build("learn", self._groups[group], device, context=context)[0])
             if context.datasets:  # which are in memory now
@@ -69,7 +70,7 @@ class Trainer:
     def learn(
         self, lesson: Lesson, fragments: list[GroupFragments], after_update: Hook = lambda: None
     ) -> tuple[int, dict[str, float]]:
-        """Returns the most gradient steps of any group, and the metrics: as `NAME/GROUP` if there are several."""
+        """Learn a lesson. Return the most updates of any group, and the metrics: `NAME/GROUP` if there are several."""
         assert lesson.version == self.version + 1
         self.version, self._env_steps = lesson.version, lesson.env_steps
         updates = 0
@@ -101,7 +102,7 @@ class Trainer:
         return Snapshot(self.version, self._env_steps, self._experiment.json, self._spaces, state)
 
     def dump(self) -> dict[str, Any]:
-        """The learner's whole state. It needs no RNG state, since each lesson has its seed."""
+        """Return the learner's whole state. It needs no RNG state, since each lesson has its seed."""
         groups = {
             group: self._contexts[group].dump() | {"shared": mode.state.dump()} | self._private[group].dump()
             for group, mode in self.modes.items()
@@ -199,7 +200,7 @@ class Trainer:
 
 @contextmanager
 def _watching_steps(optimizers: Mapping[str, Any], after_update: Hook) -> Iterator[Counter[str]]:
-    """Call `after_update` after each optimizer step. Counts the steps of torch's own optimizers, by path."""
+    """Call `after_update` after each optimizer step. Count the steps of torch's own optimizers, by path."""
     steps: Counter[str] = Counter()
 
     def count(path: str, *_: object) -> None:
@@ -230,7 +231,7 @@ def _no_denormals() -> Iterator[None]:
 
 
 def _metric_prefix(path: str) -> str:
-    """The prefix of an optimizer's metrics: `actor_optimizer` and `optimizers["actor"]` both give `actor_`."""
+    """Return the prefix of an optimizer's metrics: `actor_optimizer` and `optimizers["actor"]` both give `actor_`."""
     if path.isidentifier():
         return path.removesuffix("optimizer")
     words = (re.sub(r"_?optimizers?$", "", word) for word in re.findall(r"\w+", path))

@@ -27,7 +27,7 @@ from muster.policy.tensors import Inputs
 _TRIAL_ROWS = 512
 
 Changes = dict[str, str]
-"""Each key, with "stored, not ours"."""
+"""The keys that differ, each with the text "STORED, not OURS"."""
 
 
 def warm_start(state: SharedState, experiment: Experiment, spaces: Spaces) -> None:
@@ -55,7 +55,7 @@ def warm_start(state: SharedState, experiment: Experiment, spaces: Spaces) -> No
 
 
 def describe_spaces(spaces: Spaces) -> Json:
-    """What must be equal for two envs to share weights or data. The bounds of a Box observation need not be."""
+    """Return what must be equal for two envs to share weights or data. A Box observation's bounds need not be."""
     described: Json = {"action": str(spaces.action), "action bounds": _bounds(spaces.action)}
     for name, space in spaces.observation.items():
         described[name] = str(space) + (f" from {list(space.low)}" if space.kind == "discrete" else "")
@@ -67,7 +67,7 @@ def _bounds(space: Space) -> str:
 
 
 def _other_type(stored: Json, policy: ConfiguredPolicy) -> Changes:
-    """Algorithms with the same networks, as PPO and IMPALA are, may start from each other."""
+    """Return the change of `policy.type`, unless both algorithms have the same networks, as PPO and IMPALA do."""
     theirs, name = BUILT_IN.get(str(stored["type"])), policy.settings.type
     if theirs is None or theirs.state is policy.declaration.state or not is_built_in(policy.declaration.state):
         return {}
@@ -75,12 +75,12 @@ def _other_type(stored: Json, policy: ConfiguredPolicy) -> Changes:
 
 
 def _is_sac_after_iql(stored: Json, policy: ConfiguredPolicy) -> bool:
-    """IQL has all of SAC's state but the temperature."""
+    """Return whether SAC starts from IQL, which has all of SAC's state but the temperature."""
     return bool(stored["type"] == "iql" and policy.declaration.state is BUILT_IN["sac"].state)
 
 
 def _other_model(stored: Json, ours: Json, policy: ConfiguredPolicy) -> Changes:
-    """The settings that are tagged as deciding what the weights compute. All of a built-in model's are."""
+    """Return the changed settings that decide what the weights compute. All of a built-in model's do."""
     kind, model = type(policy.settings), getattr(policy.settings, "model", None)
     of_model = Affects.ACTING if isinstance(model, FeedForward) or is_built_in(type(model)) else Affects.STATE
     return {
@@ -91,7 +91,7 @@ def _other_model(stored: Json, ours: Json, policy: ConfiguredPolicy) -> Changes:
 
 
 def _by_name(value: Any) -> Any:
-    """A config value with each class reduced to its name, so that a class equals its import path."""
+    """Return a config value with each class reduced to its name, so that a class equals its import path."""
     if not isinstance(value, dict):
         return value
     if "$code" not in value:
@@ -100,7 +100,7 @@ def _by_name(value: Any) -> Any:
 
 
 def other_preprocessing(stored: list[Json], steps: list[PreprocessStep], theirs: Spaces, spaces: Spaces) -> Changes:
-    """The keys in which the stored steps treat their spaces otherwise than these steps treat ours."""
+    """Return the keys in which the stored steps treat their spaces otherwise than these steps treat ours."""
     ours = strip_code(as_dict(steps), ("policy", "preprocess"))
     kinds = [[_by_name(step["type"]) for step in side] for side in (stored, ours)]
     if differences(kinds[0], kinds[1]):
@@ -135,7 +135,7 @@ def _default_options(preprocessor: Any) -> Json:
 
 
 def _other_own_settings(stored: Json, ours: Json, policy: ConfiguredPolicy, snapshot: Snapshot) -> Changes:
-    """Nothing says what the keys of a user's policy do, so each stored value is tried: does eval mode act alike?"""
+    """Return the changed keys of a user's policy that change eval mode's actions, by trying each stored value."""
     if all(is_built_in(part) for part in (policy.declaration.state, policy.declaration.eval)):
         return {}
     found, actions = {}, None
@@ -150,7 +150,7 @@ def _other_own_settings(stored: Json, ours: Json, policy: ConfiguredPolicy, snap
 
 
 def _with(section: Any, route: list[str], stored: Json) -> Any:
-    """The settings with one stored value in place of theirs. None if it is code, or no value of theirs."""
+    """Return the settings with one stored value in place of theirs. None if it is code, or no value of theirs."""
     name, own = route[0], getattr(section, route[0], None)
     if route[1:] and hasattr(type(own), "model_fields") and isinstance(stored[name], dict):
         value = _with(own, route[1:], stored[name])
@@ -165,7 +165,7 @@ def _with(section: Any, route: list[str], stored: Json) -> Any:
 
 @torch.no_grad()
 def _actions(policy: ConfiguredPolicy, snapshot: Snapshot) -> torch.Tensor:
-    """Eval mode's actions for made-up observations, of the size that normalized ones have."""
+    """Return eval mode's actions for made-up observations, of the size that normalized ones have."""
     with seeded(0):
         mode, _ = policy.build("eval", snapshot.spaces)
         mode.state.load(snapshot.state)

@@ -26,7 +26,7 @@ S = TypeVar("S", bound=PolicySettings)
 
 class Mode(Generic[S]):
     def __init__(self, settings: S, spaces: Spaces, state: SharedState) -> None:
-        """`spaces` are as preprocessing leaves them. `state[name]` is a component declared for this mode."""
+        """Build the mode. `spaces` are those after preprocessing, and `state[name]` is a component declared for it."""
         self.settings, self.spaces, self.state = settings, spaces, state
 
 
@@ -36,7 +36,7 @@ class Decision(NamedTuple):
     memory: Tensor | None = None
     """[envs, memory_size], given back with each env's next observation. Zeros start an episode."""
     record: Mapping[str, Tensor] = {}
-    """[envs, ...] each. Learn mode finds them in `batch.record`."""
+    """Extra columns to store, each [envs, ...]. Learn mode finds them in `batch.record`."""
 
 
 class ActMode(Mode[S], ABC):
@@ -49,16 +49,16 @@ class ActMode(Mode[S], ABC):
         """Choose actions. Eval mode is frozen, so its `command` is empty."""
 
     def probabilities(self, inputs: Inputs) -> Tensor:
-        """[envs, actions], of a Discrete space. Optional: only a loaded agent asks eval mode for it."""
+        """Return a Discrete space's probabilities [envs, actions]. Optional: only a loaded agent asks for them."""
         raise MusterError(f"This policy's eval mode, {type(self).__name__}, has no `probabilities` method.")
 
     def value(self, inputs: Inputs) -> Tensor:
-        """[envs], in the rewards that learn mode sees. Likewise optional. It may read all shared state."""
+        """Return the value [envs], in the rewards that learn mode sees. Optional. It may read all shared state."""
         raise MusterError(f"This policy has no critic: its eval mode, {type(self).__name__}, has no `value` method.")
 
 
 class LearnMode(Mode[S], ABC):
-    """Its attributes are its private state: they are checkpointed, or refused by name if they cannot be."""
+    """Updates the shared state. Its attributes are checkpointed, or refused by name if they cannot be."""
 
     @abstractmethod
     def learn(self, batch: Any, command: Command) -> Mapping[str, Tensor | float]:

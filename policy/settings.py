@@ -72,11 +72,11 @@ class Evaluation(Section):
     episodes: Annotated[int, Field(ge=1, le=100_000)] = 10
     """Episodes in an evaluation, on the same seeds each time. Against opponents, by default 50 a seat against each."""
     envs: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, MAY_CHANGE] = None
-    """Envs that play them. By default one per episode, up to `system.envs_per_collector`."""
+    """Envs that play the evaluation episodes. By default one per episode, up to `system.envs_per_collector`."""
     every_steps: Annotated[Count | None, MAY_CHANGE] = 10_000
     """Env steps between evaluations. None turns evaluation off."""
     max_episode_steps: Annotated[Count | None, MAY_CHANGE] = None
-    """Cuts evaluation episodes, which is counted and announced. By default 30,000 where the env has no limit."""
+    """Steps after which an evaluation episode is cut, with a warning. By default 30,000 if the env has no limit."""
     sample: bool = False
     """Sample actions as collect mode does, in place of taking the likeliest. In a league, the default if it can."""
     opponents: Opponents = Field(default=[])
@@ -84,13 +84,13 @@ class Evaluation(Section):
     score: str = "eval_return"
     """The metric whose highest value picks the best policy, as `"eval_final/is_success"`. A leading `-` negates it."""
     best_by: Annotated[Literal["score", "league"], MAY_CHANGE] = "score"
-    """`"league"` picks the one that is hardest to beat: in a league, the default without `opponents` and `score`."""
+    """What picks the best policy. A league without `opponents` and `score` uses `"league"`: the hardest to beat."""
     final_episodes: Annotated[Annotated[int, Field(ge=0, le=100_000)] | None, MAY_CHANGE] = None
-    """At a normal end the best policy plays this many fresh seeds. By default `episodes`; 0 is off."""
+    """Episodes on fresh seeds that the best policy plays at a normal end. By default `episodes`; 0 is off."""
 
 
 class PreprocessStep(Section):
-    """Its other keys are the preprocessor's own."""
+    """One step of `policy.preprocess`. Its other keys are the preprocessor's options."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -122,7 +122,7 @@ class PolicySettings(Section):
 
     @property
     def sequence_length(self) -> int | None:
-        """None unless the model is recurrent."""
+        """The length of a training sequence, or None unless the model is recurrent."""
         model = getattr(self, "model", None)
         return model.recurrent.sequence_length if isinstance(model, Model) and model.recurrent else None
 
@@ -132,12 +132,12 @@ class PolicySettings(Section):
         return {}
 
     def shaped(self, reward: Array) -> Array:
-        """The env's rewards, as they are learned from."""
+        """Return the env's rewards, as they are learned from."""
         reward = reward.astype(np.float32) * np.float32(self.reward_scale)
         low, high = self.reward_clip
         return reward if low is None and high is None else np.clip(reward, low, high)
 
-    @field_validator("init_from", mode="before")
+    @field_validator("init_from", "demonstrations", mode="before", check_fields=False)
     @classmethod
     def _path_as_text(cls, path: Any) -> Any:
         return str(path) if isinstance(path, PurePath) else path
@@ -163,14 +163,9 @@ class DemonstrationSettings(TapedSettings):
     def sources(self) -> dict[str, list[str]]:
         return {} if self.demonstrations is None else {"policy.demonstrations": [self.demonstrations]}
 
-    @field_validator("demonstrations", mode="before")
-    @classmethod
-    def _dataset_as_text(cls, path: Any) -> Any:
-        return str(path) if isinstance(path, PurePath) else path
-
 
 def scheduled_rates(settings: Section, counters: Counters) -> Command:
-    """The default command mode: the current value of every schedule in the settings, by its own key."""
+    """Return the current value of every schedule in the settings, by its key. This is the default command mode."""
     command: Command = {}
     for name, value in settings:
         if isinstance(value, Schedule):

@@ -24,7 +24,7 @@ _SKETCHES = "$unsaved"
 @dataclass(frozen=True)
 class Shared:
     module: nn.Module
-    """Its parameters and buffers travel. Its other attributes do not, so every process must build them alike."""
+    """The component. Its parameters and buffers travel, and every process must build its other attributes alike."""
     read_by: Collection[ModeName] = ("collect", "eval")
     """The modes that may read it, besides learn mode."""
 
@@ -73,7 +73,7 @@ class SharedState:
         )
 
     def members(self) -> dict[str, Any]:
-        """The context and every module, parameter and buffer, by path: what is not learn mode's private state."""
+        """Return all that is not learn mode's private state, by path: the context, modules, parameters and buffers."""
         return {"state.context": self.context} | {
             f"state[{name!r}].{path}": member
             for name, module in self._modules.items()
@@ -81,12 +81,12 @@ class SharedState:
         }
 
     def check_unchanged(self) -> None:
-        """Raises if learning has changed a value that does not travel."""
+        """Raise if learning has changed a value that does not travel."""
         if self.sketches:
             check_unchanged(self._modules, self.sketches)
 
     def inputs(self, stored: Tensors, memory: torch.Tensor) -> Inputs:
-        """Stored observations as a network takes them: the mask apart, and normalized if the config asks."""
+        """Return stored observations as a network takes them: the mask apart, and normalized if the config asks."""
         observation = {name: part for name, part in stored.items() if name != MASK}
         if self.observation_normalizer is not None:
             observation = self.observation_normalizer(observation)

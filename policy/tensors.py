@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
 
 
 def on_device(array: Any, device: torch.device) -> Tensor:
-    """From pinned memory, the copy to a GPU does not wait for the work that is queued there."""
+    """Return the array as a tensor on the device. A copy from pinned memory does not wait for the GPU's queue."""
     tensor = torch.from_numpy(array)
     if device.type == "cpu":
         return tensor
@@ -33,7 +33,7 @@ def on_device(array: Any, device: torch.device) -> Tensor:
 
 
 def to_arrays(tree: Any) -> Any:
-    """A `state_dict` with NumPy arrays in place of its tensors."""
+    """Return a `state_dict` with NumPy arrays in place of its tensors."""
     if isinstance(tree, Tensor):
         return tree.detach().cpu().numpy()
     if isinstance(tree, dict):

@@ -75,7 +75,7 @@ def _choose_ledger(
 
 
 def _is_far_behind(ledger: Ledger, folder: RunFolder) -> bool:
-    """As an old copy of the journal is. To go on from it would remove the only checkpoints that there are."""
+    """Return whether the journal is an old copy. To go on from it would remove the only checkpoints there are."""
     if not ledger.checkpoints:
         return folder.best.exists() and ledger.version < 0 and len(_files(folder, "checkpoints")) > 1
     has_own = any((folder.path / checkpoint.files[0]).exists() for checkpoint in ledger.checkpoints)

@@ -31,8 +31,8 @@ class LeagueSettings(Section):
     size: Annotated[int, Field(ge=2, le=64), MAY_CHANGE] = 16
     """The most snapshots in the pool."""
     opponents: Opponents = Field(default=[])
-    """Fixed ones: `"random"`, the path of a snapshot or a run, or a function `(observation, action_mask) -> action`."""
+    """Fixed opponents: `"random"`, a snapshot's or run's path, or a function `(observation, action_mask) -> action`."""
     opponents_per_batch: Annotated[int, Field(ge=1, le=16), MAY_CHANGE] = 1
-    """How many are drawn for each batch. Each costs a collector a pass through another network at every step."""
+    """Opponents drawn for each batch. Each costs a collector a pass through another network at every step."""
     sides: Annotated[list[Patterns], Field(min_length=2, max_length=2)] | None = None
-    """Two lists of patterns like `"red_*"`. By default the two agents, or the two stems of their names, or groups."""
+    """The two sides, as lists of patterns like `"red_*"`. By default the two agents, name stems, or groups."""

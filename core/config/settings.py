@@ -33,7 +33,7 @@ class EnvSettings(Section):
     factory: Any = None
     """Instead of `id`: a class, function, lambda or `"module:name"`. It may take a `slot` parameter."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Passed to the env. Each env gets its own copy."""
+    """Keyword arguments for the env. Each env gets its own copy."""
     eval_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Changes to `kwargs` for evaluation."""
     max_episode_steps: Count | None = None
@@ -47,27 +47,27 @@ class EnvSettings(Section):
     controls: Annotated[Any, MAY_CHANGE] = None
     """Attributes to set on training envs at each reset: a dict of values and schedules, or a function of progress."""
     eval_controls: dict[str, Any] = Field(default_factory=dict)
-    """Their fixed values in evaluation."""
+    """The fixed values of the `controls` in evaluation."""
     manager: Annotated[Literal["inline", "process", "vector", "envpool", "external"] | None, Affects.LAYOUT] = None
     """Envs are `"inline"` (the default), in a `"process"` each, one `"vector"` env, `"envpool"`, or `"external"`."""
     observation_space: Any = None
-    """For external simulators, in place of `id`: a Gymnasium space."""
+    """The Gymnasium observation space of external simulators, which have no `id`."""
     action_space: Any = None
-    """Likewise."""
+    """The Gymnasium action space of external simulators."""
     host: Annotated[str, Affects.LAYOUT] = _HOST
-    """Where collectors listen for them. `"0.0.0.0"` lets other machines in."""
+    """The address at which collectors listen for external simulators. `"0.0.0.0"` lets other machines in."""
     port: Annotated[int, Field(ge=0, le=65_535), Affects.LAYOUT] = _PORT
-    """The first collector's. The others count up. 0 takes free ones."""
+    """The first collector's port for external simulators. The others count up. 0 takes free ones."""
     step_timeout_seconds: Annotated[Positive | None, Affects.LAYOUT] = None
-    """After this a step or reset counts as hung, and the env is restarted. Implies `"process"`, unless external."""
+    """Seconds after which a step or reset is hung, and the env is restarted. Implies `"process"`, unless external."""
     max_failures: Annotated[Count, MAY_CHANGE] = 3
     """The run fails once one env has failed this often. 10,000 good steps in a row clear all but its invalid values."""
     info_keys: Annotated[list[str], MAY_CHANGE] = Field(default_factory=list)
     """Numbers in `info` to log, dotted where nested: the mean over steps, and that of each episode's last value."""
     observation_shape: list[int] | None = None
-    """Shapes come from the env. If this is given, an env whose observation has another shape is refused."""
+    """The expected shape of observations. If it is given, an env with another shape is refused."""
     action_size: Count | None = None
-    """Likewise for the number of discrete actions, or of entries in a Box action."""
+    """The expected number of discrete actions, or of entries in a Box action. An env with another is refused."""
 
     @property
     def in_processes(self) -> bool:
@@ -136,8 +136,8 @@ class EnvSettings(Section):
         if self.is_external:
             if self.observation_space is None or self.action_space is None:
                 raise ValueError("manager='external' needs observation_space and action_space, as Gymnasium spaces.")
-            for key in given.intersection(_BUILT_HERE):
-                Unfit.EXTERNAL_ENV_KEYS.refuse_if(True, f"Remove env.{key}.")
+            for key in _BUILT_HERE:
+                Unfit.EXTERNAL_ENV_KEYS.refuse_if(key in given, f"Remove env.{key}.")
             return self
         if self.id is not None and self.factory is not None:
             raise ValueError("give either id or factory, as in env=dict(id='CartPole-v1').")
@@ -167,7 +167,7 @@ class StopSettings(Section):
 
     @property
     def waits_for_episodes(self) -> bool:
-        """Then an episode that never ends would keep the run from ending."""
+        """Whether only `episodes` limits the run, so that an endless episode would keep it from ending."""
         return self.episodes is not None and not (self.env_steps or self.updates or self.seconds)
 
 
@@ -207,7 +207,7 @@ class SystemSettings(Section):
     learner_device: str = "cpu"
     """The learner's torch device. `"auto"` is CUDA where there is one."""
     collector_device: str = "cpu"
-    """Likewise for the networks of collectors, in training and in evaluation."""
+    """The torch device of collectors' networks, in training and in evaluation. `"auto"` is CUDA where there is one."""
     deterministic: bool = False
     """The same seed and layout give the same weights, bit for bit, at some cost in speed."""
     transport: Literal["auto", "files", "http"] = "auto"
@@ -236,7 +236,7 @@ class Settings(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The root of every random stream in the run."""
     env: EnvSettings = EnvSettings()
-    """Required, unless the policy learns from stored steps alone and is not evaluated."""
+    """The env. Required, unless the policy learns from stored steps alone and is not evaluated."""
     policy: dict[str, Any]
     league: LeagueSettings | None = None
     """Turns self-play on, for a game of two sides. `dict()` has defaults that work."""

@@ -46,7 +46,7 @@ class ConfigSource:
 
     @classmethod
     def of(cls, config: ConfigLike) -> "ConfigSource":
-        """From a path, a bundled config's name, a dict, or the list of a DI-engine config's dicts."""
+        """Make a source from a path, a bundled config's name, a dict, or the list of a DI-engine config's dicts."""
         if (path := _loading.get()) is not None:
             raise ConfigError(f'{path} starts a run when it is loaded. Put that under `if __name__ == "__main__":`.')
         return cls(path=find_config(Path(config))) if isinstance(config, str | os.PathLike) else cls(given=config)
@@ -166,7 +166,7 @@ def _place(path: Path, error: BaseException) -> str:
 
 
 def _plain(value: Any, at: str = "") -> Any:
-    """A copy in built-in containers. What is passed on to the env keeps its tuples and its arrays."""
+    """Return a copy in built-in containers. What is passed on to the env keeps its tuples and its arrays."""
     is_for_env = at.removeprefix("sweep.space.").startswith(("env.kwargs.", "env.eval_kwargs."))
     is_section = isinstance(value, Mapping) and not is_for_env and not hasattr(value, "sample")  # as a Dict space has
     if type(value) is dict or isinstance(value, EasyDict) or is_section:

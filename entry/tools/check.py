@@ -40,7 +40,7 @@ class _MadeUp:
 
 
 def check(source: ConfigSource) -> int:
-    """Prints the resolved config, and returns the exit status."""
+    """Try the config in a short run, print it resolved, and return the exit status."""
     display = Display(quiet=True)
     with tempfile.TemporaryDirectory(prefix="muster-check-") as scratch:
         experiment = Experiment.parse(source.load().config)
@@ -71,7 +71,7 @@ def check(source: ConfigSource) -> int:
 
 
 def shortened(source: ConfigSource, experiment: Experiment) -> ConfigSource:
-    """The run that `check` makes of `source`, which resolves to `experiment`."""
+    """Return the run that `check` makes of `source`, which resolves to `experiment`."""
     small = source.changed(_small(experiment))
     return small.changed(_two_batches(small))
 
@@ -104,7 +104,7 @@ def _small(experiment: Experiment) -> Json:
 
 
 def _two_batches(source: ConfigSource) -> Json:
-    """A budget of two batches, of whatever size the policy has. The first may only fit the statistics."""
+    """Return a budget of two batches, of whatever size the policy has. The first may only fit the statistics."""
     experiment = Experiment.parse(source.load().config)
     pacing, episode_steps = experiment.policy.pacing, experiment.settings.env.max_episode_steps or 0
     return {"stop": {"env_steps": 2 * pacing.size * (1 if pacing.unit.has_steps else episode_steps)}}

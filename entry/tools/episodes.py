@@ -131,7 +131,7 @@ def _csv_writer(path: Path, stack: ExitStack) -> Callable[[Row], None]:
 
 def _dataset_writer(folder: Path, index: Index, stack: ExitStack) -> Callable[[Episode], None]:
     from muster.entry.tools.minari_writer import MinariWriter  # this imports torch
-    from muster.learner.demonstrations import PREPROCESS
+    from muster.learner.minari_reader import PREPROCESS
 
     writer: MinariWriter | None = None
     marks = {PREPROCESS: json.dumps(index.preprocess)} if index.preprocess else {}

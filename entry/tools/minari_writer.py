@@ -9,7 +9,7 @@ import numpy as np
 
 from muster.core.data.archive import Array, Arrays
 from muster.core.data.spaces import MASK, Spaces, nest
-from muster.learner.demonstrations import dataset_key, renamed
+from muster.learner.minari_reader import dataset_key, renamed
 from muster.policy.networks.encoders import to_gymnasium
 
 _HELD_BYTES, _HELD_EPISODES = 2**24, 256

@@ -14,7 +14,7 @@ from muster.entry.tools import templates
 
 
 def create(name: str, algorithm: str, with_env: bool, with_agents: bool = False) -> str:
-    """Writes `NAME.py`, and returns what to tell the user."""
+    """Write `NAME.py`, and return what to tell the user."""
     if key := {"bc": "demonstrations", "iql": "experience"}.get(algorithm):
         raise ConfigError(
             f"--algorithm: {algorithm!r} learns from an earlier run, and needs no template. Write "
@@ -49,7 +49,7 @@ def _config_text(algorithm: str, with_env: bool, with_agents: bool) -> str:
 
 
 def _hides_a_module(name: str) -> bool:
-    """Whether a config of this name would hide a module. Python's own `test` package is never imported."""
+    """Return whether a config of this name would hide a module. Python's own `test` package is never imported."""
     if not name.isidentifier() or name == "test":
         return False
     if name in sys.modules:

@@ -22,13 +22,13 @@ class CollectSettings(Section):
     steps: Annotated[Count, MAY_CHANGE] = 2048
     """Env steps per learn task, over all collectors."""
     initial_std: Positive = 1.0
-    """For Box actions, whose bounds are -1 and 1 here: the noise to start from. It is then learned."""
+    """The initial deviation of the noise on Box actions, whose bounds are -1 and 1 here. It is then learned."""
 
 
 class ActorCriticSettings(TapedSettings):
     gamma: Fraction = 0.99
     max_lag: Annotated[int, Field(ge=0, le=16), MAY_CHANGE] = 1
-    """0 collects and learns in turns. 1 collects the next batch while the last is learned from."""
+    """Versions that collectors may be behind. 0 collects and learns in turns, and 1 does both at once."""
     model: ActorCriticModel = ActorCriticModel()
     collect: CollectSettings = CollectSettings()
 
@@ -38,7 +38,7 @@ def lag_pacing(settings: ActorCriticSettings) -> Pacing:
 
 
 def shared_state(settings: ActorCriticSettings, spaces: Spaces) -> dict[str, Shared]:
-    """The critic's output means nothing without its normalizer, so that goes wherever the network goes."""
+    """Return the network and its value normalizer, without which the critic's output means nothing."""
     return {
         "network": Shared(ActorCritic(spaces, settings.model, settings.collect.initial_std)),
         "value_normalizer": Shared(ReturnNormalizer()),

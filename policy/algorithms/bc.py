@@ -51,7 +51,7 @@ class LearnSettings(GradientSettings):
     """Gradient steps for each step that `collect.steps`, `eval.every_steps` and `stop.env_steps` count."""
     learning_rate: Schedule = Schedule.constant(1e-3)
     held_out_share: Annotated[float, Field(ge=0, le=0.5)] = 0.1
-    """Of the episodes, rounded up. They give `held_out_loss`, and are not learned from."""
+    """The share of the episodes, rounded up, that give `held_out_loss` and are not learned from."""
 
 
 class EvalSettings(Evaluation):
@@ -84,7 +84,7 @@ class Learn(LearnMode[Settings]):
         self.episodes()
 
     def episodes(self) -> Fragment:
-        """The demonstrations. As an attribute they would be in every checkpoint."""
+        """Return the demonstrations. As an attribute they would be in every checkpoint."""
         return self.state.context.dataset(str(self.settings.demonstrations))
 
     def learn(self, batch: None, command: Command) -> Tensors:
@@ -107,7 +107,7 @@ class Learn(LearnMode[Settings]):
         return mean_metrics(updates) | {"held_out_loss": -log_prob.mean()}
 
     def draw(self, episodes: Array, steps: int, random: Any) -> Batch:
-        """About this many steps of these episodes, in pieces that are all equally likely.
+        """Draw about this many steps of these episodes, in pieces that are all equally likely.
 
         A recurrent network needs the memory that its present weights would have reached before each piece. That takes
         a pass over the episode, so its pieces come from a few episodes at a time.
@@ -140,7 +140,7 @@ class Learn(LearnMode[Settings]):
 
 
 def _excerpts(episodes: Fragment, chosen: Array, first_step: Array, longest: int) -> Fragment:
-    """A piece of each chosen episode. Only its own rows are copied."""
+    """Return a piece of each chosen episode. Only its own rows are copied."""
     length = np.minimum(longest, episodes.length[chosen] - first_step)
     rows = ranges(episodes.first_rows[chosen] + first_step, length + 1)
     steps = ranges(episodes.starts[chosen] + first_step, length)

@@ -36,10 +36,10 @@ class ContinuousLearn(ReplayLearn):
     updates_per_step: Annotated[Positive, MAY_CHANGE] = 1.0
     learning_rate: Schedule = Schedule.constant(3e-4)
     critic_learning_rate: Schedule | None = None
-    """By default `learning_rate`."""
+    """The critics' learning rate. By default `learning_rate`."""
     max_grad_norm: Annotated[Positive | None, MAY_CHANGE] = None
     critics: Annotated[int, Field(ge=1, le=32), Affects.ACTING] = 2
-    """Targets use the lowest of their values."""
+    """The number of Q networks. Targets use the lowest of their values."""
     target_rate: Annotated[float, Field(gt=0, le=1), MAY_CHANGE] = 0.005
     """How far a target network moves toward its source at each update."""
 
@@ -53,7 +53,7 @@ def check_actions(algorithm: str, spaces: Spaces) -> None:
 
 
 def random_in_warmup(action: Tensor, command: Command) -> Tensor:
-    """The action, or a uniform one during the warm-up. It blends and does not branch, so one tape serves for both."""
+    """Return the action, or a uniform one in the warm-up. It does not branch, so one tape serves for both."""
     return action + command["is_warmup"] * (torch.empty_like(action).uniform_(-1, 1) - action)
 
 
@@ -65,7 +65,7 @@ class _OnTorso(nn.Module):
         self.torso = Torso(spaces, model, hidden=[])
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
-        """Older snapshots and checkpoints have the encoder outside the torso."""
+        """Load the weights. Older snapshots and checkpoints have the encoder outside the torso."""
         for key in [key for key in state if key.startswith(f"{prefix}encoder.")]:
             state[f"{prefix}torso.{key.removeprefix(prefix)}"] = state.pop(key)
         super()._load_from_state_dict(state, prefix, *rest)
@@ -94,7 +94,7 @@ class Critics(_OnTorso):
         self.members = nn.ModuleList(Dense(sizes, model.activation, output_gain=0.1) for _ in range(count))
 
     def forward(self, inputs: Inputs, action: Tensor, count: int | None = None) -> Tensor:
-        """Q [rows, critics], of all critics or of the first `count`."""
+        """Return Q [rows, critics], of all critics or of the first `count`."""
         if self._is_discrete:
             return torch.cat([q.gather(1, action.unsqueeze(1)) for q in self.of_all_actions(inputs)[:count]], 1)
         features = torch.cat([self.torso.forward(inputs)[0], action], 1)
@@ -102,13 +102,13 @@ class Critics(_OnTorso):
         return by_critic.T  # a reduction over the critics is then a few long loops
 
     def of_all_actions(self, inputs: Inputs) -> list[Tensor]:
-        """Each critic's [rows, actions], for a Discrete space."""
+        """Return each critic's Q [rows, actions], for a Discrete space."""
         features, _ = self.torso.forward(inputs)
         return [member.forward(features) for member in self.members]
 
 
 class CriticEval(ActMode[Any]):
     def value(self, inputs: Inputs) -> Tensor:
-        """The lowest critic's Q for the action that the policy would take."""
+        """Return the lowest critic's Q for the action that the policy would take."""
         critics: Critics = self.state["critics"]
         return critics.forward(inputs, self.act(inputs, {}).action).amin(1)

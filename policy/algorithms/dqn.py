@@ -46,7 +46,7 @@ class LearnSettings(ReplayLearn):
     target_every_updates: Annotated[Count, MAY_CHANGE] = 100
     """Gradient steps between moves of the target network."""
     target_rate: Annotated[float, Field(gt=0, le=1), MAY_CHANGE] = 1.0
-    """How far it moves toward the online network. 1 copies."""
+    """How far the target network moves toward the online one each time. 1 copies it."""
     value_rescale: Annotated[bool, Affects.ACTING] = False
     """Predict values on a square-root scale, for rewards of any size (Pohlen et al. 2018)."""
     burn_in: Annotated[int, Field(ge=0, le=10_000)] = 0
@@ -81,7 +81,7 @@ class QNetwork(nn.Module):
         self.value = Dense([*sizes, 1], model.activation, output_gain=0.1) if model.dueling else None
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """Q [outputs, actions], and the new memory."""
+        """Return Q [outputs, actions], and the new memory."""
         features, memory = self.torso.forward(inputs)
         q = self.advantage.forward(features)
         if self.value is not None:

@@ -44,7 +44,7 @@ class CollectSettings(Section):
     sigma: Schedule = Schedule.constant(0.1)
     """The deviation of the noise on the weights."""
     max_episode_steps: Schedule | None = None
-    """Cuts training episodes short. Evaluation plays them whole."""
+    """The most steps in a training episode. Evaluation plays episodes whole."""
 
     @field_validator("sigma")
     @classmethod
@@ -67,7 +67,7 @@ class LearnSettings(Section):
     elite_share: Annotated[float, Field(gt=0, le=1), MAY_CHANGE] = 0.5
     """The share of the pairs that are learned from: those with the best member."""
     weight_decay: Annotated[NonNegative, MAY_CHANGE] = 0.0
-    """Adds this times the weights to the gradient."""
+    """The multiple of the weights that is added to the gradient."""
 
 
 class Settings(PolicySettings):
@@ -95,7 +95,7 @@ class Network(nn.Module):
         self.weights = nn.Parameter(torch.cat([layer.flatten() for layer in layers]))
 
     def forward(self, inputs: Inputs, weights: Tensor) -> Tensor:
-        """The actions, given [rows, weights]."""
+        """Return the actions, given [rows, weights]."""
         features = self.encoder.forward(inputs.observation).unsqueeze(1)
         for index, layer in enumerate(weights.split([(ins + 1) * outs for ins, outs in self._shapes], dim=1)):
             layer = layer.unflatten(1, (-1, self._shapes[index][1]))
@@ -106,12 +106,12 @@ class Network(nn.Module):
 
 @functools.lru_cache(maxsize=256)
 def noise(seed: int, size: int) -> Tensor:
-    """From NumPy's legacy generator, whose streams are the same on every machine and in every release."""
+    """Return a seed's noise, from NumPy's legacy generator, which is the same on every machine and release."""
     return torch.from_numpy(np.random.RandomState(seed).standard_normal(size).astype(np.float32))
 
 
 def estimate_gradient(returns: Tensor, noises: Tensor, elite_share: float) -> Tensor:
-    """The direction of higher returns, from [pairs, 2] returns (plus, minus) and their [pairs, weights] noises."""
+    """Return the direction of higher returns, from [pairs, 2] returns (plus, minus) and [pairs, weights] noises."""
     best = returns.amax(1)
     elite = best >= best.topk(max(1, round(elite_share * len(best)))).values[-1]  # a tie keeps all that are in it
     ranks = centred_ranks(returns[elite])

@@ -38,16 +38,16 @@ class SmallBatches(CollectSettings):
 class LearnSettings(MagnetSettings):
     learning_rate: Schedule = Schedule.constant(2e-3)
     critic_learning_rate: Schedule | None = None
-    """For the layers that only the critic has. By default `learning_rate`."""
+    """The learning rate of the layers that only the critic has. By default `learning_rate`."""
     entropy_weight: Schedule = Schedule.constant(1e-3)
     value_weight: Annotated[NonNegative, MAY_CHANGE] = 0.5
     value_norm: bool = True
     """Values and advantages are measured in deviations of the returns, whatever the reward's scale."""
     trace_lambda: Annotated[Fraction, MAY_CHANGE] = 0.95
     rho_clip: Annotated[Positive, MAY_CHANGE] = 1.0
-    """The most that a step counts for. It decides which policy's value is learned."""
+    """V-trace's limit on a step's importance weight. It decides which policy's value is learned."""
     trace_clip: Annotated[Positive, MAY_CHANGE] = 1.0
-    """The most that a step passes back to earlier ones. It decides how fast."""
+    """V-trace's limit on the weight that a step passes back to earlier ones. It decides how fast values converge."""
 
 
 class Settings(ActorCriticSettings):

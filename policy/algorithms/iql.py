@@ -30,9 +30,9 @@ from muster.policy.tensors import Inputs, Tensors
 
 MAX_WEIGHT = 100.0
 MAX_ACTION = 0.995
-"""An action on a bound would be infinite before tanh."""
+"""The clip on stored Box actions, since one on a bound would be infinite before tanh."""
 MIN_LOG_STD = -3.0
-"""Steps without noise would drive the deviation to 0, and SAC could not explore from there."""
+"""The floor of the log deviation. Steps without noise would drive it down, and SAC could not explore."""
 
 
 class CollectSettings(Section):
@@ -42,9 +42,9 @@ class CollectSettings(Section):
 
 class LearnSettings(ContinuousLearn):
     expectile: Annotated[float, Field(gt=0, lt=1), MAY_CHANGE] = 0.7
-    """0.5 values the policy that gave the steps. Nearer to 1, it values the best of its actions."""
+    """The expectile of Q that V learns. 0.5 values the policy that gave the steps, and near 1 its best actions."""
     advantage_weight: Annotated[NonNegative, MAY_CHANGE] = 3.0
-    """An action counts for exp(this times its advantage), which is in units of reward. 0 is plain cloning."""
+    """The actor weights an action by exp(this times its advantage, in units of reward). 0 is plain cloning."""
 
 
 class EvalSettings(Evaluation):
@@ -122,7 +122,7 @@ class Learn(LearnMode[Settings]):
         return {name: loss.detach() for name, loss in losses.items()} | {"q": q.mean()}
 
     def log_prob(self, inputs: Inputs, action: Tensor) -> Tensor:
-        """Of a stored action. For a Box it is that before tanh, which differs by a term without a gradient."""
+        """Return a stored action's log-probability. For a Box it is taken before tanh, which has the same gradient."""
         outputs = self.actor.forward(inputs)
         if sac.is_discrete(self.spaces):
             return sac.over_legal(outputs, inputs).log_prob(action)

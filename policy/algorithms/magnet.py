@@ -19,7 +19,7 @@ from muster.policy.networks.target import Target
 
 class MagnetSettings(GradientSettings):
     magnet_weight: NonNegative = 0.0
-    """Of the policy's KL divergence from the magnet, a running average of its weights. It damps self-play's cycles."""
+    """The weight of the policy's KL divergence from the magnet, its running average. It damps self-play's cycles."""
     magnet_rate: Annotated[float, Field(gt=0, le=1), MAY_CHANGE] = 0.2
     """After each batch, the magnet moves this share of the way to the policy."""
 
@@ -27,7 +27,7 @@ class MagnetSettings(GradientSettings):
 class Magnet(Target[ActorCritic]):
     @torch.no_grad()
     def log_prob(self, batch: Batch, chunk_size: int) -> Tensor:
-        """[steps]: the log-probability of each step's action under the averaged weights."""
+        """Return the log-probability [steps] of each step's action under the averaged weights."""
         chunks = []
         for inputs, own in batch.chunks(chunk_size):
             distribution, _ = self.network.act(inputs)

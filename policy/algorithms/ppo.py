@@ -39,7 +39,7 @@ class LearnSettings(MagnetSettings):
     """Steps in a minibatch."""
     learning_rate: Schedule = Schedule.constant(3e-4)
     critic_learning_rate: Schedule | None = None
-    """For the layers that only the critic has. By default `learning_rate`."""
+    """The learning rate of the layers that only the critic has. By default `learning_rate`."""
     clip_ratio: Schedule = Schedule.constant(0.2)
     """How far from 1 a step's probability ratio may move. A very large one turns clipping off."""
     gae_lambda: Annotated[Fraction, MAY_CHANGE] = 0.95
@@ -52,9 +52,9 @@ class LearnSettings(MagnetSettings):
     recompute_advantages: Annotated[bool, MAY_CHANGE] = False
     """Estimate advantages anew before every epoch."""
     target_kl: Annotated[Positive | None, MAY_CHANGE] = None
-    """A batch gets no further epoch once the policy has moved this far on it."""
+    """The KL divergence from the starting policy after which a batch gets no further epoch."""
     critic_warmup_batches: Annotated[int, Field(ge=0)] | None = None
-    """At first only the critic learns, for this many. By default 10 if `init_from` is a cloned policy, and else 0."""
+    """Batches at the start in which only the critic learns. By default 10 if `init_from` is a cloned policy, or 0."""
 
 
 class Settings(ActorCriticSettings):
@@ -74,8 +74,8 @@ class Learn(LearnMode[Settings]):
         if settings.learn.magnet_weight:
             self.magnet = Magnet(self.network, settings.learn.magnet_rate)
         warmup = settings.learn.critic_warmup_batches
-        is_cloned = settings.init_from is not None and self.network.is_cloned
-        self.warmup_left = CLONE_WARMUP_BATCHES * is_cloned if warmup is None else warmup
+        default = CLONE_WARMUP_BATCHES if settings.init_from is not None and self.network.is_cloned else 0
+        self.warmup_left = default if warmup is None else warmup
 
     def learn(self, batch: Batch, command: Command) -> Tensors:
         check_command(self, command)
@@ -130,7 +130,7 @@ class Learn(LearnMode[Settings]):
 
     @torch.no_grad()
     def assess(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Each step's log-probability, entropy, advantage and return, under the network as it is now."""
+        """Return each step's log-probability, entropy, advantage and return, under the network as it is now."""
         chunks = []
         for inputs, own in batch.chunks(self.settings.learn.batch_size):
             distribution, value, _ = self.network(inputs)
@@ -150,7 +150,7 @@ class Learn(LearnMode[Settings]):
 
     @torch.no_grad()
     def assess_actor(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The first two of those, which need no critic."""
+        """Return each step's log-probability and entropy, which need no critic."""
         chunks = []
         for inputs, own in batch.chunks(self.settings.learn.batch_size):
             distribution, _ = self.network.act(inputs)
@@ -159,11 +159,11 @@ class Learn(LearnMode[Settings]):
         return log_prob[batch.rows], entropy[batch.rows]
 
     def columns(self, batch: Batch) -> Tensors:
-        """For a subclass: further [steps, ...] tensors, of which `loss` gets each minibatch's rows."""
+        """Return further [steps, ...] tensors, of which `loss` gets each minibatch's rows. A subclass overrides it."""
         return {}
 
     def loss(self, inputs: Inputs, columns: Tensors, command: Command) -> tuple[Tensor, Tensors]:
-        """Of one minibatch, with the metrics whose means are logged."""
+        """Return one minibatch's loss, and the metrics whose means are logged."""
         distribution, value, _ = self.network.forward(inputs)
         log_prob = distribution.log_prob(columns["action"])
         ratio = (log_prob - columns["start_log_prob"]).exp()
@@ -188,7 +188,7 @@ class Learn(LearnMode[Settings]):
 
 
 def approximate_kl(log_ratio: Tensor) -> Tensor:
-    """KL(old, new) from samples of the old policy: the mean of r - 1 - log r."""
+    """Estimate KL(old, new) from samples of the old policy: the mean of r - 1 - log r."""
     return (log_ratio.expm1() - log_ratio).mean()
 
 

@@ -43,18 +43,18 @@ LOG_STD_RANGE = (-20.0, 2.0)
 DISCRETE_ENTROPY_SHARE = 0.4
 IQL_ANCHOR_UPDATES = 5000
 ANCHOR_WEIGHT = 0.4
-"""At first, in units of the mean size of Q (Fujimoto and Gu 2021). So it suits rewards of any scale."""
+"""The initial weight of the pull to the first actor, in units of the mean size of Q (Fujimoto and Gu 2021)."""
 
 
 class LearnSettings(ContinuousLearn):
     initial_temperature: Positive = 0.2
     """The weight of entropy against reward, at the start."""
     temperature_learning_rate: Schedule | None = None
-    """By default `learning_rate`. 0 keeps the temperature fixed."""
+    """The temperature's learning rate. By default `learning_rate`. 0 keeps the temperature fixed."""
     target_entropy: Annotated[float | None, MAY_CHANGE] = None
-    """What the temperature steers the policy's entropy to. By default minus a Box's size, or 0.4 of a choice's most."""
+    """The entropy that the temperature aims for. By default minus a Box's size, or 0.4 of a Discrete's maximum."""
     anchor_updates: Annotated[int, Field(ge=0, le=10**15)] | None = None
-    """A pull to the initial actor fades over this many updates. By default 5,000 if `init_from` is IQL, and else 0."""
+    """Updates over which a pull to the initial actor fades. By default 5,000 if `init_from` is IQL, or else 0."""
 
 
 class Settings(ReplaySettings):
@@ -74,7 +74,7 @@ def is_discrete(spaces: Spaces) -> bool:
 
 
 def target_entropy(learn: LearnSettings, spaces: Spaces) -> float:
-    """The setting or its default. Refuses one that no policy can reach."""
+    """Return `learn.target_entropy` or its default. Refuse one that no policy can reach."""
     highest = math.log(spaces.action.choices[0]) if is_discrete(spaces) else spaces.action.size * math.log(2)
     default = DISCRETE_ENTROPY_SHARE * highest if is_discrete(spaces) else -spaces.action.size
     if learn.target_entropy is not None and learn.target_entropy > highest:
@@ -110,7 +110,7 @@ def before_squashing(actor: ActorNetwork, inputs: Inputs) -> Gaussian:
 
 
 def squashed_sample(gaussian: Gaussian) -> tuple[Tensor, Tensor]:
-    """tanh(u) and its log-density. log(1 - tanh(u)^2) is written so that it stays finite for large u."""
+    """Return tanh(u) and its log-density. log(1 - tanh(u)^2) is written so that it stays finite for large u."""
     u = gaussian.sample()
     log_slope = 2 * (math.log(2) - u - functional.softplus(-2 * u))
     return u.tanh(), gaussian.log_prob(u) - log_slope.sum(1)
@@ -152,7 +152,7 @@ class Learn(LearnMode[Settings]):
         self.actor_optimizer = learn.optimizer(self.actor.parameters())
         self.critic_optimizer = learn.optimizer(self.critics.parameters())
         self.temperature_optimizer = Optimizer(self.temperature.parameters())
-        target_entropy(learn, spaces)
+        target_entropy(learn, spaces)  # refuses an unreachable one before training starts
         self.replay = Replay(settings, spaces, state)
         self.taped_update = taped(self, self.update)
 
@@ -199,13 +199,13 @@ class Learn(LearnMode[Settings]):
         }
 
     def choice(self, actor: ActorNetwork, inputs: Inputs) -> Tensor:
-        """[steps, ...]: the probability of each Discrete action, or the likeliest Box action."""
+        """Return [steps, ...]: the probability of each Discrete action, or the likeliest Box action."""
         if is_discrete(self.spaces):
             return over_legal(actor.forward(inputs), inputs).log_probs.exp()
         return before_squashing(actor, inputs).mode().tanh()
 
     def under_policy(self, critics: Critics, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """The lowest critic's Q and the log-probability, of an action drawn from the policy or as means over all."""
+        """Return the lowest Q and the log-probability: of a sampled Box action, or as means over Discrete ones."""
         if is_discrete(self.spaces):
             policy = over_legal(self.actor.forward(inputs), inputs)
             q = torch.stack(critics.of_all_actions(inputs)).detach().amin(0)

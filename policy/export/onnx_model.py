@@ -33,7 +33,7 @@ _OPSET = 18
 _TRIAL_ROWS, _TRIAL_STEPS = 5, 40
 _TRIAL_TOLERANCE = 1e-3
 _TIES_ALLOWED = 2
-"""Rounding may tip a near tie between two discrete actions."""
+"""Actions that may differ in the trial, since rounding can tip a near tie between two discrete actions."""
 
 _DESCRIPTION = (
     "A Muster policy. Give it raw observations, and action_mask if it has that input; action is ready for the env. "

@@ -1,6 +1,6 @@
 """A stored policy as one pure function of tensors, which is the form that an exporter can trace.
 
-It does for a batch what `Actor` does for eval mode, with all that is remembered passed in and out.
+It does for a batch what `Driver` does for eval mode, with all that is remembered passed in and out.
 """
 
 import torch
@@ -19,7 +19,7 @@ class TraceablePolicy(nn.Module):
     """Observation parts, the mask and the state in; the action and the next state out. Zeros start an episode."""
 
     def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy, *, samples: bool = False) -> None:
-        """With `samples`, the action comes from collect mode, and eval mode's action is an extra, last output."""
+        """Build the graph. With `samples`, collect mode gives the action, and eval mode's is an extra, last output."""
         super().__init__()
         self._spaces = spaces = snapshot.spaces
         self._mode, self._pipeline = policy.build("eval", spaces, reads_all=samples)

@@ -16,7 +16,7 @@ def is_standard(kind: type) -> bool:
 
 @functools.cache
 def is_installed(kind: type) -> bool:
-    """Whether the class belongs to Python or to an installed library, and not to the user's project."""
+    """Return whether the class belongs to Python or to an installed library, and not to the user's project."""
     file = getattr(sys.modules.get(package_of(kind)), "__file__", None) or ""
     return is_standard(kind) or any(
         map(Path(file).is_relative_to, [*site.getsitepackages(), site.getusersitepackages()])
@@ -30,5 +30,5 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 def item_path(path: str, key: Any, index: int) -> str:
-    """The same in every process, which the `repr` of an arbitrary key is not."""
+    """Return the path of a dict's item. It is the same in every process, which an arbitrary key's `repr` is not."""
     return f"{path}[{key if isinstance(key, str | int) else index!r}]"

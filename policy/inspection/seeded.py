@@ -9,14 +9,14 @@ import torch
 
 
 def seed_torch(seed: int, device: torch.device | None = None) -> None:
-    """Seeding every device is slow, so it is done only where one is named, or CUDA is in use."""
+    """Seed torch. Seeding every device is slow, so that is done only where one is named, or CUDA is in use."""
     is_cpu = (device is None or device.type == "cpu") and not torch.cuda.is_initialized()
     (torch.default_generator.manual_seed if is_cpu else torch.manual_seed)(seed)
 
 
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Afterwards those of the CPU are as they were, for the envs of a serial run."""
+    """Seed the global generators for the block, and then restore the CPU's, for the envs of a serial run."""
     before = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(seed)
     np.random.seed(seed)

@@ -18,7 +18,7 @@ _ALIKE_IN_BOTH_MODES = (nn.Linear, nn.Conv2d, nn.ReLU, nn.Tanh, nn.Flatten, nn.S
 
 
 def prepare_for_learning(component: nn.Module) -> bool:
-    """Returns whether a pass with gradients is known to compute something else than one without."""
+    """Put the component in training mode. Return whether gradients are known to change what a pass computes."""
     frozen = [module for module in component.modules() if _is_frozen(module)]
     with modes_kept([module for module in component.modules() if not module.training]):
         component.train()  # which a module may override
@@ -37,7 +37,7 @@ def prepare_for_learning(component: nn.Module) -> bool:
 
 @contextmanager
 def modes_kept(modules: list[nn.Module]) -> Iterator[None]:
-    """Afterwards each is in the mode that it had before."""
+    """Restore each module's training or eval mode after the block."""
     modes = [module.training for module in modules]
     try:
         yield

@@ -29,7 +29,7 @@ _NUMBERS = (int, float, np.number)
 
 
 def check_builds(roots: Roots, build: Callable[[], Roots], saved: list[nn.Module]) -> Arrays:
-    """Raises if another `build` has other unsaved state than `roots`. Returns the sketches of that state."""
+    """Raise if another `build` has other unsaved state than `roots`. Return the sketches of that state."""
 
     def again(seed: int) -> dict[str, Any]:
         with seeded(seed):
@@ -47,17 +47,17 @@ def check_builds(roots: Roots, build: Callable[[], Roots], saved: list[nn.Module
 
 
 def compare_sketches(own: Arrays, stored: Arrays) -> None:
-    """Another CPU may round a table of constants differently, so they need only be close."""
-    for path in (path for path in own if path in stored):
-        if np.abs(own[path] - stored[path]).max() > 1e-4 * own[path][0]:
+    """Raise unless the sketches are close. Another CPU may round a table of constants differently."""
+    for path in own:
+        if path in stored and np.abs(own[path] - stored[path]).max() > 1e-4 * own[path][0]:
             raise _refusal(path, "between this process and the one that trained the policy")
 
 
 def check_unchanged(roots: Roots, sketches: Arrays) -> None:
-    """Raises if learning has changed one of the values that `sketches` were made of."""
+    """Raise if learning has changed one of the values that `sketches` were made of."""
     found = _Search(roots, list(roots.values())).found
-    for path in (path for path in sketches if path in found):
-        if not np.array_equal(_sketch(found[path]), sketches[path]):
+    for path in sketches:
+        if path in found and not np.array_equal(_sketch(found[path]), sketches[path]):
             raise _refusal(path, "from what it was before learning")
 
 
@@ -70,7 +70,7 @@ def _refusal(path: str, where: str) -> ConfigError:
 
 
 def _unsaved(roots: Roots, saved: list[nn.Module]) -> dict[str, Any]:
-    """What a pass through an encoder replaces, such as its latest output, is no state."""
+    """Return the unsaved values by path, except those that a pass through an encoder replaces."""
     modules = [root for root in roots.values() if isinstance(root, nn.Module)]
     before = _Search(roots, saved + modules).found
     for each in (each for module in modules for each in module.modules()):
@@ -136,7 +136,7 @@ def _contents(path: str, value: Any) -> list[tuple[str, Any]]:
 
 
 def _in_module(module: nn.Module, held: dict[str, Any]) -> dict[str, Any]:
-    """Without the weights that weight or spectral normalization and pruning derive from saved ones."""
+    """Return a module's contents, without weights that normalization or pruning derive from saved ones."""
     groups = [held.pop(name, {}) for name in ("_parameters", "_buffers", "_modules")]
     derived = {name.removesuffix("_orig").removesuffix("_g") for name in groups[0].keys()}  # noqa: SIM118
     if type(module).get_extra_state is not nn.Module.get_extra_state:
@@ -146,7 +146,7 @@ def _in_module(module: nn.Module, held: dict[str, Any]) -> dict[str, Any]:
 
 
 def _arrays_used(path: str, function: FunctionType) -> list[tuple[str, Any]]:
-    """Those in its globals and its closure."""
+    """Return the tensors, arrays and modules in a function's globals and closure."""
     used = {name: function.__globals__.get(name) for name in function.__code__.co_names}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it is still empty
@@ -171,7 +171,7 @@ def _is_same(first: Any, second: Any) -> bool:
 
 
 def _sketch(value: Any) -> Array:
-    """The norm, and two projections that depend on the order."""
+    """Return the norm, and two projections that depend on the order."""
     values = _values(value)
     angles = np.arange(len(values)) ** 1.5
     return np.array([np.linalg.norm(values), values @ np.cos(angles), values @ np.sin(angles)])

@@ -23,7 +23,7 @@ _CHUNK_ROWS, _CHUNK_BYTES = 4096, 2**20
 
 
 class Batch:
-    """Tensors on the learner's device. The steps lie end to end, each env's in order."""
+    """A lesson's steps as tensors on the learner's device. They lie end to end, each env's in order."""
 
     def __init__(self, fragment: Fragment, state: SharedState, *, has_overrun: bool = False) -> None:
         """`has_overrun` says that batches differ in size by part of a vector env's call.
@@ -86,7 +86,7 @@ class Batch:
         return self.action.new_zeros(rows, *self.action.shape[1:]).index_copy_(0, self.rows, self.action)
 
     def minibatches(self, size: float, **columns: Tensor) -> Iterator[tuple[Inputs, Tensors]]:
-        """One shuffled pass over the steps, in parts of about `size`, each with its rows of the [steps] columns.
+        """Yield one shuffled pass over the steps, in parts of about `size`, with their rows of the [steps] columns.
 
         With several learners, each gets its own part of every minibatch.
         """
@@ -94,7 +94,7 @@ class Batch:
         return self._shuffled_pieces(count, columns) if self._is_recurrent else self._shuffled_steps(count, columns)
 
     def chunks(self, size: int) -> Iterator[tuple[Inputs, slice]]:
-        """`inputs` in parts, each with its rows, for a pass whose memory follows a minibatch of `size`.
+        """Yield `inputs` in parts, each with its rows, so that a pass needs the memory of a minibatch of `size`.
 
         Small observations come in larger parts, for speed.
         """
@@ -111,14 +111,14 @@ class Batch:
             yield Inputs(observation, flat.memory, None if flat.mask is None else flat.mask[own]), own
 
     def own_part(self) -> "Batch":
-        """This learner's pieces, for an algorithm that takes one gradient step on the whole batch."""
+        """Return this learner's pieces, for an algorithm that takes one gradient step on the whole batch."""
         pieces = np.arange(len(self.fragment.length))
         own = pieces[data_parallel.own_part(self.fragment.length)]
         return self if len(own) == len(pieces) else Batch(self.fragment.select(own), self._state)
 
     @torch.no_grad()
     def memories(self, remember: Callable[[Inputs], Tensor], size: int) -> Array:
-        """[pieces, size]: the memory before each piece, from zeros at each episode's start.
+        """Return the memory [pieces, size] before each piece, from zeros at each episode's start.
 
         For whole episodes that were `cut`. `remember` gives a network's memory after some inputs.
         """
@@ -157,7 +157,7 @@ class Batch:
             yield self._sequences(own, extra_rows=0), {name: column[steps] for name, column in columns.items()}
 
     def _sequences(self, pieces: Array, extra_rows: int) -> Inputs:
-        """Pieces side by side, the shorter ones padded with their last row. Outputs come piece by piece."""
+        """Return pieces side by side, the shorter ones padded with their last row. Outputs come piece by piece."""
         flat, first = self._flat, self.fragment.first_rows[pieces]
         length = self.fragment.length[pieces] + extra_rows
         time = np.arange(length.max())[:, None]
@@ -172,7 +172,7 @@ class Batch:
 
     @cached_property
     def _flat(self) -> Inputs:
-        """Normalizing works in float64, so a large batch is normalized in parts."""
+        """All observations as flat rows. Normalizing works in float64, so a large batch is done in parts."""
         state, stored, memory = self._state, self.stored, torch.zeros(0, 0)
         size = sum(part.nbytes for part in stored.values())
         if state.observation_normalizer is None or size <= PART_BYTES:

@@ -21,7 +21,7 @@ class _Part(NamedTuple):
 
 
 _part: _Part | None = None
-"""One for the process, as torch's process group is. None while every rank has the whole minibatch."""
+"""This rank's part of the latest minibatch, or None while every rank has all of it."""
 
 
 def count() -> int:
@@ -41,7 +41,7 @@ def own_part(sizes: Array) -> slice:
 
 
 def joined(own: Tensor) -> Tensor:
-    """From [this rank's steps] to [the minibatch's steps]."""
+    """Gather a tensor of [this rank's steps] into one of [the minibatch's steps]."""
     if (part := _own()) is None:
         return own
     whole = own.new_zeros(part.total)
@@ -51,14 +51,14 @@ def joined(own: Tensor) -> Tensor:
 
 
 def noise_like(own: Tensor) -> Tensor:
-    """Standard normal noise for [this rank's steps, ...]: those rows of what one learner would have drawn."""
+    """Return standard normal noise for [this rank's steps, ...]: its rows of what one learner would draw."""
     if (part := _own()) is None:
         return torch.randn_like(own)
     return own.new_empty(part.total, *own.shape[1:]).normal_()[part.steps]
 
 
 def average(gradient: Tensor) -> None:
-    """In place, from the gradient of a mean over this rank's steps to that of the mean over all."""
+    """Turn the gradient of a mean over this rank's steps into that of the mean over all, in place."""
     part = _own()
     gradient *= 1 / count() if part is None else (part.steps.stop - part.steps.start) / part.total
     distributed.all_reduce(gradient)

@@ -12,9 +12,9 @@ from muster.policy.learning.optimizer import Optimizer
 
 class GradientSettings(Section):
     max_grad_norm: Annotated[Positive | None, MAY_CHANGE] = 0.5
-    """A longer gradient is scaled down to this norm."""
+    """The norm to which a longer gradient is scaled down."""
     max_grad_value: Annotated[Positive | None, MAY_CHANGE] = None
-    """Each entry of the gradient is then clipped to this size."""
+    """The size to which each entry of the gradient is clipped, after `max_grad_norm`."""
     weight_decay: Annotated[NonNegative, MAY_CHANGE] = 0.0
     """Each update shrinks the networks' weights by this times the learning rate, as in AdamW."""
     adam_betas: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], MAY_CHANGE] = Field(

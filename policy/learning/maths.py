@@ -13,7 +13,7 @@ _SQUASH_EPSILON = 1e-3
 
 
 def discounted_sum(terms: Tensor, factors: Tensor) -> Tensor:
-    """x[t] = terms[t] + factors[t] * x[t + 1], with nothing after the last step. All [steps]."""
+    """Return x, where x[t] = terms[t] + factors[t] * x[t + 1], with nothing after the last step. All [steps]."""
     _check_alike(terms, factors)
     sums, products, span = terms.detach().double().clone(), factors.detach().double(), 1
     while span < len(sums):  # each sum has `span` terms so far, and is joined to the sum that follows it
@@ -31,7 +31,7 @@ def generalized_advantages(
     gamma: float,
     gae_lambda: float,
 ) -> Tensor:
-    """A[t] = sum over k of (gamma * lambda)^k * delta[t + k], where delta = r + gamma * V(s') - V(s).
+    """Return A[t] = sum over k of (gamma * lambda)^k * delta[t + k], where delta = r + gamma * V(s') - V(s).
 
     Schulman et al. 2016, "High-dimensional continuous control using generalized advantage estimation".
     Only termination zeroes V(s'). The sum ends wherever the steps do not continue, for any reason.
@@ -54,7 +54,7 @@ def v_trace(
     rho_clip: float = 1.0,
     trace_clip: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """The value targets v, and the advantages rho * (r + gamma * v' - V). All [steps].
+    """Return the value targets v, and the advantages rho * (r + gamma * v' - V). All [steps].
 
     v[s] = V[s] + sum over t of gamma^(t - s) * c[s] * ... * c[t - 1] * rho[t] * delta[t], where rho and
     c / lambda are the clipped `ratio` of the learner's policy to the collector's. Espeholt et al. 2018,
@@ -68,7 +68,7 @@ def v_trace(
 
 
 def n_step_sums(reward: Array, is_step: Array, gamma: float, n: int) -> tuple[Array, Array]:
-    """r[t] + gamma * r[t + 1] + ... over the next n steps that exist, and how many those are.
+    """Return r[t] + gamma * r[t + 1] + ... over the next n steps that exist, and how many those are.
 
     Both arguments are [time, sequences], and both results [time - n + 1, sequences].
     """
@@ -82,35 +82,35 @@ def n_step_sums(reward: Array, is_step: Array, gamma: float, n: int) -> tuple[Ar
 
 
 def best_legal(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """[rows]: the legal action with the highest of the [rows, actions] scores."""
+    """Return the legal action [rows] with the highest of the [rows, actions] scores."""
     return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).argmax(1)
 
 
 def double_q_value(chooser: Tensor, valuer: Tensor, mask: Tensor | None) -> Tensor:
-    """[rows]: what one Q [rows, actions] makes of the legal action that the other likes best."""
+    """Return the `valuer`'s Q [rows] for the legal action that the `chooser` ranks first. Both [rows, actions]."""
     return valuer.gather(1, best_legal(chooser, mask).unsqueeze(1)).squeeze(1)
 
 
 def huber(error: Tensor) -> Tensor:
-    """Half the square of an error up to 1, and a straight line from there. Any shape."""
+    """Return the Huber loss: half the square of an error up to 1, and a straight line from there. Any shape."""
     slope = error.detach().clamp(-1, 1)
     return slope * (error - slope / 2)
 
 
 def squash_value(value: Tensor) -> Tensor:
-    """h(x) = sign(x) * (sqrt(|x| + 1) - 1) + epsilon * x, from Pohlen et al. 2018, "Observe and look further"."""
+    """Return h(x) = sign(x) * (sqrt(abs(x) + 1) - 1) + epsilon * x (Pohlen et al. 2018, "Observe and look further")."""
     return value.sign() * ((value.abs() + 1).sqrt() - 1) + _SQUASH_EPSILON * value
 
 
 def expand_value(squashed: Tensor) -> Tensor:
-    """The inverse of `squash_value`: the root of its quadratic, in the form that keeps float32's precision."""
+    """Return the inverse of `squash_value`: the root of its quadratic, in the form that keeps float32's precision."""
     constant = squashed.abs() + 1 + _SQUASH_EPSILON
     root = 2 * constant / (1 + (1 + 4 * _SQUASH_EPSILON * constant).sqrt())
     return squashed.sign() * (root.square() - 1)
 
 
 def centred_ranks(scores: Tensor) -> Tensor:
-    """Each score's rank among all, from -0.5 to 0.5. Ties share the mean of their ranks. Any shape."""
+    """Return each score's rank among all, from -0.5 to 0.5. Ties share the mean of their ranks. Any shape."""
     flat = scores.flatten()
     ordered = flat.sort().values
     ranks = (torch.searchsorted(ordered, flat) + torch.searchsorted(ordered, flat, right=True) - 1) / 2
@@ -118,7 +118,7 @@ def centred_ranks(scores: Tensor) -> Tensor:
 
 
 def mean_metrics(updates: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """Each metric's mean over the updates that have it."""
+    """Return each metric's mean over the updates that have it."""
     columns = defaultdict(list)
     for metrics in updates:
         for name, value in metrics.items():
@@ -127,14 +127,14 @@ def mean_metrics(updates: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def explained_variance(prediction: Tensor, target: Tensor) -> Tensor:
-    """1 - Var(target - prediction) / Var(target), and 0 for a constant target. Both [steps]."""
+    """Return 1 - Var(target - prediction) / Var(target), and 0 for a constant target. Both [steps]."""
     _check_alike(prediction, target)
     variance = target.var(correction=0)
     return torch.where(variance > 0, 1 - (target - prediction).var(correction=0) / variance, 0.0)
 
 
 def standardize(values: Tensor) -> Tensor:
-    """Zero mean and unit variance, over [steps], at any scale. Equal values all give zero."""
+    """Scale [steps] values to zero mean and unit variance, whatever their size. Equal values all give zero."""
     deviation, epsilon = values.std(correction=0), (1e-6 * values.abs().max()).clamp(max=1e-8)
     return torch.where(values.min() == values.max(), 0.0, (values - values.mean()) / (deviation + epsilon))
 

@@ -41,12 +41,12 @@ class Optimizer:
             raise ConfigError("policy: an Optimizer was given no parameter that requires a gradient.")
         last = {parameter: place for place, (parameter, _) in enumerate(listed)}
         self._listed = [(parameter.numel(), last[parameter] == place) for place, (parameter, _) in enumerate(listed)]
-        """Each one's size, and whether this is its last mention, which is the one that counts."""
+        """Each listed parameter's size, and whether this is its last mention, which is the one that counts."""
         self._overlaps = {(group, listed[last[parameter]][1]) for parameter, group in listed}
         listed = [listed[place] for place in sorted(last.values())]
         self.steps = 0
         self.after_step: Callable[[], None] | None = None
-        """The learner's own hook."""
+        """Called after each step. The learner sets it."""
         self._adam = choose_adam()
         self._parameters = [parameter for parameter, _ in listed]
         self._max_grad_norm, self._kind = max_grad_norm, kind
@@ -92,8 +92,8 @@ class Optimizer:
         self.steps += 1
         rates = [float(rate) for rate in learning_rates]
         groups = self._groups if len(set(rates)) > 1 else [self._whole]
-        for first, second in self._overlaps if len(groups) > 1 else ():
-            if rates[first] != rates[second]:
+        for first, second in self._overlaps:
+            if len(groups) > 1 and rates[first] != rates[second]:
                 raise ConfigError(
                     f"policy: groups {first} and {second} of an Optimizer share a parameter, but have the rates "
                     f"{rates[first]} and {rates[second]}. List it in one group only."
@@ -114,7 +114,7 @@ class Optimizer:
             self.after_step()
 
     def _moved(self) -> list[tuple[Tensor, Tensor]]:
-        """The data of each parameter that has left the flat buffer, with its place there."""
+        """Return the data of each parameter that has left the flat buffer, with its place there."""
         if list(map(Tensor.data_ptr, self._parameters)) == self._addresses:
             return []
         everyone = zip(self._parameters, self._views, self._addresses, strict=True)
@@ -131,7 +131,7 @@ class Optimizer:
         return self.unreported_steps - int(self._sound_steps)
 
     def gradient_norm(self) -> float | None:
-        """The mean norm before clipping of the finite gradients since the last call. Raises if none was finite."""
+        """Return the finite gradients' mean norm before clipping, since the last call. Raise if none was finite."""
         first, self._reported_steps = self._reported_steps, self.steps
         if first == self.steps:
             return None

@@ -31,7 +31,7 @@ class Categorical:
         self.log_probs = logits.log_softmax(1)
 
     def sample(self) -> Tensor:
-        """Each action gets an exponential waiting time at its probability, and the first to come is taken."""
+        """Sample actions: each gets an exponential waiting time at its probability, and the earliest is taken."""
         return self.log_probs.exp().div_(torch.empty_like(self.log_probs).exponential_()).argmax(1)
 
     def mode(self) -> Tensor:
@@ -79,7 +79,7 @@ class Bernoulli:
 
 
 class Gaussian:
-    """Independent entries. `log_std` is [entries] or [rows, entries]."""
+    """A normal distribution with independent entries. `log_std` is [entries] or [rows, entries]."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self._mean, self._std = mean, log_std.exp()
@@ -100,7 +100,7 @@ class Gaussian:
 
 
 class Mixed:
-    """Independent parts. An action is their entries end to end, all as floats."""
+    """The distribution of a Dict or Tuple action: its independent parts' entries end to end, as floats."""
 
     def __init__(self, parts: list[Distribution], space: Space) -> None:
         self._parts, self._spans = parts, space.spans

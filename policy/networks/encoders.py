@@ -17,7 +17,7 @@ from muster.policy.tensors import Tensors
 
 
 def build_encoder(parts: dict[str, Space], custom: Any) -> tuple[nn.Module, int]:
-    """Build the encoder. Returns it, and how many features it gives."""
+    """Build the encoder. Return it, and how many features it gives."""
     encoder = _PartsEncoder(parts) if custom is None else _CustomEncoder(parts, custom)
     features = encoder.probe()
     if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != 2:
@@ -27,7 +27,7 @@ def build_encoder(parts: dict[str, Space], custom: Any) -> tuple[nn.Module, int]
 
 
 def example_of(space: Space, rows: int) -> Any:
-    """Rows of a value that lies in the space."""
+    """Return rows of a value that lies in the space."""
     value = np.ones(space.shape) if space.kind == "binary" else np.clip(0, *space.bounds)
     return np.stack([np.asarray(value, space.dtype)] * rows)
 
@@ -39,7 +39,7 @@ class Encoder(nn.Module):
 
     @torch.no_grad()
     def probe(self) -> Any:
-        """The features of two made-up rows, as a collector would compute them."""
+        """Return the features of two made-up rows, as a collector would compute them."""
         example = {name: torch.as_tensor(example_of(space, 2)) for name, space in self._spaces.items()}
         with modes_kept(list(self.modules())):
             return self.eval()(example)

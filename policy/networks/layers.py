@@ -16,7 +16,7 @@ from muster.policy.tensors import Inputs
 
 
 def activation_named(name: str) -> Callable[[Tensor], Tensor]:
-    """The activation function of this name, which may write over its input."""
+    """Return the activation function of this name, which may write over its input."""
     activation: Callable[[Tensor], Tensor] = getattr(functional, name)
     return {"tanh": Tensor.tanh_, "relu": Tensor.relu_}.get(name, activation)
 
@@ -60,7 +60,7 @@ class RecurrentCore(nn.Module):
         self.memory_size = self._layout[0] * settings.layers * settings.size
 
     def forward(self, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """[T * B, inputs] and [B, memory size] in; [T * B, size] and the memory after step T out."""
+        """Map features [T * B, inputs] and memory [B, memory size] to [T * B, size] and the memory after step T."""
         sequences = memory.shape[0]
         state = memory.reshape(sequences, *self._layout).permute(1, 2, 0, 3).contiguous()
         steps = features.reshape(-1, sequences, features.shape[1])
@@ -74,7 +74,7 @@ class Torso(nn.Module):
     """From observations to features: the encoder, the dense layers, and the recurrent ones if any."""
 
     def __init__(self, spaces: Spaces, model: FeedForward, hidden: Sequence[int] | None = None) -> None:
-        """`hidden` replaces the model's."""
+        """Build the layers. `hidden`, if given, replaces `model.hidden`."""
         super().__init__()
         self.encoder, features = build_encoder(spaces.observation, model.encoder)
         self.dense = Dense([features, *(model.hidden if hidden is None else hidden)], model.activation)
@@ -91,7 +91,7 @@ class Torso(nn.Module):
 
 
 def _critic_torso(spaces: Spaces, model: ActorCriticModel) -> Torso:
-    """The critic's own torso. A central critic has no memory, which acting would have to keep up."""
+    """Return the critic's own torso. A central critic has no memory, which acting would have to keep up."""
     if spaces.state is not None:
         spaces = spaces.model_copy(update={"observation": spaces.observation | {STATE: spaces.state}})
         model = model.model_copy(update={"encoder": None, "recurrent": None})
@@ -114,7 +114,7 @@ class ActorCritic(nn.Module):
         self.memory_size = sum(torso.memory_size for torso in (self.actor_torso, self.critic_torso) if torso)
 
     def forward(self, inputs: Inputs) -> tuple[Distribution, Tensor, Tensor]:
-        """The action distribution, the value [outputs] and the new memory."""
+        """Return the action distribution, the value [outputs] and the new memory."""
         if self.critic_torso is None:
             actor, memory = self.actor_torso.forward(inputs)
             critic = actor
@@ -130,7 +130,7 @@ class ActorCritic(nn.Module):
         return distribution, self.critic_head.forward(critic).squeeze(1), memory
 
     def act(self, inputs: Inputs) -> tuple[Distribution, Tensor]:
-        """The distribution and the new memory. The critic runs only if it has a memory to keep up."""
+        """Return the distribution and the new memory. The critic runs only if it has a memory to keep up."""
         if self.memory_size > self.actor_torso.memory_size:
             distribution, _, memory = self.forward(inputs)
             return distribution, memory
@@ -144,11 +144,11 @@ class ActorCritic(nn.Module):
         return bool(actor.any() and not critic.any())
 
     def features(self, inputs: Inputs) -> Tensor:
-        """[outputs, feature_size]: what the actor's head reads."""
+        """Return the features [outputs, feature_size] that the actor's head reads."""
         return self.actor_torso.forward(inputs._replace(memory=inputs.memory[:, : self.actor_torso.memory_size]))[0]
 
     def parameter_groups(self) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-        """The actor's, with whatever is shared, and those that only the critic has."""
+        """Return the actor's parameters, with any shared ones, and then those that only the critic has."""
         named = list(self.named_parameters())
         critic = [parameter for name, parameter in named if name.startswith("critic_")]
         return [parameter for name, parameter in named if not name.startswith("critic_")], critic

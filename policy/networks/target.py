@@ -14,7 +14,7 @@ M = TypeVar("M", bound=nn.Module)
 
 class Target(nn.Module, Generic[M]):
     def __init__(self, source: M, rate: float) -> None:
-        """Each `follow` moves it this share of the way to the source. At 1 it becomes a copy."""
+        """Copy the source. Each `follow` moves the copy the share `rate` of the way to it."""
         super().__init__()
         self.network = copy.deepcopy(source).requires_grad_(False).eval()
         self._rate, self._lerp = rate, choose_lerp()

@@ -50,13 +50,13 @@ class Normalizer(nn.Module):
 
 
 class ReturnNormalizer(Normalizer):
-    """For a critic's targets. Nothing in it assumes that rewards are of size 1."""
+    """Normalizes a critic's targets, whatever the size of the rewards."""
 
     def __init__(self) -> None:
         super().__init__(variance_floor=1e-6)
 
     def calibrate(self, reward: Tensor) -> bool:
-        """Call this with a batch's rewards before the critic values it. Returns whether its returns should count.
+        """Set the first scale from a batch's rewards, before the critic values it. Return whether its returns count.
 
         Returns are bootstrapped from the critic, whose first outputs are noise of about size 1. That would drown
         small rewards, and stay in the statistics for good. So it is scaled down to the first rewards that are not zero.
@@ -68,7 +68,7 @@ class ReturnNormalizer(Normalizer):
         return largest > 0
 
     def _lowest_variance(self) -> Tensor:
-        """Small returns have a lower floor. Its square root is never zero as a float32."""
+        """Return the variance's floor, which is lower for small returns. Its root is never zero as a float32."""
         return self._variance_floor * self.mean.square().clamp(1e-60, 1)
 
 
@@ -99,7 +99,7 @@ class ObservationNormalizer(nn.Module):
             normalizer.merge(*(torch.as_tensor(array).to(normalizer.mean.device) for array in statistics[name]))
 
     def statistics_of(self, observation: Arrays) -> Statistics:
-        """What a collector sends in place of these observations."""
+        """Return the statistics that a collector sends in place of these observations."""
         parts = {name: observation[name].astype(np.float64) for name in self._names}
         return {name: [np.array(len(part)), part.mean(0), part.var(0)] for name, part in parts.items()}
 

@@ -35,7 +35,7 @@ class _Step:
 
 
 def check_steps(steps: list[PreprocessStep]) -> list[_Step]:
-    """All that can be checked before the env's spaces are known."""
+    """Check all of the preprocessing steps that can be checked before the env's spaces are known."""
     checked = []
     for index, step in enumerate(steps):
         at, options, preprocessor = f"policy.preprocess.{index}", dict(step.model_extra or {}), None
@@ -67,7 +67,7 @@ def _find(name: Any, key: str) -> type[Preprocessor]:
 
 
 class Pipeline:
-    """The per-env steps. Normalization comes after them, and is shared state."""
+    """The preprocessing that runs for each env. Normalization comes after it, and is shared state."""
 
     def __init__(self, steps: list[PreprocessStep], spaces: Spaces) -> None:
         parts = dict(spaces.observation)
@@ -99,7 +99,7 @@ class Pipeline:
         self.is_identity = not self._chain and self.spaces == spaces
 
     def treatment(self, part: str) -> tuple[bool, bool]:
-        """Whether a step changes the part before it is stored, and whether it is normalized."""
+        """Return whether a step changes the part before it is stored, and whether it is normalized."""
         return any(name == part for name, _ in self._chain), self._normalize is not None and part in self._normalize[0]
 
     def normalizer(self) -> ObservationNormalizer | None:
@@ -125,7 +125,7 @@ class Pipeline:
 
 
 def _choose(step: _Step, parts: dict[str, Space], suits: Callable[[Space], bool]) -> list[str]:
-    """The parts that a step applies to. A key may also name a whole branch of a nested observation."""
+    """Return the parts that a step applies to. A key may also name a whole branch of a nested observation."""
     listing = ", ".join(f"{name}: {space}" for name, space in parts.items())
     if not step.keys:
         if chosen := [name for name, space in parts.items() if suits(space)]:

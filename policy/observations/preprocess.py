@@ -18,10 +18,10 @@ from muster.core.system.errors import ConfigError
 
 
 class Preprocessor(ABC):
-    """Built as `cls(space, **options)` for each part that it applies to."""
+    """Transforms one part of an observation. It is built as `cls(space, **options)` for each such part."""
 
     Options: ClassVar[type[Section] | None] = None
-    """If set, the options are checked against it first."""
+    """A settings class to check the options against, if any."""
 
     def __init__(self, space: Space) -> None:
         self.space = space
@@ -29,20 +29,20 @@ class Preprocessor(ABC):
 
     @staticmethod
     def suits(space: Space) -> bool:
-        """Whether it applies to a part when the config names no `keys`."""
+        """Return whether it applies to a part when the config names no `keys`."""
         return is_vector(space)
 
     def start(self, first: Tensor) -> Tensor:
-        """The memory [envs, ...] with which to process an episode's first observation [envs, ...]."""
+        """Return the memory [envs, ...] with which to process an episode's first observation [envs, ...]."""
         return first.new_zeros(first.shape[0], 0)
 
     @abstractmethod
     def __call__(self, value: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """The output and the new memory. Neither argument may be changed in place."""
+        """Return the output and the new memory. Neither argument may be changed in place."""
 
 
 def is_vector(space: Space) -> bool:
-    """Continuous values, and not an image: images stay uint8 until the network."""
+    """Return whether the space is a Box and not an image. Images stay uint8 until the network."""
     return space.kind == "box" and not (space.dtype == "uint8" and space.picture_axis is not None)
 
 
@@ -92,7 +92,7 @@ class Stack(Preprocessor):
 
 
 class Rescale(Preprocessor):
-    """From the space's bounds to -1 and 1."""
+    """Maps the space's bounds to -1 and 1."""
 
     Options = Section
 

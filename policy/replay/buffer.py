@@ -40,7 +40,7 @@ class Sample(NamedTuple):
     reward: Tensor
     """The discounted sum of up to `n_step` rewards."""
     discount: Tensor
-    """What the value of `next_inputs` counts for: zero after termination."""
+    """The factor on the value of `next_inputs`: zero after termination."""
     next_inputs: Inputs
     weight: Tensor
     """The importance weight of a prioritized draw."""
@@ -51,10 +51,10 @@ class Sample(NamedTuple):
 
 
 class Replay:
-    """Sampling uses NumPy's global generator, which is seeded for each learn task."""
+    """Stores steps and draws samples, with NumPy's global generator, which is seeded for each learn task."""
 
     def __init__(self, settings: ReplaySettings, spaces: Spaces, state: SharedState, burn_in: int = 0) -> None:
-        """With a recurrent model, each sequence begins with `burn_in` steps that only refresh its memory."""
+        """Make an empty replay. With a recurrent model, `burn_in` steps before each sequence refresh its memory."""
         own, is_recurrent = settings.learn.replay, settings.sequence_length is not None
         self._settings, self._state, self._burn_in = settings, state, burn_in
         self._span = burn_in + (settings.sequence_length or 1)
@@ -63,7 +63,7 @@ class Replay:
         self._hindsight = own.hindsight and Hindsight(settings, own.hindsight, spaces, state)
         self._step_bytes = 256 + sum(4 * space.size for space in spaces.stored.values())  # with a draw's own indices
         self._starts = self._steps_each = np.zeros(0, np.int64)
-        """Of the latest sample: where its replayed windows start, and how many steps each gave."""
+        """Where the latest sample's replayed windows start, and how many steps each gave."""
         self._demonstrations: tuple[Ring, Array] | None = None
         if settings.demonstrations is not None:
             episodes = state.context.dataset(settings.demonstrations)
@@ -88,7 +88,7 @@ class Replay:
         return self._ring.size if self._ring.size > self._settings.learn.replay.size else 0
 
     def samples(self, command: Command) -> Iterator[Sample]:
-        """One sample for each update of the round. Uniform transitions are drawn for many updates at once."""
+        """Yield a sample for each update of the round. Uniform transitions are drawn for many updates at once."""
         left, size = self._state.context.updates_due(command), self._settings.learn.batch_size
         is_plain = self._sampler.is_uniform and not (self._demonstrations or self._hindsight)
         at_once = max(1, _DRAW_BYTES // (size * self._step_bytes)) if is_plain and data_parallel.count() == 1 else 1
@@ -152,7 +152,7 @@ class Replay:
         return self._hindsight.relabel(windows) if self._hindsight else windows
 
     def _n_step(self, windows: Windows, is_wanted: Array, weight: Array) -> Sample:
-        """The n-step transitions that begin at the wanted [time, windows] steps, window by window."""
+        """Return the n-step transitions that begin at the wanted [time, windows] steps, window by window."""
         gamma, ring = self._settings.gamma, windows.ring
         reward, count = n_step_sums(windows.reward, windows.is_step, gamma, self._settings.learn.n_step)
         window, time = np.nonzero(is_wanted.T)
@@ -179,7 +179,7 @@ class Replay:
         return self._state.inputs(self._tensors(parts), self._tensor(np.zeros((len(index[0]), 0), np.float32)))
 
     def _sequence_inputs(self, windows: Windows, *wanted: _Index) -> list[Inputs]:
-        """For each index, whole windows from their stored memories, for which a network gives just those rows."""
+        """Return inputs for each index: whole windows from their stored memories, with outputs for just its rows."""
         first, last = wanted[0][1][[0, -1]]  # the other windows are other learners'
         places = windows.places[:, first : last + 1]
         stored = self._tensors(windows.ring.observations(places.ravel()))
@@ -195,7 +195,7 @@ class Replay:
 
 
 def _split(value: Any, size: int) -> Iterable[Any]:
-    """A sample of transitions, or one of its fields, in parts of this many steps."""
+    """Split a sample of transitions, or one of its fields, into parts of this many steps."""
     if isinstance(value, Tensor):
         return torch.split(value, size)
     if not value:
@@ -207,7 +207,7 @@ def _split(value: Any, size: int) -> Iterable[Any]:
 
 
 def _join(first: Any, second: Any) -> Any:
-    """Two samples of transitions, or a field of each, end to end. Records that the second lacks are zeros."""
+    """Join two samples of transitions, or a field of each. Records that the second lacks are zeros."""
     if isinstance(first, Sample):
         zeros = {name: each.new_zeros(len(second.action), *each.shape[1:]) for name, each in first.record.items()}
         second = second._replace(record=zeros | second.record)

@@ -23,7 +23,7 @@ _TRIAL_PAIRS = 256
 
 
 class GoalFunction:
-    """`compute_reward` or its like, for [steps, ...] of goals. Many envs' own take only one pair at a time."""
+    """Calls a function like `compute_reward` on [steps, ...] goals. Many envs' take only one pair at a time."""
 
     def __init__(self, function: Any, key: str) -> None:
         self._function: Callable[[Any, Any, Any], Any] = resolve(function, key)
@@ -50,9 +50,8 @@ class GoalFunction:
 
     def _at_once(self, achieved: Array, desired: Array) -> Array | None:
         with suppress(Exception):
-            return np.asarray(self._function(achieved, desired, [{}] * len(achieved)), np.float32).reshape(
-                len(achieved)
-            )
+            values = self._function(achieved, desired, [{}] * len(achieved))
+            return np.asarray(values, np.float32).reshape(len(achieved))
         return None
 
 
@@ -70,7 +69,7 @@ class Hindsight:
         state.context.checks.append(self._check_rewards)
 
     def relabel(self, windows: Windows) -> Windows:
-        """A new goal is what the window's first step or a later one of its episode achieved, each as likely."""
+        """Give some windows a new goal: what their first step or a random later one of its episode achieved."""
         ring = windows.ring
         if ring not in self._episodes:
             self._episodes[ring] = _Episodes(ring)
@@ -97,7 +96,7 @@ class Hindsight:
         self.best_rewards = np.maximum(self.best_rewards, best)
 
     def _is_end(self, achieved: Array, goal: Array, reward: Array) -> Array:
-        """Whether reaching the goal ends the episode there.
+        """Return whether reaching the goal ends the episode there.
 
         Without a function for that, the env's steps tell: if some that terminated paid more than any that went on,
         the env stops at its goal, and so would any step that pays more than those.
@@ -112,7 +111,7 @@ class Hindsight:
         return np.asarray(reward > going_on + 1e-3 * (ending - going_on))  # with room for rounding
 
     def _check_rewards(self, steps: Fragment) -> None:
-        """The function must give the env's own rewards, or steps with new goals would be of another task."""
+        """Check that the reward function gives the env's own rewards, or new goals would make another task."""
         rows, achieved, desired = steps.rows, steps.observation[ACHIEVED], steps.observation[DESIRED]
         computed = self._reward(achieved[rows + 1], desired[rows])
         keeps_goal = (desired[rows] == desired[rows + 1]).reshape(len(rows), -1).all(1)
@@ -133,10 +132,10 @@ class _Episodes:
     def __init__(self, ring: Ring) -> None:
         self._ring, self._indexed = ring, 0
         self._by_place: dict[int, tuple[list[int], int]] = {}
-        """All places of the episode so far, and where among them the later ones begin."""
+        """For each place: all places of its episode so far, and where among them the later ones begin."""
 
     def later(self, places: Array, picks: Array) -> list[int]:
-        """For each place, one that follows it in its episode: the next for a pick of 0, and the last for nearly 1."""
+        """Return a later place in each place's episode: the next for a pick of 0, and the last for nearly 1."""
         ring = self._ring
         for row in range(max(self._indexed, ring.written - ring.size), ring.written):
             place = row % ring.size
@@ -165,7 +164,7 @@ def _check_goals(spaces: Spaces, context: Context) -> None:
 
 
 def _goal_functions(own: HindsightSettings, goal: Space, context: Context) -> tuple[GoalFunction, GoalFunction | None]:
-    """The functions for the reward and for termination. Each is the config's, or else the env's."""
+    """Return the functions for the reward and for termination. Each is the config's, or else the env's."""
     reward, terminated = own.reward, own.terminated
     if reward is None or terminated is None:
         pairs = _trial_pairs(goal)
@@ -175,20 +174,19 @@ def _goal_functions(own: HindsightSettings, goal: Space, context: Context) -> tu
         raise ConfigError(
             f"{HINDSIGHT}: the env has no compute_reward, or is external. Add it, or give hindsight=dict(reward=...)."
         )
-    return GoalFunction(reward, f"{HINDSIGHT}.reward"), terminated and GoalFunction(
-        terminated, f"{HINDSIGHT}.terminated"
-    )
+    reward = GoalFunction(reward, f"{HINDSIGHT}.reward")
+    return reward, GoalFunction(terminated, f"{HINDSIGHT}.terminated") if terminated else None
 
 
 def _env_function(context: Context, name: str, pairs: tuple[Array, Array]) -> Any:
-    """The env's function of this name, or None. Refuses one that a curriculum changes."""
+    """Return the env's function of this name, or None. Refuse one that a curriculum changes."""
     if (function := context.env_function(name)) is None:
         return None
     try:
         function(pairs[0][0], pairs[1][0], {})
     except NotImplementedError:  # Gymnasium's base class declares it, and an env may leave it unwritten
         return None
-    except Exception:  # told when the function is needed
+    except Exception:  # reported when the function is needed
         pass
     batched = GoalFunction(function, name)
     control = context.changing_control(lambda: batched(*pairs))
@@ -197,7 +195,7 @@ def _env_function(context: Context, name: str, pairs: tuple[Array, Array]) -> An
 
 
 def _trial_pairs(goal: Space) -> tuple[Array, Array]:
-    """Made-up achieved and desired goals, from nearly equal to far apart."""
+    """Return made-up achieved and desired goals, from nearly equal to far apart."""
     random, shape = np.random.default_rng(0), (_TRIAL_PAIRS, *goal.shape)
     low, high = np.clip(goal.bounds, -100, 100)
     desired, far = random.uniform(low, high, (2, *shape))

@@ -17,7 +17,7 @@ _SEGMENT_BYTES = 2**21
 
 
 class Ring:
-    """A row is an observation, and the step that was taken from it if there was one.
+    """A circular store of rows. A row is an observation, and the step that was taken from it if there was one.
 
     Rows are numbered for ever, and row n lies at n modulo the size. Each links to the next and the previous
     row of its episode, however their fragments were interleaved. A part that is a stack of frames keeps
@@ -27,7 +27,7 @@ class Ring:
     """
 
     def __init__(self, size: int, parts: dict[str, Space], *, is_recurrent: bool = False) -> None:
-        """With `is_recurrent`, a sample can start only at a row that has a stored memory."""
+        """Make an empty ring. With `is_recurrent`, a sample can start only at a row that has a stored memory."""
         self.size, self._is_recurrent = size, is_recurrent
         self.columns: Arrays = {}
         self._frames = {name: space.frames for name, space in parts.items()}
@@ -44,7 +44,7 @@ class Ring:
 
     @classmethod
     def holding(cls, episodes: Fragment) -> "Ring":
-        """A full ring of whole episodes, which shares their observations and does not copy them."""
+        """Return a full ring of whole episodes, which shares their observations and does not copy them."""
         ring = cls(episodes.steps + len(episodes.length), {})
         ring.add(replace(episodes, observation={}))
         ring._frames = dict.fromkeys(episodes.observation, 1)
@@ -52,7 +52,7 @@ class Ring:
         return ring
 
     def add(self, fragment: Fragment) -> Array:
-        """Store the steps. Returns the places that changed."""
+        """Store the steps. Return the places that changed."""
         per_step = {"action": fragment.action, "reward": fragment.reward}
         per_step |= {f"record/{name}": column for name, column in fragment.record.items()}
         per_step |= {f"info/{key}": column.astype(np.float32) for key, column in fragment.info.items()}
@@ -72,7 +72,8 @@ class Ring:
         # Each column is written once and in order, so where two rows have one place, the later stays.
         observed = fragment.first_rows[piece] + np.maximum(time, 0)
         for name, part in fragment.observation.items():
-            frame = (time + (size - 1)).clip(0, size - 1) if (size := self._frames[name]) > 1 else ...
+            newest = self._frames[name] - 1
+            frame = (time + newest).clip(0, newest) if newest else ...
             columns[f"observation/{name}"][places] = part[observed, frame]
         previous, is_new = np.append(NONE, rows[:-1]), np.ones(len(rows), bool)
         previous[heads], is_new[heads] = NONE, ~joins
@@ -92,13 +93,13 @@ class Ring:
         return places
 
     def rows_for(self, fragment: Fragment) -> int:
-        """The most rows that whole episodes take, however they are cut into pieces."""
+        """Return the most rows that whole episodes take, however they are cut into pieces."""
         firsts = fragment.first_rows[fragment.first_step == 0].tolist()
         older = sum(not self._is_filled_with_newest(fragment.observation, row) for row in firsts)
         return fragment.steps + len(firsts) + older * self._history
 
     def grow(self, size: int) -> Array:
-        """Make room for this many rows. Returns the former place of each filled one, as the oldest now comes first."""
+        """Make room for this many rows. Return the former place of each filled one, as the oldest now comes first."""
         lost = self.written - self.filled
         former = np.arange(lost, self.written) % self.size
         for name, column in self.columns.items():
@@ -114,7 +115,7 @@ class Ring:
         return former
 
     def follow(self, starts: Array, steps: int) -> Array:
-        """[steps + 1, starts]: the places along each episode. The last is repeated once there are no more."""
+        """Return the places [steps + 1, starts] along each episode. The last is repeated once there are no more."""
         chain = [starts]
         for _ in range(steps):
             following = self.columns["next"][chain[-1]]
@@ -122,7 +123,7 @@ class Ring:
         return np.stack(chain)
 
     def starts_for(self, places: Array, burn_in: int) -> Array:
-        """Where samples must begin to learn from the steps at these places.
+        """Return where samples must begin to learn from the steps at these places.
 
         That is at the last stored memory that lies `burn_in` steps or more before a step, or else at its first step.
         """
@@ -134,14 +135,14 @@ class Ring:
         return places
 
     def is_first_step(self, places: Array) -> Array:
-        """Whether each place begins an episode, or follows a gap in its stream."""
+        """Return whether each place begins an episode, or follows a gap in its stream."""
         previous = self.columns["previous"][places]
         return np.asarray(
             (previous == NONE) | (self._holds(previous) & (self.columns["next"][previous % self.size] == NONE))
         )
 
     def has_history(self, places: Array) -> Array:
-        """False where an older frame of a stack has been written over."""
+        """Return False for each place where an older frame of its stack has been written over."""
         is_whole = np.ones(len(places), bool)
         for _ in range(self._history):
             previous = self.columns["previous"][places]
@@ -160,7 +161,7 @@ class Ring:
         }
 
     def named(self, kind: str, places: Array) -> Arrays:
-        """The values at these places of each column `kind/NAME`, by that name."""
+        """Return the values at these places of each column `kind/NAME`, by that name."""
         prefix = f"{kind}/"
         return {key.removeprefix(prefix): rows[places] for key, rows in self.columns.items() if key.startswith(prefix)}
 
@@ -169,7 +170,7 @@ class Ring:
         return np.full(len(places), np.nan, np.float32) if column is None else column[places]
 
     def state_dict(self) -> dict[str, Any]:
-        """The filled rows, in segments, so that a checkpoint writes only those that have changed."""
+        """Return the filled rows, in segments, so that a checkpoint writes only those that have changed."""
         segments = {
             index: Segment(stamp, {name: rows[self._span(index)] for name, rows in self.columns.items()})
             for index, stamp in self._changed_at.items()
@@ -178,7 +179,7 @@ class Ring:
         return counts | {"tails": self._tails, "changed_at": self._changed_at, "segments": segments}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The ring takes the size that it had."""
+        """Restore the stored rows, and the size that the ring had then."""
         self.size, self.written, self._tails = state["size"], state["written"], state["tails"]
         self.columns = {}
         for index, segment in state["segments"].items():
@@ -190,7 +191,7 @@ class Ring:
         self._changed_at = dict(state["changed_at"])
 
     def _step_back(self, places: Array) -> Array:
-        """The place before each. A first step stays, and one whose previous step is written over is left out."""
+        """Return the place before each. A first step stays, and one whose previous step is written over is left out."""
         is_first, previous = self.is_first_step(places), self.columns["previous"][places]
         return np.asarray(np.where(is_first, places, previous % self.size)[is_first | self._holds(previous)])
 
@@ -208,14 +209,14 @@ class Ring:
         return np.array(found).T
 
     def _is_filled_with_newest(self, observed: Arrays, row: int) -> bool:
-        """Whether each stack repeats its newest frame, as at an episode's start. If not, older frames need rows."""
+        """Return whether each stack repeats its newest frame, as at an episode's start, and so needs no older rows."""
         return all((part[row] == part[row, -1]).all() for name, part in observed.items() if self._frames[name] > 1)
 
     def _holds(self, rows: Any) -> Any:
         return rows >= self.written - self.size
 
     def _examples(self, fragment: Fragment) -> Arrays:
-        """Arrays of the right shape and type for the columns that every ring has."""
+        """Return arrays of the right shape and type for the columns that every ring has."""
         frames = {name: part if self._frames[name] == 1 else part[:, 0] for name, part in fragment.observation.items()}
         link, flag = np.zeros(0, np.int64), np.zeros(0, bool)
         own = {"memory": fragment.memory, "next": link, "previous": link, "terminal": flag, "can_start": flag}

@@ -22,9 +22,9 @@ class HindsightSettings(Section):
     goals: Annotated[int, Field(ge=1, le=1000), MAY_CHANGE] = 4
     """Steps that are drawn with a new goal, for each that keeps its own."""
     reward: Any = None
-    """A function `(achieved_goal, desired_goal, info)`. By default `compute_reward`, of an env on the learner."""
+    """The reward function `(achieved_goal, desired_goal, info)`. By default the env's `compute_reward`."""
     terminated: Any = None
-    """The same for termination. By default `compute_terminated`, or else worked out from which rewards end episodes."""
+    """A function like `reward`, for termination. By default `compute_terminated`, or inferred from the rewards."""
 
 
 class BufferSettings(Section):
@@ -33,13 +33,13 @@ class BufferSettings(Section):
     prioritized: bool = False
     """Draw steps by their last error (Schaul et al. 2016)."""
     priority_exponent: Annotated[float, Field(ge=0, le=10)] = 0.6
-    """If prioritized: 0 is uniform, and 1 is in proportion to the error. At most 10."""
+    """How much priorities count: 0 is uniform, and 1 is in proportion to the error. At most 10."""
     importance_exponent: FractionSchedule = Schedule.constant(0.4)
-    """If prioritized: how much of the bias the loss corrects, from 0 to 1."""
+    """How much of the bias of prioritized draws the loss corrects, from 0 to 1."""
     hindsight: HindsightSettings | None = None
     """True or a dict, for an env with goals: also learn from steps as if what came of them had been the goal."""
     demonstration_share: Annotated[float, Field(gt=0, lt=1), MAY_CHANGE] = 0.25
-    """With `policy.demonstrations`: their share of every minibatch."""
+    """The share of every minibatch that is drawn from `policy.demonstrations`."""
 
     @field_validator("hindsight", mode="before")
     @classmethod
@@ -109,14 +109,14 @@ class ReplaySettings(DemonstrationSettings):
 
 
 def replay_pacing(settings: ReplaySettings) -> Pacing:
-    """Collectors may be one round ahead of the learner, and no more. That is what holds the replay ratio."""
+    """Return a pacing in which collectors are at most one round ahead, which holds the replay ratio."""
     return Pacing(
         steps=settings.collect.steps, max_lag=1, is_replayed=True, initial_updates=settings.learn.initial_updates
     )
 
 
 def replay_command(settings: ReplaySettings, counters: Counters) -> Command:
-    """Command mode: the schedules, whether this round acts at random, and the updates that it earns."""
+    """Return a round's command: the schedules, whether it acts at random, and the updates that it earns."""
     warmup_steps = max(0, settings.collect.warmup_steps - counters.prior_steps)
     is_warmup = counters.env_steps < warmup_steps and settings.init_from is None
     updates = round_updates(settings.learn.updates_per_step, warmup_steps, counters)
@@ -126,7 +126,7 @@ def replay_command(settings: ReplaySettings, counters: Counters) -> Command:
 
 
 def offline_command(settings: Any, counters: Counters) -> Command:
-    """Command mode for a policy that is paced by updates, and has `learn.updates_per_step`."""
+    """Return the command of a policy that is paced by updates, and has `learn.updates_per_step`."""
     as_steps = replace(counters, steps=counters.updates)
     return scheduled_rates(settings, counters) | round_updates(settings.learn.updates_per_step, 0, as_steps)
 

@@ -59,7 +59,7 @@ class Sampler:
         self.tree.set(np.arange(len(priorities)), priorities)
 
     def draw(self, count: int, importance_exponent: float) -> tuple[Array, Array]:
-        """The starts, and their importance weights, of which the largest is 1."""
+        """Return the starts, and their importance weights, of which the largest is 1."""
         while self.tree.total > 0:
             starts = self._draw_uniformly(count) if self.is_uniform else self.tree.draw(count)
             is_whole = self._ring.has_history(starts)
@@ -82,7 +82,7 @@ class Sampler:
         self.tree.set(starts, priorities)
 
     def _draw_uniformly(self, count: int) -> Array:
-        """One large draw equals several small ones, as in the tree."""
+        """Draw starts uniformly. One large draw equals several small ones, as in the tree."""
         starts = np.zeros(0, np.int64)
         while missing := count - len(starts):
             places = (np.random.random(missing) * self._ring.filled).astype(np.int64)

@@ -12,7 +12,7 @@ _FAN_OUT = 32
 class SumTree:
     def __init__(self, size: int) -> None:
         self._levels: list[Array] = []
-        """From the rows up. Each entry of a level is the sum of one line of the level below."""
+        """The levels, from the rows up. Each entry of a level is the sum of one line of the level below."""
         while not self._levels or size > 1:
             size = -(-size // _FAN_OUT)
             self._levels.append(np.zeros((size, _FAN_OUT)))
@@ -29,7 +29,7 @@ class SumTree:
             above.reshape(-1)[rows] = level[rows].sum(axis=1)
 
     def draw(self, count: int) -> Array:
-        """A fresh random number at each level means that rounding can never pick a row of weight zero."""
+        """Draw rows. Each level gets a fresh random number, so that rounding never picks a row of weight zero."""
         nodes = np.zeros(count, np.int64)
         randoms = np.random.random((count, len(self._levels), 1))  # so one large draw equals several small ones
         for depth, level in enumerate(reversed(self._levels)):

@@ -17,7 +17,7 @@ from muster.policy.tensors import Inputs
 
 
 class Agent:
-    """Raw observations in, env-ready actions out. It plays one episode at a time, or one in each of several envs.
+    """Turns raw observations into an env's actions. It plays one episode at a time, or one in each of several envs.
 
     With a policy of several agents, each call names one with `agent=`, and each name has its own memory.
     """
@@ -33,7 +33,7 @@ class Agent:
         }
 
     def reset(self, envs: ArrayLike | None = None, *, agent: object = None) -> None:
-        """Call before each episode. It clears the recurrent memory, and that of the preprocessing, of all agents.
+        """Clear all agents' recurrent memory, and that of the preprocessing. Call it before each episode.
 
         With `act_batch`, `envs` picks those that start anew, as their indices or as a truth value for each.
         """
@@ -55,7 +55,7 @@ class Agent:
     def act_batch(
         self, observations: Any, action_masks: Any = None, deterministic: bool | None = None, *, agent: object = None
     ) -> Any:
-        """`act` for several envs, each with its own memory.
+        """Act for several envs, each with its own memory.
 
         A list of observations gives a list of actions. A vector env's batch gives a batch for its `step`.
         """

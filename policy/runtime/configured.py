@@ -56,22 +56,22 @@ class ConfiguredPolicy:
 
     @classmethod
     def parse(cls, section: Json) -> "ConfiguredPolicy":
-        """From the `policy` dict of a config whose code is the user's own."""
+        """Validate the `policy` dict of a config whose code is the user's own."""
         policy = _find(section.get("type"))
-        Unfit.EXPERIENCE_NO_REPLAY.refuse_if("experience" in section.keys() - policy.settings.model_fields.keys())
+        Unfit.EXPERIENCE_NO_REPLAY.refuse_if(
+            "experience" in section and "experience" not in policy.settings.model_fields
+        )
         settings = validate(policy.settings, section, "policy")
-        if (
-            isinstance(settings, ReplaySettings)
-            and policy.pacing(settings).initial_updates < settings.learn.initial_updates
-        ):
+        pacing = policy.pacing(settings)
+        if isinstance(settings, ReplaySettings) and pacing.initial_updates < settings.learn.initial_updates:
             raise ConfigError(
                 "policy.learn.initial_updates: this policy's Pacing has no initial_updates. Remove the key."
             )
         check_steps(settings.preprocess)
-        for key in () if policy.pacing(settings).unit.has_steps else _ACT_ON_STEPS:
+        for key in _ACT_ON_STEPS:
             is_given = getattr(settings, key) != PolicySettings.model_fields[key].default
-            Unfit.RETURNS_SHAPED.refuse_if(is_given, f"Remove policy.{key}.")
-        if settings.eval.sample and not (policy.is_stochastic and policy.pacing(settings).unit.has_steps):
+            Unfit.RETURNS_SHAPED.refuse_if(is_given and not pacing.unit.has_steps, f"Remove policy.{key}.")
+        if settings.eval.sample and not (policy.is_stochastic and pacing.unit.has_steps):
             raise ConfigError(
                 "policy.eval.sample: this policy has no distribution to sample from. 'ppo', 'impala' and 'sac' have."
             )
@@ -79,7 +79,7 @@ class ConfiguredPolicy:
 
     @classmethod
     def stored(cls, config: Json, local: Json | None) -> "ConfiguredPolicy":
-        """From a snapshot's whole config, with the `local` config's code."""
+        """Parse the policy in a snapshot's whole config, with the `local` config's code."""
         return cls.parse(restore_code(for_acting(config["policy"]), local, ("policy",)))
 
     @property
@@ -90,7 +90,7 @@ class ConfiguredPolicy:
         return self.declaration.command(self.settings, counters)
 
     def sampling_command(self, env_steps: int, version: int) -> Command:
-        """For collect mode on a stored version. A stochastic policy is sampled even where a replay would warm up."""
+        """Return collect mode's command for a stored version. A stochastic policy is sampled even in a warm-up."""
         command = self.command(Counters(env_steps, version))
         return command | {"is_warmup": 0.0} if self.declaration.is_stochastic and "is_warmup" in command else command
 
@@ -103,7 +103,7 @@ class ConfiguredPolicy:
         reads_all: bool = False,
         context: Context | None = None,
     ) -> tuple[Any, Pipeline]:
-        """The mode with a fresh shared state of its own, and the preprocessing in front of it."""
+        """Return the mode with a fresh shared state of its own, and the preprocessing in front of it."""
         copies = COPIES_TO_LEARN if mode == "learn" and device.type == "cpu" else COPIES_TO_ACT
         pipeline = Pipeline(self.settings.preprocess, spaces)
         declared = build_if_it_fits(lambda: self._declare(pipeline), self.settings, pipeline.spaces, copies)
@@ -144,7 +144,7 @@ class ConfiguredPolicy:
 
 
 def for_acting(stored: Json) -> Json:
-    """A stored `policy` dict without the code that acting never calls: opponents, and the functions of hindsight."""
+    """Return a stored `policy` dict without the code that acting never calls: opponents and hindsight's functions."""
     section = deepcopy(stored)
     section["eval"] = section.get("eval", {}) | {"opponents": []}
     with suppress(KeyError, TypeError):

@@ -6,17 +6,17 @@ from muster.core.config.settings import SystemSettings
 from muster.core.protocol.pacing import Pacing
 
 _STEPS_PER_ENV = 64
-"""With fewer of each env's steps in a batch, advantages are cut short and a task is mostly overhead."""
+"""The fewest steps of each env in a batch. With fewer, advantages are cut short and a task is mostly overhead."""
 MAX_THREADS = 4
 
 
 def available_cores() -> int:
-    """The least of the machine's, the affinity mask's and the container's."""
+    """Return the number of usable cores: the least of the machine's, the affinity mask's and the container's."""
     return int(loky.cpu_count())
 
 
 def fit_to_cores(system: SystemSettings, pacing: Pacing, cores: int) -> SystemSettings:
-    """A deterministic run is left as it is, since its layout decides its result."""
+    """Fill in the collectors and threads. A deterministic run is left as it is, as its layout decides its result."""
     if system.deterministic:
         return system
     given = system.model_fields_set

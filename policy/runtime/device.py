@@ -11,7 +11,7 @@ Warn = Callable[..., None]
 
 
 def choose_device(name: str, role: Literal["learner", "collector"], warn: Warn) -> torch.device:
-    """A plain "cuda" stays plain, and no GPU is touched: several learners on a host take one each."""
+    """Return the role's device. A plain "cuda" gets no index yet, since several learners on a host take one each."""
     key, work = f"system.{role}_device", "learning" if role == "learner" else "acting"
     if name in ("auto", "cuda") and torch.cuda.is_available():
         if name == "auto":

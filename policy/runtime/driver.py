@@ -31,12 +31,12 @@ class Acted(NamedTuple):
     action: Array
     observation: Arrays
     memory: Array
-    """From before the action."""
+    """The memory from before the action."""
     record: Arrays
 
 
 class Driver:
-    """For any subset of the envs: `observe` what they gave, then `act` on it."""
+    """Runs an act mode on any subset of the envs: `observe` what they gave, then `act` on it."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Driver:
         in_agent: bool = False,
         is_vector: bool = False,
     ) -> None:
-        """`in_agent` does without a tape, which cannot be pickled, and lets eval mode read a critic.
+        """Build the mode. `in_agent` does without a tape, which cannot be pickled, and lets eval mode read a critic.
 
         With `is_vector`, the env's actions come as arrays with a row for each env, and not in a list.
         """
@@ -64,19 +64,19 @@ class Driver:
         self.resize(envs)
 
     def resize(self, envs: int) -> None:
-        """It forgets all that it has observed."""
+        """Set the number of envs, and forget all that was observed."""
         self._envs = envs
         self._observation = {name: example_of(space, envs) for name, space in self._pipeline.spaces.stored.items()}
         self._memory = np.zeros((envs, self.mode.memory_size), np.float32)
         self._pipeline_memory: list[Tensor] = []
         self.episode = np.zeros((envs, 2), np.int64) if self._labels_episodes else None
-        """For `Inputs.episode`. The caller keeps it up to date."""
+        """Each env's `Inputs.episode`. The caller keeps it up to date."""
 
     def load(self, snapshot: Snapshot) -> None:
         self.mode.state.load(snapshot.state)
 
     def observe(self, envs: Array, raw: Arrays, *, first: bool) -> Arrays:
-        """Take in observations, the `first` of their episodes or not. Returns them as they are stored."""
+        """Take in observations, the `first` of their episodes or not. Return them as they are stored."""
         observation = raw if self._pipeline.is_identity else self._preprocess(envs, raw, first)
         for name, part in observation.items():
             self._observation[name][envs] = part
@@ -97,7 +97,7 @@ class Driver:
     def _decide(
         self, observation: Arrays, memory: Array, episode: Array | None, command: Command
     ) -> tuple[Array, Arrays, Array | None]:
-        """The results are cloned, since they are kept, and a user's mode may reuse its tensors."""
+        """Return the action, records and memory. They are cloned, since a user's mode may reuse its tensors."""
         state = self.mode.state
         parts = {name: on_device(part, state.device) for name, part in observation.items()}
         inputs = state.inputs(parts, on_device(memory, state.device))
@@ -111,7 +111,7 @@ class Driver:
 
     @torch.no_grad()
     def peek(self, raw: Arrays, state: Arrays, *, first: bool) -> Inputs:
-        """What the first env's mode would be given for this observation. Nothing is remembered."""
+        """Return the inputs that this observation would give in the first env. Nothing is remembered."""
         trial, envs = copy.copy(self), np.zeros(1, np.int64)
         trial._observation, trial._memory, trial._pipeline_memory = copy.deepcopy(
             (self._observation, self._memory, self._pipeline_memory)

@@ -46,11 +46,11 @@ class Experiment:
 
     @classmethod
     def stored(cls, config: Json, local: Json | None) -> "Experiment":
-        """From a config that was sent or stored, with the `local` config's code."""
+        """Parse a config that was sent or stored, with the `local` config's code."""
         return cls.parse(restore_code(config, local))
 
     def for_collector(self, warn: Warn) -> "Experiment":
-        """Its collect and eval modes are built on `system.collector_device`."""
+        """Return this experiment with its collect and eval modes on `system.collector_device`."""
         device = choose_device(self.settings.system.collector_device, "collector", warn)
         return replace(self, policy=replace(self.policy, acting_device=device))
 
@@ -78,12 +78,12 @@ class Experiment:
         )
 
     def with_system(self, **values: int) -> "Experiment":
-        """This experiment with other values in `system`."""
+        """Return this experiment with other values in `system`."""
         system = self.settings.system.model_copy(update=values)
         return replace(self, settings=self.settings.model_copy(update={"system": system}))
 
     def former_defaults(self, stored: Json) -> Json:
-        """The values, by dotted key, with which a stored run goes on as it ran although a default has changed."""
+        """Return the values, by dotted key, that let a stored run go on as it ran although a default has changed."""
         given, ran = self.settings.policy, complete(stored, type(self.policy.settings)).get("policy", {})
         kept = former_defaults(self.policy.settings, given, ran, "policy")
         is_round_open = "steps" not in given.get("collect", {})
@@ -92,7 +92,7 @@ class Experiment:
         return kept
 
     def resuming(self, stored: Json) -> "Experiment":
-        """This experiment with the stored run's `former_defaults`."""
+        """Return this experiment with the stored run's `former_defaults`."""
         if not (kept := self.former_defaults(stored)):
             return self
         section = with_changes({"policy": self.settings.policy}, kept)["policy"]
@@ -100,7 +100,7 @@ class Experiment:
         return Experiment(settings, with_game_defaults(ConfiguredPolicy.parse(section), settings))
 
     def changes_from(self, stored: Json) -> dict[str, str]:
-        """Each key in which this differs from a stored config, with "ours, not the stored value"."""
+        """Return each key in which this differs from a stored config, with the text "OURS, not STORED"."""
         return differences(self.json, complete(stored, type(self.policy.settings)))
 
     def blocking_changes(self, stored: Json, *, has_scores: bool = True) -> dict[str, str]:
@@ -117,12 +117,9 @@ class Experiment:
         return blocking
 
     def check_budget(self) -> None:
-        """For a new run. A batch whose size the config leaves open is cut to fit the budget."""
-        steps, budget, collect = (
-            self.policy.pacing.steps,
-            self.settings.stop.env_steps,
-            self.settings.policy.get("collect"),
-        )
+        """Refuse a new run whose given batch size exceeds its budget. A default size is cut to fit instead."""
+        steps, budget = self.policy.pacing.steps, self.settings.stop.env_steps
+        collect = self.settings.policy.get("collect")
         if budget is not None and steps > budget and isinstance(collect, dict) and "steps" in collect:
             raise ConfigError(
                 f"policy.collect.steps is {steps:,}, which is more than the whole of stop.env_steps, {budget:,}. "
@@ -156,7 +153,7 @@ class Experiment:
         return controls if callable(controls) else scheduled(controls) if controls else None
 
     def effect_of(self, key: str) -> Affects:
-        """What a dotted key of the whole config affects."""
+        """Return what a dotted key of the whole config affects."""
         if key.startswith("policy."):
             return effect_of(type(self.policy.settings), key.removeprefix("policy."))
         return effect_of(Settings, key)
@@ -192,15 +189,15 @@ def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:
         "stop.eval_score": settings.stop.eval_score is not None,
         "policy.eval.final_episodes": bool(evaluation.final_episodes),
     }
-    if evaluation.every_steps is None and any(needs.values()):
-        raise ConfigError(
-            f"{max(needs, key=needs.__getitem__)} needs evaluations, but policy.eval.every_steps is None."
-        )
+    for key, is_given in needs.items():
+        if is_given and evaluation.every_steps is None:
+            raise ConfigError(f"{key} needs evaluations, but policy.eval.every_steps is None.")
     for key in ("episodes", "final_episodes"):
         if 0 < (getattr(evaluation, key) or 0) < len(evaluation.opponents):
             raise ConfigError(f"policy.eval.{key}: that is not even one game against each of policy.eval.opponents.")
     metrics = ["eval_return", "eval_return_std", "eval_length"]
-    metrics += ["eval_wins", "eval_draws", "eval_losses", "eval_points"] * bool(evaluation.opponents)
+    if evaluation.opponents:
+        metrics += ["eval_wins", "eval_draws", "eval_losses", "eval_points"]
     metrics += [f"eval_against/{name}" for name in name_opponents(evaluation.opponents, "")]
     metrics += [f"eval_{kind}/{key}" for key in settings.env.info_keys for kind in ("final", "info")]
     if (score := evaluation.score.removeprefix("-")) not in metrics and not score.startswith("eval_return/"):
@@ -211,7 +208,7 @@ def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:
 
 
 def complete(stored: Json, policy: type[PolicySettings] = PolicySettings) -> Json:
-    """A stored config with the keys that were added since. `policy` is for one that is not built in."""
+    """Return a stored config with the keys that were added since. `policy` is for one that is not built in."""
     stored = dict(hide_secrets(stored))
     section = stored.get("policy")
     if not isinstance(section, dict):

@@ -20,9 +20,9 @@ from muster.policy.state import Shared
 Declared = dict[str, Shared]
 
 COPIES_TO_ACT = 3
-"""The weights, a snapshot's bytes, and the arrays read from those."""
+"""Copies of the weights that acting holds: its own, a snapshot's bytes, and the arrays read from those."""
 COPIES_TO_LEARN = 5
-"""The weights, their gradient before and after it is flattened, and Adam's two moments."""
+"""Copies that learning holds: the weights, their gradient before and after flattening, and Adam's two moments."""
 
 _STEP_BYTES = 31
 """A step's reward and flags, and its links and priority in a replay."""
@@ -44,7 +44,7 @@ def build_if_it_fits(build: Callable[[], Declared], settings: PolicySettings, sp
 
 
 def check_learner(settings: PolicySettings, pacing: Pacing, spaces: Spaces) -> None:
-    """Count all groups' steps beside what the process holds already, such as a dataset.
+    """Refuse a batch or replay that does not fit beside what the process holds already, such as a dataset.
 
     A replay takes its memory only as it fills, so one that is too large would otherwise end a run late.
     """
@@ -61,7 +61,8 @@ def check_learner(settings: PolicySettings, pacing: Pacing, spaces: Spaces) -> N
     _refuse_weights(weights, COPIES_TO_LEARN)
     held = psutil.Process().memory_info().rss + COPIES_TO_LEARN * weights
     needs = {key: count * each[key] for key, count in counts.items()}
-    key, total, (limit, owner) = max(needs, key=needs.__getitem__), held + sum(needs.values()), memory_limit()
+    key, total = max(needs, key=needs.__getitem__), held + sum(needs.values())
+    limit, owner = memory_limit()
     if total > limit and needs[key]:
         raise ConfigError(
             f"{key}: {counts[key]:,} steps need {_show(needs[key])} of memory, and the learner {_show(total)} in all, "
@@ -71,7 +72,7 @@ def check_learner(settings: PolicySettings, pacing: Pacing, spaces: Spaces) -> N
 
 
 def _step_bytes(settings: PolicySettings, pipeline: Pipeline, agents: int) -> dict[str, int]:
-    """What one step of a group takes in a batch, in a replay and in a minibatch, by the key that sizes each."""
+    """Return the bytes of a group's step in a batch, a replay and a minibatch, by the key that sizes each."""
     spaces = pipeline.spaces
     parts = spaces.stored | ({STATE: spaces.state} if spaces.state else {})
     step = spaces.action.size * (4 if spaces.action.kind == "box" else 8) + _STEP_BYTES
@@ -98,7 +99,7 @@ def _widths(settings: PolicySettings, spaces: Spaces) -> list[int]:
 
 
 def _least_weight_bytes(settings: PolicySettings, spaces: Spaces) -> int:
-    """The matrices of the dense and recurrent layers, of the policy and of any critic that mirrors it."""
+    """Return the bytes of the dense and recurrent matrices, of the policy and of any critic that mirrors it."""
     model = getattr(settings, "model", None)
     count = sum(map(math.prod, pairwise(_widths(settings, spaces))))
     if isinstance(model, Model) and model.recurrent:

@@ -33,7 +33,7 @@ _LEAGUE_DEFAULTS: dict[type[PolicySettings], dict[str, dict[str, Any]]] = {
         },
     },
 }
-"""Without the magnet, self-play circles a mixed equilibrium ever more widely.
+"""Each algorithm's defaults in a league. Without the magnet, self-play circles a mixed equilibrium ever more widely.
 
 Advantages are standardized. So whatever the payoffs of a one-move game, a change in one side's log-probabilities moves
 the other's advantages by at most as much. Against a magnet of weight 1, each answer is then smaller than the last.
@@ -51,7 +51,8 @@ def with_game_defaults(policy: ConfiguredPolicy, settings: Settings) -> Configur
         defaults["sample"] = policy.declaration.is_stochastic and policy.pacing.unit.has_steps
         if not evaluation.model_fields_set & {"opponents", "score"}:  # a win over random play shows little
             defaults["best_by"] = "league"
-    if opponents := evaluation.opponents or [RANDOM] * (settings.league is not None):
+    opponents = evaluation.opponents or ([] if settings.league is None else [RANDOM])
+    if opponents:
         defaults["episodes"] = _GAMES_PER_OPPONENT * len(opponents)
     if not defaults:
         return policy

@@ -23,12 +23,12 @@ class Snapshot:
     """Env steps learned from."""
     config: Json
     spaces: Spaces
-    """The env's own, before preprocessing."""
+    """The env's spaces, before preprocessing."""
     state: dict[str, Arrays]
     """Every declared component."""
 
     def of_group(self, name: str) -> "Snapshot":
-        """As if that group were all that there is. In the whole, its components are named `GROUP/NAME`."""
+        """Return the snapshot of one group alone. In the whole, its components are named `GROUP/NAME`."""
         if name not in self.spaces.groups:
             has = f"Its groups are {', '.join(self.spaces.groups)}" if self.spaces.groups else "It has one agent"
             raise ConfigError(f"The policy has no group {name!r}. {has}.")
@@ -45,7 +45,7 @@ class Snapshot:
 
     @classmethod
     def read(cls, path: Path) -> "Snapshot":
-        """From a file, or from a run folder: its best policy, or without evaluations its final one."""
+        """Read a file, or a run folder's best policy, or without evaluations its final one."""
         folder = RunFolder(path)
         for candidate in (folder.best, folder.final) if path.is_dir() else (path,):
             if candidate.is_file():
@@ -62,7 +62,7 @@ def read_snapshot(read: Callable[[str], bytes], name: str) -> Snapshot:
 
 
 def read_opponent(opponent: FixedOpponent, folder: RunFolder | None) -> Snapshot:
-    """A run goes on with the copy in its `folder`, whatever has become of the original."""
+    """Read a fixed opponent. A run uses the copy in its `folder`, whatever has become of the original."""
     if folder is not None:
         with suppress(MusterError):
             return Snapshot.read(folder.path / opponent.copy)

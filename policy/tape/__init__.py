@@ -26,16 +26,16 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _MAX_TAPES = 32
-"""For one function. Each set of shapes needs its own, and further ones run in plain torch."""
+"""The most tapes of one function. Each set of shapes needs its own, and further ones run in plain torch."""
 _MAX_BYTES = 2**20
-"""Of one call's arguments. With more, the maths outweighs the overhead, and a tape would only hold memory."""
+"""The most bytes in a taped call's arguments. With more, the maths outweighs the overhead that a tape saves."""
 
 _ARRAYS = (np.ndarray, Tensor)
 
 _recording = threading.local()
 
 warn: Callable[[str], None] = warnings.warn
-"""A worker replaces this, to reach the run's terminal."""
+"""Reports a fallback to plain torch. A worker replaces it, to reach the run's terminal."""
 
 
 def warn_of_fallback(what: str, error: Exception) -> None:
@@ -44,7 +44,7 @@ def warn_of_fallback(what: str, error: Exception) -> None:
 
 
 def can_tape(mode: Mode[Any]) -> bool:
-    """Only the built-in modes and dense networks are known to keep the rule, and their subclasses are not.
+    """Return whether the mode may be taped. Only built-in modes with dense networks may, and no subclass of them.
 
     No recording could see a Python counter or a number from NumPy, so a user's code always runs as it is written.
     """
@@ -64,7 +64,7 @@ def can_tape(mode: Mode[Any]) -> bool:
 
 
 def taped(mode: Mode[Any], function: Callable[P, R]) -> Callable[P, R]:
-    """The function, played from tapes if the mode allows. Its float arguments then reach it as tensors."""
+    """Return the function, played from tapes if the mode allows. Its float arguments then reach it as tensors."""
     if not can_tape(mode):
         return function
     tapes: dict[Hashable, Callable[[list[Any]], R]] = {}
@@ -95,7 +95,7 @@ def taped(mode: Mode[Any], function: Callable[P, R]) -> Callable[P, R]:
 
 
 def untaped(function: Callable[P, None]) -> Callable[P, None]:
-    """A tape calls this function anew each time, so it may keep counts, branch, or talk to other processes."""
+    """Make tapes call the function anew each time, so it may keep counts, branch, or talk to other processes."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> None:
@@ -107,7 +107,7 @@ def untaped(function: Callable[P, None]) -> Callable[P, None]:
 
 
 def _flatten(items: Iterable[Any], values: list[Any], shapes: list[Hashable]) -> None:
-    """Adds the tensors, arrays and floats to `values`, and all else that there is to know of them to `shapes`."""
+    """Add the tensors, arrays and floats to `values`, and all else that there is to know of them to `shapes`."""
     for item in items:
         if item is None:
             shapes.append(None)

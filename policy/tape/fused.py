@@ -21,7 +21,7 @@ def choose_lerp() -> InPlace:
 
 
 def _choose(name: str, fused: InPlace, plain: InPlace, trial: Callable[[InPlace, list[Tensor]], None]) -> InPlace:
-    """The fused function, if it does to four small tensors what the plain one does."""
+    """Return the fused function, if it does to four small tensors what the plain one does."""
     found, expected = (torch.linspace(1, 2, 12).view(4, 3) for _ in range(2))
     trial(plain, list(expected))
     try:

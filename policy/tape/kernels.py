@@ -26,9 +26,9 @@ _THIN = 8
 _WRITING_FORMS = {"mm": "out", "addmm": "out", "tanh_backward": "grad_input", "threshold_backward": "grad_input"}
 """The operations that are often large, each with its overload that writes to a given tensor."""
 _DRAWS = {"rand": "uniform_", "rand_like": "uniform_", "randn_like": "normal_"}
-"""Each with the method that fills a given tensor with the same numbers."""
+"""The random operations, each with the method that fills a given tensor with the same numbers."""
 _FILLS = ("clone", "_to_copy", "scalar_tensor", "ones_like", "zeros", "zeros_like", "new_zeros")
-"""Their keyword arguments only describe the output."""
+"""The operations whose keyword arguments only describe the output."""
 _ALONG_AXES = ("sum", "mean", "amin", "argmax", "gather", "scatter_add", "_log_softmax", "_log_softmax_backward_data")
 _REFUSED = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 _RESULT_TYPES = {torch.float32, torch.float64, torch.int64, torch.bool}
@@ -46,7 +46,7 @@ class NotTapeable(Exception):
 
 
 def perform(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Step | None]:
-    """Do the operation. Returns its result, and the step that does it again, unless there is nothing to redo."""
+    """Do the operation. Return its result, and the step that does it again, unless there is nothing to redo."""
     name, _, overload = operation.name().removeprefix("aten::").partition(".")
     if _REFUSED.intersection(operation.tags) or kwargs.get("generator") is not None:
         raise NotTapeable(f"{operation} needs a tensor's values in Python, changes its shape, or has its own generator")
@@ -69,7 +69,7 @@ def perform(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Ste
 
 
 def _quick_step(operation: Any, out: Tensor, args: Any, kwargs: dict[str, Any]) -> Step | None:
-    """A step that writes straight to `out`, if there is one for such arguments."""
+    """Return a step that writes straight to `out`, if there is one for such arguments."""
     name, _, overload = operation.name().removeprefix("aten::").partition(".")
     is_large = any(isinstance(leaf, Tensor) and leaf.numel() >= _LARGE for leaf in (out, *args))
     if name in ("mm", "addmm") and min(out.shape) <= _THIN:
@@ -105,7 +105,7 @@ def _accepts(kernel: Callable[..., object], out: Tensor, args: Any, options: dic
 
 
 def _suits_numpy(name: str, out: Tensor, args: Any) -> bool:
-    """Whether NumPy treats these shapes, types and values as torch does."""
+    """Return whether NumPy treats these shapes, types and values as torch does."""
     tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, Tensor)]
     types = {tensor.dtype for tensor in tensors}
     if out.dtype not in _RESULT_TYPES or types - _TYPES or not all(tensor.numel() for tensor in tensors):
@@ -124,7 +124,7 @@ def _suits_numpy(name: str, out: Tensor, args: Any) -> bool:
 
 
 def _compare(operation: Any, found: Tensor, expected: Tensor, args: Any) -> None:
-    """The tolerance is wide, since the rounding of a sum grows with its terms, however small it is itself."""
+    """Check a step's result against torch's. The tolerance is wide, since a sum's rounding grows with its terms."""
     size = math.prod(1 + float(leaf.double().norm()) for leaf in tree_leaves(args) if isinstance(leaf, Tensor))
     if math.isfinite(size) and not found.allclose(expected, rtol=1e-3, atol=1e-5 * size, equal_nan=True):
         raise NotTapeable(f"its {operation} differs from plain torch's")
@@ -148,7 +148,7 @@ def _copy(out: Array, source: Any) -> None:
 
 
 def _sum(out: Array, x: Array, axes: Any = (), keep: bool = False) -> None:
-    """NumPy is slow to reduce a matrix along one side, and quick to multiply it by ones."""
+    """Sum along axes. A matrix is multiplied by ones, which NumPy does faster than it reduces one side."""
     if x.ndim == 2 and axes and len(axes) == 1 and x.dtype == np.float32:
         np.matmul(x if axes[0] % 2 else x.T, _ones(x.shape[axes[0]]), out=out.reshape(-1))
     else:

@@ -18,7 +18,7 @@ from muster.policy.tape.kernels import NotTapeable, Step, perform
 
 class Tape(TorchDispatchMode):
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        """Whether it succeeds or raises, recording leaves all tensors and torch's random state as they were."""
+        """Record one call. Even if that raises, all tensors and torch's random state are left as they were."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._steps: list[Step] = []
         self._inputs: list[Array] = []
@@ -74,7 +74,7 @@ class Tape(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Or else the first recording imports the compiler, which takes seconds."""
+        """Return False, so that the first recording does not import the compiler, which takes seconds."""
         return False
 
 
@@ -94,7 +94,7 @@ class _Reads(TorchFunctionMode):
 
 
 def self_test(*, backward: bool) -> None:
-    """Raises unless a small tape gives what plain torch gives, and changes what it changes."""
+    """Raise unless a small tape gives what plain torch gives, and changes what it changes."""
 
     def update(total: Tensor, x: Tensor) -> Tensor:
         y = (x * weight).t().sin().sum(0)
@@ -108,7 +108,7 @@ def self_test(*, backward: bool) -> None:
 
 
 def _copier(tree: Any) -> Callable[[], Any]:
-    """Gives what the tree's buffers hold at the time. Named tuples come back as plain ones."""
+    """Return a function that copies what the tree's buffers then hold. Named tuples come back as plain ones."""
     if isinstance(tree, np.ndarray) and isinstance(tree.base, Tensor):
         return tree.copy
     if isinstance(tree, Tensor):

@@ -27,7 +27,7 @@ _SLACK = 1e-5
 
 
 def find_dataset(name: str) -> Path | None:
-    """The data folder of the dataset with this path or id."""
+    """Return the data folder of the dataset with this path or id."""
     path = Path(name).expanduser()
     root = os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")  # asked for this, Minari would create it
     folders = (path / "data", path, Path(root, name, "data").expanduser())
@@ -36,7 +36,7 @@ def find_dataset(name: str) -> Path | None:
 
 class Dataset:
     def __init__(self, folder: Path, env: Spaces | None = None) -> None:
-        """The spaces of the `env`, if there is one, say how its keys are spelt."""
+        """Open the dataset. The spaces of the `env`, if there is one, say how its keys are spelt."""
         require_extra("minari", "minari", "h5py", "PIL")
         import minari
         from minari.dataset.minari_storage import MinariStorage, is_image_space
@@ -75,7 +75,7 @@ class Dataset:
 
 
 def policy_actions(actions: Any, space: Space) -> Array:
-    """From an env's [steps, ...] actions, in its own dicts and tuples, to those of a policy. Undoes `EnvActions`."""
+    """Convert an env's [steps, ...] actions, in its own dicts and tuples, to a policy's. Undoes `EnvActions`."""
     columns = []
     for route, part in space.parts or [((), space)]:
         action, (low, high) = np.reshape(reduce(getitem, route, actions), (-1, *part.shape)), part.bounds
@@ -99,12 +99,12 @@ def _env_key(key: str) -> str:
 
 
 def dataset_key(key: str) -> str:
-    """A Dict space's key as a dataset has it. HDF5 would take a slash, a lone dot or an empty name for a path."""
+    """Escape a Dict space's key for a dataset. HDF5 would take a slash, a lone dot or an empty name for a path."""
     return {"": "%", ".": "%2E"}.get(key, key.replace("/", "%2F"))
 
 
 def renamed(tree: Any, rename: Callable[[str], str]) -> Any:
-    """Nested dicts and tuples, or such spaces, with other keys."""
+    """Return nested dicts and tuples, or such spaces, with each key renamed."""
     if isinstance(tree, Mapping):
         kind: Any = type(tree)
         return kind([(rename(key), renamed(branch, rename)) for key, branch in tree.items()])
@@ -114,7 +114,7 @@ def renamed(tree: Any, rename: Callable[[str], str]) -> Any:
 
 
 def _info(episode: Any, keys: list[str]) -> Arrays:
-    """Each step's number under those of the keys that the episode has. Minari's first row is of the reset."""
+    """Return a column for each of the info keys that the episode has. Minari's first row is of the reset."""
     found, infos, steps = {}, episode.infos or {}, len(episode.rewards)
     for key in keys:
         route = [dataset_key(key)] if dataset_key(key) in infos else key.split(".")
@@ -148,7 +148,7 @@ def _checked(episode: Any, spaces: Spaces, as_in_env: Callable[[Any], Any]) -> E
         action, (low, high) = rows(reduce(getitem, route, actions), steps, space, "action"), space.bounds
         slack = _SLACK * (space.centre_and_radius[1] if space.kind == "box" else 1)
         is_outside = (action < low - slack) | (action > high + slack)
-        refuse(is_outside | (action % 1 != 0) * (space.kind != "box"), f"its action is out of the bounds of {space}")
+        refuse(is_outside | (action % 1 != 0) & (space.kind != "box"), f"its action is out of the bounds of {space}")
     action = policy_actions(actions, spaces.action)
 
     if spaces.mask_in is not None:

@@ -1,4 +1,4 @@
-"""Gives stored steps what only collect mode could have added to them: its records and its memories."""
+"""Adapts stored episodes to a collect mode, by adding the records and memories that it would have stored."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,7 @@ from muster.policy.tensors import on_device, to_arrays
 
 @torch.no_grad()
 def as_collected(episodes: Fragment, collect: ActMode[Any], command: Command) -> Fragment:
-    """Whole episodes in the form of this collect mode's fragments. Its records are zeros.
+    """Return whole episodes in the form of this collect mode's fragments. Their records are zeros.
 
     For a recurrent model they are cut into sequences, each with the memory that the present weights reach before it.
     """
