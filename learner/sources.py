@@ -100,7 +100,7 @@ class Source:
         return steps, done.hexdigest() + self._seen.hexdigest()
 
     def check_memory(self, *, has_whole_stacks: bool) -> None:
-        """Refuse steps that would not fit in memory. Reading also holds a chunk of raw episodes up to four times."""
+        """Refuse steps that would not fit in memory, with a chunk of raw episodes that is held up to four times."""
         parts = self._pipeline.spaces.stored.values()
         row = sum(part.nbytes // (1 if has_whole_stacks else part.frames) for part in parts)
         episode_bytes = self._episode_rows * sum(part.nbytes for part in self._spaces.stored.values())

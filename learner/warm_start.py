@@ -109,7 +109,7 @@ def other_preprocessing(stored: list[Json], steps: list[PreprocessStep], theirs:
     found: Changes = {}
     applied = Pipeline(steps, spaces).applied
     for index, step in enumerate(check_steps(steps)):
-        defaults = _default_options(step.preprocessor) | {"type": None, "keys": None}
+        defaults = _default_options(step.preprocessor)
         old, new = (defaults | side[index] | {"type": None, "keys": None} for side in (stored, ours))
         found |= differences(_by_name(old), _by_name(new), step.at)
         as_stored = [*steps[:index], steps[index].model_copy(update={"keys": stored[index]["keys"]})]

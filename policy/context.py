@@ -53,5 +53,5 @@ class Context:
         """Return the `Snapshot` that `policy.init_from` names, read anew from its file. None without that key."""
 
     def treatment(self, part: str) -> tuple[bool, bool]:
-        """Whether `policy.preprocess` changes an observation part before it is stored, and whether it normalizes it."""
+        """Return whether preprocessing changes an observation part before it is stored, and if it is normalized."""
         return False, False

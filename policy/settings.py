@@ -29,7 +29,7 @@ class Recurrent(Section):
     sequence_length: Annotated[Count, Affects.STATE] = 16
     """The most steps that a gradient flows back through."""
     residual: bool = False
-    """Add the layers' input to their output. The last of `model.hidden` must then equal `size`."""
+    """Add the recurrent layers' input to their output. The last of `model.hidden` must then equal `size`."""
 
 
 class FeedForward(Section):
@@ -96,7 +96,7 @@ class PreprocessStep(Section):
 
     type: Any
     keys: list[str] | None = None
-    """The observation parts that it applies to. By default all that suit it."""
+    """The observation parts that the step applies to. By default all that suit it."""
 
 
 class PolicySettings(Section):

@@ -42,7 +42,7 @@ class CollectSettings(ReplayCollect):
 
 class LearnSettings(ReplayLearn):
     double: Annotated[bool, MAY_CHANGE] = True
-    """The online network picks the next action, and the target network values it (van Hasselt et al. 2016)."""
+    """Double Q-learning: the online network picks the next action, and the target values it (van Hasselt 2016)."""
     target_every_updates: Annotated[Count, MAY_CHANGE] = 100
     """Gradient steps between moves of the target network."""
     target_rate: Annotated[float, Field(gt=0, le=1), MAY_CHANGE] = 1.0

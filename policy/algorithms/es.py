@@ -130,9 +130,8 @@ class Collect(ActMode[Settings]):
         network = self.state["network"]
         noises = torch.stack([noise(seed, len(network.weights)) for seed in inputs.episode[:, 1].tolist()])
         signs = 1 - 2 * (inputs.episode[:, :1] % 2)
-        return Decision(
-            network.forward(inputs, network.weights + (command["sigma"] * signs * noises).to(self.state.device))
-        )
+        weights = network.weights + (command["sigma"] * signs * noises).to(self.state.device)
+        return Decision(network.forward(inputs, weights))
 
 
 class Learn(LearnMode[Settings]):

@@ -73,7 +73,7 @@ def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
 
 
 class Collect(sac.Collect):
-    """Samples actions for `policy.eval.sample`."""
+    """IQL's collect mode, which only samples actions for `policy.eval.sample`."""
 
     def act(self, inputs: Inputs, command: Command) -> Decision:
         return super().act(inputs, {"is_warmup": 0.0})

@@ -129,9 +129,8 @@ class Eval(CriticEval):
 class Collect(ActMode[Settings]):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         if is_discrete(self.spaces):
-            return Decision(
-                over_legal(self.state["actor"].forward(inputs) * (1 - command["is_warmup"]), inputs).sample()
-            )
+            logits = self.state["actor"].forward(inputs) * (1 - command["is_warmup"])  # uniform in the warm-up
+            return Decision(over_legal(logits, inputs).sample())
         action = before_squashing(self.state["actor"], inputs).sample().tanh()
         return Decision(random_in_warmup(action, command))
 

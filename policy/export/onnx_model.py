@@ -161,7 +161,7 @@ def _count_differences(session: Any, graph: TraceablePolicy, snapshot: Snapshot,
     """
     rng, envs = np.random.default_rng(0), np.arange(_TRIAL_ROWS)
     actor = Driver(policy, "eval", snapshot.spaces, _TRIAL_ROWS)
-    actor.mode.state.load(snapshot.state)
+    actor.load(snapshot)
     state = {name: zeros.numpy() for name, zeros in graph.first_state(_TRIAL_ROWS).items()}
     routes = [route for route, _ in snapshot.spaces.action.parts] or [()]
     differing = 0

@@ -137,12 +137,12 @@ def _contents(path: str, value: Any) -> list[tuple[str, Any]]:
 
 def _in_module(module: nn.Module, held: dict[str, Any]) -> dict[str, Any]:
     """Return a module's contents, without weights that normalization or pruning derive from saved ones."""
-    groups = [held.pop(name, {}) for name in ("_parameters", "_buffers", "_modules")]
-    derived = {name.removesuffix("_orig").removesuffix("_g") for name in groups[0].keys()}  # noqa: SIM118
+    parameters, buffers, _ = (held.pop(name, {}) for name in ("_parameters", "_buffers", "_modules"))
+    derived = {name.removesuffix("_orig").removesuffix("_g") for name in parameters.keys()}  # noqa: SIM118
     if type(module).get_extra_state is not nn.Module.get_extra_state:
         held = {}  # it saves what it must
     own = {name: item for name, item in held.items() if name not in _MODULE_INTERNALS | derived}
-    return own | dict(groups[1].items()) | dict(groups[0].items()) | dict(module.named_children())
+    return own | dict(buffers.items()) | dict(parameters.items()) | dict(module.named_children())
 
 
 def _arrays_used(path: str, function: FunctionType) -> list[tuple[str, Any]]:

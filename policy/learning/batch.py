@@ -125,9 +125,8 @@ class Batch:
         fragment = self.fragment
         memory, pieces = np.zeros((len(fragment.length), size), np.float32), np.flatnonzero(fragment.first_step == 0)
         while len(pieces := pieces[fragment.end[pieces] == End.CUT]):
-            memory[pieces + 1] = to_arrays(
-                remember(self._sequences(pieces, 0)._replace(memory=self._tensor(memory[pieces])))
-            )
+            inputs = self._sequences(pieces, 0)._replace(memory=self._tensor(memory[pieces]))
+            memory[pieces + 1] = to_arrays(remember(inputs))
             pieces = pieces + 1
         return memory
 

@@ -42,7 +42,8 @@ class Optimizer:
         last = {parameter: place for place, (parameter, _) in enumerate(listed)}
         self._listed = [(parameter.numel(), last[parameter] == place) for place, (parameter, _) in enumerate(listed)]
         """Each listed parameter's size, and whether this is its last mention, which is the one that counts."""
-        self._overlaps = {(group, listed[last[parameter]][1]) for parameter, group in listed}
+        pairs = {(group, listed[last[parameter]][1]) for parameter, group in listed}
+        self._overlaps = [(first, second) for first, second in pairs if first != second]
         listed = [listed[place] for place in sorted(last.values())]
         self.steps = 0
         self.after_step: Callable[[], None] | None = None

@@ -107,9 +107,8 @@ class ActorCritic(nn.Module):
         sizes = [self.actor_torso.size, *model.head_hidden]
         self.actor_head = Dense([*sizes, self.distribution.inputs], model.activation, output_gain=0.01)
         head = model.head_hidden if model.critic_head_hidden is None else model.critic_head_hidden
-        self.critic_head = Dense(
-            [(self.critic_torso or self.actor_torso).size, *head, 1], model.activation, output_gain=1.0
-        )
+        features = (self.critic_torso or self.actor_torso).size
+        self.critic_head = Dense([features, *head, 1], model.activation, output_gain=1.0)
         self.feature_size = self.actor_torso.size
         self.memory_size = sum(torso.memory_size for torso in (self.actor_torso, self.critic_torso) if torso)
 

@@ -25,7 +25,7 @@ class Preprocessor(ABC):
 
     def __init__(self, space: Space) -> None:
         self.space = space
-        """The space of its output."""
+        """The space of the preprocessor's output."""
 
     @staticmethod
     def suits(space: Space) -> bool:

@@ -58,9 +58,8 @@ class ConfiguredPolicy:
     def parse(cls, section: Json) -> "ConfiguredPolicy":
         """Validate the `policy` dict of a config whose code is the user's own."""
         policy = _find(section.get("type"))
-        Unfit.EXPERIENCE_NO_REPLAY.refuse_if(
-            "experience" in section and "experience" not in policy.settings.model_fields
-        )
+        takes_experience = "experience" in policy.settings.model_fields
+        Unfit.EXPERIENCE_NO_REPLAY.refuse_if("experience" in section and not takes_experience)
         settings = validate(policy.settings, section, "policy")
         pacing = policy.pacing(settings)
         if isinstance(settings, ReplaySettings) and pacing.initial_updates < settings.learn.initial_updates:

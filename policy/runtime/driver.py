@@ -53,9 +53,8 @@ class Driver:
         With `is_vector`, the env's actions come as arrays with a row for each env, and not in a list.
         """
         self.mode: ActMode[PolicySettings]
-        self.mode, self._pipeline = policy.build(
-            mode, spaces, policy.acting_device, reads_all=in_agent and mode == "eval"
-        )
+        reads_all = in_agent and mode == "eval"
+        self.mode, self._pipeline = policy.build(mode, spaces, policy.acting_device, reads_all=reads_all)
         self._name, self._spaces = mode, spaces
         self._taped_decide = self._decide if in_agent else taped(self.mode, self._decide)
         to_env = EnvActions(spaces.action)
@@ -103,11 +102,8 @@ class Driver:
         inputs = state.inputs(parts, on_device(memory, state.device))
         decision = self.mode.act(inputs._replace(episode=to_tensors(episode)), command)
         record = {name: column.clone().cpu().numpy() for name, column in decision.record.items()}
-        return (
-            decision.action.clone().cpu().numpy(),
-            record,
-            to_arrays(decision.memory) if self.mode.memory_size else None,
-        )
+        new_memory = to_arrays(decision.memory) if self.mode.memory_size else None
+        return decision.action.clone().cpu().numpy(), record, new_memory
 
     @torch.no_grad()
     def peek(self, raw: Arrays, state: Arrays, *, first: bool) -> Inputs:

@@ -78,7 +78,6 @@ class Experiment:
         )
 
     def with_system(self, **values: int) -> "Experiment":
-        """Return this experiment with other values in `system`."""
         system = self.settings.system.model_copy(update=values)
         return replace(self, settings=self.settings.model_copy(update={"system": system}))
 

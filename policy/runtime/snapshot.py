@@ -25,7 +25,7 @@ class Snapshot:
     spaces: Spaces
     """The env's spaces, before preprocessing."""
     state: dict[str, Arrays]
-    """Every declared component."""
+    """The arrays of every declared component of the shared state."""
 
     def of_group(self, name: str) -> "Snapshot":
         """Return the snapshot of one group alone. In the whole, its components are named `GROUP/NAME`."""
