@@ -25,6 +25,7 @@ from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import read_snapshot
+from muster.policy.settings import EXPERIENCE
 from muster.worker.service import Assignment
 from muster.worker.slot import EnvMode
 
@@ -39,6 +40,8 @@ class CollectorService:
         self._assignment, self._seat, self._signals = assignment, assignment.seat, assignment.signals
         self._experiment = experiment = Experiment.parse(assignment.config).for_collector(assignment.signals.warn)
         self._seed = derive_seed(experiment.settings.seed, "envs", str(self._seat.rank), self._seat.life)
+        if sources := experiment.policy.settings.sources.get(EXPERIENCE):  # whose episodes it is not to play again
+            self._seed = derive_seed(self._seed, "after", len(sources))
         self._read = partial(read_snapshot, assignment.exchange.read)
         self._rollout: Rollout | None = None
         self._episodes: Turns[Result] | None = None

@@ -80,6 +80,8 @@ def task_for(share: Sequence[int], state: WorkerState, batch: OpenBatch, ledger:
     seed = plan.settings.seed
     if plan.pacing.unit.has_steps:
         turn = (batch.number, str(state.rank), batch.done_by_rank.get(state.rank or 0, 0), len(state.leases))
+        if ledger.prior_steps:  # or a run of the same seed as its source would pay for the same steps again
+            seed = derive_seed(seed, "after", ledger.prior_steps)
         seed = derive_seed(seed, "collect", *turn)
         spare = _spare_steps(state, batch, ledger, plan)
         return StepsTask(steps=len(share), spare_steps=spare, seed=seed, opponents=batch.orders.opponents, **terms)

@@ -75,7 +75,7 @@ class Commander:
         if changes:  # a changed setting may have fixed the cause of a warning
             ledger.warnings = {topic: text for topic, text in ledger.warnings.items() if topic == ENV_RESTART}
         for key, change in changes.items():
-            ledger.changes.append(Change(env_steps=ledger.learned_steps, key=key, change=change))
+            ledger.changes.append(Change(env_steps=min(ledger.learned_steps, ledger.env_steps), key=key, change=change))
             if key.startswith("policy."):
                 self.notices.append(f"From here on, {key} is {change}.")
         if plan.eval_every_steps is None:

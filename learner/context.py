@@ -12,6 +12,7 @@ import numpy as np
 
 from muster.core.config.combinations import Unfit
 from muster.core.config.controls import Controls, Progress
+from muster.core.data.agents import matches
 from muster.core.data.archive import Array
 from muster.core.data.fragment import End, Fragment
 from muster.core.data.spaces import Spaces
@@ -32,7 +33,12 @@ def spaces_of_data(settings: PolicySettings) -> Spaces:
         raise ConfigError("policy: it collects nothing and names no dataset, so only evaluation can show its spaces.")
     key, names = next(iter(settings.sources.items()))
     with _naming(key, names[0]):
-        return spaces_of_source(names[0])
+        spaces = spaces_of_source(names[0])
+    for group, patterns in settings.groups.items():
+        members = [agent for agent in spaces.agents if any(matches(agent, pattern) for pattern in patterns)]
+        if group not in spaces.groups or spaces.groups[group].agents != members:
+            raise ConfigError(f"policy.groups.{group}: {names[0]} has no such group, and its groups are this run's.")
+    return spaces
 
 
 @contextmanager

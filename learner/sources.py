@@ -11,6 +11,7 @@ import torch
 
 from muster.core.config.code import differences
 from muster.core.data.actions import EnvActions
+from muster.core.data.agents import matches
 from muster.core.data.archive import Arrays
 from muster.core.data.episodes import Episode, KeptEpisodes
 from muster.core.data.fragment import End, Fragment, concatenate, joined_info
@@ -26,7 +27,7 @@ _CHUNK_BYTES = 2**24
 """The size of a chunk of episodes that are preprocessed side by side."""
 _INDEX_BYTES = 200
 """Bytes for each step's reward, and for the links and indices that a replay makes for it."""
-_ENV_KEYS = ("id", "factory", "kwargs", "wrappers")
+_ENV_KEYS = ("id", "factory", "kwargs", "wrappers", "controls")
 
 
 def spaces_of_source(name: str) -> Spaces:
@@ -42,7 +43,10 @@ def spaces_of_source(name: str) -> Spaces:
 
 
 def _open_run(name: str) -> KeptEpisodes:
-    if not (path := Path(name).expanduser()).is_dir():
+    path = Path(name).expanduser()
+    if path.suffix == ".safetensors":
+        raise MusterError("a policy's file has no steps. Give the run's folder.")
+    if not path.is_dir():
         raise MusterError("there is no run folder and no Minari dataset of that path, nor a local one of that id.")
     return KeptEpisodes(path)
 
@@ -131,6 +135,9 @@ class Source:
             ours = f"the group {group!r}" if group else "one agent"
             raise MusterError(f"its steps are of the groups {', '.join(index.spaces.groups)}, and this env has {ours}.")
         theirs = index.spaces.by_group[group]
+        patterns = self._experiment.policy.settings.groups.get(group)
+        if patterns and not any(matches(agent, pattern) for agent in theirs.agents for pattern in patterns):
+            raise MusterError(f"its group {group} is of other agents than this run's: {', '.join(theirs.agents)}.")
         self._check_spaces(theirs.spaces)
         if (theirs.spaces.mask_in is None) != (self._spaces.mask_in is None):
             raise MusterError(f"it has other spaces than the env: only one of the two has an {MASK}.")

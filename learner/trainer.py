@@ -107,15 +107,22 @@ class Trainer:
             group: self._contexts[group].dump() | {"shared": mode.state.dump()} | self._private[group].dump()
             for group, mode in self.modes.items()
         }
-        return {"version": self.version, "env_steps": self._env_steps} | groups.get(UNNAMED, {"groups": groups})
+        whole = {"version": self.version, "env_steps": self._env_steps, "settings": self._experiment.json["policy"]}
+        return whole | groups.get(UNNAMED, {"groups": groups})
 
     def load(self, tree: dict[str, Any]) -> None:
         self.version, self._env_steps = tree["version"], tree["env_steps"]
+        changed = list(_changed_numbers(tree.get("settings"), self._experiment.json["policy"]))
         for group, mode in self.modes.items():
+            built = dict(vars(mode))
             own = tree["groups"][group] if group else tree
             self._contexts[group].check_same(own)
             mode.state.load(own["shared"])
             self._private[group].load(own)
+            for name, value in built.items():  # an attribute that is a copy of a setting follows a change of that
+                stored = getattr(mode, name, None)
+                if _is_number(value) and _is_number(stored) and (stored, value) in changed:
+                    setattr(mode, name, value)
 
     def _adopt(self, group: str, mode: LearnMode[Any]) -> None:
         self.modes[group], self._private[group] = mode, PrivateState(mode)
@@ -196,6 +203,19 @@ class Trainer:
                 normalizer.merge(statistics)
         # The first batch only fits the statistics. A replay takes it too, as it normalizes when it samples.
         return mode.learn(batch, command) if is_first and pacing.is_replayed else metrics
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def _changed_numbers(before: Any, now: Any) -> Iterator[tuple[float, float]]:
+    """Yield the old and the new value of each number in which two configs differ."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in before.keys() & now.keys():
+            yield from _changed_numbers(before[key], now[key])
+    elif _is_number(before) and _is_number(now) and before != now:
+        yield before, now
 
 
 @contextmanager

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 
-from muster.core.data.agents import part_name
+from muster.core.data.agents import matches, part_name
 from muster.core.data.spaces import STATE, Group, Space, Spaces
 from muster.core.system.errors import ConfigError
 
@@ -46,10 +45,6 @@ def whole_spaces(groups: dict[str, Group], state: Space | None) -> Spaces:
             for name, group in groups.items()
         }
     return Spaces(observation=parts, routes={}, action=Space.box((0,)), groups=groups)
-
-
-def matches(agent: str, pattern: str) -> bool:
-    return agent == pattern or fnmatchcase(agent, pattern)
 
 
 def stem_of(agent: str) -> str:

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from itertools import chain
 
-from muster.collector.envs.grouping import matches, stem_of
+from muster.collector.envs.grouping import stem_of
 from muster.core.config.league import LeagueSettings
+from muster.core.data.agents import matches
 from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError
 

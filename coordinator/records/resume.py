@@ -66,10 +66,11 @@ def _choose_ledger(
         )
     if blocking := experiment.blocking_changes(config, has_scores=ledger.best_score is not None):
         listing = "".join(f"\n  {key} is {change}" for key, change in blocking.items())
+        sources = [*config["policy"].get("experience", []), *([str(folder.path)] if folder.experience.exists() else [])]
         raise ConfigError(
             f"The run in {folder.path} cannot be resumed with this config:{listing}\n"
-            "Branch from it: use another --dir, and set policy.init_from to this folder for its weights. With a "
-            "replay, set policy.experience to it as well, for its steps."
+            "Branch from it: use another --dir, and set policy.init_from to this folder for its weights."
+            + (f" With a replay, also set policy.experience={sources}, for the steps." if sources else "")
         )
     return ledger, changes
 

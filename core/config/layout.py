@@ -15,4 +15,6 @@ class Layout(BaseModel):
     """Training collectors to start: `system.collectors`, or none for a policy that collects nothing."""
     has_evaluator: bool
     """Whether to start an evaluation-only collector. External simulators evaluate where they train."""
+    needs_envs: bool = True
+    """False for a run that learns from stored steps and has no evaluations."""
     external_address: tuple[str, int] | None = None

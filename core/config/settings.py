@@ -1,5 +1,6 @@
 """The settings of a run, apart from the policy's own."""
 
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
@@ -191,6 +192,13 @@ class CheckpointSettings(Section):
 class ExperienceSettings(Section):
     max_bytes: Annotated[int, Field(ge=0, le=10**15)] = 256_000_000
     """The run keeps its training steps in `experience/`, up to this size. 0 keeps none, the default in a sweep."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_sources(cls, given: Any) -> Any:
+        if isinstance(given, str | list | PurePath):
+            raise ValueError("this is dict(max_bytes=...). The runs to learn from go in policy.experience.")
+        return given
 
 
 class SystemSettings(Section):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,10 @@ _FORMAT = Format("group fragments", 2, upgrades={1: lambda tree: tree | {"states
 
 def part_name(group: str, part: str) -> str:
     return f"{group}/{part}"
+
+
+def matches(agent: str, pattern: str) -> bool:
+    return agent == pattern or fnmatchcase(agent, pattern)
 
 
 @dataclass(frozen=True)

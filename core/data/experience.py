@@ -73,7 +73,7 @@ def find_store(path: Path) -> tuple[Path, Index]:
             raise ConfigError(f"There is no run in {path}.")
         raise ConfigError(
             f"The run in {path} has kept no steps. Either it has collected none yet, or its experience.max_bytes is 0, "
-            "or its policy sees only returns, or it was made by a release that kept none."
+            "or its policy is one like 'es' or 'iql' that sends no steps, or it was made by a release that kept none."
         )
     index = Index.read(folder)
     if not index.env_steps:

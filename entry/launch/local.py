@@ -109,7 +109,7 @@ class LocalRoles(Roles):
         layout, url = Layout(**opened["layout"]), opened["url_from_outside"]
         display.announce(banner(layout, self.folder, url))
         if request.port or request.host != Request.host or not layout.system.collectors:
-            display.announce(join_advice(request.source.path, opened["config"], self.folder, url))
+            display.announce(join_advice(request.source.path, opened["config"], layout, self.folder, url))
 
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
         """Report only the coordinator's exit, as the supervisor deals with the workers."""

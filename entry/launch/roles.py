@@ -71,7 +71,7 @@ def run_coordinator(request: Request, display: Display) -> Summary:
         coordinator = Coordinator(experiment, folder, resume=request.resume)
         url = url_of(listener, from_outside=True)
         display.announce(banner(experiment.layout, folder, url))
-        display.announce(join_advice(request.source.path, experiment.json, folder, url))
+        display.announce(join_advice(request.source.path, experiment.json, experiment.layout, folder, url))
 
         def show(status: Status) -> None:
             display.show(status)

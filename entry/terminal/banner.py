@@ -31,7 +31,7 @@ def watch_advice(url: str, token: str) -> str:
     return f"Watch it at {dashboard.link(url, viewing_key(token))}"
 
 
-def join_advice(path: Path | None, config: Json, folder: RunFolder, url: str) -> str:
+def join_advice(path: Path | None, config: Json, layout: Layout, folder: RunFolder, url: str) -> str:
     """Return the exact commands that add workers to this run. `path` is the config's file."""
     options = f"--coordinator {url}"
     try:
@@ -43,7 +43,9 @@ def join_advice(path: Path | None, config: Json, folder: RunFolder, url: str) ->
         options += f" --config {shlex.quote(name)}"
     token = token_file(folder.path)
     prefix = f"MUSTER_TOKEN_FILE={shlex.quote(str(token))} " if token else ""
-    lines = ["Workers join with:", f"  {prefix}muster learner {options}", f"  {prefix}muster collector {options}"]
+    lines = ["Workers join with:", f"  {prefix}muster learner {options}"]
+    if layout.needs_envs:
+        lines.append(f"  {prefix}muster collector {options}")
     if token is None:
         lines.append("They need the MUSTER_TOKEN that is set here.")
     else:

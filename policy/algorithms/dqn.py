@@ -7,7 +7,7 @@ a stored memory. Nothing in this file changes for that.
 from typing import Annotated
 
 import torch
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from muster.core.config.schedule import FractionSchedule, Schedule
@@ -37,7 +37,7 @@ class ModelSettings(Model):
 
 class CollectSettings(ReplayCollect):
     epsilon: FractionSchedule = Schedule(start=1.0, end=0.05, env_steps=10_000)
-    """The chance of a random legal action. With `init_from`, the default is 0.05 from the start."""
+    """The chance of a random legal action. With `init_from` or `initial_updates`, the default is 0.05 throughout."""
 
 
 class LearnSettings(ReplayLearn):
@@ -58,12 +58,13 @@ class Settings(ReplaySettings):
     collect: CollectSettings = CollectSettings()
     learn: LearnSettings = LearnSettings()
 
-    @field_validator("collect")
-    @classmethod
-    def _follow_a_loaded_policy(cls, collect: CollectSettings, info: ValidationInfo) -> CollectSettings:
-        if info.data.get("init_from") is None or "epsilon" in collect.model_fields_set:
-            return collect
-        return collect.model_copy(update={"epsilon": Schedule.constant(collect.epsilon.end)})
+    @model_validator(mode="after")
+    def _follow_a_trained_policy(self) -> "Settings":
+        is_trained = self.init_from is not None or self.learn.initial_updates
+        if not is_trained or "epsilon" in self.collect.model_fields_set:
+            return self
+        collect = self.collect.model_copy(update={"epsilon": Schedule.constant(self.collect.epsilon.end)})
+        return self.model_copy(update={"collect": collect})
 
     @model_validator(mode="after")
     def _check_burn_in(self) -> "Settings":

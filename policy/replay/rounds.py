@@ -60,7 +60,7 @@ class ReplayLearn(GradientSettings):
     updates_per_step: Annotated[Positive, MAY_CHANGE] = 0.25
     """Gradient steps per env step after the warm-up, whatever the collectors' speed."""
     initial_updates: Annotated[int, Field(ge=0, le=10**15)] = 0
-    """Gradient steps on `policy.experience` before the first env step."""
+    """Gradient steps on `policy.experience` before the first env step. They take the place of the warm-up."""
     learning_rate: Schedule = Schedule.constant(1e-3)
     max_grad_norm: Annotated[Positive | None, MAY_CHANGE] = 10.0
     n_step: Annotated[int, Field(ge=1, le=1000), MAY_CHANGE] = 1
@@ -117,7 +117,7 @@ def replay_pacing(settings: ReplaySettings) -> Pacing:
 
 def replay_command(settings: ReplaySettings, counters: Counters) -> Command:
     """Return a round's command: the schedules, whether it acts at random, and the updates that it earns."""
-    warmup_steps = max(0, settings.collect.warmup_steps - counters.prior_steps)
+    warmup_steps = 0 if settings.learn.initial_updates else max(0, settings.collect.warmup_steps - counters.prior_steps)
     is_warmup = counters.env_steps < warmup_steps and settings.init_from is None
     updates = round_updates(settings.learn.updates_per_step, warmup_steps, counters)
     if counters.updates:  # the initial ones

@@ -74,6 +74,7 @@ class Experiment:
             system=settings.system,
             collectors=settings.system.collectors if has_work else 0,
             has_evaluator=evaluates and not env.is_external,
+            needs_envs=not self.builds_no_env,
             external_address=(env.host, env.port) if env.is_external else None,
         )
 
@@ -111,6 +112,8 @@ class Experiment:
         if not has_scores:
             changes = {key: change for key, change in changes.items() if not key.startswith(_OF_EVALUATION)}
         blocking = {key: change for key, change in changes.items() if self.effect_of(key) in _FIXED}
+        if "policy.init_from" in changes and stored["policy"].get("init_from") is None:
+            blocking["policy.init_from"] = f"{changes['policy.init_from']}, and only a new run loads it"
         if _REPLAY_SIZE in changes and _replay_size(self.json) < _replay_size(stored):
             blocking[_REPLAY_SIZE] = f"{changes[_REPLAY_SIZE]}, and a replay can only grow"
         return blocking

@@ -1,11 +1,14 @@
 """A setting that a resume may change takes effect, although learn mode's attributes come from the checkpoint."""
 
+import dataclasses
+
 import gymnasium
 import pytest
 import torch
 
 from muster.core.data.spaces import Spaces
 from muster.learner.trainer import Trainer
+from muster.policy import PPO
 from muster.policy.runtime.experiment import Experiment
 
 GRADIENT = dict(max_grad_norm=7.0, max_grad_value=3.0, weight_decay=0.25, adam_betas=[0.5, 0.75])
@@ -46,3 +49,16 @@ def test_the_optimizer_the_target_and_the_replay_take_new_settings(algorithm, op
     assert gradient_settings(getattr(mode, optimizer)) == list(GRADIENT.values())
     assert getattr(mode, target)._rate == 0.5
     assert (mode.replay._ring.size, mode.replay._settings.learn.n_step) == (2000, 3)
+
+
+def test_a_variants_copy_of_a_setting_follows_the_change_and_its_counter_does_not():
+    class Copies(PPO.learn):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.passes = self.settings.learn.epochs
+            built.append(self)
+            self.calls = 2 if len(built) == 1 else 0
+
+    built = []
+    mode = resumed(dataclasses.replace(PPO, learn=Copies), dict(epochs=2), GRADIENT | dict(epochs=5))
+    assert (mode.passes, mode.calls) == (5, 2)

@@ -13,7 +13,7 @@ from muster.configs.bitflip_her import BitFlip
 from muster.core.config.source import parse_change, with_changes
 from muster.core.protocol.messages import Lesson
 from muster.core.protocol.pacing import Counters
-from muster.entry import ConfigError, episodes, evaluate
+from muster.entry import ConfigError, episodes, evaluate, train
 from muster.learner import sources
 from muster.learner.trainer import Trainer
 from muster.policy import DQN, load
@@ -280,3 +280,29 @@ def test_the_manuals_second_run_learns_from_its_first():
     source(PENDULUM, "runs/pendulum_td3")
     short = {"policy.learn.initial_updates": 2, "policy.eval.every_steps": None, "stop.env_steps": 32}
     assert run(with_changes(names["config"], short), "second").updates == 2
+
+
+def test_a_run_of_the_same_seed_does_not_pay_for_its_sources_steps_again():
+    def steps(name):
+        return {(*each["observation"][0], *each["action"]) for each in episodes(name)}
+
+    source(**ROUNDS)
+    source(name="second", **ROUNDS, experience=["first"])
+    assert not steps("first") & steps("second")
+
+
+def test_after_initial_updates_the_policy_acts_at_once():
+    source()
+    source(name="second", **ROUNDS | dict(experience=["first"], learn=dict(batch_size=8, initial_updates=4)))
+    rows = [row for row in metrics(Path("second"), "learn") if row["env_steps"]]
+    assert {(row["is_warmup"], row["epsilon"], row["round_updates"]) for row in rows} == {(0, 0.05, 4)}
+
+
+def test_groups_must_be_of_the_same_agents_as_the_sources():
+    pair = dict(factory=CountingPair)
+    source(pair, groups=dict(a=["seat_0"], b=["seat_1"]))
+    swapped = dict(experience=["first"], groups=dict(a=["seat_1"], b=["seat_0"]))
+    with pytest.raises(ConfigError, match="its group a is of other agents"):
+        train(small_config(pair, ROUNDS | swapped), serial=True)
+    with pytest.raises(ConfigError, match=r"policy\.groups\.a: first has no such group"):
+        train(dict(policy=dict(type="iql") | swapped, stop=dict(updates=1)), serial=True)
