@@ -27,7 +27,7 @@ class Team:
         """Start a task: rank 0 gets the task itself, and each other rank a copy with a lease of its own."""
         names, self._notes = list(self.members.values()), {}
         for rank, worker in enumerate(self.members):
-            place = Place(team=self.id, rank=rank, members=names) if len(names) > 1 else None
+            place = Place(group=self.id, rank=rank, members=names) if len(names) > 1 else None
             self.untold[worker] = task.model_copy(update={"id": next(ids) if rank else task.id, "place": place})
 
     def take(self, worker: str) -> LearnTask | SaveTask | None:

@@ -43,7 +43,7 @@ class Peers:
     def join(self, task: LearnerTask) -> bool:
         """Join the task's team, at the start of each task. Return whether the team is a new one."""
         self._task, self._meetings = task, itertools.count()
-        if (place := task.place) is None or place.team == self._team:
+        if (place := task.place) is None or place.group == self._team:
             return False
         self.leave()  # which frees any peer that still waits for this one's gradients
         if len(set(kinds := self._meet(self.device.type))) > 1:
@@ -61,7 +61,7 @@ class Peers:
                 timeout=timedelta(seconds=self._timeout_seconds),
                 device_id=self.device if is_cuda else None,  # NCCL then connects now, while the store is open
             )
-        self._team = place.team
+        self._team = place.group
         return True
 
     def agree(self, lesson: str) -> None:

@@ -130,7 +130,7 @@ class Lesson(Message):
 class Place(Message):
     """A learner's place among several that share each minibatch."""
 
-    team: str
+    group: str
     """The team's id. It changes when a member leaves or drops a task, and all then restart from a checkpoint."""
     rank: Natural
     members: list[str]

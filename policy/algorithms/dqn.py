@@ -60,8 +60,7 @@ class Settings(ReplaySettings):
 
     @model_validator(mode="after")
     def _follow_a_trained_policy(self) -> "Settings":
-        is_trained = self.init_from is not None or self.learn.initial_updates
-        if not is_trained or "epsilon" in self.collect.model_fields_set:
+        if not self.starts_trained or "epsilon" in self.collect.model_fields_set:
             return self
         collect = self.collect.model_copy(update={"epsilon": Schedule.constant(self.collect.epsilon.end)})
         return self.model_copy(update={"collect": collect})

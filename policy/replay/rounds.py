@@ -51,7 +51,7 @@ class ReplayCollect(Section):
     steps: Annotated[Count, MAY_CHANGE] = 128
     """Env steps in a round, over all collectors. Collectors get new weights once a round."""
     warmup_steps: Annotated[int, Field(ge=0), MAY_CHANGE] = 1000
-    """Steps before the first update, with those of `experience`. They are random, unless the run has `init_from`."""
+    """Steps before the first update, with those of `experience`. They are random, unless the policy starts trained."""
 
 
 class ReplayLearn(GradientSettings):
@@ -60,7 +60,7 @@ class ReplayLearn(GradientSettings):
     updates_per_step: Annotated[Positive, MAY_CHANGE] = 0.25
     """Gradient steps per env step after the warm-up, whatever the collectors' speed."""
     initial_updates: Annotated[int, Field(ge=0, le=10**15)] = 0
-    """Gradient steps on `policy.experience` before the first env step. They take the place of the warm-up."""
+    """Gradient steps on `policy.experience` before the first env step. The policy then never acts at random."""
     learning_rate: Schedule = Schedule.constant(1e-3)
     max_grad_norm: Annotated[Positive | None, MAY_CHANGE] = 10.0
     n_step: Annotated[int, Field(ge=1, le=1000), MAY_CHANGE] = 1
@@ -74,6 +74,10 @@ class ReplaySettings(DemonstrationSettings):
     gamma: Fraction = 0.99
     collect: ReplayCollect = ReplayCollect()
     learn: ReplayLearn = ReplayLearn()
+
+    @property
+    def starts_trained(self) -> bool:
+        return self.init_from is not None or self.learn.initial_updates > 0
 
     @property
     def sources(self) -> dict[str, list[str]]:
@@ -117,8 +121,8 @@ def replay_pacing(settings: ReplaySettings) -> Pacing:
 
 def replay_command(settings: ReplaySettings, counters: Counters) -> Command:
     """Return a round's command: the schedules, whether it acts at random, and the updates that it earns."""
-    warmup_steps = 0 if settings.learn.initial_updates else max(0, settings.collect.warmup_steps - counters.prior_steps)
-    is_warmup = counters.env_steps < warmup_steps and settings.init_from is None
+    warmup_steps = max(0, settings.collect.warmup_steps - counters.prior_steps)
+    is_warmup = counters.env_steps < warmup_steps and not settings.starts_trained
     updates = round_updates(settings.learn.updates_per_step, warmup_steps, counters)
     if counters.updates:  # the initial ones
         updates = {"round_updates": float(counters.updates)}

@@ -75,7 +75,7 @@ def test_when_one_drops_its_task_all_begin_again_in_a_new_group(mishap, members)
     assert commander.accept("a", answer(first)) is None
     again = commander.next_task("a")
     assert (again.lesson, again.place.members) == (first.lesson, members)
-    assert again.place.team != first.place.team
+    assert again.place.group != first.place.group
     assert commander.swap_notes(Notes(task=again.id, wanted=["address"])) == {}
 
 

@@ -113,6 +113,6 @@ def test_a_workers_news_counts_once_however_often_it_is_sent(tmp_path):
 
 
 def test_a_run_that_ends_before_its_first_batch_is_full_says_so(tmp_path):
-    config = small_config(dict(factory=Tunable), dict(collect=dict(steps=2**16))) | dict(stop=dict(seconds=0.5))
+    config = small_config(dict(factory=Tunable), dict(collect=dict(steps=4096))) | dict(stop=dict(seconds=1e-3))
     (warning,) = train(config, serial=True).warnings
     assert "policy.collect.steps" in warning and "warm" not in warning

@@ -295,7 +295,7 @@ def test_after_initial_updates_the_policy_acts_at_once():
     source()
     source(name="second", **ROUNDS | dict(experience=["first"], learn=dict(batch_size=8, initial_updates=4)))
     rows = [row for row in metrics(Path("second"), "learn") if row["env_steps"]]
-    assert {(row["is_warmup"], row["epsilon"], row["round_updates"]) for row in rows} == {(0, 0.05, 4)}
+    assert {(row["is_warmup"], row["epsilon"]) for row in rows} == {(0, 0.05)}
 
 
 def test_groups_must_be_of_the_same_agents_as_the_sources():

@@ -97,7 +97,7 @@ def test_a_key_that_a_stored_config_lacks_has_its_default():
     del stored["policy"]["learn"]["clip_ratio"], stored["env"]["max_failures"], stored["checkpoint"]
 
     assert not experiment.changes_from(stored)
-    assert list(Experiment.parse(config(value_weight=2)).blocking_changes(stored)) == ["policy.learn.value_weight"]
+    assert list(Experiment.parse(config(magnet_weight=2)).blocking_changes(stored)) == ["policy.learn.magnet_weight"]
 
 
 def test_a_rate_of_zero_is_announced_and_a_resume_may_raise_it(tmp_path):

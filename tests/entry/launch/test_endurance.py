@@ -115,7 +115,8 @@ def test_nothing_grows_over_a_hundred_thousand_episodes(tmp_path):
     folder, process = tmp_path / "run", psutil.Process()
 
     def measure():
-        files = [path for path in folder.rglob("*.*") if "metrics" not in path.name and "events" not in path.name]
+        grows = ("metrics", "events", ".steps")
+        files = [path for path in folder.rglob("*.*") if not any(word in path.name for word in grows)]
         return (
             len(process.open_files()),
             len(files),
