@@ -134,7 +134,7 @@ class EnvSet(Rows):
         steps = [pair for pair in outcomes if not self._is_resetting[pair[0]]] if resets else outcomes
         news = News(self._stack(steps, lost), self._stack(resets, lost), lost)
         if news.resets is not None:
-            for env in news.resets.envs:
+            for env in news.resets.envs.tolist():
                 self._is_resetting[env] = False
         if news.steps is not None:
             self.step_count[news.steps.envs] += 1
@@ -223,13 +223,13 @@ class EnvSet(Rows):
         if any(names):
             self._info_warnings.note_names(set().union(*names), has_mask=self.spaces.mask_in is not None)
         arrivals = Arrivals(
-            np.array(envs),
+            np.array(envs, np.int64),
             dict(zip(self._part_names, map(np.array, zip(*parts, strict=True)), strict=True)),
-            np.array(reward),
-            np.array(terminated),
-            np.array(truncated),
-            np.array(numbers),
-            *map(np.array, zip(*agents, strict=True)),
+            np.array(reward, np.float64),
+            np.array(terminated, bool),
+            np.array(truncated, bool),
+            np.array(numbers) if len(numbers[0]) else np.empty((len(envs), 0)),
+            *(map(np.array, zip(*agents, strict=True)) if agents[0] else ()),
         )
         if faults := find_faults(arrivals, self.spaces):
             for row, fault in faults.items():

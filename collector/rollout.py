@@ -216,7 +216,7 @@ class Rollout:
         if len(ended := envs[is_over]):
             self._end_episodes(job, ended)
             envs = envs[~is_over]
-        self._idle = np.concatenate([self._idle, envs])
+        self._idle = np.concatenate([self._idle, envs]) if len(self._idle) else envs
 
     def _end_episodes(self, job: _Job, envs: Array) -> None:
         tally = self._tally

@@ -41,7 +41,8 @@ class EpisodeTally:
 
     def end(self, slots: Array) -> None:
         """Note that these episodes have ended, once their metrics have been read."""
-        self._lost_steps[slots] = self.lengths[slots] = 0
+        if not self._is_time_limit:
+            self._lost_steps[slots] = self.lengths[slots] = 0
 
     def begin(self, slots: Array | int) -> None:
         self.returns[slots] = self.lengths[slots] = self.is_stopped[slots] = 0
