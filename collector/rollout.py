@@ -193,6 +193,8 @@ class Rollout:
     def _share_out(self, steps: Arrivals) -> None:
         senders = self._sender[steps.envs]
         self._sender[steps.envs] = 0
+        if self._jobs and set(senders.tolist()) == {self._jobs[-1].serial}:  # as nearly always
+            return self._take_steps(self._jobs[-1], steps)
         left = len(senders)
         for job in self._jobs:
             is_its = senders == job.serial
@@ -212,9 +214,8 @@ class Rollout:
         job.steps += len(envs)
         for at, key in enumerate(self._settings.env.info_keys):
             add_columns(job.tallies, {f"info/{key}": finite_column(steps.numbers[:, at])})
-        is_over = steps.terminated | steps.truncated
-        if len(ended := envs[is_over]):
-            self._end_episodes(job, ended)
+        if np.count_nonzero(is_over := steps.terminated | steps.truncated):
+            self._end_episodes(job, envs[is_over])
             envs = envs[~is_over]
         self._idle = np.concatenate([self._idle, envs]) if len(self._idle) else envs
 

@@ -11,7 +11,7 @@ from muster.collector.envs.controls import apply_controls, attribute_names
 from muster.collector.envs.info import InfoReader
 from muster.core.config.controls import Controls
 from muster.core.data.archive import Array
-from muster.core.data.spaces import MASK, Flattener, Spaces, show
+from muster.core.data.spaces import MASK, PLAIN, Flattener, Spaces, show
 from muster.core.system.errors import BadValue, ConfigError, explain
 from muster.worker.env_factory import EnvFactory, attribute_of, time_limit_of
 from muster.worker.slot import Slot
@@ -63,6 +63,9 @@ class GymAdapter:
         if self._mask_method is not None:
             spaces = Spaces.of(self.env.observation_space, self.env.action_space, {MASK: None})
         self._flatten, self._has_mask = Flattener(spaces), spaces.mask_in is not None
+        plain = spaces.observation[PLAIN] if list(spaces.stored) == [PLAIN] and not spaces.routes[PLAIN] else None
+        self._plain = plain and (np.dtype(plain.dtype), plain.shape)
+        """The dtype and shape of an observation that is one array, and so can be taken as it is."""
         time_limit = self._limit or time_limit_of(self.env)
         return Started(spaces, time_limit, self._first(observation, info), attribute_names(self.env))
 
@@ -95,7 +98,8 @@ class GymAdapter:
             names.append(MASK)
         if self._mask_method is not None:  # an episode that has terminated needs no mask, and may have none
             info = {} if terminated else {MASK: self._mask_method()}
-        parts = self._flatten(observation, info)
+        is_as_declared = type(observation) is np.ndarray and (observation.dtype, observation.shape) == self._plain
+        parts = [observation] if is_as_declared else self._flatten(observation, info)
         reward = float(reward if isinstance(reward, _NUMBERS) else as_number(reward, "reward"))
         return parts, reward, terminated, truncated or self._steps == self._limit, numbers, names, ()
 

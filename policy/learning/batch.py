@@ -133,7 +133,7 @@ class Batch:
     def _shuffled_steps(self, count: int, columns: Tensors) -> Iterator[tuple[Inputs, Tensors]]:
         permutation = np.random.permutation(self.steps)
         if self._has_overrun:
-            unit = count << max(0, (self.steps // count).bit_length() - 7)
+            unit = count << max(0, (self.steps // count).bit_length() - 8)
             permutation = np.resize(permutation, math.ceil(self.steps / unit) * unit)
         shuffle = self._tensor(permutation)
         flat, rows = self._flat, self.rows.index_select(0, shuffle)

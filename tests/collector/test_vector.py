@@ -162,8 +162,8 @@ def test_batches_that_run_over_have_minibatches_of_few_sizes_and_each_step_in_ev
 
     class Noting(PPO.learn):
         def learn(self, batch, command):
-            parts = [columns["step"] for _, columns in batch.minibatches(512, step=torch.arange(batch.steps))]
-            assert set(torch.cat(parts).tolist()) == set(range(batch.steps)) and len(parts) == 4
+            parts = [columns["step"] for _, columns in batch.minibatches(1024, step=torch.arange(batch.steps))]
+            assert set(torch.cat(parts).tolist()) == set(range(batch.steps)) and len(parts) == 2
             sizes.update((batch.steps, len(part)) for part in parts)
             return {}
 
