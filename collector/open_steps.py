@@ -36,7 +36,7 @@ class OpenSteps:
         self._span, self._agents, self._states = span, agents, states
         self._next_ticket = 0
         self._tickets = np.full(envs * agents, -1)
-        """The ticket of each row's latest action."""
+        """The ticket of each row's latest action: the serial number by which the recorder joins it to its result."""
         self._streams, self._counts = np.zeros((2, envs * agents), np.int64)
         self._held: dict[int, tuple[Arrays, Arrays]] = {}
         """The result of each last step that is held back, by row: its observation and its columns."""
@@ -47,7 +47,8 @@ class OpenSteps:
     def new_stream(self, env: int, stream: int) -> None:
         """Start the env's agents on new streams, so that no learner joins their next steps to earlier ones."""
         rows = slice(env * self._agents, (env + 1) * self._agents)
-        self._streams[rows], self._counts[rows] = stream ^ np.arange(self._agents), 0
+        self._streams[rows] = stream ^ np.arange(self._agents)  # a distinct id for each agent
+        self._counts[rows] = 0
         self.release([env], None)
 
     def open(self, rows: Array, acted: Acted) -> None:

@@ -35,7 +35,7 @@ class Rows(Protocol):
     can_cut: bool = True
     """Whether one env can be reset in the middle of an episode, without the others losing theirs."""
     is_shared: bool = False
-    """Whether training and evaluation take turns on the same envs, so that the two have to go on side by side."""
+    """Whether training and evaluation share the same envs, so that their tasks have to be interleaved."""
 
     def __len__(self) -> int: ...
 
@@ -54,7 +54,7 @@ class Rows(Protocol):
         return float("inf")
 
     def set_controls(self, controls: Controls) -> None:
-        """Set the attributes that hold from each env's next reset."""
+        """Set attributes of the envs. They take effect at each env's next reset."""
 
     def reset(self, env: int, seed: int | None = None) -> None: ...
 

@@ -25,7 +25,10 @@ def reconsider(ledger: Ledger, changes: Collection[str]) -> None:
     for batch in reversed(ledger.batches):
         if batch.missing and batch.controls_before is not None:
             ledger.controls = batch.controls_before
-        batch.played_under = None if batch.missing else batch.orders or batch.played_under
+        if batch.missing:  # it has steps to collect, so it gets new controls and opponents
+            batch.played_under = None
+        elif batch.orders is not None:  # it is full, and keeps those that it was played under
+            batch.played_under = batch.orders
         batch.orders = None
     if any(key.startswith("env.controls") for key in changes):
         ledger.controls = {}
@@ -47,7 +50,7 @@ def _controls(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Controls:
 
 
 def zero_rates(orders: Orders, plan: Plan) -> list[str]:
-    """Return the learning rates that are 0, except that of a part of the policy that was 0 from the start."""
+    """Return the names of the learning rates that are 0. One part's rate may be 0 from the start, to freeze it."""
     zeros = [name for name, rate in orders.command.items() if not rate and name.endswith("learning_rate")]
     first = plan.command(Counters(env_steps=0, version=0)) if zeros else {}
     return [name for name in zeros if name == "learning_rate" or first.get(name)]

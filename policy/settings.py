@@ -70,7 +70,7 @@ class ActorCriticModel(Model):
 
 class Evaluation(Section):
     episodes: Annotated[int, Field(ge=1, le=100_000)] = 10
-    """Episodes in an evaluation, on the same seeds each time. Against opponents, by default 50 a seat against each."""
+    """Episodes in an evaluation, on the same seeds each time. With opponents, the default is 100 for each."""
     envs: Annotated[Annotated[int, Field(ge=1, le=1024)] | None, MAY_CHANGE] = None
     """Envs that play the evaluation episodes. By default one per episode, up to `system.envs_per_collector`."""
     every_steps: Annotated[Count | None, MAY_CHANGE] = 10_000
@@ -78,13 +78,13 @@ class Evaluation(Section):
     max_episode_steps: Annotated[Count | None, MAY_CHANGE] = None
     """Steps after which an evaluation episode is cut, with a warning. By default 30,000 if the env has no limit."""
     sample: bool = False
-    """Sample actions as collect mode does, in place of taking the likeliest. In a league, the default if it can."""
+    """Sample actions as collect mode does, in place of taking the likeliest. On by default in a league."""
     opponents: Opponents = Field(default=[])
     """For a game of two sides: whom to play, from both seats. As `league.opponents`; in a league, `["random"]`."""
     score: str = "eval_return"
     """The metric whose highest value picks the best policy, as `"eval_final/is_success"`. A leading `-` negates it."""
     best_by: Annotated[Literal["score", "league"], MAY_CHANGE] = "score"
-    """What picks the best policy. A league without `opponents` and `score` uses `"league"`: the hardest to beat."""
+    """Picks the best policy. In a league with no `opponents` or `score`, it is `"league"`: the hardest to beat."""
     final_episodes: Annotated[Annotated[int, Field(ge=0, le=100_000)] | None, MAY_CHANGE] = None
     """Episodes on fresh seeds that the best policy plays at a normal end. By default `episodes`; 0 is off."""
 
@@ -113,7 +113,7 @@ class PolicySettings(Section):
     ignore_termination: bool = False
     """Learn as if every episode's end were a time limit, and bootstrap through it."""
     groups: dict[GroupName, Annotated[list[str], Field(min_length=1)]] = Field(default={})
-    """With several agents: for each set of weights, patterns like `"red_*"`. The rest share by equal spaces."""
+    """Maps a group's name to patterns of agents, like `"red_*"`. Other agents share weights if their spaces match."""
     eval: Evaluation = Evaluation()
 
     @property
@@ -152,12 +152,12 @@ class PolicySettings(Section):
 
 class TapedSettings(PolicySettings):
     tape: Annotated[bool, Affects.LAYOUT] = True
-    """Dense models on a CPU replay recorded tensor operations. False runs the Python each time, for a debugger."""
+    """On a CPU, record a dense model once and rerun that. False runs the Python each time, for a debugger."""
 
 
 class DemonstrationSettings(TapedSettings):
     demonstrations: Annotated[str | None, MAY_CHANGE] = None
-    """A run folder, or a Minari dataset's folder or id, on the learner's machine. A resume may only move it."""
+    """A run folder, or a Minari dataset's folder or id, on the learner's machine. A resume needs the same data."""
 
     @property
     def sources(self) -> dict[str, list[str]]:

@@ -101,7 +101,7 @@ class Simulators:
         self._server.close()
 
     def _serve(self, environ: Environ, start_response: Any) -> Iterable[bytes]:
-        """Serve a request as a WSGI app. Flask would add a fifth to a step's time, so it gets only other routes."""
+        """Serve a request as a WSGI app. Steps bypass Flask, which would add a fifth to their time."""
         if (environ["REQUEST_METHOD"], environ["PATH_INFO"]) != _ROUTE or not has_secret(environ, self._key()):
             return self._others(environ, start_response)
         try:

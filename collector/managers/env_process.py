@@ -24,7 +24,7 @@ def main(log: Path, parent_pid: int) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # the env and its children must not touch either pipe
     redirect_output(log)
     faulthandler.enable(all_threads=False)
-    mark = own_mark()
+    mark = own_mark()  # the environment variable by which this process's descendants are found, to be killed
     exit_with_parent(parent_pid, mark)
 
     env: Any = None

@@ -24,7 +24,7 @@ _RESET = object()
 
 
 class PoolManager(Manager):
-    """Queues calls to its envs, and makes them in `receive`, with one for each pool's resets and one for its steps.
+    """Queues calls to its envs. `receive` runs them as one batched reset and one batched step for each pool.
 
     A pool takes seeds only as it is made. So the envs that were given seeds since the last `receive` get a
     new pool together, and an old one goes with its last env.

@@ -1,5 +1,6 @@
 """Reads a vector env's answers into arrays of our own, since it may write over those that it gave."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -82,7 +83,8 @@ class Reader:
 
     def _column(self, value: Any, name: str, shape: tuple[int, ...], dtype: Any) -> Array:
         array, wanted = as_declared(value, np.dtype(dtype), name), (len(self._envs), *shape)
-        if array.shape != wanted and not array.size == np.prod(wanted) == len(self._envs):
+        is_one_number_each = array.size == len(self._envs) == math.prod(wanted)
+        if array.shape != wanted and not is_one_number_each:
             raise BadValue(f"{name!r} has shape {array.shape}, but {wanted[0]} envs should give {wanted}.")
         return array.reshape(wanted).copy()
 
