@@ -41,11 +41,11 @@ def test_a_wait_names_who_is_late_and_ends_with_the_group_and_other_lessons_are_
         peers.agree("version 3")
 
 
-def test_a_learner_that_cannot_leave_its_group_ends(monkeypatch, caplog):
+def test_a_learner_that_cannot_leave_its_team_ends(monkeypatch, caplog):
     ended = threading.Event()
     monkeypatch.setattr(torch.distributed, "destroy_process_group", lambda: ended.wait(30))
     monkeypatch.setattr(os, "_exit", lambda status: status and ended.set())
     peers = Peers(SimpleNamespace(signals=WorkerSignals()), torch.device("cpu"), 0.01)
-    peers._group = "1.2"
+    peers._team = "1.2"
     peers.leave()
-    assert ended.is_set() and "Leaving the group of learners took over 0.01 s" in caplog.text
+    assert ended.is_set() and "Leaving the team of learners took over 0.01 s" in caplog.text
