@@ -27,7 +27,7 @@ number or a schedule. Those, and keys marked \\*, may change on a resume.
 REFUSED = """
 ## Combinations that are refused
 
-All other features go together. `muster check` refuses these too.
+`muster check` refuses these too, but for the row of `--serial`, which it does not use.
 
 | This | Cannot go with | Why |
 |---|---|---|
