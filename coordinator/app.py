@@ -68,6 +68,10 @@ def create_app(coordinator: Coordinator, token: str, pages: OpenPages | None = N
     }
     app = watching_app(coordinator.folder, token, pages or OpenPages(), coordinator.status, posts)
 
+    @app.get("/v1/code/<sha256>")
+    def code(sha256: str) -> Response:
+        return _reply(coordinator.offer(sha256))
+
     @app.get("/v1/files/<path:name>")
     def download(name: str) -> Response:
         return send_file(coordinator.store.path(name), "application/octet-stream", conditional=False, etag=False)

@@ -20,6 +20,7 @@ from muster.coordinator.clock import Clock
 from muster.coordinator.polls import Parked, Polls
 from muster.coordinator.records.keeper import Keeper, Unkept
 from muster.coordinator.records.metrics import Metrics
+from muster.coordinator.records.provenance import provenance_of
 from muster.coordinator.records.repair import repair_snapshots
 from muster.coordinator.records.resume import open_run
 from muster.coordinator.records.store import BadTransfer, Needs, Store
@@ -27,7 +28,9 @@ from muster.coordinator.roster import Member, Refused, Roster
 from muster.coordinator.status import report
 from muster.coordinator.status.notices import Notices
 from muster.coordinator.status.progress import ProgressClock
+from muster.core.config.bundle import Bundle
 from muster.core.config.combinations import Unfit
+from muster.core.config.own_code import OwnCode
 from muster.core.data.file_names import task_of
 from muster.core.data.folder import RunFolder
 from muster.core.protocol import messages
@@ -46,12 +49,27 @@ log = logging.getLogger(__name__)
 class Coordinator:
     """The coordinator's side of the worker protocol (`Link`). Any thread may call it."""
 
-    def __init__(self, experiment: Experiment, folder: RunFolder, *, resume: bool, is_serial: bool = False) -> None:
-        """Open or resume the run in `folder`. In a serial run leases never expire, so a debugger may pause it."""
+    def __init__(
+        self,
+        experiment: Experiment,
+        folder: RunFolder,
+        code: OwnCode | None = None,
+        *,
+        resume: bool,
+        is_serial: bool = False,
+        offer: Bundle | None = None,
+    ) -> None:
+        """Open or resume the run in `folder`. In a serial run leases never expire, so a debugger may pause it.
+
+        `offer` is the config's folder, for workers that ask for it by its hash.
+        """
         settings, policy = experiment.settings, experiment.policy
         Unfit.SERIAL_LEARNERS.refuse_if(is_serial and settings.system.learners > 1)
         evaluation = policy.settings.eval
         self.experiment, self.folder = experiment, folder
+        self.code = code or OwnCode()
+        self._manifest, self._provenance = self.code.manifest, provenance_of(self.code, settings.env)
+        self._offers = {offer.manifest.sha256: offer} if offer else {}
         self.incarnation = token_hex(6)
         self.ended = threading.Event()
         command: CommandMode = policy.command
@@ -74,7 +92,7 @@ class Coordinator:
         )
         fixed = (*experiment.league_opponents.values(), *experiment.eval_opponents.values())
         copies = {each.copy: read_opponent(each, folder if resume else None) for each in fixed if each.is_snapshot}
-        self._journal, self.ledger, changes = open_run(folder, experiment, resume=resume)
+        self._journal, self.ledger, changes = open_run(folder, experiment, self._manifest, resume=resume)
         self._journal_file = folder.journal.stat()
         self._clock = Clock(self._plan.lease_seconds)
         accepted = self.ledger.model_copy(deep=True)
@@ -84,7 +102,7 @@ class Coordinator:
         if settings.experience.max_bytes and policy.pacing.steps:
             self._keeper = keeper = Keeper(folder, experiment.json, self.ledger, self._warn_of_store)
             self._journal.needed_after = lambda: keeper.version
-        self._journal.begin(self.ledger, experiment.json)
+        self._journal.begin(self.ledger, experiment.json, self._manifest)
         for name, snapshot in copies.items():  # where every collector can reach them
             write_whole(folder.path / name, snapshot.to_bytes(), durable=True)
         self._copies = set(copies)
@@ -95,6 +113,8 @@ class Coordinator:
         self._pace, self._notices = ProgressClock(self._clock.now()), Notices(self.incarnation)
         if self.ledger.restarts > accepted.restarts:
             self._notices.carry_on(folder, self.ledger.env_steps)
+        if edited := [key.removeprefix("code:") for key in changes if key.startswith("code:")]:
+            self.notice(f"From here on, the run has your edits to {', '.join(edited)}.")
         self._warned_of_thin_batch = False
         self._heard: deque[str] = deque(maxlen=4096)
         """The ids of recently received news, so that a repeated request counts once."""
@@ -119,6 +139,8 @@ class Coordinator:
                 run=self.ledger.run,
                 incarnation=self.incarnation,
                 config=self.experiment.json,
+                code=self._manifest,
+                provenance=self._provenance,
                 folder=str(self.folder.path),
                 seat=member.seat,
                 phase=self._commander.phase,
@@ -195,6 +217,11 @@ class Coordinator:
                 self.notice(f"{member.label} has left, so its tasks go to others.")
             self._drop(member, is_lost=False)
             return Dispatch(phase=self._commander.phase)
+
+    def offer(self, sha256: str) -> Bundle:
+        if sha256 not in self._offers:
+            raise Refused("it has no code with that hash. Give --code as this coordinator printed it when it started.")
+        return self._offers[sha256]
 
     def download(self, name: str) -> bytes:
         return self.store.path(name).read_bytes()

@@ -10,6 +10,7 @@ import time
 from contextlib import suppress
 
 from muster.coordinator.coordinator import Coordinator
+from muster.coordinator.records.provenance import record_start
 from muster.core.data.file_names import LATE_FILE_SECONDS
 from muster.core.data.folder import EXCHANGE, write_json
 from muster.core.http.server import url_of
@@ -39,6 +40,7 @@ class Housekeeper:
         folder.probe(coordinator.incarnation).touch()
         write_json(folder.config, coordinator.experiment.json)
         sync_file(folder.config)  # by which `--resume` finds the folder
+        record_start(folder, coordinator.code, coordinator.ledger.env_steps)
         address = {"run": coordinator.ledger.run, "host": socket.gethostname()}
         if listener is not None:
             address |= {"url": url_of(listener), "url_from_outside": url_of(listener, from_outside=True)}

@@ -5,11 +5,13 @@ import gc
 import os
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
 from muster.core.system.errors import MusterError
 from muster.core.system.processes import thread_settings
+from muster.core.system.versions import muster_version
 from muster.entry.commands import configs, engines, policies, training, watching, workers
 from muster.entry.terminal.exits import fail
 
@@ -23,6 +25,21 @@ app = typer.Typer(
 for commands in (configs, training, workers, watching, policies):
     app.add_typer(commands.app)
 app.add_typer(engines.app, name="submit")
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"muster {muster_version()}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print Muster's version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

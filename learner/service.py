@@ -5,6 +5,7 @@ Several learners all do the same here, except that only rank 0 publishes.
 
 import time
 from collections.abc import Generator, Iterator
+from dataclasses import replace
 
 from muster.core.data.file_names import file_name
 from muster.core.protocol.messages import (
@@ -199,7 +200,8 @@ class LearnerService:
     def _publish(self, task: str) -> str:
         assert self._trainer is not None
         name = file_name("snapshots", task, f"v{self._trainer.version}")
-        self._exchange.write(name, self._trainer.snapshot().to_bytes())
+        snapshot = replace(self._trainer.snapshot(), provenance=self._assignment.provenance)
+        self._exchange.write(name, snapshot.to_bytes())
         self._signals.stopwatch.lap("transfer")
         return name
 

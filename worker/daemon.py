@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -37,6 +38,10 @@ class Contact:
     awaits_dismissal: bool = False
     """Whether to ignore stop signals once joined. A scheduler signals all roles, and saving needs a learner."""
 
+    @property
+    def patience_seconds(self) -> float:
+        return math.inf if self.stay else self.wait_seconds
+
 
 class _Signalled(BaseException):
     """Raised after a stop signal, to end a wait for the coordinator. Tasks do not catch it as an error."""
@@ -44,8 +49,7 @@ class _Signalled(BaseException):
 
 class Daemon:
     def __init__(self, contact: Contact, options: WorkerOptions, build: Callable[[Assignment], Service]) -> None:
-        patience = float("inf") if contact.stay else contact.wait_seconds
-        self._client = Client(contact.url, options.folder, patience, self._pause)
+        self._client = Client(contact.url, options.folder, contact.patience_seconds, self._pause)
         self._new_worker = functools.partial(Worker, self._client, options, build)
         self._contact = contact
         self._worker = self._new_worker()

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -125,6 +125,8 @@ class Assignment:
     token: Callable[[], str | None]
     has_spaces: bool = True
     """Whether the run knows its spaces already."""
+    provenance: Json = field(default_factory=dict)
+    """What a snapshot that is made here says of its making."""
 
 
 class Service(Protocol):

@@ -18,6 +18,7 @@ from muster.core.config.section import validate
 from muster.core.config.settings import SystemSettings
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import RunFolder, read_json
+from muster.core.data.provenance import Provenance
 from muster.core.http.client import Client, Unreachable
 from muster.core.http.token import read_token
 from muster.core.protocol import messages
@@ -32,6 +33,7 @@ from muster.core.system.errors import (
     explain,
     is_machine_fault,
 )
+from muster.worker.agreement import OwnFault, naming_missing_packages, other_versions, with_code_of_run
 from muster.worker.exchange import Exchange
 from muster.worker.service import Assignment, GaveUp, Service, WorkerSignals
 
@@ -73,6 +75,7 @@ class Worker:
         """The heartbeat timeout of the run that this worker has joined."""
         self._link = link
         self._build = build
+        self._source = options.source
         self._service: Service | None = None
         self._scratch = ExitStack()
         self._folder: Path | None = None
@@ -212,23 +215,25 @@ class Worker:
         self._follow(welcome.phase)
         if self.phase == "ended":
             return
-        if previous and welcome.seat and previous.seat == welcome.seat and previous.config != welcome.config:
+        keeps_seat = previous is not None and previous.seat == welcome.seat
+        is_unchanged = previous is not None and (previous.config, previous.code) == (welcome.config, welcome.code)
+        if welcome.seat and keeps_seat and not is_unchanged:
             self.leave()  # its envs have to be rebuilt, and in the old seat they would replay their seeds
             self.welcome, self._id = welcome.model_copy(update={"seat": None}), None
             return
         log.info("Joined run %s as %s.", welcome.run, options.name)
         try:
-            is_unchanged = previous is not None and (previous.seat, previous.config) == (welcome.seat, welcome.config)
-            if self._service is None or not is_unchanged:  # otherwise it keeps its envs or its networks
+            if self._service is None or not (keeps_seat and is_unchanged):  # otherwise it keeps its envs or networks
                 self.close()
-                self._service = self._set_up(welcome, system)
+                with naming_missing_packages(welcome.provenance):
+                    self._service = self._set_up(welcome, system)
             transport: Any = "http" if self._folder is None else "files"
             ready = messages.Ready(worker=welcome.worker, transport=transport, spaces=self._service.spaces)
             self._follow(self._link.ready(ready).phase)
         except (Forgotten, GaveUp):
             self.leave()
             self._id = None
-        except _OwnFault as error:
+        except OwnFault as error:
             self.signals.warn(f"could not start: {error}")
             self.leave(_failure(error, fatal=True) if options.essential else None)
             raise
@@ -238,17 +243,23 @@ class Worker:
         self.signals.stopwatch.lap("start-up")
 
     def _set_up(self, welcome: Welcome, system: SystemSettings) -> Service:
-        source = self.options.source
+        own = Provenance.here(welcome.provenance.packages, welcome.provenance.code)
+        if warning := other_versions(own, welcome.provenance):
+            self.signals.warn(warning, topic=warning)
+        source = self._source
+        if source is not None:
+            source = self._source = with_code_of_run(source, welcome.code)
+            self._scratch.enter_context(source.own_code.imported())
         try:
             config = restore_code(welcome.config, source.load().config if source else None)
         except ConfigError as error:
-            raise _OwnFault(str(error)) from None
+            raise OwnFault(str(error)) from None
         self._check_code(welcome.config, config)
         folder = self.options.folder or Path(welcome.folder)
         probe = RunFolder(folder).probe(welcome.incarnation)
         is_visible = os.access(probe, os.R_OK) and os.access(folder, os.W_OK)
         if system.transport == "files" and not is_visible:
-            raise _OwnFault(
+            raise OwnFault(
                 f"system.transport is 'files', but this machine cannot write to the run folder at {folder}. "
                 "Say where it is mounted with --dir, or use transport='auto'."
             )
@@ -272,6 +283,7 @@ class Worker:
                 coordinator_url=self._link.url if isinstance(self._link, Client) else None,
                 token=lambda: self._link.token if isinstance(self._link, Client) else read_token(folder),
                 has_spaces=welcome.has_spaces,
+                provenance=own.model_dump() | {"packages": welcome.provenance.packages | own.packages},
             )
         )
 
@@ -282,7 +294,7 @@ class Worker:
         found = other_code(sent, strip_code(own))
         used = [key for key in found if self.options.role == "collector" or not key.startswith("env.")]
         if used:
-            raise _OwnFault(
+            raise OwnFault(
                 f"This worker's config is not the run's: {'; '.join(f'{key} is {found[key]}' for key in used)}. "
                 "Give it the run's config file. Each process runs that file for itself, so seed what it draws at "
                 "random, and create what belongs to one process inside the env's factory."
@@ -310,10 +322,6 @@ class Worker:
         """Send a message that also says which tasks this worker holds, what it is doing, and its news."""
         with self.signals.sending_news() as news:
             return route(kind(holding=list(self.holding), activity=self.signals.describe(), **news, **fields))
-
-
-class _OwnFault(ConfigError):
-    """This worker was started with the wrong options, which says nothing about the run."""
 
 
 def _failure(error: Exception, *, fatal: bool) -> Failure:

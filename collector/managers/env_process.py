@@ -33,7 +33,8 @@ def main(log: Path, parent_pid: int) -> None:
         try:
             name, argument = pickle.loads(call)
             if name == "start":
-                sys.path[:], packed_factory, slot, build_seed = argument
+                sys.path[:], code, packed_factory, slot, build_seed = argument
+                code.import_for_good()
                 seed_generators(build_seed)
                 env = build_adapter(pickle.loads(packed_factory)(), slot, build_seed)
                 reply = env.start()

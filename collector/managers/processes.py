@@ -19,6 +19,7 @@ from muster.collector.envs.gym_adapter import Crash
 from muster.collector.managers import wire
 from muster.collector.managers.manager import Manager, Reply
 from muster.core.config.controls import Controls
+from muster.core.config.own_code import OwnCode
 from muster.core.system.errors import ConfigError
 from muster.core.system.logs import log_ending
 from muster.core.system.pickle_for_child import pickle_for_child
@@ -45,6 +46,7 @@ class _Child:
 class ProcessManager(Manager):
     def __init__(self, factory: EnvFactory, logs: Path) -> None:
         self._packed_factory = _pack(factory)
+        self._code = factory.source.own_code if factory.source else OwnCode()
         self._timeout = factory.settings.step_timeout_seconds or math.inf
         self._logs = logs
         self._children: dict[int, _Child] = {}
@@ -56,7 +58,7 @@ class ProcessManager(Manager):
         process = Spawned("muster.collector.managers.env_process", log, os.getpid())
         child = self._children[env] = _Child(env, process, log)
         threading.Thread(target=self._listen, args=(child,), name=f"env {slot.index}", daemon=True).start()
-        self._call(child, "start", (sys.path, self._packed_factory, slot, build_seed))
+        self._call(child, "start", (sys.path, self._code, self._packed_factory, slot, build_seed))
         child.deadline += _START_SECONDS
 
     def reset(self, env: int, seed: int | None, controls: Controls) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from muster.commander.batches import with_receipts
 from muster.commander.ledger import Ledger, Receipt
+from muster.core.config.bundle import Manifest
 from muster.core.config.code import Json
 from muster.core.data.versions import Tree, Versioned
 from muster.core.protocol.messages import Lesson
@@ -84,7 +85,15 @@ class Journal:
         except (sqlite3.Error, ValueError, LookupError) as error:
             raise self._explain(error) from None
 
-    def begin(self, ledger: Ledger, config: Json) -> None:
+    def code(self) -> Manifest | None:
+        """Return the hashes of the code that a run has had so far, or None if it is older than those."""
+        try:
+            row = self._database.execute("SELECT json FROM state WHERE name = 'code'").fetchone()
+            return Manifest.model_validate_json(row[0]) if row else None
+        except (sqlite3.Error, ValueError) as error:
+            raise self._explain(error) from None
+
+    def begin(self, ledger: Ledger, config: Json, code: Manifest | None = None) -> None:
         """Make a coordinator's first commit, which also brings an older journal to today's format."""
         with self._database as database:
             database.execute("BEGIN")
@@ -92,6 +101,8 @@ class Journal:
                 database.execute(f"CREATE TABLE IF NOT EXISTS {name} ({columns})")
             database.execute(f"PRAGMA user_version = {FORMAT.version}")
             database.execute("INSERT OR REPLACE INTO state VALUES ('config', ?)", (json.dumps(config),))
+            if code is not None:
+                database.execute("INSERT OR REPLACE INTO state VALUES ('code', ?)", (code.model_dump_json(),))
             self._put(ledger)
         (self.last_row,) = self._database.execute("SELECT coalesce(max(number), 0) FROM rows").fetchone()
         self.sync()

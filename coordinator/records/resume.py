@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from muster.commander.ledger import Ledger
 from muster.coordinator.records.journal import Journal
+from muster.core.config.bundle import Manifest
 from muster.core.config.code import Json
 from muster.core.data.folder import EXCHANGE, RunFolder
 from muster.core.system.errors import ConfigError, DamagedFile, MusterError
@@ -18,10 +19,10 @@ class Opened(NamedTuple):
     journal: Journal
     ledger: Ledger
     changes: dict[str, str]
-    """The settings that differ from those that the run had so far."""
+    """The settings and the files of code that differ from those that the run had so far."""
 
 
-def open_run(folder: RunFolder, experiment: Experiment, *, resume: bool) -> Opened:
+def open_run(folder: RunFolder, experiment: Experiment, code: Manifest, *, resume: bool) -> Opened:
     for key, names in experiment.policy.settings.sources.items():
         for name in names:
             if Path(name).expanduser().resolve() in (folder.path.resolve(), folder.experience.resolve()):
@@ -41,6 +42,8 @@ def open_run(folder: RunFolder, experiment: Experiment, *, resume: bool) -> Open
         if found and (stored is None or _is_far_behind(stored[1], folder)):
             raise DamagedFile(f"{folder.journal} has lost its record of the run that is in this folder.")
         ledger, changes = _choose_ledger(folder, stored, experiment, resume)
+        if (ledger.env_steps or ledger.updates) and (former := journal.code()):
+            changes |= {f"code:{name}": change for name, change in code.changes_from(former).items()}
     except MusterError as error:
         if journal is not None:
             journal.close()

@@ -10,6 +10,7 @@ import functools
 import importlib
 import json
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, get_args
@@ -33,6 +34,8 @@ _ANY_SECRET = f"{_PASSWORD}|secret|token|credential|authorization|(?:api|access|
 _PASSWORD_NAME, _SECRET_NAME = (re.compile(rf"(?i)(?:{names})s?(?:_?\d+)?$") for names in (_PASSWORD, _ANY_SECRET))
 _SECRET_IN_TEXT = re.compile(rf"(?i)(://[^/@:\s]*:)(?!\d+/)\S+(?=@)|((?:{_ANY_SECRET})=|--(?:{_ANY_SECRET}) )[^&;\s]+")
 """Matches the password of a URL, and the value of `token=...` in a query, a connection string or a command."""
+_SECRET_GIVEN = re.compile(rf"(?is)((?:{_ANY_SECRET})s?(?:_?\d+)?['\"]?(?:\s*[=:]|\.\w+\s*=|['\"],)).+")
+"""Matches a secret's name in an argument, as in `password=`, `'token':` or `credentials.user=`, and all after it."""
 _MAY_HOLD_SECRETS = ("kwargs", "eval_kwargs", "controls", "eval_controls")
 _IMPORT_PATH = re.compile(r"[A-Za-z_][\w.]*:[A-Za-z_][\w.]*")
 
@@ -88,6 +91,32 @@ def hide_secrets(stored: Any, at: Place = ()) -> Any:
     if isinstance(stored, list):
         return [hide_secrets(item, place) for item, place in _items(stored, at)]
     return strip_code(stored, at) if isinstance(stored, str | int) else stored
+
+
+def hide_in_command(arguments: Sequence[str]) -> list[str]:
+    """Return a command line with `***` in place of each secret, and of all that follows it in the same argument."""
+    shown = []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        is_secret = before.startswith("-") and _SECRET_NAME.search(before)
+        hidden = _SECRET_IN_TEXT.sub(r"\1\2***", _SECRET_GIVEN.sub(r"\1***", argument))
+        shown.append("***" if is_secret else os.fsencode(hidden).decode(errors="replace"))
+    return shown
+
+
+def secrets_in(value: Any, at: Place = ()) -> Iterator[str]:
+    """Yield each secret that `strip_code` keeps out of this config."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from secrets_in(item, (*at, key))
+    elif isinstance(value, list | tuple):
+        for item, place in _items(value, at):
+            yield from secrets_in(item, place)
+    elif isinstance(value, str | bytes | int) and (hidden := _hidden(value, at)) is not None:
+        text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+        if hidden == _SECRET:
+            yield text
+        else:
+            yield from (match[0].removeprefix(match[1] or match[2]) for match in _SECRET_IN_TEXT.finditer(text))
 
 
 def restore_code(value: Any, local: Json | None, at: Place = ()) -> Any:

@@ -3,7 +3,6 @@
 import ast
 import difflib
 import os
-import runpy
 import sys
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,9 @@ from easydict import EasyDict
 
 from muster.core.config import di_engine
 from muster.core.config.code import Json
+from muster.core.config.own_code import OwnCode
 from muster.core.system.errors import ConfigError, refuse_exit
+from muster.core.system.memory_imports import text_of
 from muster.core.system.pickle_for_child import CONFIG_MODULE, define
 
 ConfigLike = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | os.PathLike[str]
@@ -43,6 +45,8 @@ class ConfigSource:
     given: Any = None
     changes: dict[str, Any] = field(default_factory=dict)
     """New values by dotted key."""
+    code: OwnCode | None = None
+    """The user's code as it was pinned. Without it, each load reads the files as they are then."""
 
     @classmethod
     def of(cls, config: ConfigLike) -> "ConfigSource":
@@ -54,8 +58,20 @@ class ConfigSource:
     def changed(self, changes: Mapping[str, Any]) -> "ConfigSource":
         return replace(self, changes=self.changes | dict(changes))
 
+    def pin(self) -> "tuple[ConfigSource, Loaded]":
+        """Load the config. Also return a source that keeps to the code as it is now, whatever is edited later."""
+        code = self.code or OwnCode.read(self.path).with_origin()
+        loaded = replace(self, code=code).load()
+        return replace(self, code=code.with_named(loaded.config)), loaded
+
+    @property
+    def own_code(self) -> OwnCode:
+        """The pinned code, which is empty before `pin`."""
+        return self.code or OwnCode()
+
     def load(self) -> Loaded:
-        given = _plain(self.given if self.path is None else _execute(self.path))
+        with self.own_code.imported():
+            given = _plain(self.given if self.path is None else _execute(self.path))
         if isinstance(given, list) and len(given) in (2, 3) and all(isinstance(part, dict) for part in given):
             config, notices = di_engine.translate(*given)
         elif isinstance(given, dict):
@@ -125,7 +141,7 @@ def _execute(path: Path) -> Any:
     entered = _loading.set(path)
     try:
         with imports_from(str(path.parent)):
-            names = runpy.run_path(str(path), run_name=CONFIG_MODULE)
+            names = _run(path)
     except ConfigError:
         raise
     except SystemExit as error:
@@ -141,6 +157,18 @@ def _execute(path: Path) -> Any:
     if "config" not in names:
         raise ConfigError(f"{path} must define `config`, as in: config = dict(env=..., policy=...)")
     return names["config"]
+
+
+def _run(path: Path) -> dict[str, Any]:
+    """Run a config file as a script, and return its globals. Unlike `runpy`, this takes the pinned text."""
+    module, earlier, argv = ModuleType(CONFIG_MODULE), sys.modules.get(CONFIG_MODULE), sys.argv[:1]
+    module.__file__ = str(path)
+    sys.modules[CONFIG_MODULE], sys.argv[:1] = module, [str(path)]
+    try:
+        exec(compile(text_of(path), path, "exec", dont_inherit=True), vars(module))
+    finally:
+        sys.modules[CONFIG_MODULE], sys.argv[:1] = earlier or ModuleType(CONFIG_MODULE), argv
+    return vars(module)
 
 
 @contextmanager

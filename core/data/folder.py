@@ -36,6 +36,7 @@ class RunFolder:
         self.summary = path / "summary.json"
         self.status = path / "status.json"
         """The last status that the coordinator wrote down."""
+        self.provenance = path / "provenance.json"
         self.league = path / "league.json"
         self.address = path / "coordinator.json"
         """The run's id, and the URL of its latest coordinator."""
@@ -48,6 +49,10 @@ class RunFolder:
 
     def policy_at(self, env_steps: int) -> Path:
         return self.path / "policies" / f"{env_steps}.safetensors"
+
+    def code_copy(self, sha256: str) -> Path:
+        """Return where a Slurm job keeps the user's code, as it was when the job was submitted."""
+        return self.path / f".code-{sha256[:16]}.json"
 
     def of_seed(self, seed: int | str) -> "RunFolder":
         """Return the folder where `--seeds` puts this seed's run."""

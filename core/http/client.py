@@ -2,6 +2,7 @@
 
 import io
 import ipaddress
+import json
 import logging
 import os
 import threading
@@ -16,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 from requests.adapters import HTTPAdapter
 from requests.utils import get_environ_proxies, requote_uri
 
+from muster.core.config.bundle import MAX_PACKED_BYTES, Bundle
 from muster.core.http.token import BadToken, read_token, token_file
 from muster.core.protocol import messages
 from muster.core.protocol.messages import Dispatch, Forgotten, Message
@@ -83,6 +85,14 @@ class Client:
     def status(self) -> Status:
         return self._parse(self._request("GET", "status"), Status)
 
+    def code(self, sha256: str) -> Bundle:
+        """Fetch the config's folder, and refuse it unless it has this hash."""
+        name = f"The code from {self.url}"
+        bundle = Bundle.verified(self._request("GET", f"code/{sha256}"), sha256, name)
+        if not bundle.is_within_limits:
+            raise ConfigError(f"{name} has more or larger files than a config's folder may, so none of it was run.")
+        return bundle
+
     def download(self, name: str) -> bytes:
         return self._request("GET", f"files/{name}")
 
@@ -125,14 +135,16 @@ class Client:
             delay = min(2 * delay, 1.0)
 
     def _attempt(self, method: str, route: str, body: bytes | None, wait_seconds: float) -> bytes:
-        if self.token is None or route in ("join", "status"):  # the next run may come with a new token
+        if self.token is None or route.startswith(
+            ("join", "status", "code/")
+        ):  # the next run may come with a new token
             self.token = read_token(self._folder)
         if self.token is None:
             raise Unreachable(f"there is no token file {token_file(self._folder)} yet")
         try:
             timeout = (_CONNECT_SECONDS, wait_seconds + _REPLY_SECONDS)
             response = self._adapter().send(self._prepare(method, route, body), timeout=timeout, **self._options)
-            content = response.content
+            content = _read_code(response) if route.startswith("code/") else response.content
         except requests.RequestException as error:
             if isinstance(error, requests.exceptions.SSLError) and "CERTIFICATE" in str(error):
                 raise ConfigError(
@@ -146,11 +158,11 @@ class Client:
             raise Unreachable(f"its reply was cut short after {len(content):,} bytes")
         if response.status_code == 200:
             return content
-        raise self._refusal(response, route)
+        raise self._refusal(response, content, route)
 
-    def _refusal(self, response: requests.Response, route: str) -> Exception:
+    def _refusal(self, response: requests.Response, content: bytes, route: str) -> Exception:
         try:
-            reason = response.json()["error"]
+            reason = json.loads(content)["error"]
         except (ValueError, LookupError, TypeError):  # a proxy's answer, or another program's
             reason = f"HTTP {response.status_code} {response.reason}"
         match response.status_code:
@@ -184,6 +196,17 @@ class Client:
         # Bytes must be sent whole within the first timeout. A stream gets it anew for each block.
         request.prepare_body(io.BytesIO(body) if body and method == "PUT" else body, None)
         return request
+
+
+def _read_code(response: requests.Response) -> bytes:
+    """Read a reply that holds a bundle, and give up as soon as it is larger than any can be."""
+    content = bytearray()
+    for chunk in response.iter_content(2**16):
+        content += chunk
+        if len(content) > MAX_PACKED_BYTES:
+            response.close()
+            raise ConfigError(f"{response.url} sends more than {MAX_PACKED_BYTES >> 20} MB, so none of it was run.")
+    return bytes(content)
 
 
 def _normalize(url: str) -> str:

@@ -4,13 +4,15 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import ConfigDict, Field
 
+from muster.core.config.bundle import Manifest
 from muster.core.config.controls import Controls
 from muster.core.config.settings import MAX_ENVS
+from muster.core.data.provenance import Provenance
 from muster.core.data.spaces import Spaces
 from muster.core.system.errors import MusterError
 from muster.core.system.fail_fast import FailFastModel
 
-PROTOCOL = 1
+PROTOCOL = 2
 MAX_BODY_BYTES = 8 * 2**20
 MAX_POLL_SECONDS = 20.0
 ENV_RESTART = "env restart"
@@ -303,6 +305,9 @@ class Welcome(Message):
     incarnation: Nonce
     """An id that is new with each start of the coordinator."""
     config: dict[str, Any]
+    code: Manifest
+    """The hashes of the user's code. A worker's own copy has to have the same."""
+    provenance: Provenance
     folder: str
     """The run folder, as the coordinator sees it."""
     seat: Seat | None

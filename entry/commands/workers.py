@@ -8,12 +8,15 @@ from typing import Annotated
 from typer import Option, Typer
 
 from muster.core.system.errors import ConfigError
-from muster.entry.commands.options import Code, code_of
+from muster.entry.commands.options import Code
 
 app = Typer()
 
 Url = Annotated[str, Option("--coordinator", metavar="URL", help="The coordinator's URL.")]
 SeenDir = Annotated[Path | None, Option(help="Where this machine sees the run folder, if at another path.")]
+Hash = Annotated[
+    str | None, Option("--code", metavar="HASH", help="Fetch the config's folder, and run it if it has this SHA-256.")
+]
 Stay = Annotated[bool, Option("--stay", help="When a run ends, wait for the next one.")]
 Wait = Annotated[float, Option(min=0, help="Exit once the coordinator is out of reach for this long.")]
 Essential = Annotated[bool, Option("--essential", help="Fail the run if this worker cannot be set up.")]
@@ -25,6 +28,7 @@ def learner(
     url: Url,
     dir: SeenDir = None,
     config: Code = None,
+    code: Hash = None,
     device: Annotated[str | None, Option(help="Replaces system.learner_device.")] = None,
     stay: Stay = False,
     wait_seconds: Wait = 300,
@@ -33,11 +37,14 @@ def learner(
 ) -> None:
     """Run a learner."""
     from muster.entry.launch.roles import run_worker
+    from muster.entry.launch.sharing import worker_source
     from muster.worker.daemon import Contact
     from muster.worker.worker import WorkerOptions
 
-    options = WorkerOptions("learner", _name("learner"), dir and dir.resolve(), code_of(config), essential=essential)
-    sys.exit(run_worker(Contact(url, wait_seconds, stay, status_port), options, device))
+    contact, folder = Contact(url, wait_seconds, stay, status_port), dir and dir.resolve()
+    with worker_source(config, code, contact, folder) as source:
+        options = WorkerOptions("learner", _name("learner"), folder, source, essential=essential)
+        sys.exit(run_worker(contact, options, device))
 
 
 @app.command()
@@ -45,6 +52,7 @@ def collector(
     url: Url,
     dir: SeenDir = None,
     config: Code = None,
+    code: Hash = None,
     envs: Annotated[int | None, Option(min=1, max=65536, help="Envs in each process, if not the config's.")] = None,
     processes: Annotated[int, Option(min=1, max=4096, help="Collector processes to start.")] = 1,
     eval_only: Annotated[bool, Option("--eval-only", help="Take evaluations, and nothing else.")] = False,
@@ -59,6 +67,7 @@ def collector(
     """Run collectors."""
     from muster.entry.launch.collectors import run_collectors
     from muster.entry.launch.roles import run_worker
+    from muster.entry.launch.sharing import worker_source
     from muster.worker.daemon import Contact
     from muster.worker.worker import WorkerOptions
 
@@ -67,11 +76,10 @@ def collector(
         raise ConfigError("--listen takes HOST:PORT, as in 0.0.0.0:7480, and is for one process.")
     address = (host.strip("[]"), int(port)) if listen else None
     name = _name("evaluator" if eval_only else "collector")
-    options = WorkerOptions(
-        "collector", name, dir and dir.resolve(), code_of(config), envs, eval_only, essential, address
-    )
-    contact = Contact(url, wait_seconds, stay, status_port)
-    sys.exit(run_worker(contact, options) if processes == 1 else run_collectors(contact, options, processes))
+    contact, folder = Contact(url, wait_seconds, stay, status_port), dir and dir.resolve()
+    with worker_source(config, code, contact, folder) as source:
+        options = WorkerOptions("collector", name, folder, source, envs, eval_only, essential, address)
+        sys.exit(run_worker(contact, options) if processes == 1 else run_collectors(contact, options, processes))
 
 
 def _name(role: str) -> str:

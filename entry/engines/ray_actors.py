@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from muster.core.config.bundle import Bundle
 from muster.core.config.source import ConfigSource
 from muster.core.http.client import Client
 from muster.core.http.token import ensure_token
 from muster.core.system.processes import abandon
-from muster.entry.engines.bundle import Bundle
 from muster.entry.engines.job import Job
 from muster.entry.engines.ray_needs import needs_of
 from muster.entry.launch.children import COORDINATOR, ExitReport
@@ -33,13 +33,12 @@ class Role:
     """A Ray actor that runs one role to its end, in a single call."""
 
     def run(self, job: Job, bundle: Bundle, token: str, main: Callable[..., ExitReport], *arguments: Any) -> ExitReport:
-        assert job.source.path is not None
         os.environ["MUSTER_TOKEN"] = token  # in a runtime_env, it would show on Ray's command lines
         with tempfile.TemporaryDirectory(prefix="muster-code-", ignore_cleanup_errors=True) as code:
             try:
-                bundle.unpack(Path(code))
+                path = bundle.unpack(Path(code).resolve())
                 os.chdir(code)
-                source = ConfigSource(Path(code, job.source.path.name), changes=job.source.changes)
+                source = ConfigSource(path, changes=job.source.changes, code=job.source.own_code.moved_to(path.parent))
                 exit_report = main(dataclasses.replace(job, source=source), *arguments)
             except Exception as error:
                 exit_report = ExitReport.of(error)

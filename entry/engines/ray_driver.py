@@ -6,11 +6,12 @@ from contextlib import contextmanager
 
 import ray
 
+from muster.core.config.bundle import Bundle
+from muster.core.config.packing import pack_folder
 from muster.core.config.source import ConfigSource
 from muster.core.http.server import listen, url_of
 from muster.core.protocol.status import Summary
 from muster.core.system.errors import ConfigError
-from muster.entry.engines.bundle import MAX_FILE_BYTES, Bundle
 from muster.entry.engines.job import Job
 from muster.entry.engines.ray_actors import Actors
 from muster.entry.launch.request import Request
@@ -20,16 +21,16 @@ from muster.policy.runtime.experiment import Experiment
 
 
 def submit(request: Request, address: str, display: Display) -> Summary:
-    experiment, bundle = request.experiment(display), bundle_of(request.source, display)
+    request, config = request.pin(display)
+    experiment, bundle = request.parse(config), bundle_of(request.source, display)
     with connection(address, display):
         return start(request, experiment, bundle, display).wait()
 
 
 def bundle_of(source: ConfigSource, display: Display) -> Bundle:
-    assert source.path is not None
-    bundle = Bundle.around(source.path)
-    for name in bundle.too_large:
-        display.say(f"{name} is not sent to the nodes: it is larger than {MAX_FILE_BYTES >> 20} MB.")
+    bundle, notices = pack_folder(source.own_code)
+    for notice in notices:
+        display.say(notice)
     return bundle
 
 

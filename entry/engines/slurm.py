@@ -72,15 +72,17 @@ def submit(request: Request, resources: Resources, display: Display, *, dry_run:
     """Queue a run, and return advice on how to follow its job. A dry run returns the batch script instead."""
     if not dry_run:
         require_slurm()
+    request, config = request.pin(display)
     _refuse_changed_code(request.source)
     cores = resources.nodes * (resources.cpus_per_node or _ASSUMED_CPUS_PER_NODE) - 1  # one is the coordinator's
-    job = Job.of(request, request.experiment(display), cores)
+    job = Job.of(request, request.parse(config), cores)
     number = None
     try:
         if not dry_run or job.folder.journal.exists():  # the check would make a folder that is not there
             job.check_folder(resume=request.resume)
         if dry_run:
             return script(job, resources)
+        job.save_code()
         number, cluster = _queue(job, resources)
     finally:
         if number is None and request.dir is None and not job.folder.config.exists():
@@ -108,7 +110,7 @@ def ask(*command: str) -> str:
 def _refuse_changed_code(source: ConfigSource) -> None:
     """Refuse code that the config file does not hold itself, as a job takes all its code from there."""
     advice = "A Slurm job takes code only from the config file, and not from --set or a sweep's choices."
-    wanted, in_file = strip_code(source.load().config), ConfigSource(source.path).load().config
+    wanted, in_file = strip_code(source.load().config), ConfigSource(source.path, code=source.code).load().config
     try:
         changed = differences(wanted, strip_code(restore_code(wanted, in_file)))
     except ConfigError as error:
@@ -143,7 +145,7 @@ def script(job: Job, resources: Resources) -> str:
         "",
         "# This starts the coordinator here, and the workers on every node through srun.",
         "# On USR1 it checkpoints the run and requeues the job.",
-        "# The config file supplies code only. The values are those below.",
+        "# The config file supplies code only, as it was when it had this hash. The values are those below.",
         f"exec {shlex.join(command)} <<'SETTINGS'",
         json.dumps(job.config, indent=2),
         "SETTINGS",

@@ -1,4 +1,4 @@
-"""The program of a Slurm job's batch script: `LAYOUT CONFIG DIR`, with the settings on standard input.
+"""The program of a Slurm job's batch script: `LAYOUT CONFIG DIR HASH`, with the settings on standard input.
 
 It keeps the coordinator and the workers' job step alive, and requeues the job when its time is nearly up.
 """
@@ -21,6 +21,7 @@ from muster.entry.engines.job import Job
 from muster.entry.engines.slurm import ERROR_FILE
 from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.node import Node
+from muster.entry.launch.request import has_finished
 from muster.entry.launch.run import Roles, Run
 from muster.entry.terminal.banner import banner
 from muster.entry.terminal.display import Display
@@ -65,6 +66,7 @@ def _run_step(job: Job) -> ExitReport:
 
 
 def run(job: Job, display: Display) -> None:
+    job.save_code()
     progress, roles = job.folder.progress(), _JobRoles(job, display)
     handle = Run(roles, display)
 
@@ -85,12 +87,14 @@ def run(job: Job, display: Display) -> None:
         display.say("The time limit is near. The job is being requeued, and will continue by itself.")
         if subprocess.call(["scontrol", "requeue", os.environ["SLURM_JOB_ID"]]):
             raise MusterError("Slurm would not requeue the job. Submit it again with --resume.")
+    if has_finished(job.folder):
+        job.code_copy.unlink(missing_ok=True)
     exit_with(summary)
 
 
-def main(layout: str, config: str, folder: str) -> None:
+def main(layout: str, config: str, folder: str, sha256: str = "") -> None:
     try:
-        run(Job.from_arguments(json.load(sys.stdin), layout, config, folder), Display())
+        run(Job.from_arguments(json.load(sys.stdin), layout, config, folder, sha256), Display())
     except MusterError as error:
         with suppress(OSError):
             write_json(Path(folder, ERROR_FILE), ExitReport.of(error)._asdict())

@@ -1,4 +1,4 @@
-"""The program that srun starts on each node: `LAYOUT CONFIG DIR`. It keeps that node's share of the workers alive."""
+"""The program that srun starts on each node: `LAYOUT CONFIG DIR HASH`. It keeps that node's workers alive."""
 
 import os
 import socket
@@ -38,12 +38,12 @@ def _work(job: Job, url: str, options: WorkerOptions) -> ExitReport:
     return ExitReport(run_worker(Contact(url, awaits_dismissal=True), options))
 
 
-def main(layout: str, config: str, path: str) -> None:
+def main(layout: str, config: str, path: str, sha256: str) -> None:
     folder = RunFolder(Path(path))
     try:
         if not folder.address.exists():
             raise MusterError(f"{path} is not there. Give a --dir on a disk that all nodes share.")
-        job = Job.from_arguments(read_json(folder.config), layout, config, path)
+        job = Job.from_arguments(read_json(folder.config), layout, config, path, sha256)
         url = str(read_record(folder.address, Address).url_from_outside)
         run(job, url, int(os.environ["SLURM_PROCID"]), int(os.environ["SLURM_NTASKS"]))
     except MusterError as error:

@@ -12,8 +12,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from muster.core.config.bundle import Bundle
 from muster.core.config.code import Json, strip_code
 from muster.core.config.layout import Layout
+from muster.core.config.own_code import OwnCode
 from muster.core.config.section import validate
 from muster.core.config.settings import Settings
 from muster.core.config.source import ConfigSource
@@ -25,6 +27,7 @@ from muster.core.system.processes import Spawned, describe_exit
 from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.request import Request
 from muster.entry.launch.run import Roles, Run
+from muster.entry.launch.sharing import Offer, offer_of
 from muster.entry.terminal.banner import banner, join_advice
 from muster.entry.terminal.display import Display
 
@@ -34,13 +37,16 @@ class Launch:
     """All that the supervisor needs to start one run."""
 
     config: Json
-    code: bytes
+    source: bytes
     """The config's source, and its env's registration, pickled."""
+    code: OwnCode
+    """The user's code, from which the pickle's modules are imported."""
+    offer: Bundle | None
     sys_path: list[str]
     argv: list[str]
     """The caller's `sys.argv`: a config file that reads it has to see the same in every role."""
     request: Request
-    """The request without its config source, which is in `code`."""
+    """The request without its config source, which is in `source`."""
     parent_pid: int
     lease_seconds: float
 
@@ -95,12 +101,15 @@ class LocalRoles(Roles):
     def __init__(
         self, supervisor: Supervisor, request: Request, display: Display, on_close: Callable[[], None]
     ) -> None:
-        given = request.load(display)
+        request, given = request.pin(display)
         settings = validate(Settings, given)
-        code, lease = _pack(request.source, settings), settings.system.heartbeat_timeout_seconds
+        takes_workers = bool(request.port) or request.host != Request.host or settings.system.collectors == 0
+        offer = offer_of(request.source, given) if takes_workers else Offer()
+        code = _pack(request.source, settings), request.source.own_code, offer.bundle
+        lease = settings.system.heartbeat_timeout_seconds
         place = replace(request, source=ConfigSource())
         self._answers, self._on_close = supervisor.answers, on_close
-        supervisor.submit(Launch(strip_code(given), code, sys.path, sys.argv, place, os.getpid(), lease))
+        supervisor.submit(Launch(strip_code(given), *code, sys.path, sys.argv, place, os.getpid(), lease))
         opened = self._answers.get()
         if "url" not in opened:
             raise ExitReport(**opened).error()
@@ -108,8 +117,8 @@ class LocalRoles(Roles):
         self.coordinator = Client(opened["url"], self.folder.path)
         layout, url = Layout(**opened["layout"]), opened["url_from_outside"]
         display.announce(banner(layout, self.folder, url))
-        if request.port or request.host != Request.host or not layout.system.collectors:
-            display.announce(join_advice(request.source.path, opened["config"], layout, self.folder, url))
+        if takes_workers:
+            display.announce(join_advice(offer.options, offer.notices, layout, self.folder, url))
 
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
         """Report only the coordinator's exit, as the supervisor deals with the workers."""

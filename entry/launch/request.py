@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,17 +30,18 @@ class Request:
     host: str = LOOPBACK
     port: int = 0
 
-    def load(self, display: Display) -> Json:
-        config, notices = self.source.load()
+    def pin(self, display: Display) -> "tuple[Request, Json]":
+        """Load the config. Also return a request whose roles all run the code as it is now."""
+        source, (config, notices) = self.source.pin()
         for notice in notices:
             display.say(notice)
-        return config
+        return replace(self, source=source), config
 
-    def experiment(self, display: Display) -> "Experiment":
-        config = self.load(display)
+    def parse(self, config: Json) -> "Experiment":
         from muster.policy.runtime.experiment import Experiment  # this imports torch, which takes seconds
 
-        return Experiment.parse(config)
+        with self.source.own_code.imported():
+            return Experiment.parse(config)
 
     def locate(self, experiment: "Experiment") -> tuple["Experiment", RunFolder]:
         """Return the experiment as it will run, and its folder.

@@ -4,6 +4,7 @@ import faulthandler
 import gc
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -19,6 +20,7 @@ from muster.core.system.logs import redirect_output
 from muster.core.system.memory import keep_freed_memory
 from muster.core.system.processes import BROKEN_PIPE, maths_threads
 from muster.entry.launch.request import Request
+from muster.entry.launch.sharing import leave_code, offer_of, with_left_code
 from muster.entry.terminal.banner import banner, join_advice
 from muster.entry.terminal.display import Display
 from muster.learner.service import LearnerService
@@ -65,13 +67,15 @@ def run_worker(contact: Contact, options: WorkerOptions, device: str | None = No
 
 def run_coordinator(request: Request, display: Display) -> Summary:
     """Run the coordinator alone, in this process."""
-    experiment = request.experiment(display)
-    with listen(request.host, request.port) as listener:
+    request, config = replace(request, source=with_left_code(request.source)).pin(display)
+    experiment, offer, code = request.parse(config), offer_of(request.source, config), request.source.own_code
+    leave_code(code)
+    with code.imported(), listen(request.host, request.port) as listener:
         experiment, folder = request.locate(experiment)
-        coordinator = Coordinator(experiment, folder, resume=request.resume)
+        coordinator = Coordinator(experiment, folder, code, resume=request.resume, offer=offer.bundle)
         url = url_of(listener, from_outside=True)
         display.announce(banner(experiment.layout, folder, url))
-        display.announce(join_advice(request.source.path, experiment.json, experiment.layout, folder, url))
+        display.announce(join_advice(offer.options, offer.notices, experiment.layout, folder, url))
 
         def show(status: Status) -> None:
             display.show(status)

@@ -25,6 +25,7 @@ def parse_seeds(text: str) -> list[int]:
 
 def run_seeds(request: Request, seeds: list[int], *, serial: bool) -> Summary:
     """Train each seed in turn, until one fails or is interrupted. Return the last run's summary."""
+    request = replace(request, source=request.source.pin()[0])  # so that all seeds run the same code
     parent, summaries = _parent_folder(request, seeds), []
     for seed in seeds:
         own = replace(request, source=request.source.changed({"seed": seed}), dir=parent.of_seed(seed).path)
@@ -51,7 +52,7 @@ def _parent_folder(request: Request, seeds: list[int]) -> RunFolder:
             if run.progress() and not request.resume:
                 raise ConfigError(f"{run.path} already holds a run. Continue with --resume, or choose another --dir.")
         return parent
-    experiment = replace(request, source=request.source.changed({"seed": seeds[0]})).experiment(Display(quiet=True))
+    experiment = request.parse(request.source.changed({"seed": seeds[0]}).load().config)
     if request.resume:
         for first in runs_of(experiment, str(RunFolder(Path("*")).of_seed(seeds[0]).path)):
             parent = RunFolder(first.path.parent)

@@ -36,7 +36,8 @@ class SerialRoles(Roles):
     def __init__(self, request: Request, display: Display, services: Callable[..., Any] = service_for) -> None:
         if request.port or request.host != Request.host:
             raise ConfigError("Nothing can join a --serial run, so it takes no --host or --port.")
-        experiment = request.experiment(display)
+        request, config = request.pin(display)
+        experiment, code = request.parse(config), request.source.own_code
         if not experiment.settings.system.collectors and not experiment.policy.pacing.updates:
             raise ConfigError("system.collectors is 0, and no collector can join a --serial run.")
         experiment, folder = request.locate(experiment)
@@ -44,7 +45,8 @@ class SerialRoles(Roles):
         self._busy: Worker | None = None
         self._globals = generators.get_states(generators.imported()), maths_threads()
         with ExitStack() as stack:
-            self._real = Coordinator(experiment, folder, resume=request.resume, is_serial=True)
+            stack.enter_context(code.imported())
+            self._real = Coordinator(experiment, folder, code, resume=request.resume, is_serial=True)
             stack.callback(self._real.close)
             self.metrics_offset = folder.progress()
             listener = stack.enter_context(listen(LOOPBACK, 0))

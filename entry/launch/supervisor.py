@@ -73,7 +73,7 @@ def _coordinate(launch: Launch, listener: socket.socket, tell_up: Any) -> ExitRe
     """Run the coordinator. Its report holds its last status, which a full disk may have kept out of the run folder."""
     experiment = Experiment.parse(restore_code(launch.config, _unpack(launch).load().config))
     experiment, folder = launch.request.locate(experiment)
-    coordinator = Coordinator(experiment, folder, resume=launch.request.resume)
+    coordinator = Coordinator(experiment, folder, launch.code, resume=launch.request.resume, offer=launch.offer)
     log_to_folder(folder, COORDINATOR)
     opened = {
         "config": experiment.json,
@@ -102,7 +102,8 @@ def _work(launch: Launch, listener: socket.socket, options: WorkerOptions) -> Ex
 def _unpack(launch: Launch) -> ConfigSource:
     """Unpickle the config's source. Only the roles do, so that the supervisor stays safe to fork."""
     sys.path[:], sys.argv[:] = launch.sys_path, launch.argv
-    source, _ = pickle.loads(launch.code)
+    launch.code.import_for_good()
+    source, _ = pickle.loads(launch.source)
     assert isinstance(source, ConfigSource)
     return source
 

@@ -56,8 +56,8 @@ def launcher(placement: Placement, source: ConfigSource, display: Display) -> It
 
         def on_ray(request: Request) -> Run:
             _wait_for_release(request)
-            own = Display(quiet=True)
-            return ray_driver.start(request, request.experiment(own), bundle, own, among=placement.parallel)
+            experiment = request.parse(request.source.load().config)
+            return ray_driver.start(request, experiment, bundle, Display(quiet=True), among=placement.parallel)
 
         bundle = ray_driver.bundle_of(source, display)
         with ray_driver.connection(placement.address, display):
@@ -81,8 +81,9 @@ class _Here:
 
     def __call__(self, request: Request) -> Run:
         display = Display(quiet=True)
-        given = SystemSettings.model_validate(request.source.load().config.get("system", {}))
-        system = fit_to_cores(given, request.experiment(display).policy.pacing, self._cores)
+        config = request.source.load().config
+        given = SystemSettings.model_validate(config.get("system", {}))
+        system = fit_to_cores(given, request.parse(config).policy.pacing, self._cores)
         share = {"system.collectors": system.collectors, "system.learner_threads": system.learner_threads}
         _wait_for_release(request)
         supervisor = self._take()

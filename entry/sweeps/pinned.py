@@ -1,12 +1,10 @@
 """Pins a sweep's config, so that all trials get the one that it began with, however its file is edited meanwhile."""
 
-import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from muster.core.config.code import Json, restore_code, strip_code
+from muster.core.config.own_code import OwnCode
 from muster.core.config.source import ConfigSource, Loaded, with_changes
 from muster.core.system.files import write_whole
 
@@ -26,41 +24,28 @@ class PinnedSource(ConfigSource):
     """A config with the values that it had when it was pinned. Its file supplies code only."""
 
     values: Json = field(default_factory=dict)
-    original: Path | None = None
-    text: bytes = b""
-    """What the original file held."""
 
     @classmethod
-    def pin(cls, source: ConfigSource) -> "PinnedSource":
-        text = source.path.read_bytes() if source.path else b""
+    def with_values_of(cls, source: ConfigSource) -> "PinnedSource":
         values = strip_code(replace(source, changes={}).load().config)
-        return cls(source.path, source.given, source.changes, values=values, original=source.path, text=text)
+        return cls(source.path, source.given, source.changes, source.code, values)
 
     def load(self) -> Loaded:
-        code, notices = ConfigSource(self.path, self.given).load()
+        code, notices = ConfigSource(self.path, self.given, code=self.code).load()
         return Loaded(with_changes(restore_code(self.values, code), self.changes), notices)
 
-    @contextmanager
-    def copied_to(self, sweep_folder: Path) -> Iterator["PinnedSource"]:
-        """Pin the file's code too, in a copy that every node can read. It stays only if the original was edited."""
-        if self.original is None:
-            yield self
-            return
-        copy = sweep_folder / _COPY_FOLDER / self.original.name
+    def edited(self) -> list[str]:
+        """Return the pinned files that are now different on the disk, or gone."""
+        code = self.own_code
+        now = OwnCode(folder=code.folder).with_more(code.files).files
+        return [name for name, text in code.files.items() if now.get(name) != text]
+
+    def lasting(self, sweep_folder: Path) -> "PinnedSource":
+        """Return this config with a file that outlasts the sweep: the original, or a copy if that was edited."""
+        if self.path is None or self.path.name not in self.edited():
+            return self
+        copy = sweep_folder / _COPY_FOLDER / self.path.name
         copy.parent.mkdir(mode=0o700, exist_ok=True)  # a config may hold passwords
-        text = _COPY.format(path=str(self.original), folder=str(self.original.parent), text=self.text)
-        write_whole(copy, text.encode())
-        try:
-            yield replace(self, path=copy)
-        finally:
-            if not self._is_edited():
-                shutil.rmtree(copy.parent, ignore_errors=True)
-
-    def lasting(self) -> "PinnedSource":
-        """Return this config with a file that outlasts the sweep: the original, unless that was edited."""
-        return self if self._is_edited() else replace(self, path=self.original)
-
-    def _is_edited(self) -> bool:
-        with suppress(OSError):
-            return self.original is not None and self.original.read_bytes() != self.text
-        return True
+        text = self.own_code.files[self.path.name]
+        write_whole(copy, _COPY.format(path=str(self.path), folder=str(self.path.parent), text=text).encode())
+        return replace(self, path=copy)

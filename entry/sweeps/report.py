@@ -83,7 +83,10 @@ class Report:
         seeds = "its mean on fresh seeds" if best["scores"] else "a maximum over noise"
         verdict = f"Trial {best['number']} of {len(trials)} won, with {self._metric} {_number(best['score'])}: {seeds}."
         path, params = self._study.path / "best.py", trials[best["number"]].params
-        write_whole(path, best_config(self._source.lasting(), self._space, params, verdict, self.display).encode())
+        source = self._source.lasting(self._study.path)
+        write_whole(path, best_config(source, self._space, params, verdict, self.display).encode())
+        if modules := [name for name in self._source.edited() if name != source.own_code.config]:
+            self.display.say(f"No trial had your edits to {', '.join(modules)}, but a run of best.py will.")
         results = self.update(best=best, finalists=finalists)
         self._show_table(results)
         if find_spec("matplotlib"):

@@ -49,8 +49,14 @@ class Interrupted(Exception):
 
 def run_sweep(request: Request, placement: Placement, display: Display) -> Json:
     """Return what `sweep.json` holds. On a signal, checkpoint the running trials and raise `Interrupted`."""
-    pinned = PinnedSource.pin(request.source)
-    config = replace(request, source=pinned).load(display)
+    request, _ = request.pin(display)
+    pinned = PinnedSource.with_values_of(request.source)
+    with pinned.own_code.imported():
+        return _run_pinned(request, pinned, placement, display)
+
+
+def _run_pinned(request: Request, pinned: PinnedSource, placement: Placement, display: Display) -> Json:
+    config = pinned.load().config
     experiment, space = Experiment.parse(config), Space(config)
     stop = experiment.settings.stop
     if experiment.policy.settings.eval.every_steps is None:
@@ -61,10 +67,8 @@ def run_sweep(request: Request, placement: Placement, display: Display) -> Json:
     with launcher(placement, request.source, display) as launch:
         path = _folder(request, experiment.settings.name)
         try:
-            with (
-                closing(Study(path, experiment, space, resume=request.resume)) as study,
-                replace(pinned, changes=study.former_defaults | pinned.changes).copied_to(path) as source,
-            ):
+            with closing(Study(path, experiment, space, resume=request.resume)) as study:
+                source = replace(pinned, changes=study.former_defaults | pinned.changes)
                 report = Report(study, space, experiment, source, display)
                 return _Search(source, experiment, space, study, launch, report).run(placement.parallel)
         except (OSError, StorageInternalError, OperationalError) as error:  # the last two are from Optuna's storage

@@ -1,17 +1,14 @@
 """What a run says as it starts."""
 
 import shlex
-from pathlib import Path
+from collections.abc import Sequence
 from urllib.parse import urlsplit
 
 from muster.coordinator import dashboard
-from muster.core.config.code import Json, restore_code
 from muster.core.config.layout import Layout
-from muster.core.config.source import BUNDLED
 from muster.core.data.folder import RunFolder
 from muster.core.http.client import is_loopback
 from muster.core.http.token import ensure_token, simulator_key, token_file, viewing_key
-from muster.core.system.errors import ConfigError
 
 
 def banner(layout: Layout, folder: RunFolder, url: str) -> str:
@@ -31,21 +28,15 @@ def watch_advice(url: str, token: str) -> str:
     return f"Watch it at {dashboard.link(url, viewing_key(token))}"
 
 
-def join_advice(path: Path | None, config: Json, layout: Layout, folder: RunFolder, url: str) -> str:
-    """Return the exact commands that add workers to this run. `path` is the config's file."""
-    options = f"--coordinator {url}"
-    try:
-        restore_code(config, None)
-    except ConfigError:
-        name = "FILE"
-        if path is not None:
-            name = path.stem if path.parent == BUNDLED.resolve() else str(path)
-        options += f" --config {shlex.quote(name)}"
+def join_advice(code_options: str, notices: Sequence[str], layout: Layout, folder: RunFolder, url: str) -> str:
+    """Return the exact commands that add workers to this run, with the options and notices about its code."""
+    options = f"--coordinator {url} {code_options}".rstrip()
     token = token_file(folder.path)
     prefix = f"MUSTER_TOKEN_FILE={shlex.quote(str(token))} " if token else ""
     lines = ["Workers join with:", f"  {prefix}muster learner {options}"]
     if layout.needs_envs:
         lines.append(f"  {prefix}muster collector {options}")
+    lines += notices
     if token is None:
         lines.append("They need the MUSTER_TOKEN that is set here.")
     else:

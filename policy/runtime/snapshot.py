@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from muster.core.config.code import Json
@@ -13,7 +13,7 @@ from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError, MusterError
 from muster.core.system.files import read_whole
 
-_FORMAT = Format("snapshot", 1)
+_FORMAT = Format("snapshot", 2, upgrades={1: lambda tree: tree | {"provenance": {}}})
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Snapshot:
     """The env's spaces, before preprocessing."""
     state: dict[str, Arrays]
     """The arrays of every declared component of the shared state."""
+    provenance: Json = field(default_factory=dict)
+    """The fields of a `Provenance`: the versions and the hash of the code that made it. Empty in older files."""
 
     def of_group(self, name: str) -> "Snapshot":
         """Return the snapshot of one group alone. In the whole, its components are named `GROUP/NAME`."""

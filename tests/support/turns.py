@@ -16,8 +16,9 @@ class Turns(ExitStack):
     def __init__(self, config, path, resume=False, wrap_link=lambda link: link):
         super().__init__()
         source, self.folder = ConfigSource.of(config), RunFolder(path)
+        source = source.pin()[0] if source.path else source
         experiment = Experiment.parse(source.load().config)
-        coordinator = Coordinator(experiment, self.folder, resume=resume, is_serial=True)
+        coordinator = Coordinator(experiment, self.folder, source.code, resume=resume, is_serial=True)
         self.coordinator = self.enter_context(closing(coordinator))
         self.ledger, self.housekeeper = coordinator.ledger, Housekeeper(coordinator, None)
         self.link = wrap_link(coordinator)

@@ -11,10 +11,7 @@ import pytest
 
 from muster.core.config.layout import Layout
 from muster.core.data.folder import RunFolder
-from muster.core.system.errors import ConfigError
 from muster.entry.cli import run_command
-from muster.entry.engines import bundle
-from muster.entry.engines.bundle import Bundle
 from muster.entry.engines.ray_needs import needs_of
 from muster.entry.launch.layout import local_workers
 from tests.support.runs import ROOT
@@ -109,7 +106,7 @@ def test_names_and_paths_stay_text_when_a_shell_runs_the_script(submit, tmp_path
     script = submit("slurm", config, "--dry-run", "--dir", HOSTILE)
 
     *arguments, given = subprocess.run(["sh", "-c", script], capture_output=True, text=True).stdout.split("\0")
-    assert arguments[-2:] == [str(config), str(tmp_path / HOSTILE)]
+    assert arguments[-3:-1] == [str(config), str(tmp_path / HOSTILE)]
     assert json.loads(given)["name"] == HOSTILE
     assert re.fullmatch(r"--job-name=\w+", directives(script)[0])
     assert not (tmp_path / "owned").exists()
@@ -154,31 +151,6 @@ def test_the_slurm_examples_in_the_manual_make_scripts(submit, tmp_path):
     assert examples
     for example in examples:
         assert "--requeue" in directives(submit(*shlex.split(example), "--dry-run"))
-
-
-def test_code_and_data_beside_a_config_travel_but_runs_and_secrets_do_not(tmp_path, monkeypatch):
-    monkeypatch.setattr(bundle, "MAX_FILE_BYTES", 100)
-    sent = ["task.py", "envs/maze.py", "envs/levels/1 a.json"]
-    kept = [".env", ".ssh/key", "venv/pyvenv.cfg", "venv/lib/x.py", "runs/a/journal.sqlite", "runs/a/token"]
-    for name in [*sent, *kept, "weights.bin"]:
-        (path := tmp_path / "here" / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("x" * 101 if name == "weights.bin" else name)
-
-    packed = Bundle.around(tmp_path / "here" / "task.py")
-    packed.unpack(there := tmp_path / "there")
-
-    arrived = {path.relative_to(there).as_posix(): path.read_text() for path in there.rglob("*") if path.is_file()}
-    assert arrived == {name: name for name in sent}
-    assert packed.too_large == ["weights.bin"]
-
-
-@pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_BYTES"])
-def test_a_folder_too_large_to_send_is_refused(limit, tmp_path, monkeypatch):
-    monkeypatch.setattr(bundle, limit, 2)
-    for name in "abc":
-        (tmp_path / f"{name}.py").write_text(name)
-    with pytest.raises(ConfigError, match="Move the config"):
-        Bundle.around(tmp_path / "a.py")
 
 
 @posix_only
