@@ -1,6 +1,8 @@
 """A trained policy in a user's own program."""
 
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,7 +14,9 @@ from muster.core.data.spaces import MASK, STATE, UNNAMED, Flattener
 from muster.core.system.errors import MusterError
 from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.driver import Driver
+from muster.policy.runtime.readings import refuse_bad_readings, sound_ranges
 from muster.policy.runtime.snapshot import Snapshot
+from muster.policy.runtime.thread_pool import one_thread_if_small
 from muster.policy.tensors import Inputs
 
 
@@ -20,28 +24,39 @@ class Agent:
     """Turns raw observations into an env's actions. It plays one episode at a time, or one in each of several envs.
 
     With a policy of several agents, each call names one with `agent=`, and each name has its own memory.
+    A bad reading raises `MusterError` and changes no memory. Calls from several threads take turns.
     """
 
     def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy) -> None:
         self.version = snapshot.version
         self.groups = {name: group.agents for name, group in snapshot.spaces.groups.items()}
         self._policy = policy
-        self._players = {
-            agent: _Player(snapshot.of_group(name) if name else snapshot, policy)
-            for name, group in snapshot.spaces.by_group.items()
-            for agent in group.agents
-        }
+        self._lock = threading.Lock()
+        self._weights = sum(array.size for arrays in snapshot.state.values() for array in arrays.values())
+        with self._turn():
+            self._players = {
+                agent: _Player(snapshot.of_group(name) if name else snapshot, policy)
+                for name, group in snapshot.spaces.by_group.items()
+                for agent in group.agents
+            }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lock": None}  # a lock cannot be pickled or copied
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _lock=threading.Lock())
 
     def reset(self, envs: ArrayLike | None = None, *, agent: object = None) -> None:
         """Clear all agents' recurrent memory, and that of the preprocessing. Call it before each episode.
 
         With `act_batch`, `envs` picks those that start anew, as their indices or as a truth value for each.
         """
-        for player in self._players.values() if agent is None else [self._player(agent)]:
-            if envs is None or player.is_first.all():
-                player.is_first[:] = True
-            elif (chosen := np.asarray(envs)).size:
-                player.is_first[chosen] = True
+        with self._lock:
+            for player in self._players.values() if agent is None else [self._player(agent)]:
+                if envs is None or player.is_first.all():
+                    player.is_first[:] = True
+                elif (chosen := np.asarray(envs)).size:
+                    player.is_first[chosen] = True
 
     def act(
         self, observation: Any, action_mask: Any = None, deterministic: bool | None = None, *, agent: object = None
@@ -50,7 +65,8 @@ class Agent:
 
         `deterministic=True` asks for eval mode's, and False for an exploring one from collect mode.
         """
-        return self._player(agent).act([observation], [action_mask], deterministic)[0]
+        with self._turn():
+            return self._player(agent).act([observation], [action_mask], deterministic)[0]
 
     def act_batch(
         self, observations: Any, action_masks: Any = None, deterministic: bool | None = None, *, agent: object = None
@@ -63,7 +79,8 @@ class Agent:
         masks = [None] * len(rows) if action_masks is None else _unstack(action_masks)
         if not rows or len(masks) != len(rows):
             raise MusterError(f"act_batch got {len(rows)} observations and {len(masks)} action masks.")
-        actions = self._player(agent).act(rows, masks, deterministic)
+        with self._turn(len(rows)):
+            actions = self._player(agent).act(rows, masks, deterministic)
         return actions if isinstance(observations, list) else _stack(actions)
 
     @torch.no_grad()
@@ -72,10 +89,11 @@ class Agent:
         player = self._player(agent)
         if (action := player.spaces.action).kind != "discrete" or action.shape:
             raise MusterError(f"probabilities is for Discrete actions, and this policy has {action}.")
-        mode, inputs = player.eval.mode, player.peek(observation, action_mask, {})
-        if not self._policy.declaration.is_stochastic:
-            return np.asarray(np.arange(action.choices[0]) == int(mode.act(inputs, {}).action[0]), np.float32)
-        return np.array(mode.probabilities(inputs)[0].numpy())
+        with self._turn():
+            mode, inputs = player.eval.mode, player.peek(observation, action_mask, {})
+            if not self._policy.declaration.is_stochastic:
+                return np.asarray(np.arange(action.choices[0]) == int(mode.act(inputs, {}).action[0]), np.float32)
+            return np.array(mode.probabilities(inputs)[0].numpy())
 
     @torch.no_grad()
     def value(self, observation: Any, action_mask: Any = None, *, state: Any = None, agent: object = None) -> float:
@@ -89,8 +107,15 @@ class Agent:
             wanted = f"state=env.state(), of {size} numbers" if size else "no state"
             raise MusterError(f"This policy's critic takes {wanted}.")
         extra = {STATE: np.array(state, np.float32).reshape(1, -1)} if size else {}
-        value = player.eval.mode.value(player.peek(observation, action_mask, extra))
+        with self._turn():
+            value = player.eval.mode.value(player.peek(observation, action_mask, extra))
         return float(value[0]) / self._policy.settings.reward_scale
+
+    @contextmanager
+    def _turn(self, rows: int = 1) -> Iterator[None]:
+        """Keep other threads out, since all calls share the players' buffers, and choose the threads to compute in."""
+        with self._lock, one_thread_if_small(rows * self._weights):
+            yield
 
     def _player(self, agent: object) -> "_Player":
         if (player := self._players.get(UNNAMED if agent is None else str(agent))) is not None:
@@ -106,6 +131,7 @@ class _Player:
 
     def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy) -> None:
         self.spaces, self._flatten = snapshot.spaces, Flattener(snapshot.spaces)
+        self._ranges = sound_ranges(snapshot.spaces.observation)
         self._samples = policy.settings.eval.sample
         self._command = policy.sampling_command(snapshot.env_steps, snapshot.version)
         with torch.random.fork_rng(devices=[]):  # building networks must not move the caller's RNG
@@ -143,7 +169,9 @@ class _Player:
             for driver in (self.eval, self._collect):
                 driver.resize(len(observations))
         rows = map(self._flatten, observations, ({} if mask is None else {MASK: mask} for mask in masks))
-        raw = dict(zip(self.spaces.stored, map(np.array, zip(*rows, strict=True)), strict=True))
+        with np.errstate(over="ignore"):  # what overflows its dtype is refused below
+            raw = dict(zip(self.spaces.stored, map(np.array, zip(*rows, strict=True)), strict=True))
+        refuse_bad_readings(raw, self._ranges)
         if MASK in raw and not self.spaces.has_legal_action(raw[MASK]).all():
             raise MusterError(
                 f"This policy needs an {MASK} with a legal action. "

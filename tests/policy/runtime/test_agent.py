@@ -1,8 +1,16 @@
-"""A loaded agent's probabilities and values, and its batches of envs."""
+"""A loaded agent's probabilities and values, its batches of envs, bad readings and threads."""
+
+import copy
+import pickle
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
+import torch
 from gymnasium import spaces
 
 from muster.core.data.spaces import Spaces
@@ -58,6 +66,68 @@ def test_each_env_of_a_batch_has_its_own_memory():
         np.testing.assert_allclose(batched.act_batch(dict(arm=(first, second))), expected, atol=1e-5)
     with pytest.raises(MusterError, match="middle of 3 episodes"):
         batched.act(dict(arm=(first[0], second[0])))
+
+
+@pytest.mark.parametrize(
+    ("part", "reading", "words"),
+    [
+        ("wide", [0, np.nan], r"'wide'\[1\] of env 1 is nan"),
+        ("wide", [-np.inf, 0], "is -inf"),
+        ("wide", [1e300, 0], r"is 1e\+300"),
+        ("narrow", [0, 0, 1e300], r"'narrow'\[2\] of env 1 is inf"),
+        ("gears", [2, 0], r"'gears'\[0\] of env 1 is 2"),
+        ("gears", [0, -1], "is -1"),
+        ("gears", [np.nan, 0], "holds nan"),
+    ],
+)
+def test_a_bad_reading_is_named_and_moves_no_envs_memory(part, reading, words):
+    parts = dict(wide=spaces.Box(-1, 1, (2,), np.float64), narrow=VECTOR, gears=spaces.MultiDiscrete([2, 3]))
+    disturbed, calm = untrained(dict(type="ppo") | REMEMBERING, spaces.Dict(parts), BOX, count=2)
+    for step in range(3):
+        sound = dict(wide=[step, 1e19], narrow=[-step, 0, 1], gears=[1, step])  # a Box may leave its bounds
+        with pytest.raises(MusterError, match=words):
+            disturbed.act_batch([sound, sound | {part: reading}])
+        np.testing.assert_array_equal(disturbed.act_batch([sound] * 2), calm.act_batch([sound] * 2))
+
+
+def test_threads_that_share_an_agent_each_get_their_own_action_and_it_can_be_copied(request):
+    (agent,) = untrained(dict(type="ppo", model=dict(hidden=[4])), actions=BOX)
+    observations = np.random.default_rng(0).normal(size=(1000, 3))
+    expected = pickle.loads(pickle.dumps(copy.deepcopy(agent))).act_batch(observations)
+    request.addfinalizer(partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-6)
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_allclose(list(pool.map(agent.act, observations)), expected, atol=1e-5)
+
+
+def in_new_thread(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts on OpenMP to start a pool for each thread that needs one")
+def test_small_work_starts_no_thread_pool_and_every_thread_keeps_its_torch_settings(request):
+    (agent,) = untrained(dict(type="ppo", model=dict(hidden=[256, 256], recurrent=dict(size=32))), actions=BOX)
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    counts = []
+
+    class Watched(list):
+        def __iter__(self):
+            counts.append((torch.get_num_threads(), in_new_thread(torch.get_num_threads)))
+            return super().__iter__()
+
+    def starts_threads(observations):
+        before, settings = {thread.id for thread in psutil.Process().threads()}, torch.__config__.parallel_info()
+        agent.reset()
+        agent.act_batch(observations)
+        assert torch.__config__.parallel_info() == settings
+        return bool({thread.id for thread in psutil.Process().threads()} - before)
+
+    assert not in_new_thread(lambda: starts_threads([[0, 0, 0]] * 16))
+    assert in_new_thread(lambda: starts_threads([[0, 0, 0]] * 200)), "large work still gets the caller's threads"
+    starts_threads(Watched([[0, 0, 0]]))
+    assert counts == [(1, 2)], "a thread that first uses torch during a call must not inherit the limit"
 
 
 def test_a_batch_fits_a_vector_env():
