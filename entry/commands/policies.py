@@ -72,13 +72,27 @@ def evaluate(
 @app.command()
 def export(
     policy: Policy,
-    output: Annotated[Path, Option(metavar="FILE.onnx", help="The file to write.")],
+    output: Annotated[Path, Option(metavar="FILE", help="The .onnx file to write, or a .c file, which gets a .h too.")],
     config: Code = None,
     group: Annotated[str | None, Option(metavar="NAME", help="With several agents: whose weights.")] = None,
     sample: Sample = None,
+    float32: Annotated[bool, Option("--float32", help="Use no float64. Refused if that changes the actions.")] = False,
 ) -> None:
-    """Write a policy as one ONNX file."""
+    """Write a policy as one ONNX file, or as C source."""
     from muster.entry.tools.export import export
 
-    listing = export(policy.expanduser(), code_of(config), output.expanduser(), group, sample)
-    print(f"Wrote {output}.\n{listing}", flush=True)
+    print(export(policy.expanduser(), code_of(config), output.expanduser(), group, sample, float32), flush=True)
+
+
+@app.command()
+def info(
+    policy: Annotated[
+        Path, Argument(metavar="POLICY_OR_DIR", help="A snapshot, an ONNX file, or a run folder for its best.")
+    ],
+    as_json: AsJson = False,
+) -> None:
+    """Say what a policy is: its inputs and outputs, algorithm, steps, score and provenance."""
+    from muster.entry.tools.info import info
+
+    about = info(policy.expanduser())
+    print(about.model_dump_json(ensure_ascii=True) if as_json else "\n".join(about.lines()), flush=True)

@@ -1,1 +1,1 @@
-"""A stored policy as an ONNX model."""
+"""A stored policy as an ONNX model, or as C source."""

@@ -1,5 +1,6 @@
 """Makes an ONNX model of one row into a model of any number of rows."""
 
+import copy
 from typing import Any
 
 from onnx import TensorProto, compose, helper
@@ -8,8 +9,11 @@ BATCH = "batch"
 """The name of every input's and output's first axis."""
 
 
-def for_each_row(model: Any) -> Any:
-    """Put the model's graph inside a Scan over the batch. Inputs and outputs keep their names."""
+def for_any_batch(traced: Any) -> Any:
+    """Return a copy of the model, whose graph is inside a Scan over the batch if it takes only one row."""
+    model = copy.deepcopy(traced)
+    if model.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
+        return model
     inputs, outputs = list(model.graph.input), list(model.graph.output)
     scanned = [f"rows/{value.name}" for value in inputs]
     stacked = [f"rows/{value.name}" for value in outputs]

@@ -6,13 +6,15 @@ It does for a batch what `Driver` does for eval mode, with all that is remembere
 import torch
 from torch import Tensor, nn
 
-from muster.core.data.spaces import MASK, PLAIN, Space, path_of
+from muster.core.data.spaces import Space
 from muster.policy.networks.encoders import example_of
+from muster.policy.runtime.about import action_parts, input_names
 from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.tensors import Tensors
 
 _STARTED, _MEMORY = "state.started", "state.memory"
+_FIRST_MARK = 1000
 
 
 class TraceablePolicy(nn.Module):
@@ -21,19 +23,19 @@ class TraceablePolicy(nn.Module):
     def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy, *, samples: bool = False) -> None:
         """Build the graph. With `samples`, collect mode gives the action, and eval mode's is an extra, last output."""
         super().__init__()
-        self._spaces = spaces = snapshot.spaces
+        self.spaces = spaces = snapshot.spaces
         self._mode, self._pipeline = policy.build("eval", spaces, reads_all=samples)
         self._mode.state.load(snapshot.state)
         self._sampler = (
             policy.declaration.collect(policy.settings, self._mode.spaces, self._mode.state) if samples else None
         )
         self._command = policy.sampling_command(snapshot.env_steps, snapshot.version)
-        spans = spaces.action.spans or [((), spaces.action, slice(None))]
-        self._actions = {path_of(("action", *route)): (_EnvActions(part), span) for route, part, span in spans}
-        self.part_names = {
-            name: MASK if name == MASK else path_of((PLAIN, *spaces.routes[name])) for name in spaces.stored
+        spans = [span for _, _, span in spaces.action.spans] or [slice(None)]
+        self._actions = {
+            name: (_EnvActions(part), span)
+            for (name, part), span in zip(action_parts(spaces).items(), spans, strict=True)
         }
-        """The input for each part. The prefix keeps a part that is called "state" or "action" apart from ours."""
+        self.part_names = input_names(spaces)
         with torch.no_grad():
             _, memories = self._pipeline(self._example_parts(1), None)
         self._histories = {f"state.preprocess.{index}": memory for index, memory in enumerate(memories)}
@@ -42,16 +44,34 @@ class TraceablePolicy(nn.Module):
             self._state[_STARTED] = torch.zeros(1, dtype=torch.bool)
         if self._mode.memory_size:
             self._state[_MEMORY] = torch.zeros(1, self._mode.memory_size)
+        self.state_names = list(self._state)
         self.input_names = [*self.part_names.values(), *self._state]
         self.output_names = [*self._actions, *(f"next_{name}" for name in self._state)]
+        self.likeliest = {f"likeliest_{name}" if samples else name: part for name, part in action_parts(spaces).items()}
+        """The outputs that hold eval mode's action, with their spaces."""
         if samples:
-            self.output_names += [f"likeliest_{name}" for name in self._actions]
-
-    def first_state(self, rows: int) -> Tensors:
-        return {name: row.new_zeros(rows, *row.shape[1:]) for name, row in self._state.items()}
+            self.output_names += self.likeliest
 
     def example(self, rows: int) -> list[Tensor]:
-        return [*self._example_parts(rows).values(), *self.first_state(rows).values()]
+        state = [row.new_zeros(rows, *row.shape[1:]) for row in self._state.values()]
+        return [*self._example_parts(rows).values(), *state]
+
+    @torch.no_grad()
+    def seen_in_training(self, name: str) -> Tensor:
+        """Return [2, *shape]: the mean and the deviation of each entry of a raw part, or NaN where they are unknown.
+
+        The normalizer knows them for the entries that reach it unchanged. Marked entries show which those are.
+        """
+        raw, normalizer = self._example_parts(1), self._mode.state.observation_normalizer
+        seen = torch.full((2, raw[name].numel()), torch.nan, dtype=torch.float64)
+        if self._pipeline.treatment(name)[1] and raw[name].itemsize >= 4:  # a narrower type has too few marks
+            raw[name] = (_FIRST_MARK + torch.arange(raw[name].numel())).reshape_as(raw[name]).to(raw[name].dtype)
+            entry = self._pipeline(raw, None)[0][name].flatten().double() - _FIRST_MARK
+            is_mark = (entry >= 0) & (entry < raw[name].numel()) & (entry == entry.round())
+            own = normalizer.parts[list(self._pipeline.applied[-1]).index(name)]
+            statistics = torch.stack([own.mean, own.variance.sqrt().fmin(own.scale)])
+            seen[:, entry[is_mark].long()] = statistics.reshape(2, -1)[:, is_mark]
+        return seen.reshape(2, *raw[name].shape[1:])
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
         """Take tensors in the order of `input_names`, and return them in the order of `output_names`."""
@@ -87,7 +107,7 @@ class TraceablePolicy(nn.Module):
         return {name: part.to(getattr(torch, spaces[name].dtype)) for name, part in parts.items()}, after
 
     def _example_parts(self, rows: int) -> Tensors:
-        return {name: torch.from_numpy(example_of(space, rows)) for name, space in self._spaces.stored.items()}
+        return {name: torch.from_numpy(example_of(space, rows)) for name, space in self.spaces.stored.items()}
 
 
 def _choose(is_started: Tensor, later: Tensor, first: Tensor) -> Tensor:
@@ -106,8 +126,8 @@ class _EnvActions:
         self._centre, self._radius = map(torch.tensor, space.centre_and_radius)
 
     def __call__(self, action: Tensor) -> Tensor:
-        action = action.reshape(action.shape[0], *self._space.shape).double()
+        action = action.reshape(action.shape[0], *self._space.shape)
         if self._space.kind != "box":
-            return (action + self._low).to(self._dtype)
-        action = torch.minimum(torch.maximum(self._centre + self._radius * action, self._low), self._high)
+            return (action.long() + self._low.long()).to(self._dtype)
+        action = torch.minimum(torch.maximum(self._centre + self._radius * action.double(), self._low), self._high)
         return (action if self._dtype.is_floating_point else action.round()).to(self._dtype)

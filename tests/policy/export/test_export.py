@@ -1,6 +1,5 @@
-"""An exported policy acts as the loaded one does. A graph takes seconds to export, so each case mixes many features."""
+"""An exported policy acts as the loaded one does. A graph takes seconds to trace, so each case mixes many features."""
 
-import dataclasses
 import gc
 import json
 import logging
@@ -12,216 +11,35 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
-from torch import nn
-from typer.testing import CliRunner
 
-from muster.core.config.source import ConfigSource
-from muster.core.data.spaces import Spaces
-from muster.core.system.errors import ConfigError
-from muster.entry.cli import app
-from muster.policy import ActMode, Decision, Preprocessor, Shared, load
-from muster.policy.algorithms import ppo
-from muster.policy.export.onnx_model import to_onnx
-from muster.policy.observations.normalizers import Normalizer
-from muster.policy.runtime.experiment import Experiment
-from muster.policy.runtime.loading import read_policy
-from muster.policy.runtime.snapshot import Snapshot
+from muster.entry import ConfigError, export
+from muster.policy import ActMode, Decision, load
+from muster.policy.export import verified
+from tests.support.exports import (
+    CASES,
+    HOSTILE,
+    ROWS,
+    STEPS,
+    STORED_RUN,
+    VECTOR,
+    Case,
+    Momentum,
+    columns,
+    command,
+    export_case,
+    gcc,
+    leaves,
+    own_policy,
+    play,
+    play_c,
+    play_onnx,
+)
 from tests.support.runs import ROOT
 
-STORED_RUN = ROOT / "tests" / "formats" / "1" / "run"
-STEPS, ROWS = 1000, 4
-VECTOR = spaces.Box(-3, 5, (3,))
-
-
-class Smooth(Preprocessor):
-    def start(self, first):
-        return first + 1
-
-    def __call__(self, value, memory):
-        return (memory + value) / 2, (memory + value) / 2
-
-
-class Encoder(nn.Module):
-    def __init__(self, space):
-        super().__init__()
-        self.layers = nn.Sequential(nn.Linear(space.shape[0], 8), nn.BatchNorm1d(8), nn.Dropout(0.5))
-
-    def forward(self, observation):
-        return self.layers(observation.reshape(len(observation), -1))
-
-
-class Momentum(ActMode):
-    """Reads two components of shared state, and has a memory of its own."""
-
-    memory_size = 3
-
-    def act(self, inputs, command):
-        scores = self.state["scorer"](self.state["whitener"](inputs.observation["observation"])) + inputs.memory / 2
-        return Decision(scores, scores)
-
-
-def own_policy(mode):
-    def state(settings, spaces):
-        return {"scorer": Shared(nn.Linear(3, 3)), "whitener": Shared(Normalizer((3,)))}
-
-    return dataclasses.replace(ppo.PPO, state=state, learn=Idle, collect=mode, eval=mode)
-
-
-class Idle(ppo.LearnMode):
-    def learn(self, batch, command):
-        return {}
-
-
-@dataclasses.dataclass
-class Case:
-    observations: spaces.Space
-    actions: spaces.Space
-    policy: dict
-    has_mask_in_info: bool = False
-
-    def store(self, path):
-        """With random weights and statistics: those that training starts from would hide most mistakes."""
-        torch.manual_seed(0)
-        experiment = Experiment.parse(dict(env=dict(id="Unused-v0"), policy=self.policy))
-        described = Spaces.of(self.observations, self.actions, {"action_mask": 1} if self.has_mask_in_info else {})
-        state, rng = experiment.policy.build("learn", described)[0].state.dump(), np.random.default_rng(0)
-        for arrays in (state[name] for name in state if not name.startswith("$")):
-            for name, array in arrays.items():
-                if name.endswith(("scale", "running_var")):
-                    array[...] = rng.uniform(0.5, 2, array.shape)
-                elif array.dtype.kind == "f":
-                    array += rng.normal(0, array[0].size ** -0.5 if array.ndim > 1 else 0.3, array.shape)
-        path.write_bytes(Snapshot(7, 700, experiment.json, described, state).to_bytes())
-        return path
-
-
-CASES = {
-    "ppo": Case(
-        spaces.Dict(
-            camera=spaces.Dict(left=spaces.Box(0, 255, (16, 18, 3), np.uint8)),
-            state=spaces.Tuple([VECTOR, spaces.Discrete(4, start=-1), spaces.MultiBinary(2)]),
-            clock=spaces.Box(0, 9, (), np.float64),
-            action=spaces.MultiDiscrete([2, 3]),
-            unused=VECTOR,
-            action_mask=spaces.MultiBinary(7),
-        ),
-        spaces.MultiDiscrete([3, 4], start=[-1, 5]),
-        dict(
-            type="ppo",
-            model=dict(hidden=[16], share_encoder=True, recurrent=dict(type="lstm", size=8, layers=2)),
-            preprocess=[
-                dict(type="select", keys=["camera", "state", "clock", "action"]),
-                dict(type="delta", keys=["clock"]),
-                dict(type="stack", size=2, keys=["state.2"]),
-                dict(type="normalize", clip=1.5),
-            ],
-        ),
-    ),
-    "impala": Case(
-        VECTOR,
-        spaces.MultiBinary(4),
-        dict(type="impala", model=dict(hidden=[8], activation="gelu", recurrent=dict(type="gru", size=8))),
-    ),
-    "dqn": Case(
-        spaces.Box(0, 255, (16, 16), np.uint8),
-        spaces.Discrete(5, start=2),
-        dict(type="dqn", model=dict(hidden=[16]), preprocess=[dict(type="stack", size=3)]),
-        has_mask_in_info=True,
-    ),
-    "sac": Case(
-        spaces.Box(0, 255, (6,), np.uint8),
-        spaces.Box(np.float32([[-1, 0], [2, -4]]), np.float32([[1, 1], [3, 4]])),
-        dict(
-            type="sac",
-            model=dict(hidden=[8], activation="elu", encoder=Encoder),
-            preprocess=[dict(type="select", indices=[4, -1, 0]), dict(type="delta", join=True), dict(type="rescale")],
-        ),
-    ),
-    "td3": Case(
-        VECTOR,
-        spaces.Box(-20, 40, (2,), np.int32),
-        dict(type="td3", model=dict(hidden=[8], activation="silu"), preprocess=[dict(type=Smooth)]),
-    ),
-    "es": Case(
-        spaces.Box(-3, 3, (4,)),  # with these spaces it can also play CartPole, for the manual
-        spaces.Discrete(2),
-        dict(type="es", model=dict(hidden=[8]), preprocess=[dict(type="delta", join=True), dict(type="normalize")]),
-    ),
-    "own": Case(
-        VECTOR,
-        spaces.Box(np.float32([-0.1, -np.inf, 0]), np.float32([3, np.inf, np.inf])),
-        dict(type=own_policy(Momentum)),
-    ),
-}
-
-
-def leaves(value, name):
-    if not isinstance(value, dict | tuple):
-        return {name: value}
-    children = value.items() if isinstance(value, dict) else enumerate(value)
-    return {path: leaf for key, child in children for path, leaf in leaves(child, f"{name}.{key}").items()}
-
-
-def play(case, agent):
-    """The model's inputs for episodes of random observations, and the agent's actions."""
-    rng, steps, actions = np.random.default_rng(1), [], []
-    case.observations.seed(1)
-    for t in range(STEPS):
-        observation, step = case.observations.sample(), {"is_first": t % (STEPS // ROWS) == 0 or rng.random() < 0.05}
-        if case.has_mask_in_info:
-            step["action_mask"] = (rng.random(5) < 0.5) | (np.arange(5) == t % 5)
-        elif isinstance(observation, dict):
-            observation["action_mask"][[t % 3, 3 + t % 4]] = 1
-        if step["is_first"]:
-            agent.reset()
-        actions.append(agent.act(observation, step.get("action_mask")))
-        step |= leaves(observation, "observation")
-        if "observation.action_mask" in step:
-            step["action_mask"] = step.pop("observation.action_mask").astype(bool)
-        steps.append(step)
-    return {name: np.array([step[name] for step in steps]) for name in steps[0]}, np.array(actions)
-
-
-def play_model(path, steps, rows):
-    """The same steps, folded into `rows` rows whose episodes start at different times."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    session, actions = onnxruntime.InferenceSession(path, options), []
-    columns = {name: array.reshape(rows, -1, *array.shape[1:]) for name, array in steps.items()}
-    state = {
-        item.name: np.zeros((rows, *item.shape[1:]), item.type[7:-1].replace("float", "float32"))
-        for item in session.get_inputs()
-        if item.name.startswith("state.")
-    }
-    for t, is_first in enumerate(columns.pop("is_first").T):
-        for array in state.values():
-            array[is_first] = 0
-        action, *after = session.run(None, {name: array[:, t] for name, array in columns.items()} | state)
-        state = dict(zip(state, after, strict=True))
-        actions.append(action)
-    return np.concatenate(np.stack(actions, 1))
-
-
-def export(policy, output, *options):
-    return CliRunner().invoke(app, ["export", str(policy), "--output", output, *options], catch_exceptions=False).output
-
-
-def export_and_compare(case, snapshot, output):
-    """Returns what the command said."""
-    Path("mine.py").write_text(f"import sys\nconfig = dict(policy=sys.modules[{__name__!r}].CASES[{case!r}].policy)")
-    said = export(CASES[case].store(snapshot), output, "--config", "mine.py")
-    steps, expected = play(CASES[case], load(snapshot, "mine.py"))
-
-    assert np.unique(expected, axis=0, return_counts=True)[1].max() < 0.9 * STEPS
-    for rows in (1, ROWS):
-        actions = play_model(output, steps, rows)
-        assert (actions.shape, actions.dtype) == (expected.shape, CASES[case].actions.dtype)
-        np.testing.assert_allclose(actions, expected, rtol=0, atol=1e-5)
-    return said
+TRACES = {}
 
 
 @pytest.fixture(autouse=True)
@@ -231,31 +49,135 @@ def no_trace_log(monkeypatch):
     monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
 
 
-@pytest.mark.parametrize("case", [name for name in CASES if name != "es"])
-def test_a_model_acts_as_the_loaded_policy_and_describes_itself(case):
-    if case == "ppo" and torch.__version__ < "2.13":
-        pytest.skip("this torch cannot export an LSTM")
-    said = export_and_compare(case, Path("policy.safetensors"), "my models/policy.onnx")
+@pytest.fixture
+def trace_once(monkeypatch):
+    """Lets all exports of a case in this file share one trace."""
+    trace = verified.trace
 
-    (path,) = Path("my models").iterdir()
+    def share(case):
+        def shared(graph):
+            if case not in TRACES:
+                TRACES[case] = trace(graph)
+            return TRACES[case]
+
+        monkeypatch.setattr(verified, "trace", shared)
+
+    return share
+
+
+def assert_acts_alike(found, expected, is_valid):
+    """`found` has the outputs for all steps, in their order. Those of a model that samples end with the likeliest."""
+    for actions, wanted in zip(found[-len(expected) :], expected.values(), strict=True):
+        np.testing.assert_allclose(actions[is_valid], wanted, rtol=0, atol=1e-5, strict=False)
+        assert actions.shape[1:] == wanted.shape[1:]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_onnx_and_c_act_as_the_loaded_policy_and_refuse_the_same_readings(name, trace_once):
+    if name == "ppo" and torch.__version__ < "2.13":
+        pytest.skip("this torch cannot export an LSTM")
+    trace_once(name)
+    said = export_case(name, path := Path("my models/policy.onnx"))
+    steps, expected, is_valid = play(CASES[name], load("policy.safetensors", "mine.py"))
+    assert all(np.unique(part, axis=0, return_counts=True)[1].max() < 0.9 * STEPS for part in expected.values())
+    assert 0.9 < is_valid.mean() < 1 or name == "sac", "only its observations cannot be bad"
+
+    for rows in (1, ROWS):
+        *actions, valid = play_onnx(path, steps, rows).values()
+        assert (valid == is_valid).all()
+        assert_acts_alike(actions, expected, is_valid)
+        assert [part.dtype for part in actions[: len(expected)]] == [part.dtype for part in expected.values()]
     model = onnx.load(path)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     onnx.checker.check_model(model, full_check=True)
     assert (metadata["muster.format"], metadata["muster.version"], metadata["muster.env_steps"]) == ("1", "7", "700")
-    assert json.loads(metadata["muster.spaces"])["action"]["shape"] == list(CASES[case].actions.shape)
-    assert b'.py"' not in path.read_bytes()
-    assert f"out action: {CASES[case].actions.dtype} [batch" in said
-    assert ("Scan" in {node.op_type for node in model.graph.node}) == (case == "sac"), "only its encoder calls len"
+    assert json.loads(metadata["muster.spaces"])["observation"] and metadata["muster.name"] == HOSTILE
+    assert b'.py"' not in path.read_bytes() and said.endswith("out valid: bool [batch]\n")
+    assert ("Scan" in {node.op_type for node in model.graph.node}) == (name == "sac"), "only its encoder calls len"
+
+    said = export_case(name, source := Path("my models/2 robots' arm.c"))
+    inputs = [value.name for value in model.graph.input if not value.name.startswith("state.")]
+    outputs, statuses = play_c(source, "policy_2_robots_arm", steps, inputs)
+    assert ((statuses == 0) == is_valid).all() and not any(outputs[~is_valid].tobytes())
+    assert set(statuses) == {0, *dict(ppo=[1, 2], dqn=[2], sac=[]).get(name, [1])}
+    assert_acts_alike([outputs[field] for field in outputs.dtype.names], expected, is_valid)
+    code, header = source.read_text("ascii"), source.with_suffix(".h").read_text("ascii")
+    assert ("keeps float64" in said) == bool(re.search(r"\bdouble\b", code)) == (name == "iql")
+    assert not re.search(r"malloc|stdio|stdlib|(?m:^ +static (?!const))", code)
+    assert sorted(each.suffix for each in source.parent.iterdir()) == [".c", ".h", ".onnx"]
+    frames = {name: int(size) for name, size in re.findall(r":(\w+)\t(\d+)", next(Path().glob("*.su")).read_text())}
+    stack = frames.pop("policy_2_robots_arm_step") + frames.pop("run_graph", 0) + max(frames.values())
+    assert stack <= int(re.search(r"_STACK_BYTES (\d+)", header)[1]) < 1.5 * stack + 1000
 
 
-def manual_examples():
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "deploying.md").read_text("utf-8"), re.DOTALL)
+@pytest.mark.parametrize("name", ["impala", "sac", "bc"])
+def test_onnx_and_c_sample_as_the_loaded_policy_does(name, trace_once):
+    trace_once(name)
+    for output in ("policy.onnx", "policy.c"):
+        export_case(name, output)
+    weights = [tensor.raw_data for tensor in onnx.load("policy.onnx").graph.initializer if len(tensor.raw_data) > 999]
+    assert len(weights) == len(set(weights)), "the likeliest action and the sampled one share the network"
+    CASES[name].observations.seed(0)
+    observation, count = CASES[name].observations.sample(), 2000
+    agent = load("policy.safetensors", "mine.py")
+    expected = columns([leaves(action, "action") for action in agent.act_batch([observation] * count)])
+    steps = columns([leaves(observation, "observation") | dict(is_first=True)] * count)
+    in_c, _ = play_c("policy.c", "policy", steps, sorted(steps.keys() - {"is_first"}))
+
+    for drawn in (play_onnx("policy.onnx", steps, count).values(), [in_c[field] for field in in_c.dtype.names]):
+        for found, wanted in zip(drawn, expected.values(), strict=False):
+            assert wanted.std(0).max() > 0.01
+            for statistic in (np.mean, np.std):
+                assert (abs(statistic(found, 0) - statistic(wanted, 0)) <= 0.15 * wanted.std(0) + 0.01).all()
+    if name == "bc":  # it has no memory, so within one episode only the generator can move
+        steps["is_first"][1:] = False
+        assert len(set(play_c("policy.c", "policy", steps, sorted(steps.keys() - {"is_first"}))[0]["action_gear"])) > 1
 
 
-def test_the_manuals_loop_plays_as_load_does_where_torch_and_muster_cannot_be_imported():
-    loading, loop = manual_examples()
+def test_float32_leaves_no_float64_and_keeps_actions_within_float64_bounds(trace_once):
+    trace_once("bc")
+    export_case("bc", "policy.onnx", "--float32")
+    steps, expected, is_valid = play(CASES["bc"], load("policy.safetensors", "mine.py"))
+    *actions, valid = play_onnx("policy.onnx", steps, ROWS).values()
+
+    assert (valid == is_valid).all() and 0.1 - 1e-7 < np.abs(actions[1][valid].astype(float)).max() <= 0.1
+    assert_acts_alike(actions, expected, is_valid)
+    model = onnx.shape_inference.infer_shapes(onnx.load("policy.onnx"), check_type=True, strict_mode=True)
+    assert "double" not in onnx.printer.to_text(model) and "double" in onnx.printer.to_text(TRACES["bc"])
+
+
+@pytest.mark.parametrize("output", ["policy.onnx", "policy.c"])
+def test_float32_is_refused_where_the_bounds_need_more_digits(output, trace_once, tmp_path):
+    trace_once("iql")
+    with pytest.raises(ConfigError, match="--float32 would change"):
+        export_case("iql", f"out/{output}", "--float32")
+    assert not list(Path("out").iterdir())
+
+
+CLOCK = {"parts.0.mean": [1.7e9, 0], "parts.0.scale": 10, "parts.0.variance": 100}
+
+
+@pytest.mark.parametrize(
+    ("preprocess", "statistics"),
+    [([dict(type="select", indices=[2, 0]), dict(type="normalize")], CLOCK), ([dict(type="delta")], {})],
+    ids=["only the normalizer knows the size", "nothing knows it"],
+)
+def test_float32_is_refused_for_an_unbounded_timestamp(preprocess, statistics):
+    policy = dict(type="td3", model=dict(hidden=[4]), preprocess=preprocess)
+    case = Case(spaces.Box(-np.inf, np.inf, (3,), np.float64), spaces.Box(-1, 1, (1,)), policy, statistics=statistics)
+    with pytest.raises(ConfigError, match="--float32 would change"):
+        command("export", case.store(Path("policy.safetensors")), "--output=policy.onnx", "--float32")
+
+
+def manual_examples(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / "deploying.md").read_text("utf-8"), re.DOTALL)
+
+
+def test_the_manuals_loop_plays_as_load_does_where_torch_and_muster_cannot_be_imported(trace_once):
+    loading, loop = manual_examples("python")
+    trace_once("es")
     Path("runs/cartpole").mkdir(parents=True)
-    export_and_compare("es", Path("runs/cartpole/best.safetensors"), "cartpole.onnx")
+    export_case("es", "cartpole.onnx", snapshot="runs/cartpole/best.safetensors")
 
     exec(loading, names := {})
     script = f"import sys; sys.modules.update(torch=None, muster=None, onnx=None)\n{loop}print(observation.tolist())"
@@ -264,11 +186,43 @@ def test_the_manuals_loop_plays_as_load_does_where_torch_and_muster_cannot_be_im
     assert printed.splitlines() == [str(names["total"]), str(names["observation"].tolist())]
 
 
-def test_sac_exports_a_model_that_samples():
-    export(ROOT / "tests" / "formats" / "cf084a0" / "sac", "policy.onnx", "--sample")
-    session = onnxruntime.InferenceSession("policy.onnx")
-    action, likeliest = session.run(None, {"observation": np.zeros((50, 3), np.float32)})
-    assert np.ptp(action) > 0.1 and np.ptp(likeliest) < 1e-5 and np.abs(action).max() <= 2
+def test_the_manuals_c_program_plays_as_load_does_beside_a_second_policy(trace_once):
+    trace_once("es")
+    for output in ("other.c", "cartpole.c"):
+        export_case("es", output)
+    Path("play.c").write_text('#include "other.h"\n' + manual_examples("c")[0])
+    gcc("play.c", "cartpole.c", "other.c", "-o", "play")
+
+    agent, env, steps, done = load("policy.safetensors"), gymnasium.make("CartPole-v1"), 0, False
+    env.reset()
+    env.unwrapped.state = observation = np.array([0, 0, 0.05, 0])
+    while not done:
+        observation, _, terminated, truncated, _ = env.step(agent.act(observation))
+        steps, done = steps + 1, terminated or truncated
+    assert subprocess.check_output([Path("play").absolute()], text=True) == f"{steps} steps\n"
+    with pytest.raises(AssertionError, match="removes the check for NaN"):
+        gcc("-ffast-math", "-fsyntax-only", "cartpole.c")
+
+
+def test_a_snapshot_an_onnx_file_and_a_c_comment_say_the_same_and_text_stays_text(trace_once):
+    trace_once("es")
+    Path("run").mkdir()
+    final = dict(eval_score="eval_length", final_eval_return=12.5, final_eval_score=3)
+    Path("run/summary.json").write_text(json.dumps(final | dict(final_eval=dict(version=7, seeds=[5, 6]))))
+    Path("run/provenance.json").write_text(json.dumps(dict(starts=[dict(git=dict(commit="abc"), command=["mine"])])))
+    for output in ("policy.onnx", "policy.c"):
+        export_case("es", output, snapshot="run/best.safetensors")
+
+    of_run, of_model = (json.loads(command("info", path, "--json")) for path in ("run", "policy.onnx"))
+    assert [port["name"] for port in of_model.pop("outputs")][::3] == ["action", "valid"]
+    assert of_model.pop("inputs")[0] == dict(name="observation", dtype="float32", shape=["batch", 4])
+    assert of_run["provenance"].pop("command") == ["mine"] and of_run["provenance"]["git"] == dict(commit="abc")
+    assert of_model == {key: of_run[key] for key in of_model} and of_model["score"]["mean_return"] == 12.5
+    name, *lines = command("info", "run").splitlines()
+    shared = [line for line in lines if not line.startswith(("  code:", "  command:"))]
+    assert name.endswith(r"??/\n#error é\x1b[2J" + "\\") and "Algorithm: es" in lines
+    for file in ("policy.c", "policy.h"):
+        assert {f" * {line}" for line in shared} < set(Path(file).read_text().partition("*/")[0].splitlines())
 
 
 class Lamps(gymnasium.Env):
@@ -288,19 +242,19 @@ class Pointing(ActMode):
 
 def test_the_manuals_loop_plays_bool_observations_and_export_leaves_the_process_as_it_was(monkeypatch, request):
     case = Case(Lamps.observation_space, Lamps.action_space, dict(type=own_policy(Pointing)))
-    policy = read_policy(case.store(Path("policy.safetensors")), ConfigSource.of(dict(policy=case.policy)))
+    case.store(Path("policy.safetensors"))
     request.addfinalizer(gc.enable)
     request.addfinalizer(lambda: logging.disable(logging.NOTSET))
     gc.disable()
     logging.disable(logging.INFO)
     generator = torch.get_rng_state()
 
-    Path("cartpole.onnx").write_bytes(to_onnx(*policy))
+    export("policy.safetensors", "cartpole.onnx", config=dict(policy=case.policy))
     assert (gc.isenabled(), logging.root.manager.disable) == (False, logging.INFO)
     assert torch.equal(generator, torch.get_rng_state())
 
     monkeypatch.setattr(gymnasium, "make", lambda _: Lamps())
-    exec(manual_examples()[1], names := {})
+    exec(manual_examples("python")[1], names := {})
     assert names["total"] == 2
 
 
@@ -319,34 +273,49 @@ class Counting(ActMode):
         return Decision(inputs.observation["observation"].argmax(1) * (self.steps % 2))
 
 
+class Searching(ActMode):
+    def act(self, inputs, command):
+        observation = inputs.observation["observation"]
+        return Decision(observation.argmax(1) * (observation.nonzero().sum() > -1))
+
+
 @pytest.mark.parametrize(
-    ("mode", "words"),
-    [(Branching, r"test_export.py, line \d+: if inputs.observation"), (Counting, "actions were not the policy's")],
+    ("mode", "output", "words"),
+    [
+        (Branching, "policy.onnx", r"test_export.py, line \d+: if inputs.observation"),
+        (Counting, "policy.onnx", "actions were not the policy's"),
+        (Searching, "policy.c", "cannot be written as C.*NonZero"),
+    ],
 )
-def test_what_cannot_be_traced_is_refused(mode, words, tmp_path):
+def test_what_cannot_be_expressed_is_refused_by_name(mode, output, words):
     case = Case(VECTOR, spaces.Discrete(3), dict(type=own_policy(mode)))
-    policy = read_policy(case.store(tmp_path / "policy.safetensors"), ConfigSource.of(dict(policy=case.policy)))
     with pytest.raises(ConfigError, match=words):
-        to_onnx(*policy)
+        export(case.store(Path("policy.safetensors")), f"out/{output}", config=dict(policy=case.policy))
+    assert not list(Path("out").iterdir())
 
 
 @pytest.mark.parametrize(
     ("policy", "output", "words"),
     [
         (STORED_RUN, "mine.onnx", "exists already"),
-        (STORED_RUN, "policy.pt", r"must end in \.onnx"),
-        (STORED_RUN, "mine.onnx/policy.onnx", "Cannot write"),
+        (STORED_RUN, "mine.c", r"mine\.h exists already"),
+        (STORED_RUN, "policy.pt", r"must end in \.onnx or \.c"),
+        (STORED_RUN, "mine.onnx/policy.c", "Cannot write"),
+        (STORED_RUN, "what??!.c", "cannot #include"),
         ("nowhere", "policy.onnx", "There is no policy"),
     ],
 )
 def test_a_bad_command_leaves_the_folder_as_it_was(policy, output, words, tmp_path):
-    Path("mine.onnx").write_text("mine")
+    mine = {"mine.onnx": "model", "mine.h": "header"}
+    for name, text in mine.items():
+        Path(name).write_text(text)
     with pytest.raises(ConfigError, match=words):
         export(policy, output)
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"mine.onnx": "mine"}
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == mine
 
 
-def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(ConfigError, match=r"needs onnxscript.*\[onnx\]"):
-        export(STORED_RUN, "policy.onnx")
+@pytest.mark.parametrize(("module", "extra"), [("onnxscript", "onnx"), ("emx_onnx_cgen", "c")])
+def test_a_missing_extra_is_named(module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ConfigError, match=rf"needs {module}.*\[{extra}\]"):
+        export(STORED_RUN, f"policy.{extra}")
