@@ -69,7 +69,8 @@ class Coordinator:
         self.experiment, self.folder = experiment, folder
         self.code = code or OwnCode()
         self._manifest, self._provenance = self.code.manifest, provenance_of(self.code, settings.env)
-        self._offers = {offer.manifest.sha256: offer} if offer else {}
+        self.offered_hash = offer.manifest.sha256 if offer else None
+        self._offers = {self._manifest.sha256: self.code.bundle, self.offered_hash: offer} if offer else {}
         self.incarnation = token_hex(6)
         self.ended = threading.Event()
         command: CommandMode = policy.command

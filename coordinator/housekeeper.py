@@ -40,7 +40,7 @@ class Housekeeper:
         folder.probe(coordinator.incarnation).touch()
         write_json(folder.config, coordinator.experiment.json)
         sync_file(folder.config)  # by which `--resume` finds the folder
-        record_start(folder, coordinator.code, coordinator.ledger.env_steps)
+        record_start(folder, coordinator.code, coordinator.offered_hash, coordinator.ledger.env_steps)
         address = {"run": coordinator.ledger.run, "host": socket.gethostname()}
         if listener is not None:
             address |= {"url": url_of(listener), "url_from_outside": url_of(listener, from_outside=True)}

@@ -41,6 +41,7 @@ def _faults(own: Manifest, run: Manifest) -> list[str]:
     faults = [f"{name} differs" for name in own.changes_from(run)]
     if run.config is not None:  # a script that gave a dict may import more than its run needs
         faults += [f"{name} is missing" for name in run.files if name not in own.files and name != run.config]
+        faults += [f"{name} is no part of it" for name in own.files if name not in run.files and name != own.config]
     return faults
 
 

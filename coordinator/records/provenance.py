@@ -26,7 +26,7 @@ def provenance_of(code: OwnCode, env: EnvSettings) -> Provenance:
     return Provenance.here(packages, code.manifest.sha256 if code.files else None)
 
 
-def record_start(folder: RunFolder, code: OwnCode, env_steps: int) -> None:
+def record_start(folder: RunFolder, code: OwnCode, offered_hash: str | None, env_steps: int) -> None:
     """Add this start of a coordinator to `provenance.json`. If that file is damaged, it begins again."""
     earlier = None
     with suppress(DamagedFile):
@@ -36,6 +36,7 @@ def record_start(folder: RunFolder, code: OwnCode, env_steps: int) -> None:
         "env_steps": env_steps,
         **code.origin.model_dump(),
         "code": code.manifest.model_dump() if code.files else None,
+        "folder_sha256": offered_hash,
         "muster": muster_version(),
         "python": platform.python_version(),
         "platform": f"{platform.system()} {platform.machine()}",

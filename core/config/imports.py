@@ -17,7 +17,7 @@ from muster.core.config.bundle import MAX_FILES
 
 _IMPORT_PATH = re.compile(r"([A-Za-z_][\w.]*):[\w./-]*")
 """Matches `module:name`, as a config and Gymnasium take it."""
-_COMPUTES_IMPORTS = re.compile(rb"\b(import_module|__import__|spec_from_file_location|sys\.path\.(insert|append))\b")
+_IMPORTERS = ("import_module", "__import__", "spec_from_file_location")
 _MARKS_OF_OTHER_THINGS = ("pyvenv.cfg", "conda-meta", "journal.sqlite", "study.sqlite")
 """What tells a virtual environment, a run's folder and a sweep's."""
 
@@ -28,15 +28,18 @@ class ImportSearch:
     def __init__(self, folder: Path, known: Mapping[str, bytes]) -> None:
         self.files = dict(known)
         """Each file's text, by its path from the folder."""
-        self._imported: set[str] = set()
         self._folder = folder
+        self._roots = [folder]
+        """The folder, and those in it that the code may have put on `sys.path`."""
+        self._modules: set[str] = set()
         self._unread: list[str] = []
-        self._has_taken_all = False
+        self._takes_all = False
 
     @property
     def others(self) -> set[str]:
         """The top-level modules that are imported from elsewhere."""
-        return self._imported - {name.partition("/")[0].removesuffix(".py") for name in self.files}
+        own = {part for name in self.files for part in name.removesuffix(".py").split("/")}
+        return {module.partition(".")[0] for module in self._modules} - own
 
     def add(self, files: Iterable[str] = (), modules: Iterable[str] = ()) -> None:
         self._unread += files
@@ -47,30 +50,64 @@ class ImportSearch:
             if name not in self.files:
                 with suppress(OSError):  # importing it will say what is wrong
                     self.files[name] = read_source(self._folder / name)
-                    self._follow(name)
+                    self._follow(self._folder / name, self.files[name])
 
-    def _follow(self, name: str) -> None:
-        for node in _nodes(self.files[name]):
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    self._add_module(alias.name)
-            elif isinstance(node, ast.ImportFrom):
-                package = name.split("/")[: -node.level] if node.level else []
-                for alias in node.names:
-                    self._add_module(".".join(filter(None, [*package, node.module, alias.name])))
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-                self._add_named(node.value, Path(name).parent)
-        if _COMPUTES_IMPORTS.search(self.files[name]) and not self._has_taken_all:  # then any module may be meant
-            self._has_taken_all = True
-            self._add_folder(self._folder)
+    def _follow(self, file: Path, text: bytes) -> None:
+        changes_path = b"sys.path" in text
+        if changes_path:
+            self._add_root(".", file.parent)
+        for node in _nodes(text):
+            match node:
+                case ast.Import(names):
+                    for alias in names:
+                        self._add_module(alias.name)
+                case ast.ImportFrom(str(module), names, 0):
+                    for alias in names:
+                        self._add_module(f"{module}.{alias.name}")
+                case ast.ImportFrom(module, names, level) if level <= len(file.relative_to(self._folder).parts):
+                    for alias in names:
+                        self._add_under(file.parents[level - 1], f"{module or ''}.{alias.name}")
+                case ast.Call(ast.Name(function) | ast.Attribute(_, function), arguments) if function in _IMPORTERS:
+                    self._add_imported(arguments)
+                case ast.Constant(str(string)):
+                    self._add_named(string, file.parent)
+                    if changes_path:
+                        self._add_root(string, file.parent)
+
+    def _add_imported(self, arguments: list[ast.expr]) -> None:
+        """Add what a call of `import_module` imports. If the name is computed, any module may be meant."""
+        match arguments:
+            case [ast.Constant(str(module))]:
+                self._add_module(module)
+            case _ if not self._takes_all:
+                self._takes_all = True
+                self._add_folder(self._folder)
+
+    def _add_named(self, text: str, beside: Path) -> None:
+        """Add what a string names: a module by an import path, or a file, such as a config to derive from."""
+        if module := module_named(text):
+            self._add_module(module)
+        elif text.endswith(".py") and _is_inside(text) and not self._add_file(beside / text):
+            self._add_file(beside / Path(text).name)  # the path may start from the working directory
+
+    def _add_root(self, text: str, beside: Path) -> None:
+        root = beside / text
+        if _is_inside(text) and root not in self._roots and os.access(root, os.F_OK) and _is_source(root):
+            self._roots.append(root)
+            for module in self._modules:
+                self._add_under(root, module)
 
     def _add_module(self, module: str) -> None:
-        """Add the files that importing this dotted name would run."""
-        path, parts = self._folder, module.split(".")
-        if parts[0] == "muster":  # whose checkout may well lie beside a config
-            return
-        self._imported.add(parts[0])
-        for part in parts:
+        is_muster = module.partition(".")[0] == "muster"  # whose checkout may well lie beside a config
+        if module not in self._modules and not is_muster:
+            self._modules.add(module)
+            for root in self._roots:
+                self._add_under(root, module)
+
+    def _add_under(self, root: Path, module: str) -> None:
+        """Add the files that importing this dotted name from this folder would run."""
+        path = root
+        for part in filter(None, module.split(".")):
             if part == "*" and path != self._folder:  # `__all__` may name any module of the package
                 self._add_folder(path)
             if not part.isidentifier():
@@ -79,22 +116,15 @@ class ImportSearch:
             if not self._add_file(path / "__init__.py") and self._add_file(path.with_suffix(".py")):
                 return
 
-    def _add_named(self, text: str, beside: Path) -> None:
-        """Add what a string names: a module by an import path, or a file, such as a config to derive from."""
-        if module := module_named(text):
-            self._add_module(module)
-        elif text.endswith(".py") and not Path(text).anchor and ".." not in text and text.isprintable():
-            self._add_file(self._folder / beside / text)
-
     def _add_folder(self, folder: Path) -> None:
         paths = list(islice(walk(folder), MAX_FILES + 1))
-        if len(paths) <= MAX_FILES and folder != Path.home():  # or else it is no one project's folder
+        if len(paths) <= MAX_FILES and folder != Path.home().resolve():  # or else it is no one project's folder
             for path in paths:
                 if path.suffix == ".py" and path.name.isprintable():
                     self._add_file(path)
 
     def _add_file(self, path: Path) -> bool:
-        is_there = os.path.isfile(path)  # noqa: PTH113 - Path.is_file raises for a name that is too long
+        is_there = os.access(path, os.R_OK) and path.is_file()
         if is_there:
             self._unread.append(path.relative_to(self._folder).as_posix())
         return is_there
@@ -116,6 +146,10 @@ def walk(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if _is_source(Path(parent, name)))
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+
+
+def _is_inside(text: str) -> bool:
+    return text.isprintable() and not Path(text).anchor and ".." not in text
 
 
 def _is_source(folder: Path) -> bool:

@@ -4,6 +4,7 @@ A launcher reads it once, and hands it to each process that it starts. These imp
 edit during the run nor a stale `.pyc` file reaches them. Each module's `__file__` stays the original's.
 """
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
@@ -13,7 +14,7 @@ from typing import Any
 from pydantic import Field
 
 from muster.core.config.bundle import Bundle
-from muster.core.config.imports import ImportSearch, module_named
+from muster.core.config.imports import ImportSearch, module_named, read_source
 from muster.core.config.origin import Origin
 from muster.core.system.files import partial_path, replace
 from muster.core.system.memory_imports import importing
@@ -52,6 +53,20 @@ class OwnCode(Bundle):
 
     def with_origin(self) -> "OwnCode":
         return self.model_copy(update={"origin": Origin.of(self.folder, self.files)})
+
+    @property
+    def bundle(self) -> Bundle:
+        """The files alone, without where they came from."""
+        return Bundle(config=self.config, files=self.files)
+
+    def edited(self) -> list[str]:
+        """Return the files that are now different on the disk, or gone."""
+        changed = []
+        for name, text in self.files.items():
+            path = self.folder / name
+            if not os.access(path, os.R_OK) or read_source(path) != text:
+                changed.append(name)
+        return changed
 
     def moved_to(self, folder: Path) -> "OwnCode":
         return self.model_copy(update={"folder": folder})

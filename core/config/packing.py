@@ -72,7 +72,7 @@ def pack_for_workers(code: OwnCode, secrets: Iterable[str]) -> Packed:
 
     if holders := [name for name, text in code.files.items() if is_secret(name, text)]:
         raise ConfigError(f"there is a secret in {', '.join(holders)}. Read it from an environment variable instead.")
-    alone = Bundle(config=code.config, files=code.files)
+    alone = code.bundle
     if not alone.is_within_limits:
         raise ConfigError(
             f"the code has more than {MAX_FILE_BYTES >> 20} MB in a file, or {MAX_BYTES >> 20} MB in all."

@@ -62,6 +62,9 @@ class ConfigSource:
         """Load the config. Also return a source that keeps to the code as it is now, whatever is edited later."""
         code = self.code or OwnCode.read(self.path).with_origin()
         loaded = replace(self, code=code).load()
+        if self.code is None and (code.edited() or code.with_more(modules=code.others).files != code.files):
+            code = OwnCode.read(self.path).with_origin()  # the config has generated a module
+            loaded = replace(self, code=code).load()
         return replace(self, code=code.with_named(loaded.config)), loaded
 
     @property

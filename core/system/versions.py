@@ -46,7 +46,7 @@ def packages_of(modules: Iterable[str]) -> list[str]:
     found = set()
     for module in wanted | _ALWAYS_USED:
         namesakes = [package.name for package in metadata.distributions(name=module)]
-        found.update(namesakes[:1] or _providers().get(module, ()))  # which reads every package's list of files
+        found.update(namesakes[:1] or _providers().get(module, []))  # which reads every package's list of files
     return sorted(found)
 
 

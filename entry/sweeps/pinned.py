@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from muster.core.config.code import Json, restore_code, strip_code
-from muster.core.config.own_code import OwnCode
 from muster.core.config.source import ConfigSource, Loaded, with_changes
 from muster.core.system.files import write_whole
 
@@ -34,15 +33,9 @@ class PinnedSource(ConfigSource):
         code, notices = ConfigSource(self.path, self.given, code=self.code).load()
         return Loaded(with_changes(restore_code(self.values, code), self.changes), notices)
 
-    def edited(self) -> list[str]:
-        """Return the pinned files that are now different on the disk, or gone."""
-        code = self.own_code
-        now = OwnCode(folder=code.folder).with_more(code.files).files
-        return [name for name, text in code.files.items() if now.get(name) != text]
-
     def lasting(self, sweep_folder: Path) -> "PinnedSource":
         """Return this config with a file that outlasts the sweep: the original, or a copy if that was edited."""
-        if self.path is None or self.path.name not in self.edited():
+        if self.path is None or self.path.name not in self.own_code.edited():
             return self
         copy = sweep_folder / _COPY_FOLDER / self.path.name
         copy.parent.mkdir(mode=0o700, exist_ok=True)  # a config may hold passwords

@@ -38,12 +38,15 @@ class Report:
         grid = ", which is every combination" if study.size < self._space.settings.trials else ""
         resumed = f" {done} have ended already." if done else ""
         self._say(f"Sweeping {study.size} trials{grid}, in {study.path}.{resumed}")
+        if study.edited:
+            self._say(f"From here on, its runs have your edits to {', '.join(study.edited)}. The earlier ones did not.")
         self.update()
 
     def update(self, **outcome: Any) -> Json:
         with self._writing:
             results = {"format_version": FORMAT.version, "name": self._name, "metric": self._metric, "best": None}
             results |= outcome | {"trials": list(map(self._describe, self._study.trials))}
+            results["changes"] = self._study.changes
             write_json(self._study.path / RESULTS, results)
         return results
 
@@ -85,7 +88,7 @@ class Report:
         path, params = self._study.path / "best.py", trials[best["number"]].params
         source = self._source.lasting(self._study.path)
         write_whole(path, best_config(source, self._space, params, verdict, self.display).encode())
-        if modules := [name for name in self._source.edited() if name != source.own_code.config]:
+        if modules := [name for name in source.own_code.edited() if name != source.own_code.config]:
             self.display.say(f"No trial had your edits to {', '.join(modules)}, but a run of best.py will.")
         results = self.update(best=best, finalists=finalists)
         self._show_table(results)

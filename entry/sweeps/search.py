@@ -68,6 +68,7 @@ def _run_pinned(request: Request, pinned: PinnedSource, placement: Placement, di
         path = _folder(request, experiment.settings.name)
         try:
             with closing(Study(path, experiment, space, resume=request.resume)) as study:
+                study.note_code(pinned.own_code.manifest)
                 source = replace(pinned, changes=study.former_defaults | pinned.changes)
                 report = Report(study, space, experiment, source, display)
                 return _Search(source, experiment, space, study, launch, report).run(placement.parallel)

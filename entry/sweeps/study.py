@@ -9,7 +9,8 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState
 
-from muster.core.config.code import differences, strip_code
+from muster.core.config.bundle import Manifest
+from muster.core.config.code import Json, differences, strip_code
 from muster.core.config.section import Affects
 from muster.core.data.folder import EXCHANGE, RunFolder
 from muster.core.data.versions import Versioned
@@ -32,6 +33,8 @@ class Study:
 
     def __init__(self, path: Path, experiment: Experiment, space: Space, *, resume: bool) -> None:
         self.path, self._space, self._seed = path, space, experiment.settings.seed
+        self.edited: list[str] = []
+        self.changes: list[Json] = []
         RunFolder(path).make()
         if not (path / STUDY).exists() and (RunFolder(path).journal.exists() or any(path.glob("trial-*"))):
             raise ConfigError(f"{path} holds runs, but no {STUDY} to resume a sweep from. Choose another --dir.")
@@ -111,6 +114,17 @@ class Study:
         self._study.tell(trial, score, state)
         if state == TrialState.PRUNED:
             self._free_disk(trial.number)
+
+    def note_code(self, code: Manifest) -> None:
+        """Record the code that trials run from now on, and which of its files a resume has changed."""
+        stored = self._study.user_attrs.get("code") if self.trials else None
+        edits = code.changes_from(Manifest(**stored)) if stored else {}
+        ended = sum(trial.state.is_finished() for trial in self.trials)
+        self.edited = list(edits)
+        self.changes = self._study.user_attrs.get("changes", [])
+        self.changes += [{"trials": ended, "key": f"code:{name}", "change": change} for name, change in edits.items()]
+        self._study.set_user_attr("changes", self.changes)
+        self._study.set_user_attr("code", code.model_dump())
 
     def close(self) -> None:
         if hasattr(self, "_storage"):

@@ -18,6 +18,7 @@ from muster.core.http.server import LOOPBACK, listen, url_of
 from muster.core.protocol.messages import Failure, Join, Leave, Poll, Ready, Stop
 from muster.core.system.errors import MusterError
 from muster.entry.launch.roles import service_for
+from muster.entry.launch.sharing import offer_of
 from muster.policy.runtime.experiment import Experiment
 from muster.worker.worker import Worker, WorkerOptions
 from tests.support.runs import wait_until
@@ -100,7 +101,11 @@ class Run:
 
     def __init__(self, config, folder, port=0, resume=False):
         self.source, self.folder = ConfigSource.of(config), folder
-        self.coordinator = Coordinator(Experiment.parse(self.source.load().config), RunFolder(folder), resume=resume)
+        self.source, (given, _) = self.source.pin() if self.source.path else (self.source, self.source.load())
+        self.offer = offer_of(self.source, given)
+        self.coordinator = Coordinator(
+            Experiment.parse(given), RunFolder(folder), self.source.code, resume=resume, offer=self.offer.bundle
+        )
         listener, is_up = listen(LOOPBACK, port), threading.Event()
         self.url, self.port = url_of(listener), listener.getsockname()[1]
         self._outcome = in_thread(service.serve, self.coordinator, listener, lambda _: is_up.set())

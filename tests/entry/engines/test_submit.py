@@ -11,9 +11,12 @@ import pytest
 
 from muster.core.config.layout import Layout
 from muster.core.data.folder import RunFolder
+from muster.core.system.errors import ConfigError
 from muster.entry.cli import run_command
+from muster.entry.engines.job import Job
 from muster.entry.engines.ray_needs import needs_of
 from muster.entry.launch.layout import local_workers
+from tests.support.projects import flip_pay, own_imports, write_files  # noqa: F401
 from tests.support.runs import ROOT
 
 HOSTILE = "a b'c\"d $(touch owned) `touch owned` %j #\\\nSETTINGS\ntouch owned"
@@ -168,3 +171,28 @@ def test_the_shell_that_submits_does_not_change_the_job(submit, sbatch, tmp_path
     arguments, variables = ((tmp_path / name).read_text().splitlines() for name in ("arguments", "variables"))
     assert arguments == ["--parsable", *directives((tmp_path / "script").read_text())]  # these beat SBATCH_* variables
     assert [name for name in (*kept, *dropped) if f"{name}=1" in variables] == kept
+
+
+def job_of(script):
+    """The job that the script's program makes of its arguments."""
+    arguments = shlex.split(re.search(r"(?m)^exec (.*) <<", script)[1])[-4:]
+    return Job.from_arguments(settings(script), *arguments)
+
+
+@posix_only
+def test_a_job_runs_the_code_that_was_submitted_or_says_why_not(submit, sbatch):
+    path = write_files(".")
+    submit("slurm", path, "--dir", "run")
+    saved = submit("slurm", path, "--dir", "by-hand", "--dry-run")
+    assert job_of(saved).source.code.files == job_of(sbatch.read_text()).source.code.files
+    flip_pay(".")
+
+    job = job_of(sbatch.read_text())
+    with job.source.code.imported():
+        assert job.experiment().settings.env.factory().step(0)[1] == 1
+    assert job.source.code.origin.command[:3] == ["muster", "submit", "slurm"]
+    with pytest.raises(ConfigError, match="has been edited since this job's script was written"):
+        job_of(saved)
+    job.source.code.model_copy(update={"files": {"task.py": b"print()"}}).save(job.code_copy)
+    with pytest.raises(ConfigError, match="none of it was run"):
+        job_of(sbatch.read_text())

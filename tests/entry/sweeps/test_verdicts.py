@@ -13,6 +13,7 @@ from muster.entry import MusterError, derive, sweep
 from muster.entry.launch.local import start_run
 from muster.entry.sweeps import report, search
 from muster.entry.terminal.display import Display
+from tests.support.projects import flip_pay, forget_modules, own_imports, write_files  # noqa: F401
 
 CONFIG = """
 import gymnasium
@@ -76,6 +77,17 @@ def test_edits_to_the_configs_values_and_code_reach_neither_later_trials_nor_the
 
     best = derive("sweep/best.py")
     assert best["env"]["factory"](**best["env"]["kwargs"]).pay == 9 and best["policy"]["learn"]["epochs"] == 1
+
+
+def test_an_edited_module_reaches_no_later_trial_until_a_resume_lists_it(on_start):
+    text = CONFIG.replace("SCALE = 1", "from own_pay import PAY as SCALE")
+    write_files(".", {"pays.py": text, "own_pay.py": "PAY = +1"})
+    on_start.append(lambda _: (flip_pay("."), forget_modules()))
+    first = sweep("pays.py", "sweep")
+    assert ([trial["score"] for trial in first["trials"]], first["changes"]) == ([2, 9], [])
+
+    (change,) = sweep("pays.py", "sweep", resume=True)["changes"]
+    assert (change["key"], change["trials"]) == ("code:own_pay.py", 2)
 
 
 def test_a_full_disk_stops_the_sweep_and_is_no_verdict_unless_the_user_says_so(monkeypatch):
