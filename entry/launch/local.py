@@ -118,7 +118,7 @@ class LocalRoles(Roles):
         layout, url = Layout(**opened["layout"]), opened["url_from_outside"]
         display.announce(banner(layout, self.folder, url))
         if takes_workers:
-            display.announce(join_advice(offer.options, offer.notices, layout, self.folder, url))
+            display.announce(join_advice(offer.commands(url, layout), offer.notices, self.folder, url))
 
     def exit_reports(self, seconds: float) -> dict[str, ExitReport]:
         """Report only the coordinator's exit, as the supervisor deals with the workers."""

@@ -75,7 +75,7 @@ def run_coordinator(request: Request, display: Display) -> Summary:
         coordinator = Coordinator(experiment, folder, code, resume=request.resume, offer=offer.bundle)
         url = url_of(listener, from_outside=True)
         display.announce(banner(experiment.layout, folder, url))
-        display.announce(join_advice(offer.options, offer.notices, experiment.layout, folder, url))
+        display.announce(join_advice(offer.commands(url, experiment.layout), offer.notices, folder, url))
 
         def show(status: Status) -> None:
             display.show(status)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from muster.core.config.bundle import Bundle
 from muster.core.config.code import Json, restore_code, secrets_in, strip_code
+from muster.core.config.layout import Layout
 from muster.core.config.own_code import OwnCode
 from muster.core.config.packing import pack_for_workers
 from muster.core.config.source import BUNDLED, ConfigSource
@@ -34,6 +35,15 @@ class Offer(NamedTuple):
     """What their command needs for that."""
     bundle: Bundle | None = None
     notices: tuple[str, ...] = ()
+    learner_options: str | None = None
+    """What a learner's command needs, if that is something else."""
+
+    def commands(self, url: str, layout: Layout) -> list[str]:
+        """Return the commands that add workers to a run."""
+        roles = {"learner": self.learner_options or self.options}
+        if layout.needs_envs:
+            roles["collector"] = self.options
+        return [f"muster {role} --coordinator {url} {options}".rstrip() for role, options in roles.items()]
 
 
 def offer_of(source: ConfigSource, config: Json) -> Offer:
@@ -51,7 +61,15 @@ def offer_of(source: ConfigSource, config: Json) -> Offer:
     except ConfigError as error:
         return Offer(by_file, notices=(f"They cannot fetch the code with --code, as {error}",))
     fetches = f"--code fetches {len(bundle.files):,} of the files in {code.folder}. With a copy, {by_file} works too."
-    return Offer(f"--code {bundle.manifest.sha256}", bundle, (fetches, *notices))
+    learner_options = by_file if _reads_from_here(config) else None
+    return Offer(f"--code {bundle.manifest.sha256}", bundle, (fetches, *notices), learner_options)
+
+
+def _reads_from_here(config: Json) -> bool:
+    """Return whether the learner reads stored runs by a relative path, which a fetched folder would not have."""
+    given = [config["policy"].get(key) for key in ("init_from", "experience", "demonstrations")]
+    paths = [path for each in given for path in (each if isinstance(each, list) else [each])]
+    return any(isinstance(path, str | Path) and not Path(path).expanduser().is_absolute() for path in paths)
 
 
 def _needs_code(code: OwnCode, config: Json) -> bool:

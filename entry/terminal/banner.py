@@ -28,15 +28,11 @@ def watch_advice(url: str, token: str) -> str:
     return f"Watch it at {dashboard.link(url, viewing_key(token))}"
 
 
-def join_advice(code_options: str, notices: Sequence[str], layout: Layout, folder: RunFolder, url: str) -> str:
-    """Return the exact commands that add workers to this run, with the options and notices about its code."""
-    options = f"--coordinator {url} {code_options}".rstrip()
+def join_advice(commands: Sequence[str], notices: Sequence[str], folder: RunFolder, url: str) -> str:
+    """Return the commands that add workers to this run, with the notices about its code, and where its token is."""
     token = token_file(folder.path)
     prefix = f"MUSTER_TOKEN_FILE={shlex.quote(str(token))} " if token else ""
-    lines = ["Workers join with:", f"  {prefix}muster learner {options}"]
-    if layout.needs_envs:
-        lines.append(f"  {prefix}muster collector {options}")
-    lines += notices
+    lines = ["Workers join with:", *(f"  {prefix}{command}" for command in commands), *notices]
     if token is None:
         lines.append("They need the MUSTER_TOKEN that is set here.")
     else:

@@ -15,9 +15,9 @@ from muster.core.http import client
 from muster.core.http.server import LOOPBACK, Server, listen
 from muster.core.system.errors import ConfigError
 from muster.entry.launch.sharing import offer_of, worker_source
+from muster.policy.runtime.experiment import Experiment
 from muster.worker.daemon import Contact
 from muster.worker.worker import WorkerOptions
-from tests.machines.cluster import http
 from tests.support.projects import FILES, SIM, TASK, flip_pay, own_imports, write_files  # noqa: F401
 from tests.support.runs import metrics
 from tests.support.turns import Turns
@@ -117,7 +117,6 @@ def test_a_wrong_hash_is_refused(config, sha256, message, cluster):
     run = cluster.serve(write_files("."))
     with pytest.raises(ConfigError, match=message), worker_source(config, sha256, Contact(run.url), None):
         pass
-    assert http("GET", f"{run.url}/v1/code/{run.offer.bundle.manifest.sha256}").status_code == 401
 
 
 @contextmanager
@@ -153,14 +152,17 @@ def test_nothing_is_written_of_a_reply_that_is_not_the_bundle_asked_for(cluster,
 
 
 @pytest.mark.parametrize(
-    ("text", "options"),
+    ("line", "options"),
     [
-        ("config = dict(env=dict(id='CartPole-v1'))", ""),
-        ("import gymnasium\nconfig = dict(env=dict(id='Registered-v0'))", "--code"),
-        ("config = dict(env=dict(id='CartPole-v1', kwargs=dict(password='hunter2')))", "--config"),
+        ("", []),
+        ("import gymnasium", ["--code", "--code"]),
+        ("import gymnasium; config['policy']['init_from'] = 'runs/first'", ["--config", "--code"]),
+        ("config['env']['kwargs'] = dict(password='hunter2')", ["--config", "--config"]),
     ],
 )
-def test_workers_are_told_to_fetch_code_only_if_there_is_some_and_it_has_no_secret(text, options):
+def test_workers_are_told_to_fetch_code_only_if_there_is_some_and_that_would_do(line, options):
+    text = f"config = dict(env=dict(id='CartPole-v1'), policy=dict(type='ppo'))\n{line}"
     source, (config, _) = ConfigSource.of(write_files(".", {"task.py": text})).pin()
     offer = offer_of(source, config)
-    assert offer.options.partition(" ")[0] == options and (offer.bundle is None) == (options != "--code")
+    assert re.findall(r"--co(?:de|nfig)", str(offer.commands("URL", Experiment.parse(config).layout))) == options
+    assert (offer.bundle is not None) == ("--code" in options)

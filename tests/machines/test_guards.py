@@ -58,9 +58,10 @@ def training(cluster):
 def test_every_route_but_healthz_needs_the_token(training, caplog):
     caplog.set_level("DEBUG")
     rules = {rule.rule for rule in create_app(training.coordinator, TOKEN).url_map.iter_rules()}
-    assert len(rules) == 4, "try the new route below"
+    assert len(rules) == 5, "try the new route below"
     routes = [("POST", name) for name in ("join", "ready", "poll", "heartbeat", "recovery", "leave", "stop")]
     routes += [("GET", "status"), ("GET", "nowhere"), *((verb, "files/snapshots/1.1-v0") for verb in ("GET", "PUT"))]
+    routes += [("GET", f"code/{'0' * 64}")]
 
     for headers in WRONG:
         for method, route in routes:

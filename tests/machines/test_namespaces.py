@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -11,12 +12,19 @@ from contextlib import ExitStack
 import pytest
 
 from tests.machines.cluster import TOKEN, counting_config, steps_by_slot, write_config
+from tests.support.projects import write_files
 from tests.support.runs import summary, wait_until
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="network namespaces need root on Linux"),
     pytest.mark.skipif(not (shutil.which("ip") and shutil.which("nft")), reason="needs iproute2 and nftables"),
 ]
+
+OWN_ENV = {
+    "own_sim.py": "from own_parts.base import Base\nclass Sim(Base): ...\n",
+    "own_parts/base.py": "from tests.support.envs import Counter as Base\n",
+}
+"""It lies on the hub's disk alone."""
 
 SILENCE = """
 table inet cut {
@@ -52,11 +60,13 @@ def machines():
         yield names
 
 
-def test_a_run_spans_three_machines_and_takes_back_a_collector_that_was_cut_off(machines, muster, spy_dir, tmp_path):
+def test_own_code_trains_on_three_machines_and_a_cut_off_collector_comes_back(machines, muster, spy_dir, tmp_path):
     hub, near, far = machines
     (disk := tmp_path / "disk").mkdir()
     system = dict(envs_per_collector=2, heartbeat_timeout_seconds=4)
-    config = write_config(tmp_path / "counting.py", counting_config(spy_dir, system=system))
+    env = dict(factory="own_sim:Sim", kwargs=dict(lengths=[5, 7]))
+    config = write_config(disk / "counting.py", counting_config(spy_dir, env=env, system=system))
+    write_files(disk, OWN_ENV)
     url = "http://10.0.0.1:7470"
 
     def on(machine, *arguments):
@@ -68,11 +78,12 @@ def test_a_run_spans_three_machines_and_takes_back_a_collector_that_was_cut_off(
     def batches():
         return len(list(spy_dir.glob("*.batch")))
 
-    learner = on(near, "learner", "--coordinator", url, "--config", config)
-    victim = on(far, "collector", "--coordinator", url, "--config", config)
     coordinator = on(hub, "coordinator", config, "--dir", disk / "run", "--host", "0.0.0.0")
+    code = wait_until(lambda: re.search(r"muster collector .* (--code \w{64})\n", coordinator.output))[1].split()
+    learner = on(near, "learner", "--coordinator", url, *code)
+    victim = on(far, "collector", "--coordinator", url, *code)
     wait_until(lambda: "Joined run" in victim.output)  # first, so that slot 0 is its own
-    steady = on(near, "collector", "--coordinator", url, "--config", config)
+    steady = on(near, "collector", "--coordinator", url, *code)
     wait_until(lambda: "Files go through" in steady.output and batches())
     wait_until(lambda: len(steps_by_slot(spy_dir)) == 4)
 

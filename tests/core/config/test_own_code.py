@@ -17,7 +17,7 @@ from muster.core.config.code import hide_in_command, secrets_in
 from muster.core.config.own_code import OwnCode
 from muster.core.config.source import ConfigSource
 from muster.core.system.errors import ConfigError
-from tests.support.projects import FILES, flip_pay, own_imports, write_files  # noqa: F401
+from tests.support.projects import FILES, flip_pay, forget_modules, own_imports, write_files  # noqa: F401
 
 NEIGHBOURS = {
     "own_a.py": "",
@@ -97,6 +97,7 @@ def test_a_stale_pyc_is_not_run():
 
 def test_a_module_that_the_config_generates_is_pinned_as_generated():
     for pay in (1, 20):
+        forget_modules()
         text = f"import pathlib\npathlib.Path('own_pay.py').write_text('PAY = {pay}')\nimport own_pay\n"
         source, loaded = ConfigSource.of(write_files(".", {"task.py": f"{text}config = dict(seed=own_pay.PAY)"})).pin()
         assert (loaded.config["seed"], source.code.files["own_pay.py"]) == (pay, f"PAY = {pay}".encode())

@@ -80,7 +80,7 @@ def test_edits_to_the_configs_values_and_code_reach_neither_later_trials_nor_the
 
 
 def test_an_edited_module_reaches_no_later_trial_until_a_resume_lists_it(on_start):
-    text = CONFIG.replace("SCALE = 1", "from own_pay import PAY as SCALE")
+    text = CONFIG.replace("CODE_SCALE = 1", "from own_pay import PAY as CODE_SCALE")
     write_files(".", {"pays.py": text, "own_pay.py": "PAY = +1"})
     on_start.append(lambda _: (flip_pay("."), forget_modules()))
     first = sweep("pays.py", "sweep")
