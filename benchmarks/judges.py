@@ -109,6 +109,7 @@ JUDGES = {
     "hopper_iql_sac": lowest_share_of_the_start,
     "bitflip_her": success,
     "reach_her": success,
+    "parking_efficient": success,
     "lunarlander_bc": share_of_the_teachers_gain,
     "tictactoe_league": tictactoe_losses,
     "kuhn_league": exploitability,

@@ -40,14 +40,24 @@ class FeedForward(Section):
     activation: Activation = "tanh"
 
 
-class Model(FeedForward):
+class WithMemory(FeedForward):
     recurrent: Recurrent | None = None
-    """Recurrent layers after the dense ones."""
+    """Recurrent layers, which give the policy a memory of its episode."""
+
+
+class Model(WithMemory):
     head_hidden: list[Width] = Field(default=[])
     """Dense layers that each output has to itself."""
 
 
-class ActorCriticModel(Model):
+class CriticInputs(Section):
+    critic_only: list[str] = Field(default=[])
+    """Observation parts that only critics see. A loaded or exported policy does not ask for them."""
+    central_critic: bool | Literal["observations"] = False
+    """With several agents: critics also see `env.state()`, or else all agents' `"observations"`."""
+
+
+class ActorCriticModel(CriticInputs, Model):
     share_encoder: bool = False
     """Whether actor and critic share all that comes before their heads."""
     critic_hidden: list[Width] | None = None
@@ -56,15 +66,14 @@ class ActorCriticModel(Model):
     """The critic's own `head_hidden`. By default the actor's."""
     squash_mean: bool = False
     """For Box actions: the Gaussian's mean goes through tanh, and so stays within the bounds."""
-    central_critic: bool | Literal["observations"] = False
-    """With several agents: the critic also sees `env.state()`, or else all agents' `"observations"`."""
 
     @model_validator(mode="after")
     def _check_sharing(self) -> "ActorCriticModel":
         if self.share_encoder and self.critic_hidden not in (None, self.hidden):
             raise ValueError("critic_hidden needs share_encoder=False. To size only the head, use critic_head_hidden.")
-        if self.share_encoder and self.central_critic:
-            raise ValueError("central_critic needs share_encoder=False, since acting does without the env's state.")
+        if self.share_encoder and (self.central_critic or self.critic_only):
+            key = "central_critic" if self.central_critic else "critic_only"
+            raise ValueError(f"{key} needs share_encoder=False, since the actor must not see what the critic does.")
         return self
 
 
@@ -118,13 +127,17 @@ class PolicySettings(Section):
 
     @property
     def has_central_critic(self) -> bool | str:
-        return isinstance(model := getattr(self, "model", None), ActorCriticModel) and model.central_critic
+        return isinstance(model := getattr(self, "model", None), CriticInputs) and model.central_critic
+
+    @property
+    def critic_only(self) -> list[str]:
+        return model.critic_only if isinstance(model := getattr(self, "model", None), CriticInputs) else []
 
     @property
     def sequence_length(self) -> int | None:
         """The length of a training sequence, or None unless the model is recurrent."""
         model = getattr(self, "model", None)
-        return model.recurrent.sequence_length if isinstance(model, Model) and model.recurrent else None
+        return model.recurrent.sequence_length if isinstance(model, WithMemory) and model.recurrent else None
 
     @property
     def sources(self) -> dict[str, list[str]]:

@@ -47,8 +47,14 @@ class Unfit(Enum):
     EXPERIENCE_NO_REPLAY = (
         "policy.experience",
         "an algorithm without a replay",
-        "Use 'sac', 'td3', 'dqn' or 'iql', or clone the steps with 'bc' and policy.demonstrations.",
+        "Use one that has, as 'sac', 'dqn' and 'iql' do, or clone the steps with 'bc' and policy.demonstrations.",
     )
+    EXPERIENCE_CENTRAL_CRITIC = (
+        "policy.experience",
+        "policy.model.central_critic",
+        "A run keeps its agents' observations, and not the env's state.",
+    )
+    IQL_RECURRENT = "policy.type='iql'", _RECURRENT, "With no new steps, the stored memories would go stale."
     DEMONSTRATIONS_AGENTS = (
         "policy.demonstrations",
         _AGENTS,

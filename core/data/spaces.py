@@ -125,6 +125,8 @@ class Spaces(FailFastModel):
     """Where the env gives its legal-action mask. One from its `action_masks` method is put in `info`."""
     state: Space | None = None
     """The extra state that a central critic sees. Only learn mode gets it, as the part `STATE`."""
+    critic_only: dict[str, Space] = Field(default_factory=dict, exclude=True)
+    """In the spaces that modes get: the parts of `policy.model.critic_only`, which are then not in `observation`."""
     groups: "dict[str, Group]" = Field(default_factory=dict)
     """The groups of an env with several agents. `observation` then has all groups' arrays, a row for each agent."""
     takes_turns: bool = False
@@ -172,10 +174,16 @@ class Spaces(FailFastModel):
 
     @property
     def stored(self) -> dict[str, Space]:
-        """The parts, and after them the mask if there is one."""
+        """All parts of the observation, and after them the mask if there is one."""
+        parts = self.observation | self.critic_only
         if self.mask_in is None:
-            return self.observation
-        return self.observation | {MASK: Space.of("binary", (sum(self.action.choices),), 0, 1, bool)}
+            return parts
+        return parts | {MASK: Space.of("binary", (sum(self.action.choices),), 0, 1, bool)}
+
+    @property
+    def privileged(self) -> dict[str, Space]:
+        """All that critics see and the actor does not: the `critic_only` parts, and a central critic's state."""
+        return self.critic_only | ({} if self.state is None else {STATE: self.state})
 
     def nest(self, parts: Mapping[str, Array]) -> Any:
         """Undo `Flattener`: return an observation in the env's own dicts and tuples."""

@@ -38,6 +38,8 @@ class Pacing:
     """Batch k is collected with version k - 1 - max_lag. At 0 the two sides take turns."""
     is_replayed: bool = False
     """Whether learn mode keeps the steps. It then gets even the first batch, and batches may be thin."""
+    envs: int = 0
+    """Above 0, the run has one collector with this many envs, unless its `system` settings say otherwise."""
 
     episodes: int = 0
     """Instead of `steps`: a batch is this many whole episodes, and only their outcomes reach learn mode.

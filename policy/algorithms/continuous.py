@@ -1,4 +1,4 @@
-"""The networks and settings that SAC and TD3 have in common. Box actions lie between -1 and 1."""
+"""The networks, settings and acting that off-policy actor-critics share. Box actions lie between -1 and 1."""
 
 from typing import Annotated, Any
 
@@ -12,14 +12,15 @@ from muster.core.config.section import MAY_CHANGE, Affects, Count, Positive
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError
-from muster.policy.contract import ActMode
-from muster.policy.networks.layers import Dense, Torso
+from muster.policy.contract import ActMode, Shared
+from muster.policy.networks.layers import Dense, Perception
 from muster.policy.replay.rounds import ReplayCollect, ReplayLearn
-from muster.policy.settings import Activation, FeedForward, Width
+from muster.policy.settings import Activation, CriticInputs, Width, WithMemory
+from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs
 
 
-class ModelSettings(FeedForward):
+class ModelSettings(CriticInputs, WithMemory):
     hidden: list[Width] = Field(default=[256, 256])
     """The dense layers of the actor."""
     critic_hidden: list[Width] | None = None
@@ -48,7 +49,7 @@ def check_actions(algorithm: str, spaces: Spaces) -> None:
     if spaces.action.kind != "box" or not np.isfinite(spaces.action.bounds).all():
         raise ConfigError(
             f"policy.type: {algorithm!r} needs Box actions with finite bounds, but the env has {spaces.action}. "
-            "Use 'ppo', or 'dqn' or 'sac' for Discrete actions."
+            "Use 'ppo', or 'efficient_dqn', 'dqn' or 'sac' for Discrete actions."
         )
 
 
@@ -58,11 +59,9 @@ def random_in_warmup(action: Tensor, command: Command) -> Tensor:
 
 
 class _OnTorso(nn.Module):
-    """A network whose dense layers come after its torso, since a critic's take the action as well."""
-
-    def __init__(self, spaces: Spaces, model: ModelSettings) -> None:
+    def __init__(self, spaces: Spaces, model: ModelSettings, *, for_critic: bool) -> None:
         super().__init__()
-        self.torso = Torso(spaces, model, hidden=[])
+        self.torso = Perception(spaces, model, for_critic=for_critic)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *rest: Any) -> None:
         """Load the weights. Older snapshots and checkpoints have the encoder outside the torso."""
@@ -72,8 +71,8 @@ class _OnTorso(nn.Module):
 
 
 class ActorNetwork(_OnTorso):
-    def __init__(self, spaces: Spaces, model: ModelSettings, outputs: int) -> None:
-        super().__init__(spaces, model)
+    def __init__(self, spaces: Spaces, model: ModelSettings, outputs: int, *, for_critic: bool = False) -> None:
+        super().__init__(spaces, model, for_critic=for_critic)
         self.dense = Dense([self.torso.size, *model.hidden, outputs], model.activation, output_gain=0.01)
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -84,7 +83,7 @@ class Critics(_OnTorso):
     """Several estimates of Q(s, a), on one torso."""
 
     def __init__(self, spaces: Spaces, model: ModelSettings, count: int) -> None:
-        super().__init__(spaces, model)
+        super().__init__(spaces, model, for_critic=True)
         hidden = model.hidden if model.critic_hidden is None else model.critic_hidden
         self._is_discrete = spaces.action.kind == "discrete"
         if self._is_discrete:
@@ -107,7 +106,31 @@ class Critics(_OnTorso):
         return [member.forward(features) for member in self.members]
 
 
-class CriticEval(ActMode[Any]):
+def shared_critics(critics: Any) -> Shared:
+    """Declare the critics. Act modes read them only if they have a memory to keep up."""
+    return Shared(critics, read_by=["collect", "eval"] if critics.torso.memory_size else [])
+
+
+class ActorMode(ActMode[Any]):
+    """An act mode on the shared `actor`, which has a `torso` and then `dense` layers."""
+
+    def __init__(self, settings: Any, spaces: Spaces, state: SharedState) -> None:
+        super().__init__(settings, spaces, state)
+        self.actor = state["actor"]
+        self._critic_torso = None
+        if settings.sequence_length is not None:
+            self._critic_torso = None if spaces.privileged else state["critics"].torso
+            self.memory_size = self.actor.torso.memory_size * (1 if spaces.privileged else 2)
+
+    def outputs(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """Return the actor's outputs, and the new memory of the actor and the critics."""
+        features, memory = self.actor.torso.forward(inputs)
+        if self._critic_torso is not None:
+            memory = torch.cat([memory, self._critic_torso.forward(inputs)[1]], 1)
+        return self.actor.dense.forward(features), memory
+
+
+class CriticEval(ActorMode):
     def value(self, inputs: Inputs) -> Tensor:
         """Return the lowest critic's Q for the action that the policy would take."""
         critics: Critics = self.state["critics"]

@@ -49,8 +49,6 @@ class LearnSettings(ReplayLearn):
     """How far the target network moves toward the online one each time. 1 copies it."""
     value_rescale: Annotated[bool, Affects.ACTING] = False
     """Predict values on a square-root scale, for rewards of any size (Pohlen et al. 2018)."""
-    burn_in: Annotated[int, Field(ge=0, le=10_000)] = 0
-    """For a recurrent model: steps before each sequence that refresh its memory, and have no loss."""
 
 
 class Settings(ReplaySettings):
@@ -64,12 +62,6 @@ class Settings(ReplaySettings):
             return self
         collect = self.collect.model_copy(update={"epsilon": Schedule.constant(self.collect.epsilon.end)})
         return self.model_copy(update={"collect": collect})
-
-    @model_validator(mode="after")
-    def _check_burn_in(self) -> "Settings":
-        if self.learn.burn_in and self.model.recurrent is None:
-            raise ValueError("learn.burn_in needs model.recurrent.")
-        return self
 
 
 class QNetwork(nn.Module):
@@ -89,11 +81,16 @@ class QNetwork(nn.Module):
         return q, memory
 
 
-def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
+def check_discrete(algorithm: str, spaces: Spaces) -> None:
     if spaces.action.kind != "discrete" or spaces.action.shape:
         raise ConfigError(
-            f"policy.type: 'dqn' needs Discrete actions, but the env has {spaces.action}. Use 'ppo' or 'sac'."
+            f"policy.type: {algorithm!r} needs Discrete actions, but the env has {spaces.action}. "
+            "Use 'ppo', or 'efficient_sac' or 'sac' for Box actions."
         )
+
+
+def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
+    check_discrete("dqn", spaces)
     return {"network": Shared(QNetwork(spaces, settings.model))}
 
 
@@ -126,7 +123,7 @@ class Learn(LearnMode[Settings]):
         self.network: QNetwork = state["network"]
         self.target = Target(self.network, settings.learn.target_rate)
         self.optimizer = settings.learn.optimizer(self.network.parameters())
-        self.replay = Replay(settings, spaces, state, settings.learn.burn_in)
+        self.replay = Replay(settings, spaces, state)
         self.taped_update = taped(self, self.update)
 
     def learn(self, batch: Batch | None, command: Command) -> Tensors:

@@ -10,6 +10,7 @@ import torch
 from pydantic import Field, model_validator
 from torch import Tensor
 
+from muster.core.config.combinations import Unfit
 from muster.core.config.section import MAY_CHANGE, Count, NonNegative, Section
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
@@ -60,6 +61,7 @@ class Settings(ReplaySettings):
 
     @model_validator(mode="after")
     def _check_experience(self) -> "Settings":
+        Unfit.IQL_RECURRENT.refuse_if(self.model.recurrent)
         if not self.experience:
             raise ValueError("'iql' needs experience: the run folders or Minari datasets to learn from.")
         return self
@@ -69,7 +71,7 @@ def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     model = settings.model
     as_critic = model if model.critic_hidden is None else model.model_copy(update={"hidden": model.critic_hidden})
     state = sac.actor_and_critics("iql", model, settings.learn.critics, spaces)
-    return state | {"value": Shared(ActorNetwork(spaces, as_critic, outputs=1), read_by=[])}
+    return state | {"value": Shared(ActorNetwork(spaces, as_critic, outputs=1, for_critic=True), read_by=[])}
 
 
 class Collect(sac.Collect):

@@ -9,7 +9,6 @@ from typing import Annotated
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn import functional
 
 from muster.core.config.schedule import Schedule
 from muster.core.config.section import MAY_CHANGE, Positive
@@ -18,6 +17,7 @@ from muster.core.protocol.messages import Command
 from muster.core.system.errors import ConfigError
 from muster.policy.algorithms.commands import check_command
 from muster.policy.algorithms.continuous import (
+    ActorMode,
     ActorNetwork,
     ContinuousCollect,
     ContinuousLearn,
@@ -26,8 +26,9 @@ from muster.policy.algorithms.continuous import (
     ModelSettings,
     check_actions,
     random_in_warmup,
+    shared_critics,
 )
-from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
+from muster.policy.contract import Decision, LearnMode, Policy, Shared
 from muster.policy.learning.batch import Batch
 from muster.policy.learning.maths import best_legal, mean_metrics
 from muster.policy.learning.optimizer import Optimizer
@@ -73,16 +74,16 @@ def is_discrete(spaces: Spaces) -> bool:
     return spaces.action.kind == "discrete" and not spaces.action.shape
 
 
-def target_entropy(learn: LearnSettings, spaces: Spaces) -> float:
-    """Return `learn.target_entropy` or its default. Refuse one that no policy can reach."""
+def target_entropy(given: float | None, spaces: Spaces, for_each_entry: float = -1) -> float:
+    """Return the given `learn.target_entropy` or its default. Refuse one that no policy can reach."""
     highest = math.log(spaces.action.choices[0]) if is_discrete(spaces) else spaces.action.size * math.log(2)
-    default = DISCRETE_ENTROPY_SHARE * highest if is_discrete(spaces) else -spaces.action.size
-    if learn.target_entropy is not None and learn.target_entropy > highest:
+    default = DISCRETE_ENTROPY_SHARE * highest if is_discrete(spaces) else for_each_entry * spaces.action.size
+    if given is not None and given > highest:
         raise ConfigError(
             f"policy.learn.target_entropy: no policy on these actions has more than {highest:.3f}, so with "
-            f"{learn.target_entropy} the temperature would grow without end. The default is {default:.3g}."
+            f"{given} the temperature would grow without end. The default is {default:.3g}."
         )
-    return default if learn.target_entropy is None else learn.target_entropy
+    return default if given is None else given
 
 
 def actor_and_critics(algorithm: str, model: ModelSettings, critics: int, spaces: Spaces) -> dict[str, Shared]:
@@ -91,7 +92,7 @@ def actor_and_critics(algorithm: str, model: ModelSettings, critics: int, spaces
     outputs = spaces.action.choices[0] if is_discrete(spaces) else 2 * spaces.action.size
     return {
         "actor": Shared(ActorNetwork(spaces, model, outputs)),
-        "critics": Shared(Critics(spaces, model, critics), read_by=[]),
+        "critics": shared_critics(Critics(spaces, model, critics)),
     }
 
 
@@ -104,35 +105,29 @@ def over_legal(logits: Tensor, inputs: Inputs) -> Categorical:
     return Categorical(logits if inputs.mask is None else torch.where(inputs.mask, logits, ILLEGAL))
 
 
-def before_squashing(actor: ActorNetwork, inputs: Inputs) -> Gaussian:
-    mean, log_std = actor.forward(inputs).chunk(2, dim=1)
+def before_squashing(outputs: Tensor) -> Gaussian:
+    mean, log_std = outputs.chunk(2, dim=1)
     return Gaussian(mean, log_std.clamp(*LOG_STD_RANGE))
-
-
-def squashed_sample(gaussian: Gaussian) -> tuple[Tensor, Tensor]:
-    """Return tanh(u) and its log-density. log(1 - tanh(u)^2) is written so that it stays finite for large u."""
-    u = gaussian.sample()
-    log_slope = 2 * (math.log(2) - u - functional.softplus(-2 * u))
-    return u.tanh(), gaussian.log_prob(u) - log_slope.sum(1)
 
 
 class Eval(CriticEval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
+        outputs, memory = self.outputs(inputs)
         if is_discrete(self.spaces):
-            return Decision(best_legal(self.state["actor"].forward(inputs), inputs.mask))
-        return Decision(before_squashing(self.state["actor"], inputs).mode().tanh())
+            return Decision(best_legal(outputs, inputs.mask), memory)
+        return Decision(before_squashing(outputs).mode().tanh(), memory)
 
     def probabilities(self, inputs: Inputs) -> Tensor:
-        return over_legal(self.state["actor"].forward(inputs), inputs).log_probs.exp()
+        return over_legal(self.actor.forward(inputs), inputs).log_probs.exp()
 
 
-class Collect(ActMode[Settings]):
+class Collect(ActorMode):
     def act(self, inputs: Inputs, command: Command) -> Decision:
+        outputs, memory = self.outputs(inputs)
         if is_discrete(self.spaces):
-            logits = self.state["actor"].forward(inputs) * (1 - command["is_warmup"])  # uniform in the warm-up
-            return Decision(over_legal(logits, inputs).sample())
-        action = before_squashing(self.state["actor"], inputs).sample().tanh()
-        return Decision(random_in_warmup(action, command))
+            logits = outputs * (1 - command["is_warmup"])  # uniform in the warm-up
+            return Decision(over_legal(logits, inputs).sample(), memory)
+        return Decision(random_in_warmup(before_squashing(outputs).sample().tanh(), command), memory)
 
 
 class Learn(LearnMode[Settings]):
@@ -151,7 +146,7 @@ class Learn(LearnMode[Settings]):
         self.actor_optimizer = learn.optimizer(self.actor.parameters())
         self.critic_optimizer = learn.optimizer(self.critics.parameters())
         self.temperature_optimizer = Optimizer(self.temperature.parameters())
-        target_entropy(learn, spaces)  # refuses an unreachable one before training starts
+        target_entropy(learn.target_entropy, spaces)  # refuses an unreachable one before training starts
         self.replay = Replay(settings, spaces, state)
         self.taped_update = taped(self, self.update)
 
@@ -185,7 +180,8 @@ class Learn(LearnMode[Settings]):
         self.actor_optimizer.step(actor_loss, rate)
 
         entropy = -log_prob.detach().mean()
-        wanted: Tensor | float = command.get("target_entropy", target_entropy(self.settings.learn, self.spaces))
+        given = target_entropy(self.settings.learn.target_entropy, self.spaces)
+        wanted: Tensor | float = command.get("target_entropy", given)
         if (mask := sample.inputs.mask) is not None:  # the same share of what the legal actions allow
             wanted = wanted * mask.float().sum(1).log().mean() / math.log(max(2, mask.shape[1]))
         temperature_loss = self.temperature.log * (entropy - wanted)
@@ -201,7 +197,7 @@ class Learn(LearnMode[Settings]):
         """Return [steps, ...]: the probability of each Discrete action, or the likeliest Box action."""
         if is_discrete(self.spaces):
             return over_legal(actor.forward(inputs), inputs).log_probs.exp()
-        return before_squashing(actor, inputs).mode().tanh()
+        return before_squashing(actor.forward(inputs)).mode().tanh()
 
     def under_policy(self, critics: Critics, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """Return the lowest Q and the log-probability: of a sampled Box action, or as means over Discrete ones."""
@@ -209,7 +205,7 @@ class Learn(LearnMode[Settings]):
             policy = over_legal(self.actor.forward(inputs), inputs)
             q = torch.stack(critics.of_all_actions(inputs)).detach().amin(0)
             return (policy.log_probs.exp() * q).sum(1), -policy.entropy()
-        action, log_prob = squashed_sample(before_squashing(self.actor, inputs))
+        action, log_prob = before_squashing(self.actor.forward(inputs)).squashed_sample()
         return critics.forward(inputs, action).amin(1), log_prob
 
 

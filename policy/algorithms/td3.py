@@ -13,6 +13,7 @@ from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command
 from muster.policy.algorithms.commands import check_command
 from muster.policy.algorithms.continuous import (
+    ActorMode,
     ActorNetwork,
     ContinuousCollect,
     ContinuousLearn,
@@ -21,8 +22,9 @@ from muster.policy.algorithms.continuous import (
     ModelSettings,
     check_actions,
     random_in_warmup,
+    shared_critics,
 )
-from muster.policy.contract import ActMode, Decision, LearnMode, Policy, Shared
+from muster.policy.contract import Decision, LearnMode, Policy, Shared
 from muster.policy.learning import data_parallel
 from muster.policy.learning.batch import Batch
 from muster.policy.learning.maths import mean_metrics
@@ -58,20 +60,21 @@ def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     check_actions("td3", spaces)
     return {
         "actor": Shared(ActorNetwork(spaces, settings.model, outputs=spaces.action.size)),
-        "critics": Shared(Critics(spaces, settings.model, settings.learn.critics), read_by=[]),
+        "critics": shared_critics(Critics(spaces, settings.model, settings.learn.critics)),
     }
 
 
 class Eval(CriticEval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
-        return Decision(self.state["actor"].forward(inputs).tanh())
+        outputs, memory = self.outputs(inputs)
+        return Decision(outputs.tanh(), memory)
 
 
-class Collect(ActMode[Settings]):
+class Collect(ActorMode):
     def act(self, inputs: Inputs, command: Command) -> Decision:
-        action = self.state["actor"].forward(inputs).tanh()
-        noisy = (action + command["noise"] * torch.randn_like(action)).clamp(-1, 1)
-        return Decision(random_in_warmup(noisy, command))
+        outputs, memory = self.outputs(inputs)
+        noisy = (outputs.tanh() + command["noise"] * torch.randn_like(outputs)).clamp(-1, 1)
+        return Decision(random_in_warmup(noisy, command), memory)
 
 
 class Learn(LearnMode[Settings]):

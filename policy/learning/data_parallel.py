@@ -59,9 +59,14 @@ def noise_like(own: Tensor) -> Tensor:
 
 def average(gradient: Tensor) -> None:
     """Turn the gradient of a mean over this rank's steps into that of the mean over all, in place."""
-    part = _own()
-    gradient *= 1 / count() if part is None else (part.steps.stop - part.steps.start) / part.total
+    gradient *= 1 / count() if _own() is None else own_share()
     distributed.all_reduce(gradient)
+
+
+def own_share() -> float:
+    """Return the share of the latest minibatch's steps that this rank has."""
+    part = _own()
+    return 1.0 if part is None else (part.steps.stop - part.steps.start) / part.total
 
 
 def _own() -> _Part | None:

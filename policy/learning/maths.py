@@ -81,6 +81,32 @@ def n_step_sums(reward: Array, is_step: Array, gamma: float, n: int) -> tuple[Ar
     return total, count
 
 
+def window_returns(reward: Array, is_step: Array, terminated: Array, gamma: float) -> Array:
+    """Return the discounted sum [windows] of the [time, windows] rewards, as a critic would come to value it.
+
+    A critic bootstraps through a time limit. So a window that breaks off, and has not `terminated`, goes on paying at
+    its own mean rate. That is left out for those under half of the longest, whose few steps say little.
+    """
+    weights = gamma ** np.arange(len(reward))
+    steps = is_step.sum(0)
+    goes_on = ~terminated & (2 * steps >= steps.max())
+    return np.asarray(weights @ (reward * is_step) * np.where(goes_on, weights.sum() / (weights @ is_step), 1))
+
+
+def project(values: Tensor, probabilities: Tensor, low: float, high: float) -> Tensor:
+    """Return the distribution on evenly spaced atoms from `low` to `high` that is nearest to the given one.
+
+    Each value's probability is shared between the two atoms beside it, so that the mean is kept. One beyond the ends
+    goes to the end. All [rows, atoms]. Bellemare et al. 2017, "A distributional perspective on reinforcement learning".
+    """
+    last = values.shape[1] - 1
+    place = ((values - low) * (last / (high - low))).clamp(0, last)
+    below = place.nan_to_num().floor().clamp(max=last - 1)  # a NaN stays in the result, but must not be an index
+    upper_share, index = probabilities * (place - below), below.long()
+    lower = torch.zeros_like(probabilities).scatter_add(1, index, probabilities - upper_share)
+    return lower.scatter_add(1, index + 1, upper_share)
+
+
 def best_legal(scores: Tensor, mask: Tensor | None) -> Tensor:
     """Return the legal action [rows] with the highest of the [rows, actions] scores."""
     return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).argmax(1)

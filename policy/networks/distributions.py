@@ -88,6 +88,12 @@ class Gaussian:
     def sample(self) -> Tensor:
         return torch.addcmul(self._mean, self._std, data_parallel.noise_like(self._mean))
 
+    def squashed_sample(self) -> tuple[Tensor, Tensor]:
+        """Return tanh(u) and its log-density. log(1 - tanh(u)^2) is written so that it stays finite for large u."""
+        u = self.sample()
+        log_slope = 2 * (math.log(2) - u - functional.softplus(-2 * u))
+        return u.tanh(), self.log_prob(u) - log_slope.sum(1)
+
     def mode(self) -> Tensor:
         return self._mean
 

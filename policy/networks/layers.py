@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from muster.core.data.spaces import STATE, Spaces
+from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError
 from muster.policy.networks.distributions import Distribution, DistributionHead
 from muster.policy.networks.encoders import build_encoder
-from muster.policy.settings import ActorCriticModel, FeedForward, Model, Recurrent
+from muster.policy.settings import ActorCriticModel, FeedForward, Recurrent, WithMemory
 from muster.policy.tensors import Inputs
 
 
@@ -73,12 +73,21 @@ class RecurrentCore(nn.Module):
 class Torso(nn.Module):
     """From observations to features: the encoder, the dense layers, and the recurrent ones if any."""
 
-    def __init__(self, spaces: Spaces, model: FeedForward, hidden: Sequence[int] | None = None) -> None:
-        """Build the layers. `hidden`, if given, replaces `model.hidden`."""
+    def __init__(
+        self, spaces: Spaces, model: FeedForward, hidden: Sequence[int] | None = None, *, for_critic: bool = False
+    ) -> None:
+        """Build the layers. `hidden`, if given, replaces `model.hidden`.
+
+        A critic's torso also sees `spaces.privileged`. If there is any, it has the built-in encoder, and no memory,
+        which acting would have to keep up without those parts.
+        """
         super().__init__()
-        self.encoder, features = build_encoder(spaces.observation, model.encoder)
+        parts = spaces.observation
+        if for_critic and spaces.privileged:
+            parts, model = parts | spaces.privileged, model.model_copy(update={"encoder": None, "recurrent": None})
+        self.encoder, features = build_encoder(parts, model.encoder)
         self.dense = Dense([features, *(model.hidden if hidden is None else hidden)], model.activation)
-        recurrent = model.recurrent if isinstance(model, Model) else None
+        recurrent = model.recurrent if isinstance(model, WithMemory) else None
         self.core = RecurrentCore(self.dense.size, recurrent) if recurrent else None
         self.size = recurrent.size if recurrent else self.dense.size
         self.memory_size = self.core.memory_size if self.core else 0
@@ -90,19 +99,32 @@ class Torso(nn.Module):
         return (features if inputs.keep is None else features[inputs.keep]), memory
 
 
-def _critic_torso(spaces: Spaces, model: ActorCriticModel) -> Torso:
-    """Return the critic's own torso. A central critic has no memory, which acting would have to keep up."""
-    if spaces.state is not None:
-        spaces = spaces.model_copy(update={"observation": spaces.observation | {STATE: spaces.state}})
-        model = model.model_copy(update={"encoder": None, "recurrent": None})
-    return Torso(spaces, model, model.critic_hidden)
+class Perception(Torso):
+    """A torso for a network whose dense layers come later, as those of a critic that also takes the action do.
+
+    It has none of its own. Its features are the encoder's, and beside them the recurrent layers' if there are any.
+    """
+
+    def __init__(self, spaces: Spaces, model: FeedForward, *, for_critic: bool = False) -> None:
+        super().__init__(spaces, model, hidden=[], for_critic=for_critic)
+        self.size = self.dense.size + (self.size if self.core else 0)
+        start = self.memory_size if for_critic else 0
+        self._own_memory = slice(start, start + self.memory_size)
+        """An env's memory is the actor's, then the critics', and then whatever else collect mode keeps."""
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        features, memory = self.encoder.forward(inputs.observation), inputs.memory[:, self._own_memory]
+        if self.core is not None:
+            remembered, memory = self.core.forward(features, memory)
+            features = torch.cat([features, remembered], 1)
+        return (features if inputs.keep is None else features[inputs.keep]), memory
 
 
 class ActorCritic(nn.Module):
     def __init__(self, spaces: Spaces, model: ActorCriticModel, initial_std: float = 1.0) -> None:
         super().__init__()
         self.actor_torso = Torso(spaces, model)
-        self.critic_torso = None if model.share_encoder else _critic_torso(spaces, model)
+        self.critic_torso = None if model.share_encoder else Torso(spaces, model, model.critic_hidden, for_critic=True)
         self.distribution = DistributionHead(spaces.action, initial_std, model.squash_mean)
         sizes = [self.actor_torso.size, *model.head_hidden]
         self.actor_head = Dense([*sizes, self.distribution.inputs], model.activation, output_gain=0.01)

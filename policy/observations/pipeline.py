@@ -1,7 +1,7 @@
 """Chains a config's preprocessing steps over the parts of an observation."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ class NormalizeOptions(Section):
     clip: Positive = 10.0
     """The most standard deviations that a value may be from the mean."""
     variance_floor: Positive = 1e-8
+    optional: bool = False
+    """Do nothing, in place of refusing, where no part of the observation is a vector."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def _find(name: Any, key: str) -> type[Preprocessor]:
 class Pipeline:
     """The preprocessing that runs for each env. Normalization comes after it, and is shared state."""
 
-    def __init__(self, steps: list[PreprocessStep], spaces: Spaces) -> None:
+    def __init__(self, steps: list[PreprocessStep], spaces: Spaces, critic_only: Sequence[str] = ()) -> None:
         parts = dict(spaces.observation)
         self._chain: list[tuple[str, Preprocessor]] = []
         self._normalize: tuple[dict[str, Space], dict[str, Any]] | None = None
@@ -91,12 +93,19 @@ class Pipeline:
                     parts[name] = self._chain[-1][1].space.model_copy(update={"frames": frames})
             elif step.kind == "select":
                 parts = chosen
-            else:
+            elif chosen or spaces.state is not None:
                 self._normalize = chosen, step.options
         self._chain = [(name, preprocessor) for name, preprocessor in self._chain if name in parts]
-        self.spaces = spaces.model_copy(update={"observation": parts})
+        self.is_identity = not self._chain and parts == spaces.observation
+        hidden = _hidden_from_actor(critic_only, parts)
+        seen = {name: space for name, space in parts.items() if name not in hidden}
+        self.spaces = spaces.model_copy(update={"observation": seen, "critic_only": hidden})
         self._stored = list(self.spaces.stored)
-        self.is_identity = not self._chain and self.spaces == spaces
+
+    def drop_critic_only(self) -> None:
+        """Neither take nor give the parts that only critics see, for a policy that only acts."""
+        self._chain = [(name, each) for name, each in self._chain if name not in self.spaces.critic_only]
+        self._stored = [name for name in self._stored if name not in self.spaces.critic_only]
 
     def treatment(self, part: str) -> tuple[bool, bool]:
         """Return whether a step changes the part before it is stored, and whether it is normalized."""
@@ -107,7 +116,7 @@ class Pipeline:
             return None
         parts, options = self._normalize
         state = {} if self.spaces.state is None else {STATE: self.spaces.state}
-        return ObservationNormalizer(parts | state, **options)
+        return ObservationNormalizer(parts | state, options["clip"], options["variance_floor"])
 
     def __call__(self, raw: Tensors, memories: list[Tensor] | None) -> tuple[Tensors, list[Tensor]]:
         """Process some envs' observations. `memories` is None where they start an episode."""
@@ -125,18 +134,39 @@ class Pipeline:
 
 
 def _choose(step: _Step, parts: dict[str, Space], suits: Callable[[Space], bool]) -> list[str]:
-    """Return the parts that a step applies to. A key may also name a whole branch of a nested observation."""
-    listing = ", ".join(f"{name}: {space}" for name, space in parts.items())
+    """Return the parts that a step applies to."""
     if not step.keys:
-        if chosen := [name for name, space in parts.items() if suits(space)]:
-            return chosen
-        raise ConfigError(f"{step.at}: it suits no part of the observation ({listing}).")
+        chosen = [name for name, space in parts.items() if suits(space)]
+        if not chosen and not (step.kind == "normalize" and step.options["optional"]):
+            raise ConfigError(f"{step.at}: it suits no part of the observation ({_listing(parts)}).")
+        return chosen
+    chosen = _named(step.keys, parts, f"{step.at}.keys")
+    if step.kind == "normalize" and any(parts[name].kind != "box" for name in chosen):
+        raise ConfigError(f"{step.at}.keys: only Box parts can be normalized ({_listing(parts)}).")
+    return chosen
+
+
+def _hidden_from_actor(keys: Sequence[str], parts: dict[str, Space]) -> dict[str, Space]:
+    """Return the parts that `policy.model.critic_only` names, in the observation's own order."""
+    chosen = _named(keys, parts, "policy.model.critic_only")
+    if parts and parts.keys() <= set(chosen):
+        raise ConfigError(
+            f"policy.model.critic_only: that is the whole observation ({_listing(parts)}), so the actor would see "
+            "nothing. Give the env a Dict observation, and name only the parts that a controller cannot measure."
+        )
+    return {name: space for name, space in parts.items() if name in chosen}
+
+
+def _named(keys: Sequence[str], parts: dict[str, Space], at: str) -> list[str]:
+    """Return the parts that the keys name. A key may also name a whole branch of a nested observation."""
     chosen = []
-    for key in step.keys:
+    for key in keys:
         branch = [name for name in parts if name == key or name.startswith(f"{key}.")]
         if not branch:
-            raise ConfigError(f"{step.at}.keys: the observation has no {key!r} ({listing}).")
+            raise ConfigError(f"{at}: the observation has no {key!r} ({_listing(parts)}).")
         chosen += branch
-    if step.kind == "normalize" and any(parts[name].kind != "box" for name in chosen):
-        raise ConfigError(f"{step.at}.keys: only Box parts can be normalized ({listing}).")
     return chosen
+
+
+def _listing(parts: dict[str, Space]) -> str:
+    return ", ".join(f"{name}: {space}" for name, space in parts.items())

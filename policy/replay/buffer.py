@@ -3,6 +3,7 @@
 The transforms are hindsight, n-step returns, and a share of demonstrations, in that order.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from itertools import repeat
 from typing import Any, NamedTuple
@@ -22,11 +23,13 @@ from muster.policy.replay.hindsight import Hindsight
 from muster.policy.replay.ring import Ring
 from muster.policy.replay.rounds import ReplaySettings
 from muster.policy.replay.sampler import Sampler, Windows
+from muster.policy.replay.survey import Survey
 from muster.policy.state import SharedState
 from muster.policy.tape import untaped
 from muster.policy.tensors import Inputs, Tensors, on_device, to_arrays
 
 _DRAW_BYTES = 2**21
+_SURVEYED, _LONGEST_WINDOW = 64, 1000
 
 _Index = tuple[Array, Array]
 """The time and the window of some rows of `Windows`."""
@@ -49,19 +52,27 @@ class Sample(NamedTuple):
     info: Tensors
     """Each step's own `env.info_keys`, and NaN where it lacks one."""
 
+    @property
+    def both_inputs(self) -> Inputs:
+        """`inputs` and then `next_inputs` as one batch, without their masks. It gives two outputs for each step."""
+        now, then = self.inputs, self.next_inputs
+        if now.keep is not None and then.keep is not None:  # they are rows of the same sequences
+            return Inputs(now.observation, now.memory, keep=torch.cat([now.keep, then.keep]))
+        return Inputs(_join(now.observation, then.observation), now.memory)
+
 
 class Replay:
     """Stores steps and draws samples, with NumPy's global generator, which is seeded for each learn task."""
 
-    def __init__(self, settings: ReplaySettings, spaces: Spaces, state: SharedState, burn_in: int = 0) -> None:
-        """Make an empty replay. With a recurrent model, `burn_in` steps before each sequence refresh its memory."""
-        own, is_recurrent = settings.learn.replay, settings.sequence_length is not None
+    def __init__(self, settings: ReplaySettings, spaces: Spaces, state: SharedState) -> None:
+        own, burn_in = settings.learn.replay, settings.learn.burn_in
+        parts, is_recurrent = spaces.stored | spaces.privileged, settings.sequence_length is not None
         self._settings, self._state, self._burn_in = settings, state, burn_in
         self._span = burn_in + (settings.sequence_length or 1)
-        self._ring = Ring(own.size, spaces.stored, is_recurrent=is_recurrent)
+        self._ring = Ring(own.size, parts, is_recurrent=is_recurrent)
         self._sampler = Sampler(self._ring, own, is_recurrent=is_recurrent, burn_in=burn_in)
         self._hindsight = own.hindsight and Hindsight(settings, own.hindsight, spaces, state)
-        self._step_bytes = 256 + sum(4 * space.size for space in spaces.stored.values())  # with a draw's own indices
+        self._step_bytes = 256 + sum(4 * space.size for space in parts.values())  # with a draw's own indices
         self._starts = self._steps_each = np.zeros(0, np.int64)
         """Where the latest sample's replayed windows start, and how many steps each gave."""
         self._demonstrations: tuple[Ring, Array] | None = None
@@ -120,6 +131,16 @@ class Replay:
         joined: Sample = _join(sample, self._n_step(windows, is_own[None, size - shown :], np.ones(shown, np.float32)))
         return joined
 
+    def survey(self) -> Survey:
+        """Draw windows of three times the discount's horizon, also of demonstrations. All learners get the same."""
+        gamma = self._settings.gamma
+        steps = math.ceil(3 / max(1 - gamma, 3 / _LONGEST_WINDOW))
+        drawn = [(self._ring, self._sampler.draw(_SURVEYED, 0)[0])]
+        if self._demonstrations is not None:
+            ring, rows = self._demonstrations
+            drawn.append((ring, np.random.choice(rows, _SURVEYED)))
+        return Survey([self._windows(ring, starts, steps) for ring, starts in drawn], gamma)
+
     @untaped
     def reprioritize(self, errors: Tensor) -> None:
         """Set priorities from the errors [steps] of the latest sample."""
@@ -147,8 +168,8 @@ class Replay:
         if size > self._ring.size:
             self._sampler.restore(self._sampler.tree.weights[self._ring.grow(size)])
 
-    def _windows(self, ring: Ring, starts: Array) -> Windows:
-        windows = Windows.at(ring, starts, self._span + self._settings.learn.n_step - 1)
+    def _windows(self, ring: Ring, starts: Array, steps: int | None = None) -> Windows:
+        windows = Windows.at(ring, starts, steps or self._span + self._settings.learn.n_step - 1)
         return self._hindsight.relabel(windows) if self._hindsight else windows
 
     def _n_step(self, windows: Windows, is_wanted: Array, weight: Array) -> Sample:

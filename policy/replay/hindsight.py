@@ -61,7 +61,7 @@ class Hindsight:
     def __init__(self, settings: ReplaySettings, own: HindsightSettings, spaces: Spaces, state: SharedState) -> None:
         _check_goals(spaces, state.context)
         self._settings, self._share = settings, own.goals / (own.goals + 1)
-        self._reward, self._terminated = _goal_functions(own, spaces.observation[ACHIEVED], state.context)
+        self._reward, self._terminated = _goal_functions(own, spaces.stored[ACHIEVED], state.context)
         self.best_rewards = np.full(2, -np.inf)
         """The highest reward of a step that did not terminate its episode, and of one that did."""
         self._episodes: dict[Ring, _Episodes] = {}
@@ -85,9 +85,13 @@ class Hindsight:
         reward, terminal = windows.reward.copy(), windows.terminal.copy()
         reward[time, window] = self._settings.shaped(self._reward(outcome, goal[time, window]))
         ends = terminal[time + 1, window]
-        if ends.any():  # an end that the old goal does not explain, such as a fall, stays
-            ends[ends] = ~self._is_end(outcome[ends], old_goal[ends], windows.reward[time, window][ends])
+        paid = windows.reward[time, window]
+        if ends.any():  # an end that the old goal does not explain, such as a crash, stays
+            ends[ends] = ~self._is_end(outcome[ends], old_goal[ends], paid[ends])
         terminal[time + 1, window] = ends | self._is_end(outcome, goal[time, window], reward[time, window])
+        if ends.any():  # and so does its penalty, or else crashing would be a way out of negative rewards
+            penalty = paid[ends] - self._settings.shaped(self._reward(outcome[ends], old_goal[ends]))
+            reward[time[ends], window[ends]] += penalty
         is_step = windows.is_step & ~np.logical_or.accumulate(terminal[:-1])
         return windows._replace(is_step=is_step, reward=reward, terminal=terminal, replaced={DESIRED: goal})
 
@@ -115,7 +119,8 @@ class Hindsight:
         rows, achieved, desired = steps.rows, steps.observation[ACHIEVED], steps.observation[DESIRED]
         computed = self._reward(achieved[rows + 1], desired[rows])
         keeps_goal = (desired[rows] == desired[rows + 1]).reshape(len(rows), -1).all(1)
-        differs = keeps_goal & ~np.isclose(computed, steps.reward, 1e-3, 1e-4)
+        is_penalty = steps.terminated & (steps.reward < computed)
+        differs = keeps_goal & ~is_penalty & ~np.isclose(computed, steps.reward, 1e-3, 1e-4)
         if differs.sum() > 1 + len(rows) // 100:  # rounding may tip a goal that is just on the threshold
             raise ConfigError(
                 f"{HINDSIGHT}: the env paid {steps.reward[differs][0]:g} for a step for which the reward function "
@@ -150,7 +155,7 @@ class _Episodes:
 
 
 def _check_goals(spaces: Spaces, context: Context) -> None:
-    parts = spaces.observation
+    parts = spaces.stored
     for name in (ACHIEVED, DESIRED):
         is_changed = context.treatment(name)[0]
         Unfit.HINDSIGHT_PREPROCESS.refuse_if(is_changed, f"Give the step that changes {name} keys=['observation'].")

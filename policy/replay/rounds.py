@@ -65,6 +65,8 @@ class ReplayLearn(GradientSettings):
     max_grad_norm: Annotated[Positive | None, MAY_CHANGE] = 10.0
     n_step: Annotated[int, Field(ge=1, le=1000), MAY_CHANGE] = 1
     """Rewards summed before a target bootstraps."""
+    burn_in: Annotated[int, Field(ge=0, le=10_000)] = 0
+    """For a recurrent model: steps before each sequence that refresh its memory, and have no loss."""
     replay: BufferSettings = BufferSettings()
 
 
@@ -99,6 +101,9 @@ class ReplaySettings(DemonstrationSettings):
     def _check_combination(self) -> "ReplaySettings":
         learn, is_recurrent = self.learn, self.sequence_length is not None
         Unfit.HINDSIGHT_RECURRENT.refuse_if(is_recurrent and learn.replay.hindsight is not None)
+        Unfit.EXPERIENCE_CENTRAL_CRITIC.refuse_if(self.experience and self.has_central_critic)
+        if learn.burn_in and not is_recurrent:
+            raise ValueError("learn.burn_in needs model.recurrent.")
         if learn.initial_updates and not self.experience:
             raise ValueError(
                 f"learn.initial_updates is {learn.initial_updates}, but there are no steps to take them on. "

@@ -18,6 +18,8 @@ from muster.core.system.errors import ConfigError
 from muster.core.system.packages import is_built_in
 from muster.policy.algorithms.bc import BC
 from muster.policy.algorithms.dqn import DQN
+from muster.policy.algorithms.efficient_dqn import EFFICIENT_DQN
+from muster.policy.algorithms.efficient_sac import EFFICIENT_SAC
 from muster.policy.algorithms.es import ES
 from muster.policy.algorithms.impala import IMPALA
 from muster.policy.algorithms.iql import IQL
@@ -39,6 +41,8 @@ BUILT_IN: dict[str, Policy[Any]] = {
     "impala": IMPALA,
     "sac": SAC,
     "td3": TD3,
+    "efficient_sac": EFFICIENT_SAC,
+    "efficient_dqn": EFFICIENT_DQN,
     "es": ES,
     "bc": BC,
     "iql": IQL,
@@ -91,7 +95,9 @@ class ConfiguredPolicy:
     def sampling_command(self, env_steps: int, version: int) -> Command:
         """Return collect mode's command for a stored version. A stochastic policy is sampled even in a warm-up."""
         command = self.command(Counters(env_steps, version))
-        return command | {"is_warmup": 0.0} if self.declaration.is_stochastic and "is_warmup" in command else command
+        if self.declaration.is_stochastic:
+            return command | dict.fromkeys(command.keys() & {"is_warmup", "random_share"}, 0.0)
+        return command
 
     def build(
         self,
@@ -104,7 +110,7 @@ class ConfiguredPolicy:
     ) -> tuple[Any, Pipeline]:
         """Return the mode with a fresh shared state of its own, and the preprocessing in front of it."""
         copies = COPIES_TO_LEARN if mode == "learn" and device.type == "cpu" else COPIES_TO_ACT
-        pipeline = Pipeline(self.settings.preprocess, spaces)
+        pipeline = Pipeline(self.settings.preprocess, spaces, self.settings.critic_only)
         declared = build_if_it_fits(lambda: self._declare(pipeline), self.settings, pipeline.spaces, copies)
         modules = [shared.module for shared in declared.values()]
         sketches = self._check_unsaved(declared, pipeline, spaces)
@@ -132,7 +138,7 @@ class ConfiguredPolicy:
             return {name: shared.module for name, shared in declared.items()} | pipeline.preprocessors
 
         def build_again() -> Roots:
-            pipeline = Pipeline(self.settings.preprocess, spaces)
+            pipeline = Pipeline(self.settings.preprocess, spaces, self.settings.critic_only)
             return roots(self._declare(pipeline), pipeline)
 
         code = [self.declaration.state, *map(type, pipeline.preprocessors.values())]

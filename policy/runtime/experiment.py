@@ -12,6 +12,7 @@ from muster.core.config.settings import Settings, SystemSettings
 from muster.core.config.source import with_changes
 from muster.core.config.stored import as_dict, effect_of, former_defaults, with_defaults
 from muster.core.data.opponents import FixedOpponent, name_opponents
+from muster.core.protocol.pacing import Pacing
 from muster.core.system.errors import ConfigError
 from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
 from muster.policy.runtime.cores import available_cores, fit_to_cores
@@ -40,8 +41,7 @@ class Experiment:
             raise ConfigError("env: give either id or factory, as in env=dict(id='CartPole-v1').")
         _check_evaluation(settings, policy.settings.eval)
         _check_combinations(settings, policy)
-        system = _external_layout(settings) if settings.env.is_external else settings.system
-        system = fit_to_cores(system, policy.pacing, available_cores())
+        system = fit_to_cores(_with_default_envs(settings, policy.pacing), policy.pacing, available_cores())
         return cls(settings.model_copy(update={"system": system, "sweep": None}), policy)
 
     @classmethod
@@ -180,9 +180,15 @@ def _check_combinations(settings: Settings, policy: ConfiguredPolicy) -> None:
         Unfit.VECTOR_WIDER_THAN_BATCH.refuse_if(is_too_wide, f"That is {system.envs_per_collector} for {pacing.steps}.")
 
 
-def _external_layout(settings: Settings) -> SystemSettings:
-    given = settings.system.model_dump(exclude_unset=True)
-    return SystemSettings.model_validate({"collectors": 1, "envs_per_collector": _EXTERNAL_ENVS} | given)
+def _with_default_envs(settings: Settings, pacing: Pacing) -> SystemSettings:
+    """Return the system's settings, with as many envs as suit the manager or the policy unless the config says."""
+    if settings.env.is_external:
+        defaults = {"collectors": 1, "envs_per_collector": _EXTERNAL_ENVS}
+    elif pacing.envs:
+        defaults = {"collectors": 1, "envs_per_collector": pacing.envs}
+    else:
+        return settings.system
+    return SystemSettings.model_validate(defaults | settings.system.model_dump(exclude_unset=True))
 
 
 def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:

@@ -7,14 +7,14 @@ from itertools import pairwise
 
 import psutil
 
-from muster.core.data.spaces import STATE, Spaces
+from muster.core.data.spaces import Spaces
 from muster.core.protocol.pacing import Pacing
 from muster.core.system.errors import ConfigError
 from muster.core.system.memory import memory_limit
 from muster.policy.observations.pipeline import Pipeline
 from muster.policy.observations.preprocess import is_vector
 from muster.policy.replay.rounds import ReplaySettings
-from muster.policy.settings import ActorCriticModel, Model, PolicySettings
+from muster.policy.settings import ActorCriticModel, PolicySettings, WithMemory
 from muster.policy.state import Shared
 
 Declared = dict[str, Shared]
@@ -74,14 +74,14 @@ def check_learner(settings: PolicySettings, pacing: Pacing, spaces: Spaces) -> N
 def _step_bytes(settings: PolicySettings, pipeline: Pipeline, agents: int) -> dict[str, int]:
     """Return the bytes of a group's step in a batch, a replay and a minibatch, by the key that sizes each."""
     spaces = pipeline.spaces
-    parts = spaces.stored | ({STATE: spaces.state} if spaces.state else {})
+    parts = spaces.stored | spaces.privileged
     step = spaces.action.size * (4 if spaces.action.kind == "box" else 8) + _STEP_BYTES
     whole = step + sum(part.nbytes for part in parts.values())
     is_normalized = any(step.type == "normalize" for step in settings.preprocess)
     normalized = sum(4 * part.size for part in parts.values() if is_normalized and is_vector(part))
     views = 2 if isinstance(settings, ReplaySettings) else 1  # a sample also has the next observations
     memory = 0
-    if isinstance(model := getattr(settings, "model", None), Model) and model.recurrent:
+    if isinstance(model := getattr(settings, "model", None), WithMemory) and model.recurrent:
         memory = 4 * model.recurrent.layers * model.recurrent.size * (2 if model.recurrent.type == "lstm" else 1)
     return {
         _BATCH: agents * (2 * whole + normalized),  # the fragments, and the batch that joins them
@@ -102,7 +102,7 @@ def _least_weight_bytes(settings: PolicySettings, spaces: Spaces) -> int:
     """Return the bytes of the dense and recurrent matrices, of the policy and of any critic that mirrors it."""
     model = getattr(settings, "model", None)
     count = sum(map(math.prod, pairwise(_widths(settings, spaces))))
-    if isinstance(model, Model) and model.recurrent:
+    if isinstance(model, WithMemory) and model.recurrent:
         count += 3 * model.recurrent.size**2 * (2 * model.recurrent.layers - 1)
     has_twin = isinstance(model, ActorCriticModel) and not model.share_encoder and model.critic_hidden is None
     return 4 * count * (2 if has_twin else 1)

@@ -114,6 +114,7 @@ def test_each_agent_has_its_own_preprocessing_and_each_group_its_own_statistics(
 
 
 REPLAY = dict(collect=dict(steps=64, warmup_steps=128), model=dict(hidden=[16]), reward_scale=0.5)
+CENTRAL = REPLAY | dict(model=dict(hidden=[16], critic_hidden=[16], central_critic=True))
 QUICK = dict(batch_size=32, learning_rate=1e-2, updates_per_step=0.25)
 
 
@@ -123,10 +124,11 @@ QUICK = dict(batch_size=32, learning_rate=1e-2, updates_per_step=0.25)
         ("discrete", dict(learn=dict(epochs=4, learning_rate=3e-3), model=dict(central_critic=True))),
         ("discrete", dict(type="impala", learn={}, model=dict(central_critic=True))),
         ("discrete", REPLAY | dict(type="dqn", learn=QUICK)),
-        ("box", REPLAY | dict(type="sac", learn=QUICK | dict(initial_temperature=0.01))),
+        ("box", CENTRAL | dict(type="sac", learn=QUICK | dict(initial_temperature=0.01))),
+        ("box", CENTRAL | dict(type="efficient_sac", learn=QUICK | dict(updates_per_step=0.125))),
         ("box", REPLAY | dict(type="td3", learn=QUICK | dict(learning_rate=3e-3), reward_clip=[None, 0.5])),
     ],
-    ids=["ppo", "impala", "dqn", "sac", "td3"],
+    ids=["ppo", "impala", "dqn", "sac", "efficient_sac", "td3"],
 )
 def test_each_algorithm_trains_each_group(actions, policy):
     config = small_config(dict(factory=Signal, kwargs=dict(actions=actions)), policy, envs=4, env_steps=2048)

@@ -134,8 +134,9 @@ def test_a_clone_remembers_and_a_new_learner_changes_nothing(policy, recorded, t
     [
         dict(type="dqn", learn=dict(n_step=3, target_every_updates=10, replay=dict(prioritized=True))),
         dict(type="sac", model=dict(hidden=[32]), learn=dict(initial_temperature=0.01, target_rate=0.2)),
+        dict(type="efficient_dqn", model=dict(hidden=[32]), learn=dict(updates_per_step=0.25, target_rate=0.2)),
     ],
-    ids=["dqn", "discrete sac"],
+    ids=["dqn", "discrete sac", "efficient_dqn"],
 )
 def test_a_sparse_task_is_learned_with_demonstrations_and_by_dqn_not_without(policy, recorded):
     """SAC's entropy is a reward for staying alive, which here leads to the goal."""

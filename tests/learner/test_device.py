@@ -34,6 +34,8 @@ CASES = {
     "dqn": (dict(type="dqn") | WARM | NORMALIZED, MASKED, CHOICES),
     "r2d2": (dict(type="dqn", model=LSTM) | WARM, MASKED, CHOICES),
     "sac": (dict(type="sac") | WARM, VECTOR, BOX),
+    "efficient_sac": (dict(type="efficient_sac") | WARM, VECTOR, BOX),
+    "efficient_dqn": (dict(type="efficient_dqn") | WARM, MASKED, CHOICES),
     "td3": (dict(type="td3") | WARM, VECTOR, BOX),
 }
 

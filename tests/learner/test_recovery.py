@@ -27,6 +27,8 @@ POLICIES = {
     "dqn": dict(collect=ROUNDS, learn=REPLAY | dict(n_step=3, target_every_updates=7)),
     "sac": dict(collect=ROUNDS, learn=REPLAY),
     "td3": dict(collect=ROUNDS, learn=REPLAY),
+    "efficient_sac": dict(collect=ROUNDS, learn=REPLAY, model=dict(hidden=[8], critic_hidden=[8])),
+    "efficient_dqn": dict(collect=ROUNDS, learn=REPLAY),
     "es": dict(collect=dict(population=4, max_episode_steps=12), learn=dict(optimizer="adam")),
 }
 
@@ -34,7 +36,7 @@ POLICIES = {
 def config_for(name, env_steps=500, every_updates=12, **policy):
     common = dict(type=name, model=dict(hidden=[8]), preprocess=[dict(type="normalize")], eval=dict(every_steps=None))
     return dict(
-        env=dict(id="CartPole-v1" if name == "dqn" else "Pendulum-v1"),
+        env=dict(id="CartPole-v1" if name.endswith("dqn") else "Pendulum-v1"),
         policy=common | POLICIES[name] | policy,
         stop=dict(env_steps=env_steps),
         checkpoint=dict(every_seconds=None, every_updates=every_updates),

@@ -17,7 +17,7 @@ class Turns(ExitStack):
         super().__init__()
         source, self.folder = ConfigSource.of(config), RunFolder(path)
         source = source.pin()[0] if source.path else source
-        experiment = Experiment.parse(source.load().config)
+        self.experiment = experiment = Experiment.parse(source.load().config)
         coordinator = Coordinator(experiment, self.folder, source.code, resume=resume, is_serial=True)
         self.coordinator = self.enter_context(closing(coordinator))
         self.ledger, self.housekeeper = coordinator.ledger, Housekeeper(coordinator, None)
@@ -32,6 +32,9 @@ class Turns(ExitStack):
     def replace(self, name):
         """As if the worker were killed and started again."""
         self.start(self.workers[name].options)
+
+    def learn_mode(self):
+        return self.workers["learner"]._service._trainer.modes[""]
 
     def run(self, until=None, without=(), rounds=10_000):
         """Gives the workers turns until the condition holds, or by default until the run has ended."""

@@ -19,6 +19,8 @@ QUICK = {
     "dqn": (REPLAY | dict(learn=dict(learning_rate=0.01, replay=dict(prioritized=True))), "discrete"),
     "sac": (CONTINUOUS, "box"),
     "td3": (CONTINUOUS, "box"),
+    "efficient_sac": (CONTINUOUS | dict(model=dict(hidden=[16], critic_hidden=[16])), "box"),
+    "efficient_dqn": (CONTINUOUS, "discrete"),
     "es": (dict(learn=dict(learning_rate=1)), "box"),
 }
 

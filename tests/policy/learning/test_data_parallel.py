@@ -27,6 +27,16 @@ CASES = {
         CHOICES,
     ),
     "sac": (dict(type="sac", model=dict(hidden=[32]), collect=WARM, learn=REPLAY), VECTOR, BOX),
+    "efficient_sac": (
+        dict(type="efficient_sac", model=dict(hidden=[16], critic_hidden=[16, 16]), collect=WARM, learn=REPLAY),
+        VECTOR,
+        BOX,
+    ),
+    "efficient_dqn-lstm": (
+        dict(type="efficient_dqn", model=LSTM | dict(hidden=[16]), collect=WARM, learn=REPLAY | dict(batch_size=80)),
+        MASKED,
+        CHOICES,
+    ),
     "td3": (dict(type="td3", model=dict(hidden=[32]), collect=WARM, learn=REPLAY), VECTOR, BOX),
 }
 

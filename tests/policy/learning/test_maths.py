@@ -9,8 +9,10 @@ from muster.policy.learning.maths import (
     expand_value,
     explained_variance,
     generalized_advantages,
+    project,
     squash_value,
     v_trace,
+    window_returns,
 )
 from muster.policy.observations.normalizers import Normalizer
 
@@ -110,3 +112,30 @@ def test_a_q_target_uses_the_best_legal_action():
 @given(st.floats(-1e5, 1e5, width=32))
 def test_expanding_a_value_undoes_squashing_it(value):
     assert expand_value(squash_value(torch.tensor(value))).item() == pytest.approx(value, rel=1e-5, abs=1e-6)
+
+
+@given(st.lists(st.tuples(number | st.integers(-6, 6), st.floats(1e-3, 1)), min_size=2, max_size=12))
+def test_the_categorical_projection_matches_the_papers_sum(pairs):
+    """Equation 7 of Bellemare et al. 2017: each atom gets what lies within a bin's width of it, by how near."""
+    values, weights = np.array(pairs, np.float64).T
+    weights /= weights.sum()
+    atoms, width = np.linspace(-5, 5, len(pairs), retstep=True)
+    expected = [
+        sum(
+            max(0, 1 - abs(min(max(value, -5), 5) - atom) / width) * p for value, p in zip(values, weights, strict=True)
+        )
+        for atom in atoms
+    ]
+    found = project(torch.tensor(values)[None], torch.tensor(weights)[None], -5, 5)[0].numpy()
+    assert found == pytest.approx(expected, abs=1e-9)
+    assert found @ atoms == pytest.approx(weights @ values.clip(-5, 5), abs=1e-9)
+
+
+def test_a_value_that_is_nan_stays_so_in_the_projection():
+    assert project(torch.tensor([[torch.nan, 0]]), torch.tensor([[0.5, 0.5]]), -5, 5).isnan().any()
+
+
+def test_a_window_that_breaks_off_goes_on_at_its_rate_unless_it_is_short():
+    is_step = np.arange(300)[:, None] < [8, 8, 2]
+    returns = window_returns(np.ones((300, 3)), is_step, np.array([True, False, False]), gamma=0.9)
+    assert returns == pytest.approx([10 * (1 - 0.9**8), 10, 1.9])

@@ -137,12 +137,13 @@ def test_a_goal_is_learned_through_wrappers_and_the_policy_loads_without_its_con
     assert evaluate("run", 30, config=config)["eval_final/is_success"] > 0.8 and load("run")
 
 
-@pytest.mark.parametrize("algorithm", ["sac", "td3"])
+@pytest.mark.parametrize("algorithm", ["efficient_sac", "td3"])
 def test_both_goals_are_normalized_alike_and_a_new_learner_changes_nothing(algorithm, tmp_path):
     learn = dict(
         batch_size=16, updates_per_step=0.25, replay=dict(size=300, hindsight=dict(reward=Reach().compute_reward))
     )
-    policy = dict(type=algorithm, preprocess=[dict(type="normalize")], model=dict(hidden=[8]), learn=learn)
+    model = dict(hidden=[8], critic_hidden=[8])
+    policy = dict(type=algorithm, preprocess=[dict(type="normalize")], model=model, learn=learn)
     config = small_config(
         dict(factory=Reach, max_episode_steps=50), policy | dict(collect=dict(steps=64, warmup_steps=0)), env_steps=512
     )
@@ -157,6 +158,31 @@ def test_both_goals_are_normalized_alike_and_a_new_learner_changes_nothing(algor
     statistics = Snapshot.read(tmp_path / "whole").state["observation_normalizer"]
     assert all((statistics[f"parts.0.{name}"] == statistics[f"parts.1.{name}"]).all() for name in ("mean", "scale"))
     assert load(tmp_path / "whole")
+
+
+class Crashing(gymnasium.Env):
+    """Moves from 0 to 1 and crashes there, which costs 5 on top of the distance to the goal."""
+
+    observation_space, action_space = (
+        gymnasium.spaces.Dict(achieved_goal=NAME, desired_goal=NAME),
+        BitFlip(2).action_space,
+    )
+    compute_reward = staticmethod(one_at_a_time)
+
+    def reset(self, *, seed=None, options=None):
+        return dict(achieved_goal=[0], desired_goal=[3]), {}
+
+    def step(self, action):
+        return dict(achieved_goal=[1], desired_goal=[3]), -2 - 5, True, False, {}
+
+
+def test_the_penalty_of_a_crash_stays_under_a_new_goal(tmp_path):
+    policy = dict(type="dqn", collect=dict(steps=16, warmup_steps=0), learn=dict(replay=dict(hindsight=True)))
+    with Turns(small_config(dict(factory=Crashing), policy), tmp_path / "run") as turns:
+        turns.run(until=lambda: turns.ledger.version == 2)
+        sample = turns.learn_mode().replay.sample({"importance_exponent": 0})
+    goals = sample.inputs.observation["desired_goal"][:, 0].tolist()
+    assert set(zip(goals, sample.reward.tolist(), sample.discount.tolist(), strict=True)) == {(3, -7, 0), (1, -5, 0)}
 
 
 class NeedsInfo(BitFlip):

@@ -53,6 +53,12 @@ CASES = {
     ),
     "sac": (VECTOR, BOX, dict(type="sac", collect=WARM, learn=REPLAY)),
     "sac-discrete": (MASKED, CHOICES, dict(type="sac", collect=WARM, learn=REPLAY)),
+    "efficient_sac": (
+        VECTOR,
+        BOX,
+        dict(type="efficient_sac", model=dict(hidden=[16], critic_hidden=[16]), collect=WARM, learn=REPLAY),
+    ),
+    "efficient_dqn": (MASKED, CHOICES, dict(type="efficient_dqn", model=dict(hidden=[16]), collect=WARM, learn=REPLAY)),
     "td3": (VECTOR, BOX, dict(type="td3", model=dict(hidden=[16]), collect=WARM, learn=REPLAY)),
 }
 
