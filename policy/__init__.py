@@ -23,7 +23,8 @@ from muster.policy.learning.optimizer import Optimizer
 from muster.policy.networks.layers import Dense, Perception
 from muster.policy.networks.normalized import NormalizedDense, normalize_weights
 from muster.policy.networks.target import Target
-from muster.policy.networks.values import CategoricalValue, ReturnScale
+from muster.policy.networks.values import CategoricalValue
+from muster.policy.observations.normalizers import ReturnScale
 from muster.policy.observations.preprocess import Preprocessor
 from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import ReplaySettings, replay_command, replay_pacing

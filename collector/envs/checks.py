@@ -9,11 +9,9 @@ from muster.collector.envs.gym_adapter import Crash
 from muster.core.config.settings import EnvSettings
 from muster.core.data.archive import Array, Arrays
 from muster.core.data.fragment import concatenate
-from muster.core.data.spaces import MASK, Space, Spaces
+from muster.core.data.spaces import MASK, TOO_LARGE, Space, Spaces
 from muster.core.system.errors import ConfigError
 
-_TOO_LARGE = 1e19
-"""A larger number has no square in float32, so no loss or variance could be computed from it."""
 _NO_AGENTS = np.zeros(0)
 
 
@@ -63,7 +61,7 @@ def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, Crash]:
     """Return a crash for each row that must not reach the learner. Fill in an empty mask at an episode's end."""
     faults: dict[int, Crash] = {}
     for name, values in (*arrivals.observation.items(), ("reward", arrivals.reward)):
-        if values.dtype.kind == "f" and not float(np.vdot(values, values)) < _TOO_LARGE**2:  # a quick first look
+        if values.dtype.kind == "f" and not float(np.vdot(values, values)) < TOO_LARGE**2:  # a quick first look
             faults |= _too_large(name, values, None if values is arrivals.reward else spaces.observation[name])
         elif values.dtype.kind == "i" and (space := spaces.observation[name]).kind == "discrete":
             entries = values.reshape(len(values), -1)
@@ -81,8 +79,7 @@ def find_faults(arrivals: Arrivals, spaces: Spaces) -> dict[int, Crash]:
 
 def _too_large(name: str, values: Array, space: Space | None) -> dict[int, Crash]:
     """Return a crash for each row that is NaN or too large. A space's finite bounds can raise the limit."""
-    bounds = np.abs(space.bounds) if space else np.zeros(1)
-    limit = bounds[np.isfinite(bounds)].max(initial=_TOO_LARGE)
+    limit = space.largest_reading if space else TOO_LARGE
     largest = np.abs(values).reshape(len(values), -1).max(axis=1)
     return {
         row: Crash(f"its {name!r} is NaN or infinite, or too large to learn from: {largest[row]:g}.")

@@ -22,6 +22,8 @@ PLAIN = "observation"
 STATE = "$state"
 UNNAMED = ""
 """The name of the one group of an env that has one agent."""
+TOO_LARGE = 1e19
+"""A larger number has no square in float32, so no loss or variance could be computed from it."""
 
 _ARRAY_KINDS = {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}
 _WIDER = {"bool": "int8", "uint16": "int32", "uint32": "int64", "uint64": "int64", "float16": "float32"}
@@ -76,6 +78,12 @@ class Space(FailFastModel):
         is_bounded = np.isfinite(low) & np.isfinite(high)
         low, high = np.where(is_bounded, low, -1.0), np.where(is_bounded, high, 1.0)
         return (low + high) / 2, (high - low) / 2
+
+    @property
+    def largest_reading(self) -> float:
+        """The largest size that a sound value has: `TOO_LARGE`, or a finite bound beyond that."""
+        bounds = np.abs(self.bounds)
+        return float(bounds[np.isfinite(bounds)].max(initial=TOO_LARGE))
 
     @property
     def nbytes(self) -> int:

@@ -28,7 +28,8 @@ from muster.policy.learning.maths import best_legal, double_q_value, mean_metric
 from muster.policy.networks.layers import Perception
 from muster.policy.networks.normalized import NormalizedDense, normalize_weights
 from muster.policy.networks.target import Target
-from muster.policy.networks.values import CategoricalValue, ReturnScale
+from muster.policy.networks.values import CategoricalValue
+from muster.policy.observations.normalizers import ReturnScale
 from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import replay_command
 from muster.policy.settings import Activation, Width, WithMemory

@@ -81,15 +81,15 @@ def n_step_sums(reward: Array, is_step: Array, gamma: float, n: int) -> tuple[Ar
     return total, count
 
 
-def window_returns(reward: Array, is_step: Array, terminated: Array, gamma: float) -> Array:
+def window_returns(reward: Array, is_step: Array, terminal: Array, gamma: float) -> Array:
     """Return the discounted sum [windows] of the [time, windows] rewards, as a critic would come to value it.
 
-    A critic bootstraps through a time limit. So a window that breaks off, and has not `terminated`, goes on paying at
+    A critic bootstraps through a time limit. So a window that breaks off, with no `terminal` row, goes on paying at
     its own mean rate. That is left out for those under half of the longest, whose few steps say little.
     """
     weights = gamma ** np.arange(len(reward))
     steps = is_step.sum(0)
-    goes_on = ~terminated & (2 * steps >= steps.max())
+    goes_on = ~terminal.any(0) & (2 * steps >= steps.max())
     return np.asarray(weights @ (reward * is_step) * np.where(goes_on, weights.sum() / (weights @ is_step), 1))
 
 

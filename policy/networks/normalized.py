@@ -3,7 +3,7 @@
 Palenicek et al. 2026, "XQC: well-conditioned optimization accelerates deep reinforcement learning".
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -25,7 +25,7 @@ class NormalizedDense(nn.Module):
         super().__init__()
         self._layers = [_Layer(inputs, outputs) for inputs, outputs in pairwise(sizes[:-1])]
         self.hidden = nn.ModuleList(self._layers)
-        self.output = nn.Linear(*sizes[-2:])
+        self.output = nn.Linear(sizes[-2], sizes[-1])
         self._activation = activation_named(activation)
         nn.init.orthogonal_(self.output.weight, _OUTPUT_GAIN)
         nn.init.zeros_(self.output.bias)
@@ -68,8 +68,8 @@ class _Layer(nn.Module):
             return torch.addcmul(self.shift - gain * self.mean, x, gain)
         if data_parallel.count() == 1:
             return functional.batch_norm(x, self.mean, self.variance, self.gain, self.shift, True, _MOMENTUM, _EPSILON)
-        mean = _MeanOverLearners.apply(x.mean(0))
-        variance = _MeanOverLearners.apply((x - mean).square().mean(0))
+        mean = _mean_over_learners(x.mean(0))
+        variance = _mean_over_learners((x - mean).square().mean(0))
         rows = len(x) / data_parallel.own_share()
         with torch.no_grad():
             self.mean.lerp_(mean, _MOMENTUM)
@@ -85,4 +85,9 @@ class _MeanOverLearners(torch.autograd.Function):
         untaped(data_parallel.average)(whole := own.clone())
         return whole
 
-    backward = forward
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        return _MeanOverLearners.forward(context, gradients[0])
+
+
+_mean_over_learners: Callable[[Tensor], Tensor] = _MeanOverLearners.apply

@@ -1,17 +1,12 @@
-"""Values as distributions over fixed bins, and the scale of rewards that keeps the returns within those bins."""
+"""Values as distributions over fixed bins."""
 
 import torch
 from torch import Tensor, nn
 
-from muster.core.data.archive import Array
 from muster.policy.learning.maths import project
-from muster.policy.observations.normalizers import Normalizer
-from muster.policy.tensors import on_device
 
 LIMIT = 5.0
-"""The bins reach from minus this to this."""
-_LARGEST_RETURN = 4.0
-"""The size to which the largest return so far is scaled at most. The rest is room for a better policy's values."""
+"""The bins reach from minus this to this. `ReturnScale` keeps the returns within them."""
 
 
 class CategoricalValue(nn.Module):
@@ -40,27 +35,3 @@ class CategoricalValue(nn.Module):
     def error(self, logits: Tensor, target: Tensor) -> Tensor:
         """Return the difference of the means, for a prioritized replay."""
         return self.mean(logits.detach()) - (target * self.atoms).sum(-1)
-
-
-class ReturnScale(nn.Module):
-    """Divides rewards by the deviation of the discounted returns, or by more if the largest would not fit the bins."""
-
-    largest: Tensor
-    divisor: Tensor
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.returns = Normalizer(variance_floor=0)
-        self.register_buffer("largest", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("divisor", torch.ones(()))
-
-    def update(self, sampled: Array) -> None:
-        """Take in some discounted returns, such as `replay.survey().returns`."""
-        returns = on_device(sampled, self.divisor.device)
-        self.returns.update(returns)
-        self.largest.copy_(self.largest.maximum(returns.abs().max()))
-        divisor = self.returns.scale.maximum(self.largest / _LARGEST_RETURN).float()
-        self.divisor.copy_(torch.where(divisor > 0, divisor, 1))
-
-    def forward(self, reward: Tensor) -> Tensor:
-        return reward / self.divisor

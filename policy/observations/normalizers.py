@@ -4,10 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from muster.core.data.archive import Arrays
+from muster.core.data.archive import Array, Arrays
 from muster.core.data.outcomes import Statistics
 from muster.core.data.spaces import Space
-from muster.policy.tensors import Tensors
+from muster.policy.tensors import Tensors, on_device
+
+_LARGEST_RETURN = 4.0
+"""The most that a scaled return has been so far. Categorical values reach 5, which leaves room for a better policy."""
 
 
 class Normalizer(nn.Module):
@@ -70,6 +73,30 @@ class ReturnNormalizer(Normalizer):
     def _lowest_variance(self) -> Tensor:
         """Return the variance's floor, which is lower for small returns. Its root is never zero as a float32."""
         return self._variance_floor * self.mean.square().clamp(1e-60, 1)
+
+
+class ReturnScale(nn.Module):
+    """Divides rewards by the deviation of the discounted returns, or by more if the largest would not fit the bins."""
+
+    largest: Tensor
+    divisor: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.returns = Normalizer(variance_floor=0)
+        self.register_buffer("largest", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("divisor", torch.ones(()))
+
+    def update(self, sampled: Array) -> None:
+        """Take in some discounted returns, such as `replay.survey().returns`."""
+        returns = on_device(sampled, self.divisor.device)
+        self.returns.update(returns)
+        self.largest.copy_(self.largest.maximum(returns.abs().max()))
+        divisor = self.returns.scale.maximum(self.largest / _LARGEST_RETURN).float()
+        self.divisor.copy_(torch.where(divisor > 0, divisor, 1))
+
+    def forward(self, reward: Tensor) -> Tensor:
+        return reward / self.divisor
 
 
 class ObservationNormalizer(nn.Module):

@@ -18,8 +18,8 @@ class Survey(NamedTuple):
     @property
     def returns(self) -> Array:
         """[windows]: the discounted return from each window's first step."""
-        ends = [(each.reward, each.is_step, each.terminal.any(0)) for each in self.windows]
-        return np.concatenate([window_returns(*each, self.gamma) for each in ends])
+        returns = [window_returns(each.reward, each.is_step, each.terminal, self.gamma) for each in self.windows]
+        return np.concatenate(returns)
 
     @property
     def is_flat(self) -> bool:

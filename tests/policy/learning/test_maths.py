@@ -137,5 +137,5 @@ def test_a_value_that_is_nan_stays_so_in_the_projection():
 
 def test_a_window_that_breaks_off_goes_on_at_its_rate_unless_it_is_short():
     is_step = np.arange(300)[:, None] < [8, 8, 2]
-    returns = window_returns(np.ones((300, 3)), is_step, np.array([True, False, False]), gamma=0.9)
+    returns = window_returns(np.ones((300, 3)), is_step, np.array([[True, False, False]]), gamma=0.9)
     assert returns == pytest.approx([10 * (1 - 0.9**8), 10, 1.9])
