@@ -7,11 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from muster.core.data.spaces import Space
+from muster.policy.contract import Decision
 from muster.policy.networks.encoders import example_of
+from muster.policy.observations.pipeline import for_actor
 from muster.policy.runtime.about import action_parts, input_names
 from muster.policy.runtime.configured import ConfiguredPolicy
+from muster.policy.runtime.driver import shares_memory
 from muster.policy.runtime.snapshot import Snapshot
-from muster.policy.tensors import Tensors
+from muster.policy.tensors import Inputs, Tensors
 
 _STARTED, _MEMORY = "state.started", "state.memory"
 _FIRST_MARK = 1000
@@ -23,8 +26,9 @@ class TraceablePolicy(nn.Module):
     def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy, *, samples: bool = False) -> None:
         """Build the graph. With `samples`, collect mode gives the action, and eval mode's is an extra, last output."""
         super().__init__()
-        self.spaces = spaces = snapshot.spaces
-        self._mode, self._pipeline = policy.build("eval", spaces, reads_all=samples)
+        self.spaces = spaces = for_actor(snapshot.spaces, policy.settings.critic_only)
+        self._mode, self._pipeline = policy.build("eval", snapshot.spaces, reads_all=samples)
+        self._pipeline.drop_critic_only()
         self._mode.state.load(snapshot.state)
         self._sampler = (
             policy.declaration.collect(policy.settings, self._mode.spaces, self._mode.state) if samples else None
@@ -42,8 +46,13 @@ class TraceablePolicy(nn.Module):
         self._state = {name: memory for name, memory in self._histories.items() if memory.numel()}
         if self._state:
             self._state[_STARTED] = torch.zeros(1, dtype=torch.bool)
-        if self._mode.memory_size:
-            self._state[_MEMORY] = torch.zeros(1, self._mode.memory_size)
+        size, self._sampler_start = self._mode.memory_size, 0
+        """The memory is eval mode's and then the sampler's, unless the sampler's own begins with eval mode's."""
+        if self._sampler is not None:
+            self._sampler_start = 0 if shares_memory(self._mode, self._sampler, self._command) else size
+            size = self._sampler_start + self._sampler.memory_size
+        if size:
+            self._state[_MEMORY] = torch.zeros(1, size)
         self.state_names = list(self._state)
         self.input_names = [*self.part_names.values(), *self._state]
         self.output_names = [*self._actions, *(f"next_{name}" for name in self._state)]
@@ -78,13 +87,17 @@ class TraceablePolicy(nn.Module):
         given, rows = dict(zip(self.input_names, tensors, strict=True)), tensors[0].shape[0]
         stored, after = self._preprocess({part: given[name] for part, name in self.part_names.items()}, given, rows)
         memory = given[_MEMORY] if _MEMORY in given else torch.zeros(rows, 0)
-        inputs = self._mode.state.inputs(stored, memory)
+        inputs = self._mode.state.inputs(stored, memory[:, : self._mode.memory_size])
         decision = self._mode.act(inputs, {})
-        after[_MEMORY] = (memory if decision.memory is None else decision.memory).float()
-        likeliest, state = self._for_env(decision.action, rows), [after[name].clone() for name in self._state]
-        if self._sampler is None:
-            return likeliest + state
-        return self._for_env(self._sampler.act(inputs, self._command).action, rows) + state + likeliest
+        actions, likeliest = self._for_env(decision.action, rows), []
+        after[_MEMORY] = _memory_after(decision, inputs)
+        if self._sampler is not None:
+            inputs = inputs._replace(memory=memory[:, self._sampler_start :])
+            decision = self._sampler.act(inputs, self._command)
+            actions, likeliest = self._for_env(decision.action, rows), actions
+            own = _memory_after(decision, inputs)
+            after[_MEMORY] = torch.cat([after[_MEMORY], own], 1) if self._sampler_start else own
+        return actions + [after[name].clone() for name in self._state] + likeliest
 
     def _for_env(self, action: Tensor, rows: int) -> list[Tensor]:
         return [to_env(action.reshape(rows, -1)[:, span]) for to_env, span in self._actions.values()]
@@ -108,6 +121,10 @@ class TraceablePolicy(nn.Module):
 
     def _example_parts(self, rows: int) -> Tensors:
         return {name: torch.from_numpy(example_of(space, rows)) for name, space in self.spaces.stored.items()}
+
+
+def _memory_after(decision: Decision, inputs: Inputs) -> Tensor:
+    return (inputs.memory if decision.memory is None else decision.memory).float()
 
 
 def _choose(is_started: Tensor, later: Tensor, first: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from muster.core.data.archive import Array, Arrays
 from muster.core.data.spaces import MASK, Space
 from muster.policy.export.row_loop import for_any_batch
 from muster.policy.export.traceable import TraceablePolicy
+from muster.policy.networks.encoders import example_of
 from muster.policy.runtime.about import ports_of
 from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.driver import Driver
@@ -36,11 +37,13 @@ class Trial:
         self._seen = {name: graph.seen_in_training(name).numpy() for name in graph.spaces.stored}
 
     def play_policy(self, snapshot: Snapshot, policy: ConfiguredPolicy) -> Played:
-        actor, envs = Driver(policy, "eval", self._spaces, _ROWS), np.arange(_ROWS)
+        actor, envs = Driver(policy, "eval", snapshot.spaces, _ROWS), np.arange(_ROWS)
         actor.load(snapshot)
         routes = [route for route, _ in self._spaces.action.parts] or [()]
+        stand_ins = {name: example_of(space, _ROWS) for name, space in snapshot.spaces.stored.items()}
         played = []
         for raw, is_first in self._steps():
+            raw = stand_ins | raw  # for the parts that only critics see
             for first in (True, False):
                 if len(chosen := envs[is_first == first]):
                     actor.observe(chosen, {name: part[chosen] for name, part in raw.items()}, first=first)

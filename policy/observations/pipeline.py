@@ -9,7 +9,7 @@ from torch import Tensor
 
 from muster.core.config.code import resolve
 from muster.core.config.section import Positive, Section, validate
-from muster.core.data.spaces import STATE, Space, Spaces
+from muster.core.data.spaces import STATE, Group, Space, Spaces
 from muster.core.system.errors import ConfigError
 from muster.policy.observations.normalizers import ObservationNormalizer
 from muster.policy.observations.preprocess import BUILT_IN, Preprocessor, is_vector
@@ -107,6 +107,11 @@ class Pipeline:
         self._chain = [(name, each) for name, each in self._chain if name not in self.spaces.critic_only]
         self._stored = [name for name in self._stored if name not in self.spaces.critic_only]
 
+    @property
+    def memory_owners(self) -> list[str]:
+        """The part that each of the memories belongs to."""
+        return [name for name, _ in self._chain]
+
     def treatment(self, part: str) -> tuple[bool, bool]:
         """Return whether a step changes the part before it is stored, and whether it is normalized."""
         return any(name == part for name, _ in self._chain), self._normalize is not None and part in self._normalize[0]
@@ -131,6 +136,20 @@ class Pipeline:
                 )
             updated.append(memory)
         return {name: parts[name] for name in self._stored}, updated
+
+
+def for_actor(spaces: Spaces, critic_only: Sequence[str]) -> Spaces:
+    """Return an env's spaces without the parts that only critics see: all that a deployed policy asks for."""
+    if spaces.groups:
+        groups = {
+            name: Group(agents=each.agents, spaces=for_actor(each.spaces, critic_only))
+            for name, each in spaces.groups.items()
+        }
+        return spaces.model_copy(update={"groups": groups})
+    hidden = _named(critic_only, spaces.observation, "policy.model.critic_only")
+    parts = {name: space for name, space in spaces.observation.items() if name not in hidden}
+    routes = {name: route for name, route in spaces.routes.items() if name not in hidden}
+    return spaces.model_copy(update={"observation": parts, "routes": routes})
 
 
 def _choose(step: _Step, parts: dict[str, Space], suits: Callable[[Space], bool]) -> list[str]:

@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field
 from muster.core.data.folder import RunFolder, read_json
 from muster.core.data.spaces import MASK, PLAIN, Space, Spaces, path_of
 from muster.core.system.errors import DamagedFile
+from muster.policy.observations.pipeline import for_actor
 from muster.policy.runtime.snapshot import Snapshot
 
 _FORMAT_VERSION = 1
@@ -62,6 +63,7 @@ class About(BaseModel):
     score: Score | None = None
     provenance: dict[str, Any] | None = None
     spaces: Spaces
+    """Without the parts that only critics see."""
     inputs: list[Port] = Field(default_factory=list)
     outputs: list[Port] = Field(default_factory=list)
 
@@ -75,6 +77,7 @@ class About(BaseModel):
         )
         origin = {key: start.get(key) for start in provenance.get("starts", [])[-1:] for key in ("git", "command")}
         policy, env = snapshot.config.get("policy", {}), snapshot.config.get("env", {})
+        model = policy.get("model")
         about = cls(
             name=snapshot.config.get("name", ""),
             algorithm=_name_of(policy.get("type")),
@@ -84,7 +87,7 @@ class About(BaseModel):
             samples=policy.get("eval", {}).get("sample", False),
             score=_fresh_score(summary, snapshot.version),
             provenance=(snapshot.provenance | origin) if snapshot.provenance else None,
-            spaces=snapshot.spaces,
+            spaces=for_actor(snapshot.spaces, model.get("critic_only", []) if isinstance(model, dict) else []),
         )
         inputs, outputs = (
             [Port(name=name, dtype=space.dtype, shape=list(space.shape)) for name, space in side.items()]

@@ -10,10 +10,12 @@ import torch
 from numpy.typing import ArrayLike
 
 from muster.core.data.archive import Array, Arrays
-from muster.core.data.spaces import MASK, STATE, UNNAMED, Flattener
-from muster.core.system.errors import MusterError
+from muster.core.data.spaces import MASK, STATE, UNNAMED, Flattener, Spaces
+from muster.core.system.errors import BadValue, MusterError
+from muster.policy.networks.encoders import example_of
+from muster.policy.observations.pipeline import for_actor
 from muster.policy.runtime.configured import ConfiguredPolicy
-from muster.policy.runtime.driver import Driver
+from muster.policy.runtime.driver import Driver, shares_memory
 from muster.policy.runtime.readings import refuse_bad_readings, sound_ranges
 from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.runtime.thread_pool import one_thread_if_small
@@ -90,7 +92,7 @@ class Agent:
         if (action := player.spaces.action).kind != "discrete" or action.shape:
             raise MusterError(f"probabilities is for Discrete actions, and this policy has {action}.")
         with self._turn():
-            mode, inputs = player.eval.mode, player.peek(observation, action_mask, {})
+            mode, inputs = player.eval.mode, player.peek(observation, action_mask)
             if not self._policy.declaration.is_stochastic:
                 return np.asarray(np.arange(action.choices[0]) == int(mode.act(inputs, {}).action[0]), np.float32)
             return np.array(mode.probabilities(inputs)[0].numpy())
@@ -99,7 +101,7 @@ class Agent:
     def value(self, observation: Any, action_mask: Any = None, *, state: Any = None, agent: object = None) -> float:
         """Return the critic's estimate of the discounted return, in the env's own rewards but for any `reward_clip`.
 
-        A central critic also needs the `state` that it was trained on.
+        A central critic also needs the `state` that it was trained on, and any critic its `critic_only` parts.
         """
         player = self._player(agent)
         size = player.spaces.state.size if player.spaces.state else 0
@@ -108,7 +110,7 @@ class Agent:
             raise MusterError(f"This policy's critic takes {wanted}.")
         extra = {STATE: np.array(state, np.float32).reshape(1, -1)} if size else {}
         with self._turn():
-            value = player.eval.mode.value(player.peek(observation, action_mask, extra))
+            value = player.eval.mode.value(player.peek_as_critic(observation, action_mask, extra))
         return float(value[0]) / self._policy.settings.reward_scale
 
     @contextmanager
@@ -130,8 +132,12 @@ class _Player:
     """One agent's modes, with its memory of each env."""
 
     def __init__(self, snapshot: Snapshot, policy: ConfiguredPolicy) -> None:
-        self.spaces, self._flatten = snapshot.spaces, Flattener(snapshot.spaces)
-        self._ranges = sound_ranges(snapshot.spaces.observation)
+        self.spaces = for_actor(snapshot.spaces, policy.settings.critic_only)
+        hidden = {name: part for name, part in snapshot.spaces.observation.items() if name not in self.spaces.routes}
+        self._reader = _Reader(self.spaces)
+        self._critic_reader = _Reader(snapshot.spaces.model_copy(update={"observation": hidden, "mask_in": None}))
+        self._has_gap = False
+        """Whether `act` has lacked the `critic_only` parts at some step of the episode."""
         self._samples = policy.settings.eval.sample
         self._command = policy.sampling_command(snapshot.env_steps, snapshot.version)
         with torch.random.fork_rng(devices=[]):  # building networks must not move the caller's RNG
@@ -139,14 +145,30 @@ class _Player:
             self._collect = Driver(policy, "collect", snapshot.spaces, envs=1, in_agent=True)
         for driver in (self.eval, self._collect):
             driver.load(snapshot)
+        self._shares_memory = shares_memory(self.eval.mode, self._collect.mode, self._command)
         self.is_first = np.ones(1, bool)
         """For each env: whether its next observation begins an episode."""
 
-    def peek(self, observation: Any, mask: Any, state: Arrays) -> Inputs:
-        return self.eval.peek(self._raw([observation], [mask]), state, first=self.is_first[0])
+    def peek(self, observation: Any, mask: Any) -> Inputs:
+        raw = self._raw([observation], [mask]) | self._critic_reader.stand_ins(1)
+        return self.eval.peek(raw, {}, first=self.is_first[0])
+
+    def peek_as_critic(self, observation: Any, mask: Any, state: Arrays) -> Inputs:
+        raw, hidden = self._raw([observation], [mask]), list(self._critic_reader.parts)
+        try:
+            raw |= self._critic_reader.read([observation], [None])
+        except BadValue as error:
+            raise MusterError(f"`value` also needs the parts that only critics see, {hidden}: {error}") from None
+        if self._has_gap and not self.is_first[0] and any(map(self.eval.remembers, hidden)):
+            raise MusterError(
+                f"`value` needs the history of {hidden}, which only critics see. Give them to `act` too, at each step."
+            )
+        return self.eval.peek(raw, state, first=self.is_first[0])
 
     def act(self, observations: list[Any], masks: list[Any], deterministic: bool | None) -> list[Any]:
         raw, envs = self._raw(observations, masks), np.arange(len(observations))
+        if self._critic_reader.parts:
+            raw |= self._critic_parts_if_given(observations)
         explores = self._samples if deterministic is None else not deterministic
         driver, other = (self._collect, self.eval) if explores else (self.eval, self._collect)
         for first in (True, False):
@@ -154,9 +176,22 @@ class _Player:
                 for each in (driver, other):
                     each.observe(own, {name: part[own] for name, part in raw.items()}, first=first)
         self.is_first[:] = False
-        if other.mode.memory_size:  # its memory must follow too, in case the next call chooses it
+        actions = driver.act(envs, self._command).env_action
+        if self._shares_memory:  # the other's memory must follow too, in case the next call chooses it
+            other.copy_memory(driver)
+        elif other.mode.memory_size:
             other.act(envs, self._command)
-        return driver.act(envs, self._command).env_action
+        return actions
+
+    def _critic_parts_if_given(self, observations: list[Any]) -> Arrays:
+        """Return the `critic_only` parts, or stand-ins. Acting never reads them, but `value` may need their history."""
+        if self.is_first[0]:
+            self._has_gap = False
+        try:
+            return self._critic_reader.read(observations, [None] * len(observations))
+        except BadValue:
+            self._has_gap = True
+            return self._critic_reader.stand_ins(len(observations))
 
     def _raw(self, observations: list[Any], masks: list[Any]) -> Arrays:
         if len(observations) != len(self.is_first):
@@ -168,10 +203,7 @@ class _Player:
             self.is_first = np.ones(len(observations), bool)
             for driver in (self.eval, self._collect):
                 driver.resize(len(observations))
-        rows = map(self._flatten, observations, ({} if mask is None else {MASK: mask} for mask in masks))
-        with np.errstate(over="ignore"):  # what overflows its dtype is refused below
-            raw = dict(zip(self.spaces.stored, map(np.array, zip(*rows, strict=True)), strict=True))
-        refuse_bad_readings(raw, self._ranges)
+        raw = self._reader.read(observations, masks)
         if MASK in raw and not self.spaces.has_legal_action(raw[MASK]).all():
             raise MusterError(
                 f"This policy needs an {MASK} with a legal action. "
@@ -180,6 +212,23 @@ class _Player:
         if MASK not in raw and masks[0] is not None:
             raise MusterError(f"This policy was trained on an env without an {MASK}, so it cannot take one.")
         return raw
+
+
+class _Reader:
+    """Takes observations apart into arrays [rows, ...], and refuses bad readings."""
+
+    def __init__(self, spaces: Spaces) -> None:
+        self.parts, self._flatten, self._ranges = spaces.stored, Flattener(spaces), sound_ranges(spaces.observation)
+
+    def read(self, observations: list[Any], masks: list[Any]) -> Arrays:
+        rows = map(self._flatten, observations, ({} if mask is None else {MASK: mask} for mask in masks))
+        with np.errstate(over="ignore"):  # what overflows its dtype is refused below
+            raw = dict(zip(self.parts, map(np.array, zip(*rows, strict=True)), strict=True))
+        refuse_bad_readings(raw, self._ranges)
+        return raw
+
+    def stand_ins(self, rows: int) -> Arrays:
+        return {name: example_of(space, rows) for name, space in self.parts.items()}
 
 
 def _unstack(batch: Any) -> list[Any]:

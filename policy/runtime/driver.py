@@ -35,6 +35,24 @@ class Acted(NamedTuple):
     record: Arrays
 
 
+@torch.no_grad()
+@torch.random.fork_rng(devices=[])
+def shares_memory(evaluating: ActMode[Any], collecting: ActMode[Any], command: Command) -> bool:
+    """Return whether collect mode's memory begins with a copy of eval mode's, so that either can keep that up for both.
+
+    It does when they run the same recurrent layers. One step on random inputs tells.
+    """
+    size, rows = evaluating.memory_size, 16
+    if not 0 < size <= collecting.memory_size:
+        return size == 0
+    parts = to_tensors({name: example_of(space, rows) for name, space in evaluating.spaces.stored.items()})
+    parts = {name: part + torch.rand_like(part) if part.is_floating_point() else part for name, part in parts.items()}
+    inputs = evaluating.state.inputs(parts, torch.rand(rows, collecting.memory_size))
+    ours = evaluating.act(inputs._replace(memory=inputs.memory[:, :size].clone()), {}).memory
+    theirs = collecting.act(inputs._replace(episode=torch.zeros(rows, 2, dtype=torch.int64)), command).memory
+    return ours is not None and theirs is not None and torch.equal(ours, theirs[:, :size])
+
+
 class Driver:
     """Runs an act mode on any subset of the envs: `observe` what they gave, then `act` on it."""
 
@@ -91,6 +109,16 @@ class Driver:
         if new_memory is not None:
             self._memory[envs] = new_memory
         return Acted(self._to_env(action), action, observation, memory, record)
+
+    def copy_memory(self, other: "Driver") -> None:
+        """Take over the front of the memory from a driver whose mode `shares_memory` with this one's."""
+        size = min(self.mode.memory_size, other.mode.memory_size)
+        self._memory[:, :size] = other._memory[:, :size]
+
+    def remembers(self, part: str) -> bool:
+        """Return whether the preprocessing holds earlier values of the part."""
+        memories = zip(self._pipeline.memory_owners, self._pipeline_memory, strict=False)
+        return any(owner == part and memory.numel() for owner, memory in memories)
 
     @torch.no_grad()
     def _decide(

@@ -6,9 +6,6 @@ from muster.core.data.archive import Array, Arrays
 from muster.core.data.spaces import Space
 from muster.core.system.errors import BadValue
 
-_TOO_LARGE = 1e19
-"""Training refuses a larger number too. It has no square in float32, and may overflow inside a network."""
-
 Ranges = dict[str, tuple[Array, Array]]
 
 
@@ -22,9 +19,7 @@ def sound_ranges(parts: dict[str, Space]) -> Ranges:
         if space.kind == "discrete":
             low, high = space.bounds
         elif np.dtype(space.dtype).kind == "f":
-            bounds = np.abs(space.bounds)
-            high = bounds[np.isfinite(bounds)].max(initial=_TOO_LARGE)
-            low = -high
+            low, high = np.array([-1, 1]) * space.largest_reading
         else:
             continue
         ranges[name] = np.array(low, space.dtype), np.array(high, space.dtype)

@@ -59,11 +59,18 @@ class Momentum(ActMode):
         return Decision(scores, scores)
 
 
-def own_policy(mode):
+class Drifting(Momentum):
+    """A collect mode whose memory is as large as eval mode's, but another."""
+
+    def act(self, inputs, command):
+        return Decision(inputs.memory, inputs.memory + 1)
+
+
+def own_policy(mode, collect=None):
     def state(settings, spaces):
         return {"scorer": Shared(nn.Linear(3, 3)), "whitener": Shared(Normalizer((3,)))}
 
-    return dataclasses.replace(ppo.PPO, state=state, learn=Idle, collect=mode, eval=mode)
+    return dataclasses.replace(ppo.PPO, state=state, learn=Idle, collect=collect or mode, eval=mode)
 
 
 class Idle(ppo.LearnMode):
@@ -155,6 +162,17 @@ CASES = {
         spaces.Box(-20, 40, (2,), np.int32),
         dict(type="td3", model=dict(hidden=[8], activation="silu"), preprocess=[dict(type=Smooth)]),
     ),
+    "efficient_sac": Case(
+        spaces.Dict(sensor=spaces.Box(-np.inf, np.inf, (3,), np.float64), hidden=spaces.Dict(wind=VECTOR)),
+        spaces.Box(-2, 2, (2,)),
+        dict(
+            type="efficient_sac",
+            model=dict(hidden=[8], critic_only=["hidden"]),
+            preprocess=[dict(type="stack", size=2, keys=["hidden"])],
+            eval=dict(sample=True),
+        ),
+    ),
+    "efficient_dqn": Case(VECTOR, spaces.Discrete(5), dict(type="efficient_dqn", model=dict(hidden=[16])), True),
     "es": Case(
         spaces.Box(-3, 3, (4,)),  # with these spaces it can also play CartPole, for the manual
         spaces.Discrete(2),
@@ -173,7 +191,7 @@ CASES = {
     "own": Case(
         VECTOR,
         spaces.Box(np.float32([-0.1, -np.inf, 0]), np.float32([3, np.inf, np.inf])),
-        dict(type=own_policy(Momentum)),
+        dict(type=own_policy(Momentum, Drifting), eval=dict(sample=True)),
     ),
 }
 
@@ -213,6 +231,8 @@ def play(case, agent):
             step["action_mask"] = ((rng.random(5) < 0.5) | (np.arange(5) == t % 5)) & (t % 50 != 7)
         elif isinstance(observation, dict) and "action_mask" in observation:
             observation["action_mask"][[t % 3, 3 + t % 4]] = 1
+        if "hidden" in getattr(case.observations, "spaces", ()):
+            del observation["hidden"]
         if t % 16 == 5 and (spoiled := spoil(observation, case.observations, rng)) is not None:
             observation = spoiled
         if step["is_first"]:

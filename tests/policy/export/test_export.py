@@ -99,7 +99,7 @@ def test_onnx_and_c_act_as_the_loaded_policy_and_refuse_the_same_readings(name, 
     inputs = [value.name for value in model.graph.input if not value.name.startswith("state.")]
     outputs, statuses = play_c(source, "policy_2_robots_arm", steps, inputs)
     assert ((statuses == 0) == is_valid).all() and not any(outputs[~is_valid].tobytes())
-    assert set(statuses) == {0, *dict(ppo=[1, 2], dqn=[2], sac=[]).get(name, [1])}
+    assert set(statuses) == {0, *dict(ppo=[1, 2], dqn=[2], efficient_dqn=[1, 2], sac=[]).get(name, [1])}
     assert_acts_alike([outputs[field] for field in outputs.dtype.names], expected, is_valid)
     code, header = source.read_text("ascii"), source.with_suffix(".h").read_text("ascii")
     assert ("keeps float64" in said) == bool(re.search(r"\bdouble\b", code)) == (name == "iql")
@@ -110,7 +110,7 @@ def test_onnx_and_c_act_as_the_loaded_policy_and_refuse_the_same_readings(name, 
     assert stack <= int(re.search(r"_STACK_BYTES (\d+)", header)[1]) < 1.5 * stack + 1000
 
 
-@pytest.mark.parametrize("name", ["impala", "sac", "bc"])
+@pytest.mark.parametrize("name", ["impala", "sac", "efficient_sac", "bc"])
 def test_onnx_and_c_sample_as_the_loaded_policy_does(name, trace_once):
     trace_once(name)
     for output in ("policy.onnx", "policy.c"):
@@ -119,6 +119,9 @@ def test_onnx_and_c_sample_as_the_loaded_policy_does(name, trace_once):
     assert len(weights) == len(set(weights)), "the likeliest action and the sampled one share the network"
     CASES[name].observations.seed(0)
     observation, count = CASES[name].observations.sample(), 2000
+    if name == "efficient_sac":
+        del observation["hidden"]
+        assert "hidden" not in command("info", "policy.safetensors") + Path("policy.h").read_text()
     agent = load("policy.safetensors", "mine.py")
     expected = columns([leaves(action, "action") for action in agent.act_batch([observation] * count)])
     steps = columns([leaves(observation, "observation") | dict(is_first=True)] * count)
@@ -132,6 +135,15 @@ def test_onnx_and_c_sample_as_the_loaded_policy_does(name, trace_once):
     if name == "bc":  # it has no memory, so within one episode only the generator can move
         steps["is_first"][1:] = False
         assert len(set(play_c("policy.c", "policy", steps, sorted(steps.keys() - {"is_first"}))[0]["action_gear"])) > 1
+
+
+def test_a_collect_mode_with_a_memory_of_its_own_keeps_it_beside_eval_modes(trace_once):
+    trace_once("own")
+    export_case("own", "policy.onnx")
+    agent = load("policy.safetensors", "mine.py")
+    steps = dict(observation=np.zeros((3, 3), np.float32), is_first=np.array([True, False, False]))
+    assert play_onnx("policy.onnx", steps, 1)["action"][:, 1].tolist() == [0, 1, 2]
+    assert [agent.act(np.zeros(3), deterministic=each)[1] for each in (False, True, False)][::2] == [0, 2]
 
 
 def test_float32_leaves_no_float64_and_keeps_actions_within_float64_bounds(trace_once):

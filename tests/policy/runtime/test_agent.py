@@ -28,7 +28,8 @@ REMEMBERING = dict(model=dict(recurrent=dict(size=8)), preprocess=[dict(type="st
 def untrained(policy, observations=VECTOR, actions=CHOICES, count=1):
     configured, described = ConfiguredPolicy.parse(policy), Spaces.of(observations, actions, {})
     state, random = configured.build("learn", described)[0].state.dump(), np.random.default_rng(0)
-    for array in state["network"].values():
+    networks = (state[name] for name in ("network", "actor", "critics") if name in state)
+    for array in (array for network in networks for name, array in network.items() if "running" not in name):
         array += random.normal(0, 0.3, array.shape)
     return [Agent(Snapshot(0, 0, {}, described, state), configured) for _ in range(count)]
 
@@ -88,6 +89,36 @@ def test_a_bad_reading_is_named_and_moves_no_envs_memory(part, reading, words):
         with pytest.raises(MusterError, match=words):
             disturbed.act_batch([sound, sound | {part: reading}])
         np.testing.assert_array_equal(disturbed.act_batch([sound] * 2), calm.act_batch([sound] * 2))
+
+
+@pytest.mark.parametrize("algorithm", ["ppo", "sac", "efficient_sac"])
+def test_exploring_and_not_share_the_memory_and_only_exploring_draws_random_numbers(algorithm):
+    mixed, plain = untrained(dict(type=algorithm) | REMEMBERING, actions=BOX, count=2)
+    for step, observation in enumerate(np.random.default_rng(0).normal(size=(6, 3))):
+        generator = torch.get_rng_state()
+        expected = plain.act(observation)
+        assert torch.equal(generator, torch.get_rng_state())
+        assert (mixed.act(observation, deterministic=step > 2) == expected).all() == (step > 2)
+
+
+@pytest.mark.parametrize("stacked", ["sensor", "secret"])
+def test_only_value_asks_for_the_parts_that_only_critics_see(stacked):
+    policy = dict(type="ppo", model=dict(critic_only=["secret"]), preprocess=[dict(type="stack", keys=[stacked])])
+    blind, seeing = untrained(policy, spaces.Dict(sensor=VECTOR, secret=VECTOR), count=2)
+    for sensor, secret in np.random.default_rng(0).normal(size=(4, 2, 3)):
+        whole, measured = dict(sensor=sensor, secret=secret), dict(sensor=sensor)
+        assert (blind.probabilities(measured) == seeing.probabilities(whole)).all()
+        assert blind.act(measured | dict(secret=[np.nan] * 3) if secret[0] > 0 else measured) == seeing.act(whole)
+    assert seeing.value(whole) != seeing.value(whole | dict(secret=-secret))
+    with pytest.raises(MusterError, match=r"only critics see, \['secret'\]"):
+        seeing.value(measured)
+    if stacked == "secret":
+        with pytest.raises(MusterError, match="needs the history"):
+            blind.value(whole)
+        for agent in (blind, seeing):
+            agent.reset()
+            agent.act(whole)
+    assert blind.value(whole) == seeing.value(whole)
 
 
 def test_threads_that_share_an_agent_each_get_their_own_action_and_it_can_be_copied(request):
