@@ -221,18 +221,24 @@ def spoil(observation, space, rng):
     return spoiled
 
 
+def observe(case):
+    """A random observation, without what only critics see."""
+    observation = case.observations.sample()
+    if isinstance(observation, dict):
+        observation.pop("hidden", None)
+    return observation
+
+
 def play(case, agent):
     """Episodes of random observations, some of them bad: a model's inputs, and the outputs that the agent implies."""
     rng, steps, answers = np.random.default_rng(1), [], []
     case.observations.seed(1)
     for t in range(STEPS):
-        observation, step = case.observations.sample(), {"is_first": t % (STEPS // ROWS) == 0 or rng.random() < 0.05}
+        observation, step = observe(case), {"is_first": t % (STEPS // ROWS) == 0 or rng.random() < 0.05}
         if case.has_mask_in_info:
             step["action_mask"] = ((rng.random(5) < 0.5) | (np.arange(5) == t % 5)) & (t % 50 != 7)
         elif isinstance(observation, dict) and "action_mask" in observation:
             observation["action_mask"][[t % 3, 3 + t % 4]] = 1
-        if "hidden" in getattr(case.observations, "spaces", ()):
-            del observation["hidden"]
         if t % 16 == 5 and (spoiled := spoil(observation, case.observations, rng)) is not None:
             observation = spoiled
         if step["is_first"]:
@@ -286,11 +292,10 @@ def structs(header):
         yield np.dtype([(n, types.get(t, t), tuple(map(int, re.findall(r"\d+", s)))) for t, n, s in fields], align=True)
 
 
-def play_c(source, prefix, steps, names):
+def play_c(library, header, prefix, names, steps):
     """The compiled step's output structs and statuses. `names` are the inputs, in the order of their fields."""
-    gcc("-Og", "-fstack-usage", "-shared", "-fPIC", source, "-o", f"{prefix}.so")
-    library, count = ctypes.CDLL(Path(f"{prefix}.so").absolute()), len(steps["is_first"])
-    inputs, outputs, memory = (np.zeros(count, dtype) for dtype in structs(Path(source).with_suffix(".h")))
+    library, count = ctypes.CDLL(str(library.absolute())), len(steps["is_first"])
+    inputs, outputs, memory = (np.zeros(count, dtype) for dtype in structs(header))
     for field, name in zip(inputs.dtype.names, names, strict=True):
         inputs[field] = steps[name]
     memory.view(np.uint8)[:] = 255  # a reset needs nothing of what was there

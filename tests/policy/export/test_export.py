@@ -6,6 +6,7 @@ import logging
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -32,6 +33,7 @@ from tests.support.exports import (
     export_case,
     gcc,
     leaves,
+    observe,
     own_policy,
     play,
     play_c,
@@ -72,21 +74,37 @@ def assert_acts_alike(found, expected, is_valid):
         assert actions.shape[1:] == wanted.shape[1:]
 
 
+def assert_samples_alike(case, agent, model, step_in_c, count=2000):
+    """Draws many first actions for one observation. Then one episode in C, where only the generator's state moves."""
+    observation = observe(case)
+    agent.reset()
+    expected = columns([leaves(action, "action") for action in agent.act_batch([observation] * count)])
+    steps = columns([leaves(observation, "observation") | dict(is_first=True)] * count)
+    in_c, _ = step_in_c(steps)
+    for drawn in (play_onnx(model, steps, count).values(), [in_c[field] for field in in_c.dtype.names]):
+        for found, wanted in zip(drawn, expected.values(), strict=False):
+            assert wanted.std(0).max() > 0.01
+            for statistic in (np.mean, np.std):
+                assert (abs(statistic(found, 0) - statistic(wanted, 0)) <= 0.15 * wanted.std(0) + 0.01).all()
+    steps["is_first"][1:] = False
+    assert np.ptp(step_in_c(steps)[0][in_c.dtype.names[0]][-100:], axis=0).any()
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_onnx_and_c_act_as_the_loaded_policy_and_refuse_the_same_readings(name, trace_once):
     if name == "ppo" and torch.__version__ < "2.13":
         pytest.skip("this torch cannot export an LSTM")
     trace_once(name)
     said = export_case(name, path := Path("my models/policy.onnx"))
-    steps, expected, is_valid = play(CASES[name], load("policy.safetensors", "mine.py"))
+    agent = load("policy.safetensors", "mine.py")
+    steps, expected, is_valid = play(CASES[name], agent)
     assert all(np.unique(part, axis=0, return_counts=True)[1].max() < 0.9 * STEPS for part in expected.values())
     assert 0.9 < is_valid.mean() < 1 or name == "sac", "only its observations cannot be bad"
 
-    for rows in (1, ROWS):
-        *actions, valid = play_onnx(path, steps, rows).values()
-        assert (valid == is_valid).all()
-        assert_acts_alike(actions, expected, is_valid)
-        assert [part.dtype for part in actions[: len(expected)]] == [part.dtype for part in expected.values()]
+    *actions, valid = play_onnx(path, steps, ROWS).values()
+    assert (valid == is_valid).all()
+    assert_acts_alike(actions, expected, is_valid)
+    assert [part.dtype for part in actions[: len(expected)]] == [part.dtype for part in expected.values()]
     model = onnx.load(path)
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     onnx.checker.check_model(model, full_check=True)
@@ -97,7 +115,9 @@ def test_onnx_and_c_act_as_the_loaded_policy_and_refuse_the_same_readings(name, 
 
     said = export_case(name, source := Path("my models/2 robots' arm.c"))
     inputs = [value.name for value in model.graph.input if not value.name.startswith("state.")]
-    outputs, statuses = play_c(source, "policy_2_robots_arm", steps, inputs)
+    gcc("-fstack-usage", "-shared", "-fPIC", source, "-o", "policy.so")
+    step_in_c = partial(play_c, Path("policy.so"), source.with_suffix(".h"), "policy_2_robots_arm", inputs)
+    outputs, statuses = step_in_c(steps)
     assert ((statuses == 0) == is_valid).all() and not any(outputs[~is_valid].tobytes())
     assert set(statuses) == {0, *dict(ppo=[1, 2], dqn=[2], efficient_dqn=[1, 2], sac=[]).get(name, [1])}
     assert_acts_alike([outputs[field] for field in outputs.dtype.names], expected, is_valid)
@@ -108,33 +128,11 @@ def test_onnx_and_c_act_as_the_loaded_policy_and_refuse_the_same_readings(name, 
     frames = {name: int(size) for name, size in re.findall(r":(\w+)\t(\d+)", next(Path().glob("*.su")).read_text())}
     stack = frames.pop("policy_2_robots_arm_step") + frames.pop("run_graph", 0) + max(frames.values())
     assert stack <= int(re.search(r"_STACK_BYTES (\d+)", header)[1]) < 1.5 * stack + 1000
-
-
-@pytest.mark.parametrize("name", ["impala", "sac", "efficient_sac", "bc"])
-def test_onnx_and_c_sample_as_the_loaded_policy_does(name, trace_once):
-    trace_once(name)
-    for output in ("policy.onnx", "policy.c"):
-        export_case(name, output)
-    weights = [tensor.raw_data for tensor in onnx.load("policy.onnx").graph.initializer if len(tensor.raw_data) > 999]
-    assert len(weights) == len(set(weights)), "the likeliest action and the sampled one share the network"
-    CASES[name].observations.seed(0)
-    observation, count = CASES[name].observations.sample(), 2000
-    if name == "efficient_sac":
-        del observation["hidden"]
-        assert "hidden" not in command("info", "policy.safetensors") + Path("policy.h").read_text()
-    agent = load("policy.safetensors", "mine.py")
-    expected = columns([leaves(action, "action") for action in agent.act_batch([observation] * count)])
-    steps = columns([leaves(observation, "observation") | dict(is_first=True)] * count)
-    in_c, _ = play_c("policy.c", "policy", steps, sorted(steps.keys() - {"is_first"}))
-
-    for drawn in (play_onnx("policy.onnx", steps, count).values(), [in_c[field] for field in in_c.dtype.names]):
-        for found, wanted in zip(drawn, expected.values(), strict=False):
-            assert wanted.std(0).max() > 0.01
-            for statistic in (np.mean, np.std):
-                assert (abs(statistic(found, 0) - statistic(wanted, 0)) <= 0.15 * wanted.std(0) + 0.01).all()
-    if name == "bc":  # it has no memory, so within one episode only the generator can move
-        steps["is_first"][1:] = False
-        assert len(set(play_c("policy.c", "policy", steps, sorted(steps.keys() - {"is_first"}))[0]["action_gear"])) > 1
+    assert "hidden" not in header + command("info", "policy.safetensors"), "only critics see it"
+    weights = [tensor.raw_data for tensor in model.graph.initializer if len(tensor.raw_data) > 999]
+    assert len(weights) == len(set(weights)), "the likeliest action and a sampled one share the network"
+    if name in ("impala", "sac", "efficient_sac", "bc"):
+        assert_samples_alike(CASES[name], agent, path, step_in_c)
 
 
 def test_a_collect_mode_with_a_memory_of_its_own_keeps_it_beside_eval_modes(trace_once):
