@@ -1,12 +1,14 @@
 """Runs one role in a Compose container: `entrypoint.py ROLE ARGUMENTS...` is `muster ROLE ARGUMENTS...`.
 
-It adds three things that a Compose file cannot say:
+It adds what a Compose file cannot say:
 
-- The role runs as the owner of the checkout, so that the run folder belongs to that user.
+- The role runs as the owner of the checkout or the project, so that the run folder belongs to that user.
 - A coordinator is restarted if it crashes, but not if it chose to exit, since it has dismissed its workers
   by then. Docker's restart policies cannot tell the two apart.
 - A worker goes when the coordinator's container has gone, even if it started too late to be dismissed. One that
   was dismissed goes no sooner, or `up --exit-code-from coordinator` would cut the coordinator short.
+- A role that is restarted or added runs the code that the coordinator's container began with, whatever was edited.
+- A project does not start in an image that was built from other lists of packages than it has now.
 """
 
 import fcntl
@@ -20,12 +22,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-CONFIGS, RUNS = Path("/muster/configs"), Path("/muster/runs")
+PROJECT, CONFIGS, RUNS = Path("/muster"), Path("/muster/configs"), Path("/muster/runs")
+BUILT = Path("/built")
+"""In a project's image, the lists of packages that it was built from."""
 PRESENCE = Path("/run/muster/coordinator.lock")
 """On a volume that the containers share. The coordinator's container holds a lock on it while it lives."""
+CODE = PRESENCE.with_name("code.json")
 
 MAX_CRASHES, CRASH_WINDOW_SECONDS = 5, 300
 ABSENCE_SECONDS = 5
+REBUILD = "Run: docker compose up --build"
 
 
 class Role:
@@ -51,18 +57,25 @@ class Role:
 
 
 def become_owner() -> None:
-    checkout = CONFIGS.stat()
-    if RUNS.stat().st_uid == 0:  # Docker has just made it
-        os.chown(RUNS, checkout.st_uid, checkout.st_gid)
+    mounted = (CONFIGS if CONFIGS.exists() else PROJECT).stat()
+    RUNS.mkdir(exist_ok=True)
+    for folder in (RUNS, CODE.parent):
+        if folder.stat().st_uid == 0:  # it has just been made
+            os.chown(folder, mounted.st_uid, mounted.st_gid)
     os.setgroups([])
-    os.setgid(checkout.st_gid)
-    os.setuid(checkout.st_uid)
+    os.setgid(mounted.st_gid)
+    os.setuid(mounted.st_uid)
     # The image has no account with this id, and torch asks for a user's name and a home for its caches.
-    os.environ.update(USER="muster", HOME=tempfile.mkdtemp(prefix="home-"))
+    os.environ.update(USER="muster", HOME=tempfile.mkdtemp(prefix="home-"), MUSTER_CODE_FILE=str(CODE))
 
 
 def coordinate(arguments: list[str], presence: IO[str]) -> int:
+    for built in BUILT.glob("*.txt"):
+        if built.read_bytes() != (PROJECT / built.name).read_bytes():
+            print(f"Error: {built.name} has changed since the image was built. {REBUILD}", file=sys.stderr)
+            return 2
     fcntl.flock(presence, fcntl.LOCK_EX)
+    CODE.unlink(missing_ok=True)
     role = Role(arguments)
     crashes: list[float] = []
     while True:

@@ -71,7 +71,7 @@ CONFIG = '''\
 """A Muster experiment. `muster check` on this file prints every setting, with its default filled in."""
 {definitions}
 config = dict(
-{env}
+{name}{env}
     policy=dict(
         type="{algorithm}",
 {lines}
@@ -116,7 +116,7 @@ class MyEnv(gymnasium.Env):
     def step(self, action):
         self.position = np.clip(self.position + self.speed * {push}, -1, 1)
         reward = 1 - abs(self.target - self.position)
-        terminated = False  # True where the task itself ends. A time limit is max_episode_steps, below
+        terminated = False  # True where the task itself ends. A time limit is the config's max_episode_steps
         return self.observe(), reward, terminated, False, {{}}
 
     def observe(self):

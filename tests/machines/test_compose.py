@@ -10,6 +10,7 @@ import gymnasium
 import pytest
 
 from clients.muster_client import serve
+from muster.entry.tools.new import create_project
 from tests.support.runs import ROOT, summary, wait_until
 
 pytestmark = [pytest.mark.docker, pytest.mark.timeout(1800)]
@@ -169,6 +170,8 @@ def test_a_run_is_scaled_loses_containers_is_stopped_and_resumed_and_is_still_so
     assert killed not in hosts_collecting(status)
 
     joins = project.output.count("Joined run")
+    (project.configs / "held_back.py").write_text("not yet valid Python")  # which no restarted role may run
+    crash(crashed)
     crash(project.containers("coordinator")[0]["Id"])
     project.wait_until(
         lambda: project.output.count("Training held_back") == 2 and project.output.count("Joined run") > joins
@@ -181,6 +184,7 @@ def test_a_run_is_scaled_loses_containers_is_stopped_and_resumed_and_is_still_so
     assert summary(run)["stop_reason"] == "interrupted"
 
     (project.configs / "hold").unlink()
+    (project.configs / "held_back.py").write_text(HELD_BACK)
     assert project.up().finish() == 0, project.output
     assert project.runs == [run]
     assert (summary(run)["stop_reason"], summary(run)["dropped_steps"]) == ("eval_return", 0)
@@ -226,6 +230,28 @@ def test_a_simulator_on_the_host_solves_cartpole_through_the_published_port(proj
 
     assert project.finish() == 0, project.output
     assert summary(project.runs[0])["stop_reason"] == "eval_return"
+
+
+def test_a_new_project_trains_its_env_and_an_edit_rebuilds_nothing(tmp_path):
+    create_project(str(tmp_path / "my project"), "ppo", with_agents=False)
+    project = Project(tmp_path / "my project")
+    env, requirements = project.path / "my_env.py", project.path / "requirements.txt"
+    try:
+        assert project.up().finish(seconds=1500) == 0, project.output
+        assert [summary(run)["stop_reason"] for run in project.runs] == ["eval_return"]
+        (image,) = {each["Image"] for each in project.containers()}
+
+        env.write_text(env.read_text().replace("reward = 1 -", "reward = 100 -"))
+        assert project.up("--build").finish() == 0, project.output
+        assert summary(project.runs[1])["best_eval_return"] > 4000
+        assert {each["Image"] for each in project.containers()} == {image}
+
+        requirements.write_text("setuptools")
+        project.up().finish()
+        assert "requirements.txt has changed since the image was built" in project.output
+    finally:
+        project.reset()
+        subprocess.run(["docker", "image", "rm", "--no-prune", f"{project.name}-muster"], capture_output=True)
 
 
 def test_the_gpu_file_changes_the_learner_alone(project):

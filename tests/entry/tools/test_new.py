@@ -1,5 +1,6 @@
 """`muster new`."""
 
+import re
 import runpy
 import shlex
 import subprocess
@@ -55,6 +56,27 @@ def test_the_env_template_is_sound_and_is_learned_as_written():
     assert summary["stop_reason"] == "eval_return"
 
 
+@pytest.mark.parametrize("options", [["--algorithm", "sac"], ["--agents"]], ids=["sac", "agents"])
+def test_a_project_has_a_config_that_trains_the_env_beside_it(options, monkeypatch):
+    monkeypatch.setitem(sys.modules, "my_env", None)
+    del sys.modules["my_env"]
+    assert "cd 'work/it'\"'\"'s mine'" in new("work/it's mine", "--project", *options)
+    source, (config, _) = ConfigSource.of("work/it's mine/config.py").pin()
+
+    summary = train(shortened(source, Experiment.parse(config)).load().config, dir="run", serial=True)
+
+    assert (summary["name"], set(source.code.files)) == ("it's mine", {"config.py", "my_env.py"})
+
+
+def test_a_project_needs_nothing_of_the_checkout():
+    new("mine", "--project")
+    assert "- .:/muster\n" in Path("mine/compose.yaml").read_text()
+    for path in Path("mine").rglob("*.yaml"):
+        assert not re.search(r"(?i)cartpole|configs|checkout|docs/|docker/Dockerfile", path.read_text()), path
+    (wheel,) = Path("mine/docker").glob("*.whl")
+    assert f"COPY docker/{wheel.name} " in Path("mine/Dockerfile").read_text()
+
+
 def test_it_says_what_to_run_next_without_importing_torch():
     code = "import sys; sys.modules['torch'] = None; from muster.entry.cli import main; main()"
     arguments = [sys.executable, "-c", code, "new", "my tries/it's $HOME", "--with-env"]
@@ -77,6 +99,8 @@ def test_it_says_what_to_run_next_without_importing_torch():
         ([""], "does not name a file"),
         (["x" * 300], "Cannot write"),
         (["other", "--algorithm", "a3c"], "not one of ppo"),
+        (["newcomer.py", "--project"], "exists already"),
+        (["..", "--project"], "cannot name a project"),
     ],
 )
 def test_a_refusal_leaves_the_folder_as_it_was(arguments, words, tmp_path):
