@@ -14,7 +14,7 @@ import pytest
 from benchmarks import learning, scale, speed
 from muster.core.config.source import ConfigSource
 from muster.core.data.folder import read_json, write_json
-from muster.entry import start, train
+from muster.entry import check_conformance, start, train
 from muster.policy.runtime.experiment import Experiment
 from tests.support.hosting import small_config
 from tests.support.puzzles import Robot
@@ -151,6 +151,18 @@ def test_an_example_variant_learns_its_part_and_a_new_learner_goes_on_with_the_s
             turns.run()
     whole, replaced = ([row[metric] for row in metrics(tmp_path / name, "learn")] for name in ("whole", "replaced"))
     assert whole == replaced and whole[-1] < whole[0]
+
+
+def test_the_example_of_other_critics_conforms():
+    exec(examples("research.md")[6], names := {})
+    small = dict(model=dict(hidden=[16], critic_hidden=[16]), gamma=0.5, collect=dict(steps=64, warmup_steps=128))
+    learn = dict(batch_size=16, learning_rate=0.01, updates_per_step=0.25)
+    check_conformance(names["config"]["policy"] | small | dict(learn=learn), "box")
+
+
+def test_the_published_size_is_a_config():
+    exec("".join(examples("efficient.md")), names := {})
+    assert Experiment.parse(names["config"] | dict(policy=names["policy"])).policy.settings.learn.bins == 101
 
 
 def test_the_example_batched_env_trains():
