@@ -127,6 +127,8 @@ def test_scancel_checkpoints_and_a_dead_node_task_is_replaced(slurm, tmp_path):
     folder = tmp_path / "run"
     arguments = [config, "--dir", folder, "--nodes=2", "--set", "checkpoint.every_seconds=3600"]
     number = slurm.submit(*arguments, cwd=tmp_path)
+    module = config.with_name("pole.py")
+    module.write_text(module.read_text() + "import os\nassert 'SLURM_JOB_ID' not in os.environ\n")  # too late for it
     first = wait_for(folder, lambda status: status["version"] > 0 and len(hosts_of(status)) == 4, "all workers")
     refusal = slurm.hub.muster("submit", "slurm", *arguments, "--resume", cwd=tmp_path)
 
