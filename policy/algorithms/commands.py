@@ -13,7 +13,7 @@ FIXED = {
     "policy.learn": "batch_size epochs updates_per_step max_grad_norm max_grad_value weight_decay gae_lambda target_kl "
     "critic_warmup_batches trace_lambda rho_clip trace_clip n_step burn_in target_rate target_every_updates critics "
     "initial_temperature actor_every_updates elite_share held_out_share initial_updates expectile "
-    "advantage_weight anchor_updates bins magnet_weight magnet_rate",
+    "advantage_weight anchor_updates bins gap_weight magnet_weight magnet_rate",
     "policy.learn.replay": "size priority_exponent demonstration_share",
 }
 """The numbers that built-in modes take from their settings alone, by section."""

@@ -1,6 +1,7 @@
 """Deep Q-learning for few env steps, from the parts of `efficient_sac`.
 
-The value is categorical (Bellemare et al. 2017), with double targets, a dueling head and n-step returns.
+The value is categorical (Bellemare et al. 2017), with double targets, a dueling head and n-step returns. Advantage
+learning widens the gaps between actions (Bellemare et al. 2016), which are tiny beside the range of the values.
 """
 
 from typing import Annotated
@@ -51,6 +52,8 @@ class CollectSettings(EfficientCollect):
 class LearnSettings(EfficientLearn):
     updates_per_step: Annotated[Positive, MAY_CHANGE] = 1.0
     n_step: Annotated[int, Field(ge=1, le=1000), MAY_CHANGE] = 3
+    gap_weight: Annotated[float, Field(ge=0, lt=1), MAY_CHANGE] = 0.9
+    """An action's target is lowered by this share of its gap to the best, so that noise cannot swap the two."""
 
 
 class Settings(EfficientSettings):
@@ -159,9 +162,12 @@ class Learn(LearnMode[Settings]):
         value, inputs = self.network.value, sample.both_inputs
         logits, chooser = self.network.logits(inputs, in_batch=True)[0].chunk(2)
         with torch.no_grad():
+            target_logits, next_logits = self.target.network.logits(inputs, in_batch=True)[0].chunk(2)
+            q = value.mean(target_logits)
+            gap = double_q_value(q, q, sample.inputs.mask) - q.gather(1, sample.action.unsqueeze(1)).squeeze(1)
+            reward = self.return_scale.forward(sample.reward) - self.settings.learn.gap_weight * gap
             next_action = best_legal(value.mean(chooser), sample.next_inputs.mask)
-            next_logits = of_action(self.target.network.logits(inputs, in_batch=True)[0].chunk(2)[1], next_action)
-            target = value.target(next_logits, self.return_scale.forward(sample.reward), sample.discount)
+            target = value.target(of_action(next_logits, next_action), reward, sample.discount)
 
         logits = of_action(logits, sample.action)
         loss = (sample.weight * value.loss(logits, target)).mean()
