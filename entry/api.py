@@ -128,12 +128,13 @@ def export(
     config: ConfigLike | None = None,
     group: str | None = None,
     sample: bool | None = None,
+    float32: bool = False,
 ) -> Path:
-    """Write a snapshot, or a run folder's best one, as a new ONNX file. Returns its path."""
+    """Write a snapshot, or a run folder's best one, as a new .onnx file, or a .c and its header. Returns its path."""
     from muster.entry.tools.export import export
 
     target = Path(output).expanduser()
-    export(Path(path).expanduser(), _code_of(config), target, group, sample)
+    export(Path(path).expanduser(), _code_of(config), target, group, sample, float32)
     return target
 
 
