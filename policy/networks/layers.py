@@ -51,7 +51,7 @@ class RecurrentCore(nn.Module):
         if settings.residual and inputs != settings.size:
             raise ConfigError(
                 f"policy.model.recurrent.residual: the recurrent layers get {inputs} features and give "
-                f"{settings.size}. End the dense layers with {settings.size}."
+                f"{settings.size}. Set recurrent.size to {inputs}."
             )
         self._is_residual = settings.residual
         self._is_lstm = settings.type == "lstm"

@@ -58,7 +58,7 @@ def can_tape(mode: Mode[Any]) -> bool:
         and isinstance(model := getattr(settings, "model", None), FeedForward)
         and model.encoder is None
         and settings.sequence_length is None
-        and all(space.picture_axis is None for space in mode.spaces.observation.values())
+        and all(space.picture_axis is None for space in mode.spaces.stored.values())
         and mode.state.device.type == "cpu"
     )
 
