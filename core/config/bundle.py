@@ -80,9 +80,10 @@ class Bundle(BaseModel):
         """Write the files into an empty folder, and return the config's path."""
         try:
             for name, data in self.files.items():
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                with (folder / name).open("xb") as file:  # two names may be one file where case is ignored
-                    file.write(data)
+                path = folder / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.touch(0o700, exist_ok=False)  # it may be a program, or another file's name where case is ignored
+                path.write_bytes(data)
         except OSError as error:
             raise ConfigError(f"Cannot write {error.filename}, from the config's folder: {error.strerror}.") from None
         return folder / str(self.config)

@@ -12,7 +12,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, get_args
 
 import numpy as np
@@ -32,8 +32,10 @@ _PATHS, PATHS_AS_GIVEN = "$paths", "$paths_as_given"
 _PASSWORD = "password|passwd|passphrase"
 _ANY_SECRET = f"{_PASSWORD}|secret|token|credential|authorization|(?:api|access|private|secret|licen[cs]e).?key"
 _PASSWORD_NAME, _SECRET_NAME = (re.compile(rf"(?i)(?:{names})s?(?:_?\d+)?$") for names in (_PASSWORD, _ANY_SECRET))
-_SECRET_IN_TEXT = re.compile(rf"(?i)(://[^/@:\s]*:)(?!\d+/)\S+(?=@)|((?:{_ANY_SECRET})=|--(?:{_ANY_SECRET}) )[^&;\s]+")
-"""Matches the password of a URL, and the value of `token=...` in a query, a connection string or a command."""
+_SECRET_IN_TEXT = re.compile(
+    rf"(?i)(://[^/@:\s]*:(?!\d+/)|://(?=[\w-]{{20,}}@))\S+(?=@)|((?:{_ANY_SECRET})=|--(?:{_ANY_SECRET}) )[^&;\s]+"
+)
+"""Matches a URL's password or token, and the value of `token=...` in a query, a connection string or a command."""
 _SECRET_GIVEN = re.compile(rf"(?is)((?:{_ANY_SECRET})s?(?:_?\d+)?['\"]?(?:\s*[=:]|\.\w+\s*=|['\"],)).+")
 """Matches a secret's name in an argument, as in `password=`, `'token':` or `credentials.user=`, and all after it."""
 _MAY_HOLD_SECRETS = ("kwargs", "eval_kwargs", "controls", "eval_controls")
@@ -93,12 +95,14 @@ def hide_secrets(stored: Any, at: Place = ()) -> Any:
     return strip_code(stored, at) if isinstance(stored, str | int) else stored
 
 
-def hide_in_command(arguments: Sequence[str]) -> list[str]:
-    """Return a command line with `***` in place of each secret, and of all that follows it in the same argument."""
+def hide_in_command(arguments: Sequence[str], known: Collection[str]) -> list[str]:
+    """Return a command line with `***` in place of each known secret, and of all that follows a secret's name."""
     shown = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         is_secret = before.startswith("-") and _SECRET_NAME.search(before)
         hidden = _SECRET_IN_TEXT.sub(r"\1\2***", _SECRET_GIVEN.sub(r"\1***", argument))
+        for secret in known:
+            hidden = hidden.replace(secret, "***")
         shown.append("***" if is_secret else os.fsencode(hidden).decode(errors="replace"))
     return shown
 

@@ -10,6 +10,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -34,6 +35,7 @@ class ImportSearch:
         self._modules: set[str] = set()
         self._unread: list[str] = []
         self._takes_all = False
+        self._names_in = cache(_names_in)
 
     @property
     def others(self) -> set[str]:
@@ -69,15 +71,17 @@ class ImportSearch:
                         self._add_under(file.parents[level - 1], f"{module or ''}.{alias.name}")
                 case ast.Call(ast.Name(function) | ast.Attribute(_, function), arguments) if function in _IMPORTERS:
                     self._add_imported(arguments)
+                case ast.keyword("entry_point", ast.JoinedStr() | ast.BinOp() as computed):
+                    self._add_imported([computed])
                 case ast.Constant(str(string)):
                     self._add_named(string, file.parent)
                     if changes_path:
                         self._add_root(string, file.parent)
 
     def _add_imported(self, arguments: list[ast.expr]) -> None:
-        """Add what a call of `import_module` imports. If the name is computed, any module may be meant."""
+        """Add what `import_module` or Gymnasium imports. A computed or relative name may mean any module."""
         match arguments:
-            case [ast.Constant(str(module))]:
+            case [ast.Constant(str(module))] if not module.startswith("."):
                 self._add_module(module)
             case _ if not self._takes_all:
                 self._takes_all = True
@@ -110,7 +114,7 @@ class ImportSearch:
         for part in filter(None, module.split(".")):
             if part == "*" and path != self._folder:  # `__all__` may name any module of the package
                 self._add_folder(path)
-            if not part.isidentifier():
+            if not {part, f"{part}.py"} & self._names_in(path):  # macOS and Windows would take maze.py for Maze.py
                 return
             path /= part
             if not self._add_file(path / "__init__.py") and self._add_file(path.with_suffix(".py")):
@@ -146,6 +150,12 @@ def walk(folder: Path) -> Iterator[Path]:
     for parent, folders, names in os.walk(folder):
         folders[:] = sorted(name for name in folders if _is_source(Path(parent, name)))
         yield from (Path(parent, name) for name in sorted(names) if not name.startswith("."))
+
+
+def _names_in(folder: Path) -> set[str]:
+    with suppress(OSError):
+        return {path.name for path in folder.iterdir()}
+    return set()
 
 
 def _is_inside(text: str) -> bool:

@@ -24,8 +24,8 @@ class Origin(BaseModel):
     git: Git | None = None
 
     @classmethod
-    def of(cls, folder: Path, files: Collection[str]) -> "Origin":
-        return cls(command=hide_in_command(sys.argv), git=_git_state(folder, files))
+    def of(cls, folder: Path, files: Collection[str], secrets: Collection[str]) -> "Origin":
+        return cls(command=hide_in_command(sys.argv, secrets), git=_git_state(folder, files))
 
 
 def _git_state(folder: Path, files: Collection[str]) -> Git | None:
@@ -38,6 +38,6 @@ def _git_state(folder: Path, files: Collection[str]) -> Git | None:
 
     with suppress(OSError, subprocess.SubprocessError):
         commit = git("rev-parse", "--verify", "HEAD").strip()
-        untracked = set(files) - set(git("ls-files", "-z").split("\0"))
+        untracked = set(files) - set(git("ls-files", "-z", "--recurse-submodules").split("\0"))
         return Git(commit=commit, dirty=bool(untracked or git("status", "--porcelain", "--untracked-files=no")))
     return None

@@ -5,6 +5,7 @@ edit during the run nor a stale `.pyc` file reaches them. Each module's `__file_
 """
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack
@@ -14,12 +15,16 @@ from typing import Any
 from pydantic import Field
 
 from muster.core.config.bundle import Bundle
+from muster.core.config.code import Json, secrets_in
 from muster.core.config.imports import ImportSearch, module_named, read_source
 from muster.core.config.origin import Origin
+from muster.core.system.errors import ConfigError
 from muster.core.system.files import partial_path, replace
 from muster.core.system.memory_imports import importing
 
 _FOR_GOOD = ExitStack()
+_RUNS_FILES = re.compile(rb"run_path|spec_from_file_location|(?<![\w.])exec\(|subprocess")
+"""Matches the ways to run a file by its path, which read it from the disk."""
 
 
 class OwnCode(Bundle):
@@ -51,8 +56,8 @@ class OwnCode(Bundle):
         search.add(files, modules)
         return self.model_copy(update={"files": search.files, "others": self.others | search.others})
 
-    def with_origin(self) -> "OwnCode":
-        return self.model_copy(update={"origin": Origin.of(self.folder, self.files)})
+    def with_origin(self, config: Json) -> "OwnCode":
+        return self.model_copy(update={"origin": Origin.of(self.folder, self.files, list(secrets_in(config)))})
 
     @property
     def bundle(self) -> Bundle:
@@ -72,7 +77,14 @@ class OwnCode(Bundle):
         return self.model_copy(update={"folder": folder})
 
     def imported(self) -> AbstractContextManager[None]:
-        """Return a block in which Python imports these files from memory."""
+        """Return a block in which Python imports these files from memory. Raise if an edit would get in anyway."""
+        runners = b"".join(filter(_RUNS_FILES.search, self.files.values()))
+        for name in self.edited() if runners else ():
+            if name != self.config and re.search(rb"""["'/]%b["']""" % re.escape(Path(name).name.encode()), runners):
+                raise ConfigError(
+                    f"{self.folder / name} has been edited since the run began, and your code runs it by its path, "
+                    "which would mix two versions. Continue with --resume, which takes the edit."
+                )
         return importing(self.folder, self.files)
 
     def import_for_good(self) -> None:

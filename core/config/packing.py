@@ -16,11 +16,17 @@ _SECRET_NAME = re.compile(
     r"(?i)(secrets?|credentials?|passwords?|(client.secret|service.account).*)(\.\w+)?|token(\.(txt|json))?"
     r"|id_(rsa|dsa|ecdsa|ed25519)|.*\.(env|pem|key|p12|pfx|jks|lic)|\..*"
 )
-_SECRET_TEXT = re.compile(
-    rb"""PRIVATE KEY-----|://[^/@:\s]*:[^/@\s{$%]+@"""
-    rb"""|(?i:password|passwd|secret|(?:api|access|auth|secret|hf)_?(?:key|token))["'\]]*\s*[=:]\s*["'][^"'\s{$]{6,}["']"""
-)
-"""Matches a private key, a URL with a password, and a literal that is given to a name such as `api_key`."""
+_SECRET_TEXT = rb"""
+    PRIVATE\ KEY-----
+    | ://(?: [^/@:\s]*:[^/@\s{$%%<]+ | [\w-]{20,} )@  # a URL with a password or a token
+    | (?i: passw(?:or)?d | (?:api|access|auth|secret|hf)_?(?:key|token)
+        | (?:secret|token)(?=\W{1,9}[\w/+-]{0,40}\d)  # which ordinary code gives words to, so only with a digit
+    )["'\]]*\s*[=:][ \t]*%b
+    (?![A-Z]+_[A-Z_]+\b)[^"'\s{$%%<),][^"'\s{$(;]{5,}  # not a variable's name, nor a place to fill in
+    (?:["']|\s*(?:\#|$))
+"""
+_SECRET_IN_PYTHON = re.compile(_SECRET_TEXT % rb"[\"']", re.VERBOSE)
+_SECRET_IN_DATA = re.compile(_SECRET_TEXT % rb"[\"']?", re.VERBOSE | re.MULTILINE)
 _SEARCHED_BYTES = 2**18
 """How much of a data file is searched for secrets. Files of credentials are small."""
 _SHORTEST_SECRET = 4
@@ -63,15 +69,16 @@ def pack_for_workers(code: OwnCode, secrets: Iterable[str]) -> Packed:
 
     Raises if the code itself holds a secret. `secrets` are those whose values are known.
     """
-    known = [re.escape(secret.encode(errors="replace")) for secret in secrets if len(secret) >= _SHORTEST_SECRET]
-    patterns = [_SECRET_TEXT, *(re.compile(rb"(?<!\w)%b(?!\w)" % secret) for secret in known)]
+    values = [re.escape(secret.encode(errors="replace")) for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+    known = [re.compile(rb"(?<!\w)%b(?!\w)" % value) for value in values]
 
     def is_secret(name: str, data: bytes) -> bool:
         names = [*name.split("/"), (code.folder / name).resolve().name]  # a link may lead to one
+        patterns = [_SECRET_IN_PYTHON if name.endswith(".py") else _SECRET_IN_DATA, *known]
         return any(map(_SECRET_NAME.fullmatch, names)) or any(pattern.search(data) for pattern in patterns)
 
     if holders := [name for name, text in code.files.items() if is_secret(name, text)]:
-        raise ConfigError(f"there is a secret in {', '.join(holders)}. Read it from an environment variable instead.")
+        raise ConfigError(f"there seems to be a secret in {', '.join(holders)}. Read it from the environment instead.")
     alone = code.bundle
     if not alone.is_within_limits:
         raise ConfigError(

@@ -20,7 +20,7 @@ from muster.core.config import di_engine
 from muster.core.config.code import Json
 from muster.core.config.own_code import OwnCode
 from muster.core.system.errors import ConfigError, refuse_exit
-from muster.core.system.memory_imports import text_of
+from muster.core.system.memory_imports import is_importing, text_in_memory
 from muster.core.system.pickle_for_child import CONFIG_MODULE, define
 
 ConfigLike = Mapping[str, Any] | Sequence[Mapping[str, Any]] | str | os.PathLike[str]
@@ -60,12 +60,19 @@ class ConfigSource:
 
     def pin(self) -> "tuple[ConfigSource, Loaded]":
         """Load the config. Also return a source that keeps to the code as it is now, whatever is edited later."""
-        code = self.code or OwnCode.read(self.path).with_origin()
+        if self.code is None:
+            code, loaded = self._read_and_load()
+            return replace(self, code=code.with_named(loaded.config).with_origin(loaded.config)), loaded
+        loaded = self.load()
+        return replace(self, code=self.code.with_named(loaded.config)), loaded
+
+    def _read_and_load(self) -> tuple[OwnCode, Loaded]:
+        code = OwnCode.read(self.path)
         loaded = replace(self, code=code).load()
-        if self.code is None and (code.edited() or code.with_more(modules=code.others).files != code.files):
-            code = OwnCode.read(self.path).with_origin()  # the config has generated a module
+        if code.edited() or code.with_more(modules=code.others).files != code.files:
+            code = OwnCode.read(self.path)  # the config has generated a module
             loaded = replace(self, code=code).load()
-        return replace(self, code=code.with_named(loaded.config)), loaded
+        return code, loaded
 
     @property
     def own_code(self) -> OwnCode:
@@ -73,8 +80,13 @@ class ConfigSource:
         return self.code or OwnCode()
 
     def load(self) -> Loaded:
-        with self.own_code.imported():
-            given = _plain(self.given if self.path is None else _execute(self.path))
+        if self.path is None:
+            given = _plain(self.given)
+        elif self.code is None and not is_importing():  # so that it gets its own modules, and not another config's
+            return self._read_and_load()[1]
+        else:
+            with self.own_code.imported():
+                given = _plain(_execute(self.path))
         if isinstance(given, list) and len(given) in (2, 3) and all(isinstance(part, dict) for part in given):
             config, notices = di_engine.translate(*given)
         elif isinstance(given, dict):
@@ -165,10 +177,10 @@ def _execute(path: Path) -> Any:
 def _run(path: Path) -> dict[str, Any]:
     """Run a config file as a script, and return its globals. Unlike `runpy`, this takes the pinned text."""
     module, earlier, argv = ModuleType(CONFIG_MODULE), sys.modules.get(CONFIG_MODULE), sys.argv[:1]
-    module.__file__ = str(path)
+    module.__file__, text = str(path), text_in_memory(path)
     sys.modules[CONFIG_MODULE], sys.argv[:1] = module, [str(path)]
     try:
-        exec(compile(text_of(path), path, "exec", dont_inherit=True), vars(module))
+        exec(compile(path.read_bytes() if text is None else text, path, "exec", dont_inherit=True), vars(module))
     finally:
         sys.modules[CONFIG_MODULE], sys.argv[:1] = earlier or ModuleType(CONFIG_MODULE), argv
     return vars(module)
@@ -180,15 +192,22 @@ def imports_from(folder: str) -> Iterator[None]:
 
     Afterwards the standard library comes first again, so that a stray `queue.py` there does not break torch.
     """
+    standard_library = str(Path(os.__file__).parent)
+
+    def move_behind_standard_library() -> None:
+        sys.path.remove(folder)
+        sys.path.insert(sys.path.index(standard_library) + 1, folder)
+
     if folder in sys.path:
+        if sys.path.index(folder) > sys.path.index(standard_library):  # and perhaps behind another config's folder
+            move_behind_standard_library()
         yield
         return
     sys.path.insert(0, folder)
     try:
         yield
     finally:
-        sys.path.remove(folder)
-        sys.path.insert(sys.path.index(str(Path(os.__file__).parent)) + 1, folder)
+        move_behind_standard_library()
 
 
 def _place(path: Path, error: BaseException) -> str:

@@ -135,10 +135,8 @@ class Client:
             delay = min(2 * delay, 1.0)
 
     def _attempt(self, method: str, route: str, body: bytes | None, wait_seconds: float) -> bytes:
-        if self.token is None or route.startswith(
-            ("join", "status", "code/")
-        ):  # the next run may come with a new token
-            self.token = read_token(self._folder)
+        if self.token is None or route.startswith(("join", "status", "code/")):
+            self.token = read_token(self._folder)  # the next run may come with a new one
         if self.token is None:
             raise Unreachable(f"there is no token file {token_file(self._folder)} yet")
         try:

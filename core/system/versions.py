@@ -43,11 +43,13 @@ def installed() -> dict[str, str]:
 def packages_of(modules: Iterable[str]) -> list[str]:
     """Return the installed packages that provide these top-level modules, and those that every run uses."""
     wanted = {name for name in modules if name[:1].isalpha()} - sys.stdlib_module_names - {"muster", "easydict"}
-    found = set()
-    for module in wanted | _ALWAYS_USED:
-        namesakes = [package.name for package in metadata.distributions(name=module)]
-        found.update(namesakes[:1] or _providers().get(module, []))  # which reads every package's list of files
-    return sorted(found)
+    return sorted({package for module in wanted | _ALWAYS_USED for package in providers_of(module)})
+
+
+def providers_of(module: str) -> list[str]:
+    """Return the installed packages that provide a top-level module."""
+    namesakes = [package.name for package in metadata.distributions(name=module)]
+    return namesakes[:1] or _providers().get(module, [])  # which reads every package's list of files
 
 
 _providers = cache(metadata.packages_distributions)

@@ -50,7 +50,7 @@ class Job:
         if copy.exists():
             code = OwnCode.verified(copy.read_bytes(), sha256, str(copy)).moved_to(file.parent)
         else:
-            code = OwnCode.read(file).with_named(config).with_origin()
+            code = OwnCode.read(file).with_named(config).with_origin(config)
         if sha256 not in ("", code.manifest.sha256):
             raise ConfigError(
                 f"{file} or a module that it imports has been edited since this job's script was written. "

@@ -3,10 +3,12 @@
 import os
 import re
 import shlex
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,6 +21,7 @@ from muster.core.config.source import BUNDLED, ConfigSource
 from muster.core.http.client import Client
 from muster.core.http.token import read_token
 from muster.core.system.errors import ConfigError
+from muster.core.system.versions import providers_of
 
 if TYPE_CHECKING:
     from muster.worker.daemon import Contact
@@ -60,9 +63,20 @@ def offer_of(source: ConfigSource, config: Json) -> Offer:
         bundle, notices = pack_for_workers(code, [*secrets_in(config), _token()])
     except ConfigError as error:
         return Offer(by_file, notices=(f"They cannot fetch the code with --code, as {error}",))
+    by_hash = f"--code {bundle.manifest.sha256}"
+    if outside := ", ".join(_modules_from_outside(code)):
+        lacks = f"{outside} is outside {code.folder}, so it is neither sent nor compared. Where it is, {by_hash} works."
+        return Offer(by_file, bundle, (lacks, *notices))
     fetches = f"--code fetches {len(bundle.files):,} of the files in {code.folder}. With a copy, {by_file} works too."
     learner_options = by_file if _reads_from_here(config) else None
-    return Offer(f"--code {bundle.manifest.sha256}", bundle, (fetches, *notices), learner_options)
+    return Offer(by_hash, bundle, (fetches, *notices), learner_options)
+
+
+def _modules_from_outside(code: OwnCode) -> list[str]:
+    """Return the modules that the code imports from other folders, and that pip has not installed."""
+    elsewhere = [entry for entry in sys.path if not Path(entry).resolve().is_relative_to(code.folder)]
+    found = [name for name in code.others - sys.stdlib_module_names if PathFinder.find_spec(name, elsewhere)]
+    return sorted(name for name in found if not providers_of(name))
 
 
 def _reads_from_here(config: Json) -> bool:
@@ -78,7 +92,9 @@ def _needs_code(code: OwnCode, config: Json) -> bool:
         restore_code(strip_code(config), None)
     except ConfigError:
         return True
-    return code.config is not None and (len(code.files) > 1 or bool(code.others - {"easydict"}))
+    return code.config is not None and (
+        len(code.files) > 1 or bool(code.others - sys.stdlib_module_names - {"easydict"})
+    )
 
 
 def _token() -> str:

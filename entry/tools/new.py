@@ -33,8 +33,11 @@ def create(name: str, algorithm: str, with_env: bool, with_agents: bool = False)
 def create_project(name: str, algorithm: str, with_agents: bool) -> str:
     """Write the folder `NAME`, in which `docker compose up` trains an env of the user's. Return what to tell them."""
     env_text, path = _env_text(_start_of(algorithm), with_agents), Path(name).expanduser()
-    if not re.search(r"[A-Za-z0-9]", path.name):
-        raise ConfigError(f"{name!r} cannot name a project: Compose needs a letter or a digit. Try my_project.")
+    if path.is_dir():
+        raise ConfigError(f"The folder {path} exists already. Give a new name, and then move your files in.")
+    in_image_name = re.sub(r"[^a-z0-9_-]", "", path.name.lower()).lstrip("_-")  # as Compose shortens it
+    if not re.fullmatch(r"[a-z0-9]+((__?|-+)[a-z0-9]+)*-*", in_image_name):
+        raise ConfigError(f"{name!r} cannot name a project, as Docker could name no image after it. Try my_project.")
     with new_file(path, None) as draft:
         (draft / "my_env.py").write_text(env_text.strip() + "\n", "utf-8")
         (draft / CONFIG).write_text(_config_text(algorithm, "\nfrom my_env import MyEnv\n", path.name[:100]), "utf-8")
@@ -72,6 +75,7 @@ def _config_text(algorithm: str, definitions: str, name: str | None = None) -> s
         lines=textwrap.indent(start.lines, " " * 8),
         eval_return=templates.OWN_EVAL_RETURN if definitions else start.eval_return,
         env_steps=start.env_steps,
+        system=start.system,
     )
 
 

@@ -11,6 +11,7 @@ class Start(NamedTuple):
     env_steps: int
     lines: str
     is_continuous: bool = False
+    system: str = "collectors=2, envs_per_collector=8"
 
 
 _REPLAY = """\
@@ -19,6 +20,9 @@ model=dict(hidden=[64, 64]),
 collect=dict(warmup_steps=1000),  # random steps before the first update
 learn=dict(batch_size=128, learning_rate=3e-3, updates_per_step=0.5, target_rate=0.02),
 eval=dict(episodes=20, every_steps=2_000),"""
+
+_UNTUNED = "eval=dict(episodes=10, every_steps=1_000),  # nothing else needs tuning"
+_ONE_ENV = "collectors=1, envs_per_collector=1"
 
 STARTS = {
     "ppo": Start(
@@ -55,6 +59,8 @@ eval=dict(episodes=20, every_steps=10_000),""",
     ),
     "sac": Start("Pendulum-v1", -200, 30_000, _REPLAY, is_continuous=True),
     "td3": Start("Pendulum-v1", -200, 30_000, _REPLAY, is_continuous=True),
+    "efficient_sac": Start("Pendulum-v1", -200, 10_000, _UNTUNED, is_continuous=True, system=_ONE_ENV),
+    "efficient_dqn": Start("CartPole-v1", 475, 50_000, _UNTUNED, system=_ONE_ENV),
     "es": Start(
         "CartPole-v1",
         475,
@@ -77,7 +83,7 @@ config = dict(
 {lines}
     ),
     stop=dict(eval_return={eval_return}, env_steps={env_steps:_}),  # the first that is met ends the run
-    system=dict(collectors=2, envs_per_collector=8),  # processes that play, and the envs in each
+    system=dict({system}),  # processes that play, and the envs in each
 )
 '''
 

@@ -20,7 +20,8 @@ def write_wheel(folder: Path) -> Path:
     paths += [ROOT / "compose.yaml", ROOT / "configs" / "py.typed", *sorted(ROOT.glob("configs/*.py"))]
     files = {f"muster/{path.relative_to(ROOT).as_posix()}": path.read_bytes() for path in paths}
     files[f"{stem}.dist-info/WHEEL"] = _WHEEL.encode()
-    files[f"{stem}.dist-info/METADATA"] = str(installed.read_text("METADATA")).encode()
+    about = installed.read_text("METADATA") or installed.read_text("PKG-INFO")  # pip leaves the latter in a checkout
+    files[f"{stem}.dist-info/METADATA"] = str(about).encode()
     files[f"{stem}.dist-info/entry_points.txt"] = str(installed.read_text("entry_points.txt")).encode()
     record = f"{stem}.dist-info/RECORD"
     lines = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]

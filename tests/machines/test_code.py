@@ -154,7 +154,8 @@ def test_nothing_is_written_of_a_reply_that_is_not_the_bundle_asked_for(cluster,
 @pytest.mark.parametrize(
     ("line", "options"),
     [
-        ("", []),
+        ("import os", []),
+        ("import sys; sys.path.append('lib'); import own_pay", ["--config", "--config"]),
         ("import gymnasium", ["--code", "--code"]),
         ("import gymnasium; config['policy']['init_from'] = 'runs/first'", ["--config", "--code"]),
         ("config['env']['kwargs'] = dict(password='hunter2')", ["--config", "--config"]),
@@ -162,7 +163,8 @@ def test_nothing_is_written_of_a_reply_that_is_not_the_bundle_asked_for(cluster,
 )
 def test_workers_are_told_to_fetch_code_only_if_there_is_some_and_that_would_do(line, options):
     text = f"config = dict(env=dict(id='CartPole-v1'), policy=dict(type='ppo'))\n{line}"
-    source, (config, _) = ConfigSource.of(write_files(".", {"task.py": text})).pin()
+    flip_pay("lib")
+    source, (config, _) = ConfigSource.of(write_files("configs", {"task.py": text})).pin()
     offer = offer_of(source, config)
     assert re.findall(r"--co(?:de|nfig)", str(offer.commands("URL", Experiment.parse(config).layout))) == options
-    assert (offer.bundle is not None) == ("--code" in options)
+    assert (offer.bundle is not None) == ("--code " in str(offer))

@@ -41,6 +41,7 @@ def test_every_config_gets_through_the_run_that_check_makes(algorithm, options):
 
     assert (experiment.policy.settings.type, summary["stop_reason"]) == (algorithm, "env_steps")
     assert summary["updates"] > 0
+    assert experiment.policy.pacing.envs in (0, experiment.settings.system.envs_per_collector)
 
 
 def test_the_template_for_several_agents_is_learned_as_written():
@@ -100,7 +101,9 @@ def test_it_says_what_to_run_next_without_importing_torch():
         (["x" * 300], "Cannot write"),
         (["other", "--algorithm", "a3c"], "not one of ppo"),
         (["newcomer.py", "--project"], "exists already"),
-        (["..", "--project"], "cannot name a project"),
+        ([".", "--project"], "folder . exists already"),
+        (["迷宫", "--project"], "cannot name a project"),
+        (["Maze_(é)", "--project"], "cannot name a project"),
     ],
 )
 def test_a_refusal_leaves_the_folder_as_it_was(arguments, words, tmp_path):
