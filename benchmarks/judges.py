@@ -34,6 +34,23 @@ def success(name: str, folder: Path) -> dict[str, float]:
     return {"score": evaluate(folder, EPISODES, config=name)["eval_final/is_success"]}
 
 
+def return_and_room(name: str, folder: Path) -> dict[str, float]:
+    """The return, and the share of its limit that the cost leaves unused."""
+    ((key, limit),) = read_json(folder / "config.json")["policy"]["constraints"].items()
+    scores = evaluate(folder, EPISODES, config=name)
+    return {"score": scores["mean_return"], "room": round(1 - scores[f"eval_cost/{key}"] / limit, 3)}
+
+
+def share_of_the_optimum(name: str, folder: Path) -> dict[str, float]:
+    from muster.configs.fuel_ppo import OPTIMUM
+
+    found, unit = (
+        return_and_room(name, folder),
+        read_json(folder / "config.json")["env"]["kwargs"].get("reward_unit", 1),
+    )
+    return found | {"score": round(found["score"] / unit / OPTIMUM, 3)}
+
+
 def share_of_the_teachers_gain(name: str, folder: Path) -> dict[str, float]:
     """Over random play, with all three on the same seeds."""
     from gymnasium.envs.box2d.lunar_lander import heuristic
@@ -110,6 +127,8 @@ JUDGES = {
     "bitflip_her": success,
     "reach_her": success,
     "parking_efficient": success,
+    "halfcheetah_limit_ppo": return_and_room,
+    **dict.fromkeys(("fuel_ppo", "fuel_sac", "fuel_dqn"), share_of_the_optimum),
     "lunarlander_bc": share_of_the_teachers_gain,
     "tictactoe_league": tictactoe_losses,
     "kuhn_league": exploitability,

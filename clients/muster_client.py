@@ -110,16 +110,23 @@ class _Player:
             self._layers.append(self._layers[-1].env)
         self._masks = getattr(self._owner("action_masks"), "action_masks", None)
         self._own_values: dict[str, Any] = {}  # of the attributes that are under a control
+        self._may_fail = False  # whether the run has an env.failure_reward
 
     def carry_out(self, order: dict[str, Any]) -> dict[str, Any]:
         if "reset" in order:
+            self._may_fail = order["reset"].get("may_fail", False)
             self.set_controls(order["reset"]["controls"])
             observation, info = self._reset(order["reset"]["seed"])
             return {"observation": observation, "info": self._info(info, terminated=False)}
         if "action" not in order:
             return {}
         action = _action(order["action"], getattr(self._env, "action_space", None))
-        observation, reward, *ends, info = self._env.step(action)
+        try:
+            observation, reward, *ends, info = self._env.step(action)
+        except Exception as error:
+            if not self._may_fail:
+                raise
+            return {"failed": f"{type(error).__name__}: {error}"[:2000]}
         if len(ends) == 1:  # the old API
             is_limit = bool(ends[0] and info.get("TimeLimit.truncated"))
             ends = [ends[0] and not is_limit, is_limit]

@@ -11,6 +11,7 @@ import numpy as np
 
 from muster.collector.envs.checks import Arrivals, find_faults
 from muster.collector.envs.controls import check_names
+from muster.collector.envs.failed_steps import FailedSteps
 from muster.collector.envs.failures import Failures
 from muster.collector.envs.gym_adapter import Crash, Outcome, Started
 from muster.collector.info_warnings import InfoWarnings
@@ -27,15 +28,15 @@ from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
 from muster.policy.runtime.experiment import Experiment
 from muster.worker.env_factory import EnvFactory
-from muster.worker.service import GaveUp, WorkerSignals
+from muster.worker.service import CallCounter, GaveUp, WorkerSignals
 from muster.worker.slot import EnvMode, Slot, free_port
 
 
-def _manager_for(factory: EnvFactory, mode: EnvMode, workspace: Path) -> Manager:
+def _manager_for(factory: EnvFactory, mode: EnvMode, workspace: Path, calls: CallCounter) -> Manager:
     if factory.settings.in_processes:
-        return ProcessManager(factory, workspace / "logs")
+        return ProcessManager(factory, workspace / "logs", calls)
     is_pooled = factory.settings.manager == "envpool" and mode == "collect"
-    return PoolManager(factory) if is_pooled else InlineManager(factory)
+    return PoolManager(factory, calls) if is_pooled else InlineManager(factory, calls)
 
 
 def env_factory(experiment: Experiment, source: ConfigSource | None, mode: EnvMode = "eval") -> EnvFactory:
@@ -63,19 +64,25 @@ class EnvSet(Rows):
         lock_step: bool = False,
     ) -> None:
         """Start an env for each of the run-wide slot `indices`. With `lock_step`, `receive` waits for every env."""
-        self._manager = _manager_for(factory, mode, workspace)
+        self._manager = _manager_for(factory, mode, workspace, signals.calls)
         self._indices, self.mode, self._seed = indices, mode, seed
         self._workspace, self._signals, self._lock_step = workspace, signals, lock_step
         self._controls: Controls = factory.settings.eval_controls if mode == "eval" else {}
         self._slots: dict[int, Slot] = {}
         self._lives = [0] * len(indices)
-        self._failures = Failures(factory.settings.max_failures, signals)
+        self._failures = Failures(factory.settings, signals)
+        self._failed_steps: FailedSteps | None = None
+        self._failed: list[int] = []
+        """The envs whose failed steps the next `receive` returns."""
+        self._stopped: set[int] = set()
+        """The envs that are to be built anew at their next reset."""
+        self._seed_after_start: dict[int, int] = {}
         self._info_warnings = InfoWarnings(factory.settings.info_keys, signals)
         self._is_resetting = [True] * len(indices)
         self._called_at = np.full(len(indices), math.inf)
         self._early: list[tuple[int, Outcome]] = []
         self.step_count = np.zeros(len(indices), np.int64)
-        """Steps since each env was built, or in an evaluation since its episode began."""
+        """Steps since each env was built or last failed, or in an evaluation since its episode began."""
         self._episode_seeds: dict[int, int] = {}
         self._needs_ports, self._ports = factory.may_take_slot, set[int]()
         shares_process = not factory.settings.in_processes and len(indices) > 1
@@ -90,6 +97,8 @@ class EnvSet(Rows):
         except BaseException:
             self.close()
             raise
+        if (reward := factory.settings.failure_reward) is not None:
+            self._failed_steps = FailedSteps(reward, len(self), self.spaces, len(factory.settings.info_keys))
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -112,7 +121,12 @@ class EnvSet(Rows):
     def reset(self, env: int, seed: int | None = None) -> None:
         if self.mode == "eval" and seed is not None:
             self._episode_seeds[env], self.step_count[env] = seed, 0
-        self._reset(env, seed)
+        if env not in self._stopped:
+            return self._reset(env, seed)
+        self._stopped.remove(env)
+        self._start(env)
+        if seed is not None:
+            self._seed_after_start[env] = seed
 
     def _reset(self, env: int, seed: int | None) -> None:
         self._is_resetting[env], self._called_at[env] = True, time.monotonic()
@@ -139,7 +153,12 @@ class EnvSet(Rows):
         if news.steps is not None:
             self.step_count[news.steps.envs] += 1
             self._info_warnings.note_steps(news.steps)
-        return news
+            self._failures.has_stepped = True
+        if self._failed_steps is None:
+            return news
+        self._failed_steps.note_resets(news.resets)
+        failed, self._failed = sorted(self._failed), []
+        return news._replace(steps=self._failed_steps.joined(news.steps, failed))
 
     def describe_wait(self) -> str:
         env = self._manager.current
@@ -201,13 +220,12 @@ class EnvSet(Rows):
         outcomes, lost = [], []
         for env, reply in self._manager.receive(RECEIVE_SECONDS):
             if isinstance(reply, Crash):
-                self._restart(env, reply)
-                lost.append(env)
+                self._fail(env, reply, lost, has_answered=False)
             elif isinstance(reply, Started):
                 self._check_spaces(env, reply.spaces)
                 self.time_limit, self._attributes = reply.time_limit, reply.attributes
-                if self._controls:
-                    self._reset(env, self._slots[env].seed)
+                if self._controls or env in self._seed_after_start:
+                    self._reset(env, self._seed_after_start.pop(env, self._slots[env].seed))
                 else:
                     outcomes.append((env, reply.first))
             else:
@@ -215,7 +233,7 @@ class EnvSet(Rows):
         return outcomes, lost
 
     def _stack(self, outcomes: list[tuple[int, Outcome]], lost: list[int]) -> Arrivals | None:
-        """Stack the valid outcomes into arrays. Restart the envs that gave the others, and add them to `lost`."""
+        """Stack the valid outcomes into arrays. The envs that gave the others have failed."""
         if not outcomes:
             return None
         envs, replies = zip(*outcomes, strict=True)
@@ -233,18 +251,32 @@ class EnvSet(Rows):
         )
         if faults := find_faults(arrivals, self.spaces):
             for row, fault in faults.items():
-                self._restart(envs[row], fault)
-                lost.append(envs[row])
+                self._fail(envs[row], fault, lost, has_answered=True)
             return self._stack([pair for row, pair in enumerate(outcomes) if row not in faults], lost)
         self._called_at[arrivals.envs] = math.inf
         return arrivals
 
-    def _restart(self, env: int, crash: Crash) -> None:
-        steps = int(self.step_count[env])
-        episode_seed = self._episode_seeds.pop(env, None)
-        self._failures.note(self._slots[env], crash, steps, in_reset=self._is_resetting[env], episode_seed=episode_seed)
-        self._manager.stop(env)
-        self._start(env, failed_to_start=not steps and self._is_resetting[env] and episode_seed is None)
+    def _fail(self, env: int, crash: Crash, lost: list[int], *, has_answered: bool) -> None:
+        """End the env's episode with a failed step, or else restart the env and add it to `lost`.
+
+        After a failed step, an env that only gave NaN is just reset, unless that did not help the time before.
+        """
+        slot, steps, in_reset = self._slots[env], int(self.step_count[env]), self._is_resetting[env]
+        is_evaluation = env in self._episode_seeds
+        seed = self._episode_seeds.pop(env, slot.seed)
+        self._seed_after_start.pop(env, None)
+        if in_reset or not self._failures.is_part_of_task(crash):
+            self._failures.note(slot.index, seed, crash, steps, in_reset=in_reset, is_evaluation=is_evaluation)
+            self._manager.stop(env)
+            self._start(env, failed_to_start=not steps and in_reset and not is_evaluation)
+            lost.append(env)
+            return
+        self._failures.note_failed_step(slot.index, seed, crash, steps, is_evaluation=is_evaluation)
+        self._failed.append(env)
+        self.step_count[env], self._called_at[env] = 0, math.inf
+        if not (has_answered and steps):
+            self._manager.stop(env)
+            self._stopped.add(env)
 
     def _check_spaces(self, env: int, spaces: Spaces) -> None:
         if not hasattr(self, "spaces"):

@@ -1,5 +1,6 @@
 """Plays one whole episode for each seed: for evaluations, matches, recordings and evolution strategies."""
 
+import math
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,8 @@ class Episodes:
     columns: Columns
     is_cut: Array
     is_failed: Array
+    """Whether each was lost in every try. One that ended with `env.failure_reward` is a whole episode, and is not."""
+    longest: int
 
     def count_failed_as_worst(self, name: str, worst: Callable[..., Any], known: Sequence[float] = ()) -> None:
         """Give each failed episode the `worst` (min or max) of a metric's values, so that no failure improves it.
@@ -65,9 +68,20 @@ class EpisodePlayer:
     def __init__(self, actor: Actor, rows: Rows, settings: EnvSettings, signals: WorkerSignals, act: Act) -> None:
         self._actor, self._rows, self._settings, self._signals, self._act = actor, rows, settings, signals, act
 
-    def play(self, seeds: Sequence[int], max_steps: float | None, *, is_evaluation: bool) -> Turns[Episodes]:
-        """Play an episode for each seed. Cut it at `max_steps`, or else at the length that counts as endless."""
+    def play(
+        self, seeds: Sequence[int], max_steps: float | None, budget: int | None, *, is_evaluation: bool
+    ) -> Turns[Episodes]:
+        """Play an episode for each seed. Cut it at `max_steps`, or else at the length that counts as endless.
+
+        All episodes together take no more steps than the `budget`, so each is also cut at its share of that.
+        """
         self._seeds, self._cut_at = seeds, max_steps or longest_episode(self._rows.time_limit)
+        self._spare_steps = math.inf
+        """The steps of the budget that no episode can need, with which lost ones are played again."""
+        if budget is not None:
+            self._cut_at = min(math.ceil(self._cut_at), budget // len(seeds), self._rows.time_limit or math.inf)
+            self._spare_steps = budget - len(seeds) * self._cut_at
+            self._rows.separate(set(generators.imported()))  # to find out that they need it would cost steps
         self._failures = Counter[int]()
         try:
             while not (yield from self._play_all()):
@@ -75,9 +89,12 @@ class EpisodePlayer:
         finally:
             self._rows.release(np.arange(len(self._rows)))
         tally = self._tally
-        columns = tally.episode_columns(np.arange(len(seeds)), is_evaluation=is_evaluation)
         is_failed = np.array([self._failures[episode] == _TRIES for episode in range(len(seeds))])
-        return Episodes(columns | tally.info_columns(is_evaluation=is_evaluation), tally.is_cut, is_failed)
+        tally.has_failed |= is_failed
+        everyone = np.arange(len(seeds))
+        columns = tally.episode_columns(everyone, is_evaluation=is_evaluation)
+        columns |= tally.info_columns(is_evaluation=is_evaluation)
+        return Episodes(columns, tally.is_cut, is_failed, tally.longest(everyone))
 
     def _play_all(self) -> Turns[bool]:
         """Play all episodes. Return False if that must be redone, as the envs shared a global generator until now."""
@@ -122,9 +139,7 @@ class EpisodePlayer:
         playing, ready = self._playing, np.zeros(0, np.int64)
         for env in news.lost:
             if (episode := int(playing[env])) >= 0:
-                self._failures[episode] += 1
-                if self._failures[episode] < _TRIES:
-                    self._waiting.appendleft(episode)
+                self._lose(episode)
                 playing[env] = -1
         if (steps := news.steps) is not None:
             self._actor.observe(steps, first=False)
@@ -138,6 +153,14 @@ class EpisodePlayer:
             ready = np.concatenate([ready, news.resets.envs])
         if len(envs := ready[playing[ready] >= 0]):
             self._rows.step(envs, self._act(envs, playing[envs], self._tally.lengths[playing[envs]]))
+
+    def _lose(self, episode: int) -> None:
+        """Queue a lost episode to be played again, unless it has had its tries or the budget has no steps for that."""
+        wasted = self._tally.lengths[episode] + 1
+        self._failures[episode] = self._failures[episode] + 1 if wasted <= self._spare_steps else _TRIES
+        if self._failures[episode] < _TRIES:
+            self._spare_steps -= wasted
+            self._waiting.appendleft(episode)
 
     def _to_go(self) -> int:
         return len(self._waiting) + int(np.count_nonzero(self._playing >= 0))

@@ -12,7 +12,7 @@ from muster.collector.league.matches import Matches
 from muster.collector.league.players import Player, member_player
 from muster.collector.league.sides import find_sides
 from muster.collector.rows import Rows
-from muster.collector.tally import add_columns
+from muster.collector.tally import add_columns, finite_column
 from muster.core.data.archive import Array
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Command, EpisodesTask, Played, WorstMatch
@@ -32,6 +32,8 @@ class Evaluator:
         policy = experiment.policy
         self._experiment, self._settings = experiment, policy.settings.eval
         self._opponents, self._signals = opponents, signals
+        self._budget: int | None = None
+        """The most steps in one round of the current task's seeds."""
         self._new_member = partial(member_player, policy, spaces, envs)
         metric, _, group = self._settings.score.removeprefix("-").partition("/")
         if metric == "eval_return" and group and group not in spaces.groups:
@@ -47,6 +49,8 @@ class Evaluator:
         """Play an evaluation task. In a league, the version and its rival also play the members that the task names."""
         snapshot = read(task.snapshot)
         self._signals.stopwatch.lap("transfer")
+        rounds = 1 + bool(task.members) + bool(task.rival)
+        self._budget = task.max_steps and task.max_steps // rounds
         played = yield from self.score(snapshot, rows, task.seeds, task.lowest_return)
         members: dict[str, Player] = {}
         for name in task.members:
@@ -60,7 +64,13 @@ class Evaluator:
         return played.model_copy(update={"task": task.id, "worst_matches": worst})
 
     def score(
-        self, snapshot: Snapshot, rows: Rows, seeds: Sequence[int], lowest_return: float | None = None
+        self,
+        snapshot: Snapshot,
+        rows: Rows,
+        seeds: Sequence[int],
+        lowest_return: float | None = None,
+        *,
+        may_all_fail: bool = False,
     ) -> Turns[Played]:
         """Play the seeds. A failed episode counts as the worst, which for its return includes `lowest_return`."""
         full_round = 2 * len(self._opponents)
@@ -72,18 +82,31 @@ class Evaluator:
             )
         episodes = yield from self._play(snapshot, rows, seeds, self._opponents)
         failed = np.array(seeds)[episodes.is_failed].tolist()
-        if len(failed) == len(seeds):
-            raise Fatal(f"Every evaluation episode failed twice. {self._signals.last_env_failure}")
+        if len(failed) == len(seeds) and not may_all_fail:
+            is_set = self._experiment.settings.env.failure_reward is not None
+            advice = "" if is_set else "\nTo score a step that fails, and learn from it, set env.failure_reward."
+            raise Fatal(f"Every evaluation episode failed twice. {self._signals.last_env_failure}{advice}")
         episodes.count_failed_as_worst("eval_return", min, [] if lowest_return is None else [lowest_return])
         if isinstance(self._actor, Matches):
             episodes.columns |= self._actor.columns(episodes.columns["eval_return"][0], episodes.is_failed)
+        for key in self._experiment.policy.settings.constraints:
+            costs = episodes.columns[f"eval_info/{key}"][0]
+            episodes.columns[f"eval_cost/{key}"] = finite_column(costs)
+            episodes.columns[f"eval_cost_std/{key}"] = finite_column(costs.std(keepdims=True))
         name = self._settings.score.removeprefix("-")
         if failed and name in episodes.columns:
             is_higher_better = name == self._settings.score  # then a failure counts as 0 at most, as in a success rate
             episodes.count_failed_as_worst(name, *((min, [0.0]) if is_higher_better else (max, [])))
         returns, lengths = (episodes.columns.pop(name)[0].tolist() for name in ("eval_return", "eval_length"))
-        cut, tallies = int(episodes.is_cut.sum()), add_columns({}, episodes.columns)
-        return Played(task="", returns=returns, lengths=lengths, cut=cut, failed_seeds=failed, tallies=tallies)
+        return Played(
+            task="",
+            returns=returns,
+            lengths=lengths,
+            cut=int(episodes.is_cut.sum()),
+            longest_episode=episodes.longest,
+            failed_seeds=failed,
+            tallies=add_columns({}, episodes.columns),
+        )
 
     def _worst_match(
         self, snapshot: Snapshot, rows: Rows, seeds: Sequence[int], members: dict[str, Player]
@@ -115,7 +138,7 @@ class Evaluator:
         if isinstance(actor, Matches):
             actor.schedule(opponents, len(seeds))
         player = EpisodePlayer(actor, rows, self._experiment.settings.env, self._signals, act)
-        return (yield from player.play(seeds, self._settings.max_episode_steps, is_evaluation=True))
+        return (yield from player.play(seeds, self._settings.max_episode_steps, self._budget, is_evaluation=True))
 
 
 def _draw(actor: Actor, command: Command, env: int, seed: int, step: int) -> object:

@@ -57,7 +57,8 @@ def play_generation(
     env_seeds = [derive_seed(seed, "env") for seed in task.seeds]  # the task's own seeds are for the policy's noise
     limit = task.command.get("max_episode_steps")
     player = EpisodePlayer(actor, rows, settings, signals, act)
-    episodes = yield from player.play(env_seeds, None if limit is None else max(1, limit), is_evaluation=False)
+    max_steps = None if limit is None else max(1, limit)
+    episodes = yield from player.play(env_seeds, max_steps, task.max_steps, is_evaluation=False)
     lengths = episodes.columns["episode_length"][0]
     if episodes.is_cut.any() and limit is None:
         signals.warn(
@@ -80,6 +81,7 @@ def play_generation(
         fragment=fragment,
         steps=steps,
         episodes=len(lengths),
+        longest_episode=episodes.longest,
         tallies=add_columns({}, episodes.columns | {"episode_cut": finite_column(episodes.is_cut)}),
         seconds=signals.stopwatch.drain(),
     )

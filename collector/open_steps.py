@@ -33,6 +33,8 @@ class OpenSteps:
         self.recorder = Recorder(0, max_length, info_keys)
         self._info = np.zeros((envs, agents, len(info_keys)))
         """Each agent's numbers of `env.info_keys`, from its env's latest step."""
+        self._has_failed, self._may_fail = np.zeros(envs, bool), False
+        """Whether each env's latest step has failed, and whether this run's steps tell."""
         self._span, self._agents, self._states = span, agents, states
         self._next_ticket = 0
         self._tickets = np.full(envs * agents, -1)
@@ -63,6 +65,8 @@ class OpenSteps:
             self._info[steps.envs] = (
                 steps.agent_info[:, self._span] if steps.agent_info.size else steps.numbers[:, None]
             )
+        if steps.failed.size:
+            self._has_failed[steps.envs], self._may_fail = steps.failed, True
         if self._held or self._steps_since_end:
             self._pay_late(task, steps)
         if closed is not None and steps.agent_flags.size:
@@ -107,6 +111,8 @@ class OpenSteps:
         }
         if self._info.size:
             columns["info"] = self._info[np.divmod(rows, self._agents)]
+        if self._may_fail:
+            columns["failed"] = self._has_failed[rows // self._agents]
         self._counts[rows] = columns["step"] + 1
         return self._with_state(closed.observation, rows), columns
 

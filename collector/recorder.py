@@ -53,7 +53,7 @@ class Recorder:
     def add_results(self, observation: Arrays, task: int | None = None, **columns: Array) -> None:
         """Record results for a task, or with None for whichever task is packed next.
 
-        The columns are ticket, stream, step, reward, terminated, truncated and, with info keys, info.
+        The columns are ticket, stream, step, reward, terminated, truncated and, where a run has them, info and failed.
         """
         self._results[task].append(_Half(columns, observation, {}))
 
@@ -86,7 +86,8 @@ class Recorder:
     def _cut_into_pieces(self, actions: _Half, results: _Half) -> Fragment:
         steps, count = results.columns, len(results.columns["step"])
         version = np.array(self._versions)[np.searchsorted(self._first_tickets, steps["ticket"], side="right") - 1]
-        end = np.select([steps["terminated"], steps["truncated"]], [End.TERMINATED, End.TRUNCATED], End.CUT)
+        flags = [steps.get("failed", np.False_), steps["terminated"], steps["truncated"]]
+        end = np.select(flags, [End.FAILED, End.TERMINATED, End.TRUNCATED], End.CUT)
         is_first = np.ones(count, bool)
         is_first[1:] = (end[:-1] != End.CUT) | (np.diff(steps["stream"]) != 0) | (np.diff(steps["step"]) != 1)
         is_first[1:] |= version[1:] != version[:-1]

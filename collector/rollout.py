@@ -13,12 +13,22 @@ from muster.collector.envs.checks import Arrivals
 from muster.collector.envs.generators import seed_generators
 from muster.collector.open_steps import OpenSteps
 from muster.collector.rows import Rows
-from muster.collector.tally import EpisodeTally, add_columns, finite_column
+from muster.collector.tally import EpisodeTally, add_columns, end_columns, finite_column
 from muster.core.data.agents import GroupFragments
 from muster.core.data.archive import Array
 from muster.core.data.file_names import file_name
+from muster.core.data.fragment import End
 from muster.core.data.spaces import STATE
-from muster.core.protocol.messages import Collected, Record, Result, StepsTask, Tallies
+from muster.core.protocol.messages import (
+    COST_SIZE,
+    COST_SQUARE,
+    REWARD_SIZE,
+    Collected,
+    Record,
+    Result,
+    StepsTask,
+    Tallies,
+)
 from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
 from muster.policy.inspection.seeded import seed_torch
@@ -44,6 +54,7 @@ class _Job:
     has_begun: bool = False
     part: int = 0
     steps: int = 0
+    longest_episode: int = 0
     tallies: Tallies = field(default_factory=dict)
     games: dict[str, Record] = field(default_factory=dict)
 
@@ -58,6 +69,7 @@ class Rollout:
     def __init__(self, experiment: Experiment, rows: Rows, actor: Actor, seed: int, assignment: Assignment) -> None:
         self._settings, self._rows, self._actor, self._seed = experiment.settings, rows, actor, seed
         self._exchange, self._signals = assignment.exchange, assignment.signals
+        self._policy = experiment.policy.settings
         cut_at = longest_episode(rows.time_limit) if self._settings.stop.waits_for_episodes else None
         self._tally = EpisodeTally(len(rows), rows.spaces, self._settings.env, cut_at)
         self._states = np.empty(len(rows), object) if STATE in rows.spaces.observation else None
@@ -178,6 +190,7 @@ class Rollout:
         news = self._rows.receive()
         self._signals.stopwatch.lap("env")
         if news.lost:  # the commander hands such a step out again
+            self._tally_lost_steps(news.lost)
             self._tally.lose(news.lost)
             self._abandon(news.lost)
         if news.steps is not None:
@@ -186,6 +199,23 @@ class Rollout:
             self._take_resets(news.resets)
         if self._rows.is_shared:  # act now, or the evaluation's turn would reply to these simulators with no actions
             self._send()
+
+    def _tally_lost_steps(self, lost: list[int]) -> None:
+        """Count an episode that broke off in a step among the failed ones, though it has no return."""
+        for job in [] if self._rows.is_shared else self._jobs:  # a shared env may only have been taken away
+            count = np.count_nonzero(self._sender[lost] == job.serial)
+            add_columns(job.tallies, end_columns(np.full(count, End.FAILED), "episode"))
+
+    def _tally_sizes(self, job: _Job, steps: Arrivals) -> None:
+        """Tally how large rewards and costs are, from which their exchange rate follows."""
+        rewards = np.abs(self._policy.shaped(steps.reward))
+        columns = {
+            REWARD_SIZE: finite_column(np.where(steps.failed, np.nan, rewards) if steps.failed.size else rewards)
+        }
+        for key in self._policy.constraints:
+            sizes = np.abs(steps.numbers[:, self._settings.env.info_keys.index(key)])
+            columns |= {COST_SIZE + key: finite_column(sizes), COST_SQUARE + key: finite_column(sizes**2)}
+        add_columns(job.tallies, columns)
 
     def _is_finished(self, job: _Job) -> bool:
         return not job.unsent and job.serial not in self._sender
@@ -214,6 +244,8 @@ class Rollout:
         job.steps += len(envs)
         for at, key in enumerate(self._settings.env.info_keys):
             add_columns(job.tallies, {f"info/{key}": finite_column(steps.numbers[:, at])})
+        if self._policy.constraints:
+            self._tally_sizes(job, steps)
         if np.count_nonzero(is_over := steps.terminated | steps.truncated):
             self._end_episodes(job, envs[is_over])
             envs = envs[~is_over]
@@ -222,6 +254,9 @@ class Rollout:
     def _end_episodes(self, job: _Job, envs: Array) -> None:
         tally = self._tally
         add_columns(job.tallies, tally.episode_columns(envs))
+        for key, costs in tally.costs(envs, self._policy.constraints).items():
+            add_columns(job.tallies, {f"cost/{key}": finite_column(costs)})
+        job.longest_episode = max(job.longest_episode, tally.longest(envs))
         for name, result in self._actor.games(envs):
             job.games[name] = job.games.get(name, Record()) + result
         if self._settings.stop.waits_for_episodes:
@@ -287,6 +322,7 @@ class Rollout:
             agent_steps=fragments.agent_steps if self._rows.spaces.groups else 0,
             oldest_version=min((int(own.version.min()) for own in fragments.groups.values()), default=None),
             episodes=job.tallies.get("episode_return", (0, 0))[1],
+            longest_episode=job.longest_episode,
             tallies=job.tallies,
             games=job.games,
             seconds=self._signals.stopwatch.drain(),

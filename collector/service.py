@@ -50,7 +50,7 @@ class CollectorService:
         seed_generators(self._seed)
         with ExitStack() as self._open:
             self._rows = self._first_rows(address)
-            self.spaces = self._rows.spaces
+            self.spaces, self._signals.time_limit = self._rows.spaces, self._rows.time_limit
             check_declared_shapes(experiment.settings.env, self.spaces)
             self._set_up_modes()
             self._open = self._open.pop_all()

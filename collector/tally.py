@@ -1,10 +1,13 @@
 """Counts what happens in episodes, for training and for evaluation alike."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from muster.collector.envs.checks import Arrivals
 from muster.core.config.settings import EnvSettings
 from muster.core.data.archive import Array
+from muster.core.data.fragment import End
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Tallies
 
@@ -19,6 +22,7 @@ class EpisodeTally:
         self.returns, self.lengths = np.zeros(slots), np.zeros(slots, np.int64)
         self.is_stopped = np.zeros(slots, bool)
         """Whether the episode was ended here, and not by its env."""
+        self.has_terminated, self.has_failed = np.zeros((2, slots), bool)
         time_limit = settings.max_episode_steps or np.inf
         self._limit = min(time_limit, cut_at or np.inf)
         self._is_time_limit = self._limit == time_limit
@@ -45,7 +49,7 @@ class EpisodeTally:
             self._lost_steps[slots] = self.lengths[slots] = 0
 
     def begin(self, slots: Array | int) -> None:
-        self.returns[slots] = self.lengths[slots] = self.is_stopped[slots] = 0
+        self.returns[slots] = self.lengths[slots] = self.is_stopped[slots] = self.has_failed[slots] = 0
         if self._last.size:
             self._sums[slots], self._counts[slots], self._last[slots] = 0, 0, np.nan
 
@@ -53,6 +57,9 @@ class EpisodeTally:
         """Count a step in each of these slots. Return the steps, truncated where an episode has reached its limit."""
         self.returns[slots] += steps.reward
         self.lengths[slots] += 1
+        self.has_terminated[slots] = steps.terminated
+        if steps.failed.size:
+            self.has_failed[slots] = steps.failed
         if self._last.size:
             is_given = np.isfinite(steps.numbers)
             self._sums[slots] += np.where(is_given, steps.numbers, 0)
@@ -71,12 +78,27 @@ class EpisodeTally:
         columns = {f"{kind}_return": (self.returns[slots], ones), f"{kind}_length": (self.lengths[slots], ones)}
         for index, name in enumerate(names):
             columns[name] = finite_column(self._last[slots, index])
-        return columns
+        flags = [self.has_failed[slots], self.has_terminated[slots]]
+        return columns | end_columns(np.select(flags, [End.FAILED, End.TERMINATED], End.TRUNCATED), kind)
+
+    def longest(self, slots: Array) -> int:
+        """Return the steps of the longest of these episodes that was not cut, or 0."""
+        return int((self.lengths * ~self.is_cut)[slots].max())
+
+    def costs(self, slots: Array, keys: Iterable[str]) -> dict[str, Array]:
+        """Return these episodes' sums of some of `env.info_keys`."""
+        return {key: self._sums[slots, self._keys.index(key)] for key in keys}
 
     def info_columns(self, *, is_evaluation: bool) -> Columns:
         """Return the means of `env.info_keys` over the steps of each episode."""
         prefix = "eval_info" if is_evaluation else "info"
         return {f"{prefix}/{key}": (self._sums[:, at], self._counts[:, at]) for at, key in enumerate(self._keys)}
+
+
+def end_columns(ends: Array, kind: str) -> Columns:
+    """Return the shares of the ways to end, given each episode's `End`."""
+    ones = np.ones(len(ends))
+    return {f"{kind}_end/{end.name.lower()}": (ends == end.value, ones) for end in End if end != End.CUT}
 
 
 def finite_column(values: Array) -> tuple[Array, Array]:

@@ -123,6 +123,7 @@ def credit(ledger: Ledger, receipt: Receipt) -> None:
     batch, result = next(batch for batch in ledger.batches if batch.number == receipt.batch), receipt.result
     ledger.env_steps += result.steps
     ledger.episodes += result.episodes
+    ledger.longest_episode = max(ledger.longest_episode, result.longest_episode)
     if result.fragment is not None:
         batch.fragments[result.fragment] = result.steps
     batch.played += receipt.numbers

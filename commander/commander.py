@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from muster.commander import batches, ending, evaluations, learning, orders, rows, snapshots
+from muster.commander import batches, ending, evaluations, learning, orders, rows, shortening, snapshots
+from muster.commander.budget import Budget
 from muster.commander.leases import COLLECTING, Lease, Leases, WorkerState
 from muster.commander.ledger import Ledger, OpenBatch, Receipt, Score, add_up
 from muster.commander.plan import Plan
@@ -16,6 +17,7 @@ from muster.core.data.spaces import Spaces
 from muster.core.protocol import messages
 from muster.core.protocol.messages import (
     ENV_RESTART,
+    FAILED_STEP,
     NOT_FINITE,
     EpisodesTask,
     Failure,
@@ -32,6 +34,7 @@ from muster.core.system.errors import ConfigError, explain
 MAX_ERRORS = 3
 MAX_EVALUATORS_LOST = 5
 MAX_WARNINGS = 50
+_FIRST_FAILURES = (ENV_RESTART, FAILED_STEP)
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Commander:
         self.plan, self.ledger = plan, ledger
         self.workers: dict[str, WorkerState] = {}
         self.leases, self.speeds = Leases(), CollectorSpeeds()
+        steps = plan.settings.stop.simulator_steps
+        self._budget = None if steps is None else Budget(steps, ledger, plan, self.leases, self.speeds)
         self.learners: dict[str, str] = {}
         """Learner names by worker id, in order of arrival. The first form the team, and the rest stand by."""
         self.team: Team | None = None
@@ -59,6 +64,7 @@ class Commander:
         self._now = now
         self._is_timing = False
         self._interrupted_at: float | None = None
+        self._stopping_at: float | None = None
         self._errors: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
         self._evaluators_lost = 0
         self._dropped_batch = -1
@@ -72,8 +78,9 @@ class Commander:
         if ledger.ended or changes:  # after a mere crash, the orders stand
             orders.reconsider(ledger, changes)
         ledger.ended, ledger.failure, ledger.signal = False, None, None
+        ledger.is_final_skipped = False
         if changes:  # a changed setting may have fixed the cause of a warning
-            ledger.warnings = {topic: text for topic, text in ledger.warnings.items() if topic == ENV_RESTART}
+            ledger.warnings = {topic: text for topic, text in ledger.warnings.items() if topic in _FIRST_FAILURES}
         for key, change in changes.items():
             ledger.changes.append(Change(env_steps=min(ledger.learned_steps, ledger.env_steps), key=key, change=change))
             if key.startswith("policy."):
@@ -147,6 +154,23 @@ class Commander:
         """Take the spaces of the first collector that is ready, or of the learner's data in a run with no env."""
         self.ledger.spaces = spaces
 
+    def take_time_limit(self, steps: int | None) -> None:
+        """Take the limit on episodes from a collector that is ready, and refuse a budget that is too small for it."""
+        self.ledger.time_limit = max(filter(None, [steps, self.ledger.time_limit]), default=None)
+        if self._budget is not None and (cause := self._budget.refusal()):
+            self.fail(Failure(cause=cause, exit_status=2))
+
+    def count_calls(self, worker: str, calls: messages.Calls) -> None:
+        """Add what is new in a collector's totals of env calls."""
+        ledger = self.ledger
+        steps, resets = ledger.calls.get(calls.counter, (0, 0))
+        new_steps, new_resets = max(0, calls.steps - steps), max(0, calls.resets - resets)
+        ledger.calls[calls.counter] = steps + new_steps, resets + new_resets
+        ledger.simulator_steps += new_steps
+        ledger.simulator_resets += new_resets
+        if (state := self.workers.get(worker)) is not None:
+            state.allowed_steps -= new_steps
+
     def next_life(self, rank: int) -> int:
         """Count one more use of this collector rank, and return how often it was used before."""
         life = self.ledger.lives.get(rank, 0)
@@ -157,18 +181,30 @@ class Commander:
         """Count the restart of a worker that had said that it was leaving. One that was lost counts when removed."""
         self.ledger.restarts += 1
 
-    def count_env_restarts(self, count: int) -> None:
-        self.ledger.env_restarts += count
+    def count_env_failures(self, restarts: int, failed_steps: int) -> None:
+        self.ledger.env_restarts += restarts
+        self.ledger.failed_steps += failed_steps
 
     def warn(self, topic: str, text: str) -> None:
         """Record the first warning on a topic. An empty `text` withdraws the topic's warning."""
         if not text:
             if topic in self.ledger.warnings or len(self.ledger.warnings) < MAX_WARNINGS // 2:
                 self.ledger.warnings[topic] = ""
+        elif self._is_missing_cost(topic):
+            cause = (
+                f"policy.constraints:{text.partition('env.info_keys:')[2]} Give it at each step, even where it is 0."
+            )
+            self.fail(Failure(cause=cause, exit_status=2))
         elif topic not in self.ledger.warnings and len(self.ledger.warnings) < MAX_WARNINGS:
             self.ledger.warnings[topic] = text
             if topic != ENV_RESTART:  # each env restart has a notice of its own
                 self.notices.append(text)
+
+    def _is_missing_cost(self, topic: str) -> bool:
+        """Return whether a warning is of a constraint's key that no env of the run has given."""
+        keys = [key for key in self.plan.constraints if topic == f"info/{key}"]
+        has_cost = any(self.ledger.steering[key].cost_sizes for key in keys if key in self.ledger.steering)
+        return bool(keys) and not has_cost and self.ledger.warnings.get(topic) != ""
 
     def lose_snapshot(self, version: int) -> None:
         for lease in self.leases.of_kind("evaluation", *COLLECTING):
@@ -226,7 +262,7 @@ class Commander:
             case LearnTask(publishes=False) | SaveTask(publishes=False), messages.Followed():
                 accepted = Accepted()
             case LearnTask(publishes=True) as task, messages.Learned() if result.done:
-                accepted = Accepted(None, *learning.record(self.ledger, self.plan, task.lesson, result))
+                accepted = self._learned(task.lesson, result)
             case LearnTask() | SaveTask(), messages.Saved() if result.checkpoint.version <= self.ledger.version:
                 learning.record_saved(self.ledger, self.plan, result)
                 accepted = Accepted()
@@ -257,12 +293,17 @@ class Commander:
             self.speeds.measure(lease.holder, result.steps, busy)
         return Accepted(receipt=receipt)
 
+    def _learned(self, lesson: Lesson, result: messages.Learned) -> Accepted:
+        if lesson.version and (warning := shortening.watch(self.ledger, self.ledger.batches[0])):
+            self.warn("shortening", warning)
+        return Accepted(None, *learning.record(self.ledger, self.plan, lesson, result))
+
     def _evaluated(self, task: EpisodesTask, result: messages.Played) -> Accepted:
         self._evaluators_lost = 0
         if result.cut and not self.ledger.cut_eval_episodes:
             self.notices.append(
                 f"{result.cut} of {len(result.returns)} evaluation episodes had not ended after "
-                f"{max(result.lengths):,} steps, and were cut. policy.eval.max_episode_steps sets that limit."
+                f"{max(result.lengths):,} steps, and were cut. {evaluations.cut_advice(self.plan)}"
             )
         if result.failed_seeds:
             self.warn(
@@ -325,15 +366,25 @@ class Commander:
         if ledger.stop_reason is None:
             batches.open_batches(ledger, plan)
             batches.fit_to_budget(ledger, plan, self.leases)
+            self._skip_evaluations()
+            if self._budget is not None and self._budget.fit_batches():
+                ledger.stop_reason = "simulator_steps"
         self._decide_orders()
         if ledger.stop_reason is not None:
             is_learning = ending.may_learn(ledger, plan) or self.leases.of_kind("learn")
             if ledger.stop_reason in ending.BUDGETS and not is_learning:
                 evaluations.consider(ledger, plan, is_last=True)
+            self._skip_evaluations()
+            self._stopping_at = self._now if self._stopping_at is None else self._stopping_at
             since = None if self._interrupted_at is None else self._now - self._interrupted_at
-            ledger.ended |= ending.is_over(ledger, plan, self.leases, self.team is not None, since)
+            if not ending.awaits_counts(ledger, plan, self.leases, self._now - self._stopping_at):
+                ledger.ended |= ending.is_over(ledger, plan, self.leases, self.team is not None, since)
         in_use = [name for lease in self.leases.of_kind("evaluation") for name in messages.snapshots_of(lease.task)]
         snapshots.forget_unused(ledger, plan, in_use)
+
+    def _skip_evaluations(self) -> None:
+        if self._budget is not None and (warning := self._budget.skip_evaluations()):
+            self.warn(warning, warning)
 
     def _decide_orders(self) -> None:
         for batch in self.ledger.batches:
@@ -363,6 +414,8 @@ class Commander:
             if state.leases:
                 return None
             task = evaluations.next_task(self.ledger, self.plan, next(self._ids))
+            if self._budget is not None:
+                task = task.model_copy(update={"max_steps": self._budget.for_evaluation()})
             return self._grant(task, state, task.version)
         return self._collecting_task(state)
 
@@ -379,7 +432,9 @@ class Commander:
     @property
     def _is_evaluation_open(self) -> bool:
         is_due = ending.is_evaluation_due(self.ledger) or ending.is_final_evaluation_due(self.ledger, self.plan)
-        return is_due and not (self.leases.of_kind("evaluation") or self.ledger.is_snapshot_lost)
+        if not is_due or self.leases.of_kind("evaluation") or self.ledger.is_snapshot_lost:
+            return False
+        return self._budget is None or self._budget.for_evaluation() is not None
 
     def _should_evaluate(self, state: WorkerState) -> bool:
         """Return whether this collector should evaluate now. Evaluation-only collectors take precedence."""
@@ -389,7 +444,8 @@ class Commander:
     def _batches_with_room(self) -> list[OpenBatch]:
         if self.ledger.stop_reason is not None or self.ledger.is_snapshot_lost:
             return []
-        return [batch for batch in self.ledger.batches if batches.unassigned(batch, self.leases)]
+        with_room = [batch for batch in self.ledger.batches if batches.unassigned(batch, self.leases)]
+        return with_room if self._budget is None else list(filter(self._budget.may_collect, with_room))
 
     def _collecting_task(self, state: WorkerState) -> Task | None:
         if state.rank is None:
@@ -397,7 +453,10 @@ class Commander:
         for batch in self._batches_with_room():
             if share := batches.share_for(state, batch, self.leases, self.speeds, self.plan):
                 self._is_timing, state.version = True, batch.version
+                share = share if self._budget is None else share[: self._budget.for_training]
                 task = batches.task_for(share, state, batch, self.ledger, self.plan, next(self._ids))
+                if self._budget is not None and isinstance(task, EpisodesTask):
+                    task = task.model_copy(update={"max_steps": self._budget.for_episodes(len(share), batch)})
                 return self._grant(task, state, batch.number, len(share))
         return None
 

@@ -1,27 +1,29 @@
 """When a run stops, and what it still finishes before it ends."""
 
-from muster.commander.leases import Leases
+from muster.commander.leases import COLLECTING, Leases
 from muster.commander.ledger import Ledger
 from muster.commander.plan import Plan
 from muster.core.protocol.status import StopReason
 
 TARGETS = ("eval_return", "eval_score")
-BUDGETS = ("env_steps", "episodes", "updates", "seconds")
+BUDGETS = ("env_steps", "simulator_steps", "episodes", "updates", "seconds")
 
 INTERRUPT_SECONDS = 4.0
 """How long an interrupted run waits for reports. The journal has all that was accepted, either way."""
 SAVE_SECONDS = 30.0
 """How long an interrupted run waits for a checkpoint that is being written."""
+COUNT_SECONDS = 4.0
+"""How long a stopping run waits to hear of the steps that collectors have taken for tasks still in hand."""
 
 
 def conditions_met(ledger: Ledger, plan: Plan) -> list[StopReason]:
     stop, episodes = plan.settings.stop, ledger.episodes
     if plan.settings.system.deterministic:  # how far collecting has run ahead is a matter of timing
         episodes -= sum(batch.episodes for batch in ledger.batches)
-    scores = [score for score in (ledger.best_score, ledger.last_score) if score is not None]
+    scores = [score for score in (ledger.best_score, ledger.last_score) if score is not None and not score.excess]
     reached: dict[StopReason, float | None] = {
         "eval_return": max((score.mean_return for score in scores), default=None),
-        "eval_score": ledger.best_score.score if ledger.best_score else None,
+        "eval_score": ledger.best_score.score if ledger.best_score and not ledger.best_score.excess else None,
         "env_steps": ledger.learned_steps,
         "episodes": episodes,
         "updates": ledger.updates,
@@ -56,11 +58,18 @@ def is_final_evaluation_due(ledger: Ledger, plan: Plan) -> bool:
     if ledger.stop_reason not in (*TARGETS, *BUDGETS) or ledger.best_score is None or is_evaluation_due(ledger):
         return False
     done = ledger.final_row and (ledger.final_row["version"], len(ledger.final_row["seeds"]))
-    return plan.final_episodes > 0 and done != (ledger.best_score.version, plan.final_episodes)
+    is_wanted = plan.final_episodes > 0 and not ledger.is_final_skipped
+    return is_wanted and done != (ledger.best_score.version, plan.final_episodes)
 
 
 def is_unsaved(ledger: Ledger) -> bool:
     return ledger.version >= 0 and ledger.checkpoints[0].version != ledger.version
+
+
+def awaits_counts(ledger: Ledger, plan: Plan, leases: Leases, stopping_for: float) -> bool:
+    """Return whether collectors may have taken steps that a run that stops normally has not heard of."""
+    is_normal = ledger.stop_reason in (*TARGETS, *BUDGETS) and not plan.is_serial
+    return is_normal and stopping_for < COUNT_SECONDS and bool(leases.of_kind(*COLLECTING))
 
 
 def is_over(ledger: Ledger, plan: Plan, leases: Leases, has_learner: bool, interrupted_for: float | None) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 
-from muster.commander import ending, league, rows
+from muster.commander import constraints, ending, league, rows
 from muster.commander.ledger import Ledger, Score
 from muster.commander.plan import Plan
 from muster.core.protocol.messages import EpisodesTask, Played
@@ -50,6 +50,17 @@ def next_task(ledger: Ledger, plan: Plan, task: str) -> EpisodesTask:
     )
 
 
+def cut_advice(plan: Plan) -> str:
+    if plan.settings.stop.simulator_steps is None:
+        return "policy.eval.max_episode_steps sets the limit."
+    return "policy.eval.max_episode_steps sets the limit, and has stop.simulator_steps keep room for that many."
+
+
+def most_rounds(plan: Plan) -> int:
+    """Return how often an evaluation may play its seeds: in a league, it and its rival also play members."""
+    return 3 if plan.settings.league is not None and plan.best_by == "league" else 1
+
+
 def _strongest_members(ledger: Ledger, plan: Plan, version: int) -> list[str]:
     """Pick the pool's newest member and those that lately beat the policy most, other than this version itself."""
     if ledger.league is None or plan.best_by != "league":
@@ -63,6 +74,7 @@ def _strongest_members(ledger: Ledger, plan: Plan, version: int) -> list[str]:
 def record(ledger: Ledger, plan: Plan, task: EpisodesTask, result: Played) -> rows.Row | None:
     """Record an evaluation and return its metrics row, or None for the final one, which is not on the curve."""
     ledger.cut_eval_episodes += result.cut
+    ledger.longest_episode = max(ledger.longest_episode, result.longest_episode)
     ledger.failed_eval_episodes += len(result.failed_seeds)
     known = [] if ledger.lowest_eval_return is None else [ledger.lowest_eval_return]
     ledger.lowest_eval_return = min(result.returns + known)
@@ -70,20 +82,26 @@ def record(ledger: Ledger, plan: Plan, task: EpisodesTask, result: Played) -> ro
         ledger.final_row = {"version": task.version} | rows.eval_metrics(task, result)
         return None
     row = rows.eval_row(ledger, plan, task, result)
-    if (score := score_of(row, plan)) is None:
+    if (score := score_of(row, ledger, plan)) is None:
         raise ConfigError(
             f"policy.eval.score: the evaluation of version {task.version} has no {plan.eval_score}, as the info of "
             "none of its steps had that number. The env must give it in every evaluation."
         )
     ledger.evaluations_due.remove(task.version)
     ledger.last_score = score
+    constraints.note_evaluation(ledger, plan, row)
     if ledger.best_score is None or _is_better(score, ledger.best_score, result, plan):
         ledger.best_score = score
     return row
 
 
 def _is_better(score: Score, best: Score, result: Played, plan: Plan) -> bool:
-    """Return whether `score` replaces `best`. The later version wins a tie, and in a league a gap within noise."""
+    """Return whether `score` replaces `best`: by the limits first, and then by the score.
+
+    The later version wins a tie, and in a league a gap within noise.
+    """
+    if score.excess != best.excess:
+        return (bool(score.broken), score.excess) < (bool(best.broken), best.excess)
     if len(result.worst_matches) < 2:
         return score.score >= best.score
     targets = [(score.mean_return, plan.settings.stop.eval_return), (score.score, plan.settings.stop.eval_score)]
@@ -93,10 +111,14 @@ def _is_better(score: Score, best: Score, result: Played, plan: Plan) -> bool:
     return own.mean + math.hypot(own.error, rivals.error) > rivals.mean
 
 
-def score_of(row: rows.Row, plan: Plan) -> Score | None:
+def score_of(row: rows.Row, ledger: Ledger, plan: Plan) -> Score | None:
     name = plan.eval_score.removeprefix("-")
     if (value := row.get(name)) is None:
         return None
     return Score(
-        version=row["version"], mean_return=row["eval_return"], value=value if name == plan.eval_score else -value
+        version=row["version"],
+        mean_return=row["eval_return"],
+        value=value if name == plan.eval_score else -value,
+        excess=constraints.excess(ledger, plan, row),
+        broken=constraints.broken(ledger, plan, row),
     )

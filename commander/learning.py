@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from muster.commander import ending, evaluations, league, rows, snapshots
+from muster.commander import constraints, ending, evaluations, league, rows, snapshots
 from muster.commander.ledger import Ledger
 from muster.commander.plan import Plan
 from muster.core.protocol.messages import Checkpoint, Learned, LearnTask, Lesson, Saved, SaveTask
@@ -44,6 +44,7 @@ def record(ledger: Ledger, plan: Plan, lesson: Lesson, result: Learned) -> tuple
     if every and ledger.learned_steps // every > before // every:
         ledger.policies_due[lesson.version] = ledger.learned_steps
     ledger.episode_return = row.get("episode_return", ledger.episode_return)
+    constraints.steer(ledger, plan, batch)
     evaluations.consider(ledger, plan)
     steps = {name: count for name, count in batch.fragments.items() if name not in result.dropped}
     return lesson.model_copy(update={"fragments": list(used), "fragment_steps": steps}), row
@@ -85,6 +86,7 @@ def _next_lesson(ledger: Ledger, plan: Plan) -> Lesson:
         seed=seed,
         updates_left=None if budget is None else max(0, budget - ledger.updates),
         has_no_batch=bool(batch.updates) and not batch.is_dropped,
+        prices=batch.orders.prices if batch.orders else {},
     )
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from muster.core.protocol.messages import Role, Seat, Task
+from muster.core.protocol.messages import EpisodesTask, Role, Seat, Task
 
 COLLECTING = ("steps", "episodes")
 
@@ -22,6 +22,13 @@ class WorkerState:
     version: int | None = None
     """The version of the last collecting task that this worker was given."""
     leases: dict[str, "Lease"] = field(default_factory=dict)
+    allowed_steps: int = 0
+    """The steps that its tasks may take, less those that it has said it took."""
+
+    @property
+    def reserved_steps(self) -> int:
+        """The most steps that this worker may still take, beyond those that are counted."""
+        return max(0, min(self.allowed_steps, sum(lease.most_steps for lease in self.leases.values())))
 
     @property
     def rank(self) -> int | None:
@@ -44,6 +51,10 @@ class Lease:
     """The steps or episodes that a collecting task has yet to report."""
     next_part: int = 0
 
+    @property
+    def most_steps(self) -> int:
+        return (self.task.max_steps or 0) if isinstance(self.task, EpisodesTask) else self.left
+
 
 class Leases:
     def __init__(self) -> None:
@@ -64,12 +75,17 @@ class Leases:
         """Return how much of the batch is handed out and not yet reported."""
         return self._owed[batch]
 
+    def reserved_steps(self) -> int:
+        holders = {id(lease.holder): lease.holder for lease in self._by_task.values()}
+        return sum(holder.reserved_steps for holder in holders.values())
+
     def pay(self, lease: Lease, amount: int) -> None:
         lease.left -= amount
         self._owed -= Counter({lease.subject: amount})  # which forgets a batch that is owed nothing
 
     def grant(self, lease: Lease) -> None:
         task = lease.task
+        lease.holder.allowed_steps = lease.holder.reserved_steps + lease.most_steps
         self._by_task[task.id] = self._by_kind[task.kind][task.id] = lease.holder.leases[task.id] = lease
         self._owed += Counter({lease.subject: lease.left})
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from muster.core.config.controls import Controls
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.league import League
-from muster.core.protocol.messages import Checkpoint, Collected, Command, Failure, Message, Opponent, Record
+from muster.core.protocol.messages import Checkpoint, Collected, Command, Failure, Message, Opponent, Price, Record
 from muster.core.protocol.status import Change, StopReason
 
 
@@ -18,6 +18,7 @@ class Orders(Message):
     command: Command = Field(default_factory=dict)
     controls: Controls = Field(default_factory=dict)
     opponents: list[Opponent] = Field(default_factory=list)
+    prices: dict[str, Price] = Field(default_factory=dict)
 
 
 class OpenBatch(BaseModel):
@@ -92,10 +93,63 @@ class Score(BaseModel):
     mean_return: float
     value: float | None = None
     """The value of `policy.eval.score`. None in older journals, where the score is the mean return."""
+    excess: float = 0
+    """By what share of its limit the worst cost may be too high. 0 if it clearly meets `policy.constraints`."""
+    broken: list[str] = Field(default_factory=list)
+    """The keys of `policy.constraints` whose mean cost was over the limit."""
 
     @property
     def score(self) -> float:
         return self.mean_return if self.value is None else self.value
+
+
+class Steering(BaseModel):
+    """The state of the PID rule for one key of `policy.constraints`. Errors are in units of the limit."""
+
+    price: Price = Price()
+    excess: float = 0
+    """The smoothed cost of a training episode, less the limit."""
+    gap: float = 0
+    """How much more an episode costs in evaluations than in training."""
+    slow_error: float = 0
+    integral: float = 0
+    ended_steps: float = 0
+    ended_episodes: float = 0
+    """With `ended_steps`: fading sums over the episodes that have ended."""
+    steps: int = 0
+    reward_sizes: float = 0
+    cost_sizes: float = 0
+    cost_squares: float = 0
+
+    @property
+    def episode_steps(self) -> float | None:
+        return self.ended_steps / self.ended_episodes if self.ended_episodes else None
+
+    @property
+    def step_reward(self) -> float:
+        """The mean size of a reward, or 1 until there has been any."""
+        return self.reward_sizes / self.steps if self.reward_sizes else 1.0
+
+    @property
+    def step_cost(self) -> float:
+        """The usual size of a cost on the steps that have one, or 1 until there has been any."""
+        return self.cost_squares / self.cost_sizes if self.cost_squares else 1.0
+
+
+class Stretch(BaseModel):
+    """Sums over consecutive training episodes."""
+
+    episodes: int = 0
+    returns: float = 0
+    steps: float = 0
+
+    @property
+    def mean_return(self) -> float:
+        return self.returns / self.episodes
+
+    @property
+    def mean_length(self) -> float:
+        return self.steps / self.episodes
 
 
 class Ledger(BaseModel):
@@ -134,6 +188,8 @@ class Ledger(BaseModel):
     best_score: Score | None = None
     final_row: dict[str, Any] | None = None
     """The evaluation on fresh seeds of the policy that was best at the time."""
+    is_final_skipped: bool = False
+    """Whether `stop.simulator_steps` had too few steps left for that evaluation."""
     episode_return: float | None = None
     policies_due: dict[int, int] = Field(default_factory=dict)
     """The versions that have yet to be copied to `policies/`, each with its env steps."""
@@ -142,9 +198,20 @@ class Ledger(BaseModel):
     latest_rows: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """The latest metrics row of each kind. Kept only in a run with `env.controls`."""
     league: League | None = None
+    steering: dict[str, Steering] = Field(default_factory=dict)
+    latest_stretch: Stretch = Field(default_factory=Stretch)
+    longest_stretch: Stretch | None = None
+    """The earlier stretch whose episodes were longest."""
 
     env_steps: int = 0
     agent_steps: int = 0
+    simulator_steps: int = 0
+    simulator_resets: int = 0
+    calls: dict[str, tuple[int, int]] = Field(default_factory=dict)
+    """The steps and resets that are in those totals, by each collector's counter."""
+    time_limit: int | None = None
+    """The most steps in an episode, if the config or the env says."""
+    longest_episode: int = 0
     learned_steps: int = 0
     """The run's clock: the env steps learned from, or the updates in a run that is paced by updates."""
     prior_steps: int = 0
@@ -158,6 +225,7 @@ class Ledger(BaseModel):
     updates: int = 0
     restarts: int = 0
     env_restarts: int = 0
+    failed_steps: int = 0
     seconds: float = 0
     """The time since the first collect task, not counting any time without a coordinator."""
     learned_seconds: float = 0

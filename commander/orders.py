@@ -1,8 +1,9 @@
-"""Decides a batch's orders: its command, controls and opponents. The ledger keeps them for repeated tasks."""
+"""Decides a batch's orders: its command, controls, opponents and prices. The ledger keeps them for repeated tasks."""
 
 from collections.abc import Collection
 from copy import deepcopy
 
+from muster.commander.constraints import prices
 from muster.commander.league import draw_opponents
 from muster.commander.ledger import Ledger, OpenBatch, Orders
 from muster.commander.plan import Plan
@@ -17,7 +18,8 @@ def decide(batch: OpenBatch, ledger: Ledger, plan: Plan) -> Orders:
     if batch.played_under is not None:
         return batch.played_under.model_copy(update={"command": command})
     batch.controls_before, ledger.controls = ledger.controls, _controls(batch, ledger, plan)
-    return Orders(command=command, controls=ledger.controls, opponents=draw_opponents(batch, ledger, plan))
+    opponents = draw_opponents(batch, ledger, plan)
+    return Orders(command=command, controls=ledger.controls, opponents=opponents, prices=prices(ledger))
 
 
 def reconsider(ledger: Ledger, changes: Collection[str]) -> None:

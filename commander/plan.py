@@ -1,7 +1,7 @@
 """What the commander is told about a run before it starts."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from muster.core.config.controls import Curriculum
 from muster.core.config.settings import Settings
@@ -19,7 +19,10 @@ class Plan:
     eval_score: str = "eval_return"
     best_by: str = "score"
     final_episodes: int = 0
+    eval_episode_steps: int | None = None
+    """`policy.eval.max_episode_steps`."""
     curriculum: Curriculum | None = None
+    constraints: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_serial(self) -> bool:

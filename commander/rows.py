@@ -5,7 +5,7 @@ from typing import Any
 
 from muster.commander.ledger import Ledger, OpenBatch
 from muster.commander.plan import Plan
-from muster.core.protocol.messages import EpisodesTask, Learned, Lesson, Played, Tallies
+from muster.core.protocol.messages import EpisodesTask, Learned, Lesson, Played, Price, Tallies
 
 Row = dict[str, Any]
 
@@ -24,6 +24,7 @@ def learn_row(ledger: Ledger, plan: Plan, batch: OpenBatch, lesson: Lesson, resu
         "lag": batch.number - 1 - (batch.version if batch.oldest_version is None else batch.oldest_version),
         **_means(batch.tallies),
         **{name: value for name, value in (lesson.command | result.metrics).items() if name not in _RESERVED},
+        **{f"multiplier/{key}": lesson.prices.get(key, Price()).multiplier for key in plan.constraints},
         **{f"controls/{name}": value for name, value in controls.items()},
         **{f"seconds/collector/{phase}": seconds for phase, seconds in batch.seconds.items()},
         **{f"seconds/learner/{phase}": seconds for phase, seconds in result.seconds.items()},
@@ -67,4 +68,4 @@ def _counters(ledger: Ledger, plan: Plan, kind: str, version: int, clock: int) -
 
 
 def _means(tallies: Tallies) -> Row:
-    return {name: total / count for name, (total, count) in tallies.items() if count}
+    return {name: total / count for name, (total, count) in tallies.items() if count and name[0] != "_"}

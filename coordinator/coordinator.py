@@ -89,7 +89,9 @@ class Coordinator:
             eval_score=evaluation.score,
             best_by=evaluation.best_by,
             final_episodes=experiment.final_episodes,
+            eval_episode_steps=evaluation.max_episode_steps,
             curriculum=curriculum,
+            constraints=policy.settings.constraints,
         )
         fixed = (*experiment.league_opponents.values(), *experiment.eval_opponents.values())
         copies = {each.copy: read_opponent(each, folder if resume else None) for each in fixed if each.is_snapshot}
@@ -153,6 +155,7 @@ class Coordinator:
             member = self._roster.seen(message.worker, now)
             if member.join.role == "collector" or message.spaces is not None:
                 self._check_spaces(member, message)
+            self._commander.take_time_limit(message.time_limit)
             member.transport = message.transport
             self._commander.add(member.id, WorkerState(member.label, member.join.role, member.seat))
             if not self._warned_of_thin_batch:
@@ -380,11 +383,13 @@ class Coordinator:
     def _hear(self, message: messages.Heartbeat, now: float) -> Member:
         member = self._roster.seen(message.worker, now)
         member.activity = message.activity
+        if message.calls is not None:
+            self._commander.count_calls(member.id, message.calls)
         if message.news is not None:
             if message.news in self._heard:
                 return member
             self._heard.append(message.news)
-        self._commander.count_env_restarts(message.env_restarts)
+        self._commander.count_env_failures(message.env_restarts, message.failed_steps)
         for text in message.notices:
             self.notice(f"{member.label}: {text}")
         for topic, text in message.warnings.items():

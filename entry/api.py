@@ -16,7 +16,7 @@ from muster.entry.launch.local import start_run
 from muster.entry.launch.request import Request
 from muster.entry.launch.run import Run, signal_error
 from muster.entry.terminal.display import Display
-from muster.entry.terminal.output import new_dataset
+from muster.entry.terminal.output import new_dataset, new_picture
 
 PathLike = str | os.PathLike[str]
 
@@ -107,15 +107,19 @@ def evaluate(
     config: ConfigLike | None = None,
     against: PathLike | Callable[[Any, Any], Any] | None = None,
     record: PathLike | None = None,
+    trace: PathLike | None = None,
 ) -> dict[str, Any]:
     """Score a snapshot, or a run folder's best one. Returns what `muster eval --json` prints."""
     from muster.entry.tools.evaluate import evaluate
 
     asked = validate(_Episodes, {"episodes": episodes, "seed": seed, "set": set or {}})
     changes = asked.set | ({} if sample is None else {"policy.eval.sample": sample})
-    with new_dataset(None if record is None else Path(record)) as dataset:
-        source = _code_of(config)
-        scores = evaluate(Path(path).expanduser(), source, asked.episodes, asked.seed, None, changes, against, dataset)
+    with (
+        new_dataset(None if record is None else Path(record)) as dataset,
+        new_picture(None if trace is None else Path(trace)) as picture,
+    ):
+        policy, source = Path(path).expanduser(), _code_of(config)
+        scores = evaluate(policy, source, asked.episodes, asked.seed, None, changes, against, dataset, picture)
     for warning in scores["warnings"]:
         warnings.warn(warning, stacklevel=2)
     return scores

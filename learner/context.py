@@ -19,6 +19,7 @@ from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError, MusterError
 from muster.learner.sources import Source, spaces_of_source
 from muster.policy.context import Context
+from muster.policy.learning.penalty import penalized
 from muster.policy.observations.pipeline import Pipeline
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
@@ -66,6 +67,7 @@ class RunContext(Context):
         if name not in self.datasets:
             with _naming(key, name):
                 steps, checksum = self._source(name).whole()
+                self._require_costs(_given_keys(steps))
             self.datasets[name] = self.shaped(steps)
             self._checksum += checksum
         return self.datasets[name]
@@ -81,13 +83,16 @@ class RunContext(Context):
         for name, source in sources.values():
             with _naming(EXPERIENCE, name):
                 source.check_memory(has_whole_stacks=False)
+                given: set[str] = set()
                 for chunk in source.chunks():
+                    given |= _given_keys(chunk)
                     for check in self.checks:
                         check(chunk)
                     steps = prepare(self.shaped(chunk))
                     for replay in self.replays:
                         replay.take_in(steps)
                     count += steps.steps
+                self._require_costs(given)
         size = max(replay.outgrown_size for replay in self.replays)
         if size and not self._experiment.policy.pacing.updates:
             self._warn(
@@ -125,11 +130,31 @@ class RunContext(Context):
         return Pipeline(self._settings.preprocess, self._spaces).treatment(part)
 
     def shaped(self, steps: Fragment) -> Fragment:
-        """Return the steps with the rewards and ends that are learned from."""
-        end = steps.end
+        """Return the steps with the rewards and ends that are learned from.
+
+        A failed step terminates whatever the settings say, its reward is not clipped, and its costs are infinite.
+        """
+        end, reward, info = steps.end, self._settings.shaped(steps.reward), steps.info
         if self._settings.ignore_termination:
             end = np.where(end == End.TERMINATED, End.TRUNCATED, end)
-        return replace(steps, reward=self._settings.shaped(steps.reward), end=end)
+        if End.FAILED in end:
+            end, failed = np.where(end == End.FAILED, End.TERMINATED, end), steps.failed
+            reward[failed] = steps.reward[failed] * self._settings.reward_scale
+            info = info | {key: np.where(failed, np.inf, info.get(key, np.nan)) for key in self._settings.constraints}
+        return replace(steps, reward=reward, end=end, info=info)
+
+    def charged(self, steps: Fragment) -> Fragment:
+        """Return new steps with their costs taken off their rewards, unless a replay does that as it samples."""
+        if self.replays or not self.prices:
+            return steps
+        return replace(steps, reward=penalized(steps.reward, lambda key: steps.info.get(key, np.nan), self.prices))
+
+    def _require_costs(self, given: set[str]) -> None:
+        if missing := [key for key in self._settings.constraints if key not in given]:
+            raise ConfigError(
+                f"its steps have no info[{missing[0]!r}], so policy.constraints would take them all to be free. "
+                "Use steps that were recorded with that key in env.info_keys."
+            )
 
     def dump(self) -> dict[str, Any]:
         return {"demonstrations": self._checksum or None}
@@ -173,6 +198,10 @@ class RunContext(Context):
                     yield name, value
                     if isinstance(value, int | float):
                         yield from ((name, type(value)(other)) for other in (value / 2, 2 * value + 1))
+
+
+def _given_keys(steps: Fragment) -> set[str]:
+    return {key for key, column in steps.info.items() if np.isfinite(column).any()}
 
 
 def _set_control(env: Any, name: str, value: Any) -> None:

@@ -83,6 +83,7 @@ class Trainer:
                 if not (own or lesson.has_no_batch):
                     continue
                 self._contexts[group].updates_left = lesson.updates_left
+                self._contexts[group].prices = lesson.prices
                 count, found = self._learn_and_count(group, own, lesson.command, after_update)
             suffix = f"/{group}" if len(self._groups) > 1 else ""
             metrics |= {name + suffix: value for name, value in found.items() if math.isfinite(value)}
@@ -191,7 +192,8 @@ class Trainer:
         if isinstance(batch, Fragment):
             for check in context.checks:
                 check(batch)
-            batch = Batch(context.shaped(batch), mode.state, has_overrun=self._experiment.settings.env.is_vector)
+            steps = context.charged(context.shaped(batch))
+            batch = Batch(steps, mode.state, has_overrun=self._experiment.settings.env.is_vector)
         if (normalizer := mode.state.observation_normalizer) is None:
             return mode.learn(batch, command)
         is_first = not normalizer.is_fitted

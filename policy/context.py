@@ -5,7 +5,7 @@ from typing import Any
 
 from muster.core.data.archive import Array
 from muster.core.data.fragment import Fragment
-from muster.core.protocol.messages import Command
+from muster.core.protocol.messages import Command, Price
 from muster.core.system.errors import MusterError
 
 
@@ -26,6 +26,8 @@ class Context:
         """While version 0 is made from `policy.init_from`: the `policy.type` that trained it."""
         self.updates_left: int | None = None
         """What is left of `stop.updates` as the current lesson begins."""
+        self.prices: dict[str, Price] = {}
+        """What the current lesson charges for each key of `policy.constraints`."""
 
     def __deepcopy__(self, memo: Any) -> "Context":
         """Return this same context, since a copy of the shared state belongs to the same run."""

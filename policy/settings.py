@@ -29,7 +29,7 @@ class Recurrent(Section):
     sequence_length: Annotated[Count, Affects.STATE] = 16
     """The most steps that a gradient flows back through."""
     residual: bool = False
-    """Add the recurrent layers' input to their output. The last of `model.hidden` must then equal `size`."""
+    """Add the recurrent layers' input to their output. That input must then have `size` features."""
 
 
 class FeedForward(Section):
@@ -121,6 +121,8 @@ class PolicySettings(Section):
     """`[low, high]` for rewards in learning, after scaling. Either may be None."""
     ignore_termination: bool = False
     """Learn as if every episode's end were a time limit, and bootstrap through it."""
+    constraints: dict[Annotated[str, Field(min_length=1, max_length=150)], float] = Field(default={})
+    """`dict(KEY=LIMIT)`: the mean over episodes of the sum of `info[KEY]` is to stay at or under LIMIT."""
     groups: dict[GroupName, Annotated[list[str], Field(min_length=1)]] = Field(default={})
     """Maps a group's name to patterns of agents, like `"red_*"`. Other agents share weights if their spaces match."""
     eval: Evaluation = Evaluation()

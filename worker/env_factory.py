@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -41,6 +42,8 @@ class EnvFactory:
     """The id's registration, for a process that has not run the code that registered it."""
     camera: Callable[[Any], Any] | None = None
     """Wraps an env to film it. With one, the env is asked to render to arrays."""
+    info_log: Path | None = None
+    """A file to which each step's number and the numbers in its `info` are appended, for a trace."""
     groups: dict[str, list[str]] = field(default_factory=dict)
     """`policy.groups`."""
     gives_state: bool | str = False

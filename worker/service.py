@@ -15,7 +15,7 @@ from muster.core.config.code import Json
 from muster.core.config.settings import SystemSettings
 from muster.core.config.source import ConfigSource
 from muster.core.data.spaces import Spaces
-from muster.core.protocol.messages import ENV_RESTART, Notes, Recovery, Result, Seat, Task
+from muster.core.protocol.messages import ENV_RESTART, Calls, Notes, Recovery, Result, Seat, Task
 from muster.core.system.errors import MusterError
 from muster.core.system.timing import Stopwatch
 from muster.worker.exchange import Exchange
@@ -29,6 +29,18 @@ class GaveUp(MusterError):
     """A wait was cut short because the worker is wrapping up, or its task is no longer wanted."""
 
 
+@dataclass
+class CallCounter:
+    """Counts the calls of a collector's envs. Whoever makes a call counts it first, as it may never return."""
+
+    steps: int = 0
+    resets: int = 0
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+
+    def message(self) -> Calls | None:
+        return Calls(counter=self.id, steps=self.steps, resets=self.resets) if self.steps or self.resets else None
+
+
 class WorkerSignals:
     """What a service and its worker's heartbeat thread tell each other while the service works."""
 
@@ -40,12 +52,15 @@ class WorkerSignals:
         self.stopping = False
         """Whether the run needs no more training steps. It may still need an evaluation."""
         self.stopwatch = Stopwatch()
+        self.calls = CallCounter()
+        self.time_limit: int | None = None
+        """The most steps in an episode of a collector's envs, if the config or the env says."""
         self.last_env_failure = ""
         self._lock = threading.RLock()
         self._notices: deque[str] = deque(maxlen=50)
         self._warnings: dict[str, str] = {}
         self._topics: set[str] = set()
-        self._env_restarts = 0
+        self._env_restarts = self._failed_steps = 0
         self._unconfirmed: dict[str, Any] = {}
 
     def describe(self) -> str:
@@ -66,6 +81,10 @@ class WorkerSignals:
                 self._env_restarts += 1
                 self._warnings.setdefault(ENV_RESTART, text.partition("\n")[0][:_MAX_NOTICE_LENGTH])
 
+    def count_failed_step(self) -> None:
+        with self._lock:
+            self._failed_steps += 1
+
     def withdraw(self, topic: str) -> None:
         """Withdraw the warning on this topic, whichever worker has given it or will."""
         with self._lock:
@@ -80,9 +99,10 @@ class WorkerSignals:
     def drain(self) -> dict[str, Any]:
         """Take what has happened since the last call, as a heartbeat's fields."""
         with self._lock:
-            news = {"notices": list(self._notices), "warnings": self._warnings, "env_restarts": self._env_restarts}
+            counts = {"env_restarts": self._env_restarts, "failed_steps": self._failed_steps}
+            news = {"notices": list(self._notices), "warnings": self._warnings, **counts}
             self._notices.clear()
-            self._warnings, self._env_restarts = {}, 0
+            self._warnings, self._env_restarts, self._failed_steps = {}, 0, 0
         return news
 
     @contextmanager

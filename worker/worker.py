@@ -228,7 +228,8 @@ class Worker:
                 with naming_missing_packages(welcome.provenance):
                     self._service = self._set_up(welcome, system)
             transport: Any = "http" if self._folder is None else "files"
-            ready = messages.Ready(worker=welcome.worker, transport=transport, spaces=self._service.spaces)
+            spaces, time_limit = self._service.spaces, self.signals.time_limit
+            ready = messages.Ready(worker=welcome.worker, transport=transport, spaces=spaces, time_limit=time_limit)
             self._follow(self._link.ready(ready).phase)
         except (Forgotten, GaveUp):
             self.leave()
@@ -320,6 +321,7 @@ class Worker:
 
     def _send(self, route: Callable[[M], Dispatch], kind: type[M], **fields: Any) -> Dispatch:
         """Send a message that also says which tasks this worker holds, what it is doing, and its news."""
+        fields |= {"calls": self.signals.calls.message()}
         with self.signals.sending_news() as news:
             return route(kind(holding=list(self.holding), activity=self.signals.describe(), **news, **fields))
 

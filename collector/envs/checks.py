@@ -1,6 +1,6 @@
 """Checks the observations and rewards of envs before the policy sees them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,11 +32,17 @@ class Arrivals(NamedTuple):
 
     agent_info: Array = _NO_AGENTS
     """Each agent's own numbers of `env.info_keys`, as [envs, agents, keys]. Empty without agents or keys."""
+    failed: Array = _NO_AGENTS
+    """Whether each step failed, and so has terminated with `env.failure_reward`. Empty without that setting."""
 
     def take(self, rows: Array) -> "Arrivals":
         observation = {name: part[rows] for name, part in self.observation.items()}
         columns = (column if column is _NO_AGENTS else column[rows] for column in self[2:])
         return Arrivals(self.envs[rows], observation, *columns)
+
+    def without(self, rows: Collection[int]) -> "Arrivals | None":
+        kept = self.take(np.delete(np.arange(len(self.envs)), list(rows))) if rows else self
+        return kept if len(kept.envs) else None
 
     @classmethod
     def join(cls, parts: "Sequence[Arrivals]") -> "Arrivals | None":

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from muster.collector.envs.controls import apply_controls, attribute_names
-from muster.collector.envs.info import InfoReader
+from muster.collector.envs.info import InfoReader, log_numbers
 from muster.core.config.controls import Controls
 from muster.core.data.archive import Array
 from muster.core.data.spaces import MASK, PLAIN, Flattener, Spaces, show
@@ -50,7 +50,7 @@ class GymAdapter:
             raise ConfigError(f"{key} is for an env of several agents, and this one has one. Remove it.")
         self.env, self._seed, self._mode = env, slot.seed, slot.mode
         self._read_info = InfoReader(factory.settings.info_keys) if factory.settings.info_keys else None
-        self._limit = factory.settings.max_episode_steps
+        self._limit, self._info_log = factory.settings.max_episode_steps, factory.info_log
         self._steps = 0
         self._takes_seed = _takes_seed(self.env)
 
@@ -93,6 +93,8 @@ class GymAdapter:
             truncated = done and _was_time_limit(info)
             terminated = done and not truncated
         self._steps += 1
+        if self._info_log is not None:
+            log_numbers(self._info_log, self._steps, info)
         numbers, names = self._read_info(info) if self._read_info else ([], [])
         if MASK in info and not self._has_mask:
             names.append(MASK)

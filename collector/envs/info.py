@@ -1,7 +1,10 @@
 """`env.info_keys`: finds their numbers in an env's `info`."""
 
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +30,16 @@ def names_in(info: Mapping[str, Any]) -> Iterator[str]:
             yield from (f"{name}.{inner}" for inner in names_in(value))
         else:
             yield str(name)
+
+
+def log_numbers(path: Path, step: int, info: Mapping[str, Any]) -> None:
+    """Append a line of JSON with the step's number and all that is a single number in its `info`."""
+    numbers = {}
+    for name in names_in(info):
+        with suppress(ConfigError):
+            numbers[name] = _number(info, name)
+    with path.open("a", encoding="utf-8") as file:
+        print(json.dumps([step, {name: value for name, value in numbers.items() if np.isfinite(value)}]), file=file)
 
 
 class InfoReader:

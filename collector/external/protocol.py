@@ -10,8 +10,9 @@ from pydantic import ConfigDict, Field
 from werkzeug.exceptions import BadRequest
 
 from muster.collector.envs.checks import Arrivals, find_faults
+from muster.collector.envs.gym_adapter import Crash
 from muster.collector.envs.info import InfoReader, names_in
-from muster.core.config.settings import MAX_ENVS
+from muster.core.config.settings import MAX_ENVS, EnvSettings
 from muster.core.data.spaces import MASK, Flattener, Route, Spaces
 from muster.core.http.bodies import MAX_CONTAINERS, parse_json, validate
 from muster.core.system.errors import BadValue, MusterError
@@ -31,6 +32,8 @@ class Entry(FailFastModel):
     terminated: bool | None = None
     truncated: bool | None = None
     info: dict[str, Any] | None = None
+    failed: Annotated[str, Field(max_length=2000)] | None = None
+    """Instead of all the others: why the step has failed."""
 
 
 class Message(FailFastModel):
@@ -68,25 +71,34 @@ class Answers(NamedTuple):
     resets: Arrivals | None
     steps: Arrivals | None
     info_names: set[str]
+    failed: dict[int, Crash]
 
 
 class Reader:
     """Checks the entries of requests against the spaces, and turns them into arrays."""
 
-    def __init__(self, spaces: Spaces, info_keys: Sequence[str]) -> None:
+    def __init__(self, spaces: Spaces, settings: EnvSettings) -> None:
+        self._may_fail = settings.failure_reward is not None
         self._spaces, self._flatten = spaces, Flattener(spaces)
-        self._read_info, self._names = InfoReader(info_keys), list(spaces.stored)
+        self._read_info, self._names = InfoReader(settings.info_keys), list(spaces.stored)
         self._images = [
             (spaces.routes[name], part.shape) for name, part in spaces.observation.items() if part.dtype == "uint8"
         ]
 
     def read(self, entries: Sequence[Entry], asked: Sequence[Asked]) -> Answers:
-        resets, steps = (self._arrivals(entries, asked, kind) for kind in ("reset", "action"))
+        failed = {place: Crash(entry.failed) for place, entry in enumerate(entries) if entry.failed is not None}
+        for place in failed:
+            if not self._may_fail or asked[place] != "action":
+                raise BadRequest(f"envs.{place}.failed: this is for a step, in a run with env.failure_reward.")
+        resets, steps = (self._arrivals(entries, asked, kind, failed) for kind in ("reset", "action"))
         names = {name for entry in entries[:1] for name in names_in(entry.info or {})}
-        return Answers(resets, steps, names)
+        return Answers(resets, steps, names, failed)
 
-    def _arrivals(self, entries: Sequence[Entry], asked: Sequence[Asked], kind: str) -> Arrivals | None:
-        places = [place for place, each in enumerate(asked) if each == kind]
+    def _arrivals(
+        self, entries: Sequence[Entry], asked: Sequence[Asked], kind: str, failed: dict[int, Crash]
+    ) -> Arrivals | None:
+        """Return the good answers to one kind of call. Steps that gave NaN are added to `failed`, if they may fail."""
+        places = [place for place, each in enumerate(asked) if each == kind and place not in failed]
         rows = []
         for place in places:
             try:
@@ -98,9 +110,12 @@ class Reader:
         parts, *columns = zip(*rows, strict=True)
         observation = {name: np.array([row[index] for row in parts]) for index, name in enumerate(self._names)}
         arrivals = Arrivals(np.array(places), observation, *map(np.array, columns))
-        for row, fault in find_faults(arrivals, self._spaces).items():
-            raise BadRequest(f"envs.{places[row]}: {fault.cause}")
-        return arrivals
+        faults = find_faults(arrivals, self._spaces)
+        for row, fault in faults.items():
+            if not self._may_fail or kind != "action" or fault.is_bad_value:
+                raise BadRequest(f"envs.{places[row]}: {fault.cause}")
+            failed[places[row]] = fault
+        return arrivals.without(faults)
 
     def _row(self, entry: Entry, *, is_step: bool) -> tuple[Any, ...]:
         for name in ("observation", "reward", "terminated", "truncated") if is_step else ("observation",):

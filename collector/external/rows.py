@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 
 from muster.collector.envs.checks import Arrivals
+from muster.collector.envs.failed_steps import FailedSteps
+from muster.collector.envs.failures import Failures
+from muster.collector.envs.gym_adapter import Crash
 from muster.collector.external.server import Gone, Request, Simulators, reset_call
 from muster.collector.info_warnings import InfoWarnings
 from muster.collector.rows import News, Rows
@@ -20,7 +23,7 @@ from muster.core.http.token import simulator_key
 from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
 from muster.policy.runtime.experiment import Experiment
-from muster.worker.service import Assignment, GaveUp
+from muster.worker.service import Assignment, GaveUp, WorkerSignals
 
 _RECEIVE_SECONDS, _SILENCE_CHECK_SECONDS = 0.02, 0.25
 _PATIENCE_STEPS = 10_000
@@ -69,7 +72,8 @@ class ExternalEnvs:
         while not self._simulators.has_spaces.wait(0.1):
             if signals.wrap_up or (self._is_serial and signals.stopping):
                 raise GaveUp("stopped waiting for a simulator")
-        self.training.spaces = self.evaluation.spaces = self._simulators.spaces
+        for borrower in (self.training, self.evaluation):
+            borrower.take_spaces(self._simulators.spaces, signals)
 
     def has_waiting_simulator(self) -> bool:
         self._listen(0)
@@ -123,8 +127,9 @@ class ExternalEnvs:
         self.free.remove(env)
         self._owners[env] = borrower, row
         borrower.envs[row], borrower.is_busy[row] = env, True
-        is_evaluation = borrower is self.evaluation
-        self.calls[env] = reset_call(seed, borrower.controls or {}, is_evaluation=is_evaluation)
+        is_evaluation, may_fail = borrower is self.evaluation, self.settings.failure_reward is not None
+        borrower.seeds[row] = seed
+        self.calls[env] = reset_call(seed, borrower.controls or {}, is_evaluation=is_evaluation, may_fail=may_fail)
 
     def _lose(self, env: int) -> None:
         if env in self._owners:
@@ -140,7 +145,10 @@ class ExternalEnvs:
             if not self.calls.keys().isdisjoint(envs):
                 del self._waiting[request]
                 self._replied_at[envs[0]] = now
-                request.reply([self.calls.pop(env, {}) for env in envs])
+                calls = [self.calls.pop(env, {}) for env in envs]
+                self._signals.calls.steps += sum("action" in call for call in calls)
+                self._signals.calls.resets += sum("reset" in call for call in calls)
+                request.reply(calls)
 
     def _listen(self, seconds: float) -> None:
         if time.monotonic() - self._checked_at >= _SILENCE_CHECK_SECONDS:
@@ -166,7 +174,7 @@ class ExternalEnvs:
     def _take(self, request: Request) -> None:
         self._waiting[request] = None
         first = int(request.envs[0])
-        resets, steps, names = request.answers
+        resets, steps, names, failed = request.answers
         if first in self._replied_at:
             self.longest_seconds = max(0.99 * self.longest_seconds, time.monotonic() - self._replied_at[first])
         else:
@@ -180,6 +188,10 @@ class ExternalEnvs:
                     is_its = [owner is borrower for owner, _ in owners]
                     if any(is_its):
                         borrower.deliver(answers if all(is_its) else answers.take(np.array(is_its)), is_step=is_step)
+        for place, crash in failed.items():
+            if (env := int(request.envs[place])) in self._owners:
+                borrower, row = self._owners[env]
+                borrower.failed[row] = crash
         if steps is not None:
             self._steps_waited += len(steps.envs)
             if self.settings.info_keys:
@@ -191,8 +203,6 @@ class _Borrower(Rows):
     """Training's or evaluation's view of the envs. A row has an env from a reset to the end of that episode."""
 
     is_shared = True
-    spaces: Spaces
-    """The envs' spaces, which `await_spaces` sets."""
 
     def __init__(self, owner: ExternalEnvs, size: int) -> None:
         self._owner, self.time_limit = owner, owner.settings.max_episode_steps
@@ -206,6 +216,16 @@ class _Borrower(Rows):
         self._steps: list[Arrivals] = []
         self._resets: list[Arrivals] = []
         self._lost: list[int] = []
+        self.seeds: dict[int, int] = {}
+        self.failed: dict[int, Crash] = {}
+        """The rows whose failed steps the next `receive` returns."""
+
+    def take_spaces(self, spaces: Spaces, signals: WorkerSignals) -> None:
+        settings = self._owner.settings
+        self.spaces, self._failures = spaces, Failures(settings, signals)
+        self._failed_steps: FailedSteps | None = None
+        if settings.failure_reward is not None:
+            self._failed_steps = FailedSteps(settings.failure_reward, len(self), spaces, len(settings.info_keys))
 
     def __len__(self) -> int:
         return len(self.is_busy)
@@ -224,7 +244,7 @@ class _Borrower(Rows):
 
     @property
     def has_news(self) -> bool:
-        return bool(self._steps or self._resets or self._lost)
+        return bool(self._steps or self._resets or self._lost or self.failed)
 
     def set_controls(self, controls: Controls) -> None:
         self.controls = controls
@@ -246,10 +266,21 @@ class _Borrower(Rows):
         self._owner.exchange()
         news = News(Arrivals.join(self._steps), Arrivals.join(self._resets), self._lost)
         self._steps, self._resets, self._lost = [], [], []
+        if self._failed_steps is not None:
+            news = self._with_failed_steps(news, self._failed_steps)
         self.is_busy[news.lost] = False
         for answers in filter(None, (news.steps, news.resets)):
             self.is_busy[answers.envs] = False
         return news
+
+    def _with_failed_steps(self, news: News, failed_steps: FailedSteps) -> News:
+        failed, self.failed = self.failed, {}
+        self._failures.has_stepped |= news.steps is not None
+        for row, crash in failed.items():
+            steps, is_evaluation = int(failed_steps.good_steps[row]), self is self._owner.evaluation
+            self._failures.note_failed_step(row, self.seeds[row], crash, steps, is_evaluation=is_evaluation)
+        failed_steps.note_resets(news.resets)
+        return news._replace(steps=failed_steps.joined(news.steps, list(failed)))
 
     def release(self, envs: Array) -> None:
         for row in envs.tolist():
@@ -270,5 +301,6 @@ class _Borrower(Rows):
         return self._owner.describe()
 
     def _forget_answers(self, row: int) -> None:
+        self.failed.pop(row, None)
         for answers in (self._steps, self._resets):
             answers[:] = [each.take(each.envs != row) for each in answers if (each.envs != row).any()]

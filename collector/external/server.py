@@ -71,7 +71,7 @@ class Simulators:
         if self.spaces.mask_in or self.spaces.action.kind != "discrete":
             self.has_spaces.set()
         self.events: queue.SimpleQueue[Request | Gone] = queue.SimpleQueue()
-        self._reader = Reader(self.spaces, settings.info_keys)
+        self._reader = Reader(self.spaces, settings)
         self._max_containers = containers_needed(self.spaces, capacity)
         self._connected: dict[str, _Simulator] = {}
         self._lock, self._has_ended = threading.Lock(), False
@@ -140,7 +140,7 @@ class Simulators:
         if first.observation is None:
             return False
         spaces = Spaces.of(self._settings.observation_space, self._settings.action_space, first.info or {})
-        reader = Reader(spaces, self._settings.info_keys)
+        reader = Reader(spaces, self._settings)
         reader.read([first.model_copy(update={"reward": 0.0, "terminated": False, "truncated": False})], ["reset"])
         self.spaces, self._reader = spaces, reader
         self.has_spaces.set()
@@ -162,7 +162,7 @@ class Simulators:
                 return known
             self._drop(name, "has started again")
         envs = self._free_envs(len(message.envs))
-        request = Request(envs, Answers(None, None, set()))
+        request = Request(envs, Answers(None, None, set(), {}))
         self._connected[name] = _Simulator(envs, message.request, request)
         self.events.put(request)
         return self._connected[name]
@@ -212,5 +212,8 @@ def _kind_of(call: dict[str, Any]) -> Asked:
     return "reset" if "reset" in call else None
 
 
-def reset_call(seed: int, controls: dict[str, Any], *, is_evaluation: bool = False) -> dict[str, Any]:
-    return {"reset": {"seed": seed, "evaluation": is_evaluation, "controls": controls}}
+def reset_call(
+    seed: int, controls: dict[str, Any], *, is_evaluation: bool = False, may_fail: bool = False
+) -> dict[str, Any]:
+    extra = {"may_fail": True} if may_fail else {}
+    return {"reset": {"seed": seed, "evaluation": is_evaluation, "controls": controls} | extra}

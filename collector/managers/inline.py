@@ -13,6 +13,7 @@ from muster.collector.managers.manager import Manager, Reply
 from muster.core.config.controls import Controls
 from muster.core.system.errors import ConfigError
 from muster.worker.env_factory import EnvFactory
+from muster.worker.service import CallCounter
 from muster.worker.slot import Slot
 
 
@@ -23,11 +24,12 @@ class InlineManager(Manager):
     Swapping the states around each call mends that but is slow, so it is done only for those given to `separate`.
     """
 
-    def __init__(self, factory: EnvFactory) -> None:
+    def __init__(self, factory: EnvFactory, counter: CallCounter) -> None:
         self.current = 0
-        self._factory = factory
+        self._factory, self._counter = factory, counter
         self._envs: dict[int, Adapter] = {}
-        self._calls: deque[tuple[int, Callable[[Any], Reply], Any]] = deque()
+        self._calls: deque[tuple[int, Callable[[Any], Reply], Any, bool]] = deque()
+        """Each call's env, function and argument, and whether it is a step."""
         self._separate: set[str] = set()
         self._states: dict[int, States] = {}
 
@@ -37,26 +39,30 @@ class InlineManager(Manager):
             if any(adapter.env is other.env for other in self._envs.values()):
                 raise ConfigError("env.factory gave the same object twice. It must build a new env on each call.")
             self._envs[env] = adapter
+            self._counter.resets += 1
             return adapter.start()
 
-        self._calls.append((env, build, slot))
+        self._calls.append((env, build, slot, False))
 
     def reset(self, env: int, seed: int | None, controls: Controls) -> None:
         def reset(adapter: Adapter) -> Outcome:
             if seed is not None:
                 seed_generators(seed, self._separate)
+            self._counter.resets += 1
             return adapter.reset(seed, controls)
 
-        self._calls.append((env, reset, self._envs[env]))
+        self._calls.append((env, reset, self._envs[env], False))
 
     def step(self, envs: Sequence[int], actions: Sequence[Any]) -> None:
-        self._calls.extend([(env, self._envs[env].step, action) for env, action in zip(envs, actions, strict=True)])
+        pairs = zip(envs, actions, strict=True)
+        self._calls.extend([(env, self._envs[env].step, action, True) for env, action in pairs])
 
     def receive(self, seconds: float) -> list[tuple[int, Reply]]:
         replies, calls, deadline = [], self._calls, time.monotonic() + seconds
         shared = get_states(self._separate)
         while calls:
-            env, call, argument = calls.popleft()
+            env, call, argument, is_step = calls.popleft()
+            self._counter.steps += is_step
             self.current = env
             if shared:
                 set_states(self._states.get(env, {}))

@@ -18,6 +18,7 @@ from muster.core.system.errors import ConfigError
 from muster.core.system.extras import require_extra
 from muster.core.system.processes import maths_threads
 from muster.worker.env_factory import EnvFactory
+from muster.worker.service import CallCounter
 from muster.worker.slot import Slot
 
 _RESET = object()
@@ -30,8 +31,8 @@ class PoolManager(Manager):
     new pool together, and an old one goes with its last env.
     """
 
-    def __init__(self, factory: EnvFactory) -> None:
-        self._factory = factory
+    def __init__(self, factory: EnvFactory, counter: CallCounter) -> None:
+        self._factory, self._counter = factory, counter
         self._spaces: Spaces | None = None
         self._time_limit: int | None = None
         self._places: dict[int, tuple[Any, int]] = {}
@@ -43,6 +44,7 @@ class PoolManager(Manager):
     def start(self, env: int, slot: Slot, build_seed: int) -> None:
         if self._spaces is None:  # Gymnasium's env has the last word, as evaluation and deployment use it
             with closing(build_adapter(self._factory, slot, build_seed)) as original:
+                self._counter.resets += 1
                 self._spaces, self._time_limit, *_ = original.start()
         self._starting.add(env)
         self.reset(env, slot.seed, {})
@@ -79,9 +81,11 @@ class PoolManager(Manager):
         assert self._spaces is not None
         numbers, count = np.array(list(envs), np.int32), len(envs)
         if is_reset:
+            self._counter.resets += count
             observation, info = pool.reset(numbers)
             columns: list[Any] = [[0.0] * count, [False] * count, [False] * count, [[]] * count, [[]] * count]
         else:
+            self._counter.steps += count
             observation, *ends, info = pool.step(np.array([self._calls[env] for env in envs.values()]), numbers)
             columns = [*(column.tolist() for column in ends), *self._read_info(info, count)]
         space = self._spaces.observation[PLAIN]

@@ -25,6 +25,7 @@ from muster.core.system.logs import log_ending
 from muster.core.system.pickle_for_child import pickle_for_child
 from muster.core.system.processes import Spawned, describe_exit
 from muster.worker.env_factory import EnvFactory
+from muster.worker.service import CallCounter
 from muster.worker.slot import Slot
 
 _START_SECONDS = 60.0
@@ -44,11 +45,11 @@ class _Child:
 
 
 class ProcessManager(Manager):
-    def __init__(self, factory: EnvFactory, logs: Path) -> None:
+    def __init__(self, factory: EnvFactory, logs: Path, counter: CallCounter) -> None:
         self._packed_factory = _pack(factory)
         self._code = factory.source.own_code if factory.source else OwnCode()
         self._timeout = factory.settings.step_timeout_seconds or math.inf
-        self._logs = logs
+        self._logs, self._counter = logs, counter
         self._children: dict[int, _Child] = {}
         self._replies: queue.SimpleQueue[tuple[_Child, bytes]] = queue.SimpleQueue()
         self._watched_at = 0.0
@@ -103,6 +104,8 @@ class ProcessManager(Manager):
     def _call(self, child: _Child, name: str, argument: Any) -> None:
         assert child.process.stdin is not None
         child.call, child.deadline = name, time.monotonic() + self._timeout
+        self._counter.steps += name == "step"
+        self._counter.resets += name != "step"
         with suppress(OSError):  # it has died, which `receive` reports
             wire.send(child.process.stdin, pickle.dumps((name, argument)))
 
@@ -138,5 +141,6 @@ def _pack(factory: EnvFactory) -> bytes:
                 f"env.factory cannot be sent to an env's process: {error}. Create such objects inside the "
                 "factory, or put the factory in a module or a config file."
             ) from None
-        options = {name: getattr(factory, name) for name in ("camera", "groups", "gives_state", "gives_returns")}
+        names = ("camera", "info_log", "groups", "gives_state", "gives_returns")
+        options = {name: getattr(factory, name) for name in names}
         return pickle.dumps(functools.partial(EnvFactory.reload, factory.source, factory.settings_json, **options))

@@ -9,6 +9,7 @@ import numpy as np
 
 from muster.collector.envs.checks import Arrivals, find_faults
 from muster.collector.envs.controls import apply_controls
+from muster.collector.envs.failed_steps import FailedSteps
 from muster.collector.envs.failures import Failures
 from muster.collector.envs.generators import seed_generators
 from muster.collector.envs.gym_adapter import Crash
@@ -19,12 +20,17 @@ from muster.collector.vector.answers import Reader
 from muster.core.config.controls import Controls
 from muster.core.data.archive import Array
 from muster.core.data.spaces import MASK, Spaces
-from muster.core.system.errors import BadValue, ConfigError
+from muster.core.system.errors import ConfigError, Fatal
 from muster.core.system.seeding import derive_seed
 from muster.worker.env_factory import EnvFactory
 from muster.worker.service import WorkerSignals
 from muster.worker.slot import Slot, free_port
 from muster.worker.vector_env import VectorEnv
+
+
+class _RowFailed(Exception):
+    def __init__(self, row: int, fault: Crash) -> None:
+        self.crash = fault._replace(cause=f"in row {row}, {fault.cause}")
 
 
 class VectorRows(Rows):
@@ -36,7 +42,8 @@ class VectorRows(Rows):
         self._factory, self._indices, self._seed = factory, indices, seed
         self._workspace, self._signals = workspace, signals
         self.time_limit = factory.settings.max_episode_steps
-        self._failures = Failures(factory.settings.max_failures, signals)
+        self._failures = Failures(factory.settings, signals)
+        self._failed_steps: FailedSteps | None = None
         self._warnings = InfoWarnings(factory.settings.info_keys, signals)
         self._controls: Controls = {}
         self._env: VectorEnv | None = None
@@ -50,6 +57,8 @@ class VectorRows(Rows):
         while first is None:
             first = self.receive().resets
         self._first = first
+        if (reward := factory.settings.failure_reward) is not None:
+            self._failed_steps = FailedSteps(reward, len(self), self.spaces, len(factory.settings.info_keys))
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -80,14 +89,21 @@ class VectorRows(Rows):
         self._called_at = time.monotonic()
         try:
             if self._env is None:
-                return News(None, self._start(), [])
-            return self._reset(self._env) if actions is None else self._step(self._env, actions)
+                news = News(None, self._start(), [])
+            else:
+                news = self._reset(self._env) if actions is None else self._step(self._env, actions)
+        except Fatal:
+            raise
         except (Exception, SystemExit) as error:
             self.close()
-            self._failures.note(self._slot, Crash.of(error), self._steps, in_reset=actions is None)
+            crash = error.crash if isinstance(error, _RowFailed) else Crash.of(error)
+            self._failures.note(self._slot.index, self._slot.seed, crash, self._steps, in_reset=actions is None)
             return News(None, None, list(range(len(self))))
         finally:
             self._called_at = None
+        if self._failed_steps is not None:
+            self._failed_steps.note_resets(news.resets)
+        return news
 
     def describe_wait(self) -> str:
         called_at = self._called_at
@@ -113,6 +129,7 @@ class VectorRows(Rows):
 
     def _reset_all(self, env: VectorEnv, seed: int) -> Arrivals:
         seed_generators(seed)
+        self._signals.calls.resets += len(self)
         observation, info = env.reset(seed=seed % 2**31)
         spaces = Spaces.of(env.env.single_observation_space, env.env.single_action_space, info)
         if found := spaces.differences(getattr(self, "spaces", spaces)):
@@ -130,15 +147,20 @@ class VectorRows(Rows):
             return News(None, self._reset_all(env, derive_seed(self._slot.seed, self._steps)), list(range(len(self))))
         mask = np.zeros(len(self), bool)
         mask[rows] = True
+        self._signals.calls.resets += len(rows)
         return News(None, self._checked(self._read.resets(*env.reset(options={"reset_mask": mask})).take(rows)), [])
 
     def _step(self, env: VectorEnv, actions: Any) -> News:
+        resetting = int(np.count_nonzero(self._has_ended)) if env.autoreset == "NextStep" else 0
+        self._signals.calls.steps += len(self) - resetting
+        self._signals.calls.resets += resetting
         answer = env.step(actions)
         steps, info = self._read.steps(*answer), answer[-1]
         resets = None
         had_ended, self._has_ended = self._has_ended, steps.terminated | steps.truncated
         if env.autoreset == "SameStep" and self._has_ended.any():
             ended = np.flatnonzero(self._has_ended)
+            self._signals.calls.resets += len(ended)
             self._first = self._as_first(steps.take(ended))
             self._read.put_finals(steps, ended, info, env.final_info(info))
         elif env.autoreset == "NextStep" and had_ended.any():
@@ -149,7 +171,22 @@ class VectorRows(Rows):
         if self._factory.settings.info_keys or MASK in info:
             self._warnings.note_names(set(names_in(info)), has_mask=self.spaces.mask_in is not None)
             self._warnings.note_steps(steps)
-        return News(self._checked(steps) if len(steps.envs) else None, resets, [])
+        if not len(steps.envs):
+            return News(None, resets, [])
+        return News(self._checked(steps) if self._failed_steps is None else self._with_failed_steps(steps), resets, [])
+
+    def _with_failed_steps(self, steps: Arrivals) -> Arrivals | None:
+        """Return the steps, with a failed step in place of each that gave NaN."""
+        assert self._failed_steps is not None
+        faults = find_faults(steps, self.spaces)
+        self._failures.has_stepped |= len(faults) < len(steps.envs)
+        for place, fault in faults.items():
+            row = int(steps.envs[place])
+            if not self._failures.is_part_of_task(fault):
+                raise _RowFailed(row, fault)
+            good_steps = int(self._failed_steps.good_steps[row])
+            self._failures.note_failed_step(self._indices[row], self._slot.seed, fault, good_steps)
+        return self._failed_steps.joined(steps.without(faults), steps.envs[list(faults)].tolist())
 
     def _check_no_step(self, resets: Arrivals) -> None:
         words = "Its autoreset_mode is NextStep, so the call after an episode's end only resets that row"
@@ -168,5 +205,5 @@ class VectorRows(Rows):
 
     def _checked(self, arrivals: Arrivals) -> Arrivals:
         for row, fault in find_faults(arrivals, self.spaces).items():
-            raise BadValue(f"in row {arrivals.envs[row]}, {fault.cause}")
+            raise _RowFailed(arrivals.envs[row], fault)
         return arrivals

@@ -29,7 +29,14 @@ def _with_due_steps(tables: Tree) -> Tree:
     return tables | {"rows": []}
 
 
-FORMAT = Versioned("journal", 3, upgrades={2: _with_due_steps})
+def _with_simulator_steps(tables: Tree) -> Tree:
+    """Upgrade format 3, which did not count the calls of envs. The accepted steps are all that it knows of."""
+    accepted = sum(receipt["result"]["steps"] for receipt in tables["receipts"])
+    tables["ledger"]["simulator_steps"] = tables["ledger"]["env_steps"] + accepted
+    return tables
+
+
+FORMAT = Versioned("journal", 4, upgrades={2: _with_due_steps, 3: _with_simulator_steps})
 
 _TABLES = {
     "state": "name TEXT PRIMARY KEY, json TEXT NOT NULL",

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from muster.commander.commander import Commander
 from muster.commander.evaluations import score_of
-from muster.commander.ledger import Score
+from muster.commander.ledger import Ledger, Score
 from muster.commander.plan import Plan
 from muster.coordinator.records.metrics import find_evaluation
 from muster.core.data.file_names import file_name
@@ -28,7 +28,7 @@ def repair_snapshots(commander: Commander, folder: RunFolder, versions: Iterable
             notices.append(f"{problem} It is put back from {copy.name}.")
             continue
         if ledger.best_score is not None and ledger.best_score.version == version:
-            commander.replace_best(_published_best(folder, ledger.version, commander.plan))
+            commander.replace_best(_published_best(folder, ledger, commander.plan))
             problem += " It had the best score, which is forgotten."
         remedy = "It is made again from a checkpoint." if version == ledger.version else "The run goes on without it."
         commander.lose_snapshot(version)
@@ -36,14 +36,14 @@ def repair_snapshots(commander: Commander, folder: RunFolder, versions: Iterable
     return notices
 
 
-def _published_best(folder: RunFolder, newest: int, plan: Plan) -> tuple[Score, str] | None:
+def _published_best(folder: RunFolder, ledger: Ledger, plan: Plan) -> tuple[Score, str] | None:
     """Restore `best.safetensors` as a snapshot, and return its score and file name, or None."""
     version = _version_of(folder.best)
-    if version is None or version > newest or (row := find_evaluation(folder.metrics, version)) is None:
+    if version is None or version > ledger.version or (row := find_evaluation(folder.metrics, version)) is None:
         return None
     name = file_name("snapshots", "0.0", f"v{version}")
     write_whole(folder.path / name, folder.best.read_bytes(), durable=True)
-    return None if (score := score_of(row, plan)) is None else (score, name)
+    return None if (score := score_of(row, ledger, plan)) is None else (score, name)
 
 
 def _version_of(path: Path) -> int | None:

@@ -8,13 +8,15 @@ from typing import Any
 
 from muster.commander import ending
 from muster.commander.commander import Commander
-from muster.commander.evaluations import score_of
+from muster.commander.evaluations import cut_advice, score_of
 from muster.commander.leases import COLLECTING, Lease
+from muster.commander.ledger import Score
+from muster.commander.plan import Plan
 from muster.coordinator.roster import Member, Roster
 from muster.coordinator.status.bottleneck import find_bottleneck
 from muster.coordinator.status.progress import ProgressClock
 from muster.core.data.folder import RunFolder
-from muster.core.protocol.messages import ENV_RESTART, NOT_FINITE, Role
+from muster.core.protocol.messages import ENV_RESTART, FAILED_STEP, NOT_FINITE, Role
 from muster.core.protocol.status import State, Summary, WorkerStatus
 
 _NAMED_WORKERS = 3
@@ -24,15 +26,19 @@ def summarize(commander: Commander, folder: RunFolder, kept_steps: int) -> Summa
     ledger = commander.ledger
     best, failure = ledger.best_score, ledger.failure
     final = ledger.final_row if best and ledger.final_row and ledger.final_row["version"] == best.version else None
-    final_score = score_of(final, commander.plan) if final else None
+    final_score = score_of(final, ledger, commander.plan) if final else None
+    judged = (final_score or best) if commander.plan.constraints else None
     counters = {
         "stop_reason",
         "env_steps",
+        "simulator_steps",
+        "simulator_resets",
         "episodes",
         "updates",
         "dropped_steps",
         "restarts",
         "env_restarts",
+        "failed_steps",
         "skipped_evaluations",
         "cut_eval_episodes",
         "failed_eval_episodes",
@@ -63,7 +69,8 @@ def summarize(commander: Commander, folder: RunFolder, kept_steps: int) -> Summa
         steps_per_second=min(ledger.env_steps, ledger.learned_steps) / (ledger.learned_seconds or math.inf),
         phase_seconds=dict(sorted(ledger.phase_seconds.items())),
         bottleneck=find_bottleneck(ledger.phase_seconds, commander.plan),
-        warnings=list(_warnings(commander)),
+        meets_constraints=judged and not judged.broken,
+        warnings=[*_warnings(commander), *_broken_limits(best, judged, commander.plan, has_ended=ledger.ended)],
     )
 
 
@@ -71,19 +78,38 @@ def _warnings(commander: Commander) -> Iterator[str]:
     ledger = commander.ledger
     if ledger.env_restarts:
         first = f" The first: {ledger.warnings[ENV_RESTART]}" if ENV_RESTART in ledger.warnings else ""
-        yield f"Env failures: {ledger.env_restarts:,}. Each lost its step, and the env was restarted.{first}"
+        advice = ""
+        if commander.plan.settings.env.failure_reward is None:
+            advice = " To have the policy learn from a step that fails, set env.failure_reward."
+        yield f"Env failures: {ledger.env_restarts:,}. Each lost its step, and the env was restarted.{advice}{first}"
+    if ledger.failed_steps:
+        first = ledger.warnings.get(FAILED_STEP, "").partition("\n")[0]
+        yield f"Failed steps: {ledger.failed_steps:,}. Each got env.failure_reward. The first: {first}"
     if ledger.dropped_steps:
         cause = "" if NOT_FINITE in ledger.warnings else ", as their files were missing or damaged"
         yield f"{ledger.dropped_steps:,} env steps were dropped{cause}."
     if ledger.cut_eval_episodes:
         yield (
             f"Evaluation episodes that were cut before they ended: {ledger.cut_eval_episodes:,}. "
-            "policy.eval.max_episode_steps sets the limit."
+            f"{cut_advice(commander.plan)}"
         )
-    is_built_in = str(commander.plan.settings.policy["type"]).isalnum()  # another may have an optimizer of its own
+    is_built_in = str(commander.plan.settings.policy["type"]).isidentifier()  # another may have its own optimizer
     if ledger.ended and ledger.stop_reason in ending.BUDGETS and not ledger.updates and is_built_in:
         yield f"The run made no update: {_why_no_update(commander)}."
-    yield from (text for topic, text in ledger.warnings.items() if text and topic != ENV_RESTART)
+    yield from (text for topic, text in ledger.warnings.items() if text and topic not in (ENV_RESTART, FAILED_STEP))
+
+
+def _broken_limits(best: Score | None, judged: Score | None, plan: Plan, *, has_ended: bool) -> Iterator[str]:
+    if not (has_ended and best and judged and judged.broken):
+        return
+    limits = ", ".join(f"{key}={plan.constraints[key]:g}" for key in judged.broken)
+    if best.broken:
+        yield f"No policy met policy.constraints. The best is only the nearest, and breaks {limits}."
+    else:
+        yield (
+            f"The best policy met policy.constraints when it was picked, but breaks {limits} on fresh episodes. "
+            "With more policy.eval.episodes, the pick is surer."
+        )
 
 
 def _why_no_update(commander: Commander) -> str:

@@ -7,6 +7,7 @@ from muster.core.system.errors import ConfigError
 _EXTERNAL, _VECTOR = "env.manager='external'", "env.manager='vector'"
 _RETURNS = "a policy that learns from returns alone, as 'es' does"
 _AGENTS = "several agents, a league or opponents"
+_GAME = "a league or opponents"
 _HINDSIGHT, _RECURRENT = "policy.learn.replay.hindsight", "policy.model.recurrent"
 
 
@@ -38,6 +39,13 @@ class Unfit(Enum):
         "stop.episodes or env.controls",
         "It plays no training episodes. Use stop.updates and env.eval_controls.",
     )
+    CONSTRAINTS_NO_STEPS = (
+        "policy.constraints",
+        "a policy that learns from no new steps, as 'es', 'bc' and 'iql' do",
+        "The multipliers follow the costs of those steps. Use 'ppo', or one with a replay and policy.experience.",
+    )
+    CONSTRAINTS_GAME = "policy.constraints", _GAME, "A game's costs are not told apart by side."
+    FAILURE_REWARD_GAME = "env.failure_reward", _GAME, "A failed step does not say which side caused it."
     SERIAL_LEARNERS = "--serial", "system.learners over 1", "Each needs a process. Leave out --serial."
     OWN_OPTIMIZER_LEARNERS = (
         "a torch optimizer in learn mode",

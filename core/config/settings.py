@@ -61,8 +61,10 @@ class EnvSettings(Section):
     """The first collector's port for external simulators. The others count up. 0 takes free ones."""
     step_timeout_seconds: Annotated[Positive | None, Affects.LAYOUT] = None
     """Seconds after which a step or reset is hung, and the env is restarted. Implies `"process"`, unless external."""
-    max_failures: Annotated[Count, MAY_CHANGE] = 3
-    """The run fails once one env has failed this often. 10,000 good steps in a row clear all but its invalid values."""
+    failure_reward: Annotated[Annotated[float, Field(ge=-1e18, le=1e18)] | None, MAY_CHANGE] = None
+    """A step that raises, hangs or gives NaN ends its episode with this reward, and is learned from."""
+    max_failures: Annotated[Count | None, MAY_CHANGE] = None
+    """The run fails once one env has lost this many episodes. By default, if it keeps failing within 20 steps."""
     info_keys: Annotated[list[str], MAY_CHANGE] = Field(default_factory=list)
     """Numbers in `info` to log, dotted where nested: the mean over steps, and that of each episode's last value."""
     observation_shape: list[int] | None = None
@@ -159,6 +161,8 @@ class StopSettings(Section):
     """Stop once an evaluation's `policy.eval.score` reaches this."""
     env_steps: Count | None = None
     """Stop once this many env steps are learned from."""
+    simulator_steps: Count | None = None
+    """Stop in time for all calls of the envs' `step`, evaluations included, to stay within this."""
     episodes: Count | None = None
     """Stop once this many training episodes have ended."""
     updates: Count | None = None
@@ -166,10 +170,20 @@ class StopSettings(Section):
     seconds: Positive | None = None
     """Stop after this much training time, summed over resumes."""
 
+    def too_small_for(self, episodes: int, episode_steps: int) -> str:
+        """Return the refusal of a `simulator_steps` that the evaluations at a run's end could use up."""
+        return (
+            f"stop.simulator_steps is {self.simulator_steps:,}, which leaves nothing for training: the last evaluation "
+            f"and the final one may take {episodes * episode_steps:,}, in {episodes:,} episodes of up to "
+            f"{episode_steps:,} steps. Raise it, or lower policy.eval.episodes, final_episodes or max_episode_steps."
+        )
+
     @property
     def waits_for_episodes(self) -> bool:
         """Whether only `episodes` limits the run, so that an endless episode would keep it from ending."""
-        return self.episodes is not None and not (self.env_steps or self.updates or self.seconds)
+        return self.episodes is not None and not (
+            self.env_steps or self.simulator_steps or self.updates or self.seconds
+        )
 
 
 class CheckpointSettings(Section):

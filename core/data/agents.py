@@ -15,7 +15,7 @@ from muster.core.data.spaces import STATE, UNNAMED
 ACTS, FIRST, CLOSES, TERMINATED, TRUNCATED = (1 << bit for bit in range(5))
 """An agent's flags: it is to act, its life begins, its last action's step is complete, and its life ends."""
 
-_FORMAT = Format("group fragments", 2, upgrades={1: lambda tree: tree | {"states": None}})
+_FORMAT = Format("group fragments", 3, upgrades={1: lambda tree: tree | {"states": None}, 2: dict})
 
 
 def part_name(group: str, part: str) -> str:

@@ -10,7 +10,10 @@ import numpy as np
 from muster.core.data.archive import Array, Arrays, Format
 from muster.core.data.frames import is_stacked, pack_frames, unpack_frames
 
-_FORMAT = Format("fragment", 3, upgrades={1: lambda tree: tree | {"stacks": {}}, 2: lambda tree: tree | {"info": {}}})
+_FORMAT = Format(
+    "fragment", 4, upgrades={1: lambda tree: tree | {"stacks": {}}, 2: lambda tree: tree | {"info": {}}, 3: dict}
+)
+"""Format 4 added `End.FAILED`, which an older reader would bootstrap through."""
 
 
 class End(IntEnum):
@@ -19,6 +22,8 @@ class End(IntEnum):
     CUT = 0
     TERMINATED = 1
     TRUNCATED = 2
+    FAILED = 3
+    """The last step failed, and got `env.failure_reward`. Learn mode sees it as `TERMINATED`."""
 
 
 @dataclass(frozen=True)
@@ -76,8 +81,14 @@ class Fragment:
 
     @property
     def terminated(self) -> Array:
+        """[steps]: whether the episode terminated there, or failed."""
+        is_final = (self.end == End.TERMINATED.value) | (self.end == End.FAILED.value)
+        return self._at_last_steps(is_final, elsewhere=False)
+
+    @property
+    def failed(self) -> Array:
         """[steps]"""
-        return self._at_last_steps(self.end == End.TERMINATED.value, elsewhere=False)
+        return self._at_last_steps(self.end == End.FAILED.value, elsewhere=False)
 
     @property
     def continues(self) -> Array:

@@ -17,6 +17,8 @@ MAX_BODY_BYTES = 8 * 2**20
 MAX_POLL_SECONDS = 20.0
 ENV_RESTART = "env restart"
 """The topic of the warning that gives the cause of the first env restart."""
+FAILED_STEP = "failed step"
+"""The topic of the warning that gives the cause of the first step that got `env.failure_reward`."""
 NOT_FINITE = "not finite"
 """The topic of the warning that a batch was dropped for its NaN or infinite update."""
 
@@ -32,7 +34,9 @@ Phase = Literal["running", "stopping", "ended"]
 Command = dict[str, float]
 """What command mode sends with a task: a learning rate, an epsilon."""
 Tallies = dict[Label, tuple[float, int]]
-"""The sum and the count of each quantity whose mean is logged."""
+"""The sum and the count of each quantity whose mean is logged, unless its name begins with an underscore."""
+REWARD_SIZE, COST_SIZE, COST_SQUARE = "_reward_size", "_cost_size/", "_cost_square/"
+"""The tallies from which `policy.constraints` gets the usual size of a step's reward, and of each key's cost."""
 
 
 class Message(FailFastModel):
@@ -111,6 +115,19 @@ class EpisodesTask(Message):
     """In a league that picks the best policy: the members of the pool to play besides."""
     rival: FileName | None = None
     """The best policy so far, which plays those members too."""
+    max_steps: int | None = None
+    """The most steps that all its episodes may take, under `stop.simulator_steps`. Each gets an even share."""
+
+
+class Price(Message):
+    """What one key of `policy.constraints` is charged in a lesson."""
+
+    multiplier: float = 0
+    """The reward that a unit of the cost takes away."""
+    weight: float = 0
+    """The multiplier without its units: how many usual rewards a usual cost takes away."""
+    failure_cost: float = 0
+    """The cost of a failed step, which gives no `info`."""
 
 
 class Lesson(Message):
@@ -127,6 +144,7 @@ class Lesson(Message):
     """The updates that remain of `stop.updates`."""
     has_no_batch: bool = False
     """Whether learn mode is to take its updates on the data that it has already."""
+    prices: dict[str, Price] = Field(default_factory=dict)
 
 
 class Place(Message):
@@ -199,6 +217,8 @@ class Collected(Report):
     oldest_version: Natural | None = None
     """The oldest version that chose one of the actions."""
     episodes: Natural = 0
+    longest_episode: Natural = 0
+    """The steps of the longest episode that its env has ended."""
     tallies: Tallies = Field(default_factory=dict)
     games: dict[Label, Record] = Field(default_factory=dict)
     """The results of the episodes that were played against an opponent, by its name."""
@@ -217,6 +237,8 @@ class Played(Report):
     lengths: list[Natural] = Field(min_length=1)
     cut: Natural = 0
     """Episodes that were cut at `policy.eval.max_episode_steps`."""
+    longest_episode: Natural = 0
+    """The steps of the longest episode that was not cut."""
     failed_seeds: list[int] = Field(default_factory=list)
     """The seeds of the episodes whose env failed twice. Each gets the worst return."""
     worst_matches: list[WorstMatch] = Field(default_factory=list)
@@ -323,17 +345,30 @@ class FromWorker(Message):
 class Ready(FromWorker):
     transport: Literal["files", "http"]
     spaces: Spaces | None = None
+    time_limit: Natural | None = None
+    """The most steps in an episode, if the config or the env says."""
+
+
+class Calls(Message):
+    """How often a collector has called its envs since it started. These are totals, so a repeat counts once."""
+
+    counter: Nonce
+    steps: Natural
+    resets: Natural
 
 
 class Heartbeat(FromWorker):
+    calls: Calls | None = None
     holding: list[Label] = Field(default_factory=list)
     activity: Label = ""
     notices: list[str] = Field(default_factory=list)
     warnings: dict[Label, str] = Field(default_factory=dict)
     """Warnings by topic. The first of each is shown and kept for the summary. An empty one withdraws it."""
     env_restarts: Natural = 0
+    failed_steps: Natural = 0
+    """The steps that got `env.failure_reward`."""
     news: Nonce | None = None
-    """An id for the three fields above. They are sent again until a request is answered, and count once."""
+    """An id for the four fields above. They are sent again until a request is answered, and count once."""
 
 
 class Notes(Message):

@@ -9,7 +9,15 @@ from muster.core.protocol.league import League
 from muster.core.protocol.messages import Phase, Role
 
 StopReason = Literal[
-    "eval_return", "eval_score", "env_steps", "episodes", "updates", "seconds", "interrupted", "failed"
+    "eval_return",
+    "eval_score",
+    "env_steps",
+    "simulator_steps",
+    "episodes",
+    "updates",
+    "seconds",
+    "interrupted",
+    "failed",
 ]
 
 State = Literal["starting", "running", "stalled", "stopping", "ended", "not answering"]
@@ -76,6 +84,13 @@ class Summary(BaseModel):
     final_eval: dict[str, Any] | None = None
     """All metrics of the final evaluation, as in an eval row."""
     changes: list[Change] = Field(default_factory=list)
+    simulator_steps: int = 0
+    """Every call of an env's `step`: for training or evaluation, kept or discarded."""
+    simulator_resets: int = 0
+    failed_steps: int = 0
+    """The steps of training and evaluation that got `env.failure_reward`."""
+    meets_constraints: bool | None = None
+    """Whether the best policy kept to `policy.constraints`, on fresh seeds if it played any. None without either."""
 
     @model_validator(mode="before")
     @classmethod

@@ -11,7 +11,7 @@ from typer import Argument, Option, Typer
 
 from muster.core.system.extras import require_extra
 from muster.entry.commands.options import AsJson, Code, code_of
-from muster.entry.terminal.output import new_dataset, new_file
+from muster.entry.terminal.output import new_dataset, new_file, new_picture
 
 app = Typer()
 
@@ -37,6 +37,9 @@ def evaluate(
     as_json: AsJson = False,
     video: Annotated[Path | None, Option(metavar="FILE", help="Film the first episode, as a .gif or .mp4.")] = None,
     record: Annotated[Path | None, Option(metavar="DIR", help="Write the episodes as a new Minari dataset.")] = None,
+    trace: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the first episode's signals, as a .png, .svg or .pdf.")
+    ] = None,
     changes: Annotated[
         list[str] | None, Option("--set", metavar="env.KEY=VALUE", help="Scores it on a changed env. Repeatable.")
     ] = None,
@@ -45,7 +48,7 @@ def evaluate(
     if video is not None:
         require_extra("video", "av")
     film = nullcontext() if video is None else new_file(video.expanduser(), (".gif", ".mp4"))
-    with film as draft, new_dataset(record) as dataset:
+    with film as draft, new_dataset(record) as dataset, new_picture(trace) as picture:
         from muster.core.config.source import parse_change
         from muster.entry.terminal.display import printable
         from muster.entry.tools.evaluate import evaluate
@@ -53,13 +56,22 @@ def evaluate(
         logging.basicConfig(format="%(message)s")
         logging.getLogger("muster").setLevel(logging.INFO)
         changed = dict(map(parse_change, changes or [])) | ({} if sample is None else {"policy.eval.sample": sample})
-        result = evaluate(policy.expanduser(), code_of(config), episodes, seed, draft, changed, against, dataset)
+        result = evaluate(
+            policy.expanduser(), code_of(config), episodes, seed, draft, changed, against, dataset, picture
+        )
     episodes = len(result["returns"])
     words = f"Mean return {result['mean_return']:.2f} (deviation {result['std_return']:.2f}) over {episodes} episodes."
     if "wins" in result:
         words += "\n{wins} wins, {draws} draws and {losses} losses, from both seats.".format(**result)
     shown = [name for name in result if name.startswith("eval_") and name.removeprefix("eval_") not in result]
     words += "".join(f"\n{name}: {result[name]:.4g}" for name in shown)
+    if episodes > 1:
+        worst = ", ".join(f"{each} ({result['returns'][each - seed]:.4g})" for each in result["worst_seeds"])
+        words += (
+            f"\nWorst seeds: {worst}. To see one, give --seed {result['worst_seeds'][0]} --episodes 1 --trace FILE."
+        )
+    if trace is not None:
+        words += f"\nWrote {trace}, which shows the episode with seed {seed}."
     if video is not None:
         words += f"\nWrote {video}, which shows the episode with seed {seed}."
     if record is not None:

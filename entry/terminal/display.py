@@ -132,6 +132,8 @@ def outcome(summary: Summary) -> str:
     else:
         work = f"{summary.env_steps:,} env steps in {summary.seconds:.1f} s ({summary.steps_per_second:,.0f} steps/s)"
     lines = [f"{ending(summary)} after {work}."]
+    if summary.simulator_steps:
+        lines.append(f"  {_calls(summary)}")
     if summary.bottleneck is not None:
         for role in ("collector", "learner"):
             shares = (f"{phase} {share:.0%}" for phase, share in shares_of(summary.phase_seconds, role).items())
@@ -142,6 +144,10 @@ def outcome(summary: Summary) -> str:
     if summary.kept_steps:
         lines.append(f"  Its {summary.kept_steps:,} kept steps: {command_line('muster', 'episodes', summary.dir)}")
     lines += cautions(summary)
+    if summary.meets_constraints:
+        costs = {name: value for name, value in (summary.final_eval or {}).items() if name.startswith("eval_cost/")}
+        listing = "".join(f" {name} is {value:.4g}." for name, value in costs.items())
+        lines.append(f"The best policy meets policy.constraints.{listing}")
     if summary.best_eval_return is not None:
         lines.append(f"Best policy, which scored {_best_scores(summary)}: {Path(summary.dir, 'best.safetensors')}")
     elif summary.version >= 0:
@@ -149,6 +155,11 @@ def outcome(summary: Summary) -> str:
     if summary.stop_reason == "interrupted":
         lines.append("To continue, run the same command with --resume.")
     return "\n".join(lines)
+
+
+def _calls(summary: Summary) -> str:
+    steps, resets = summary.simulator_steps, summary.simulator_resets
+    return f"Simulator calls, evaluation included: {steps:,} steps and {resets:,} resets."
 
 
 def _best_scores(summary: Summary) -> str:
@@ -171,7 +182,7 @@ def print_status(status: Status) -> None:
     if status.phase == "ended":
         lines += filter(None, [outcome(status), detail])
     else:
-        lines += [detail or f"Waiting for {status.waiting_for}", *cautions(status)]
+        lines += [detail or f"Waiting for {status.waiting_for}", _calls(status), *cautions(status)]
     console.print(Text(printable("\n".join(lines))), soft_wrap=True)
     if status.workers and status.phase != "ended":
         table = Table("worker", "host", "pid", "transport", "envs", "steps/s", "lag", "restarts", "doing", box=None)

@@ -37,6 +37,13 @@ def _refuse_existing(path: Path) -> None:
         raise ConfigError(f"{path} exists already, and was left as it is. Remove it, or choose another name.")
 
 
+def new_picture(path: Path | None) -> AbstractContextManager[Path | None]:
+    if path is None:
+        return nullcontext()
+    require_extra("plot", "matplotlib")
+    return new_file(path.expanduser(), (".png", ".svg", ".pdf"))
+
+
 def new_dataset(path: Path | None) -> AbstractContextManager[Path | None]:
     if path is None:
         return nullcontext()

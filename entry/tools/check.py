@@ -13,12 +13,16 @@ from muster.collector.env_set import env_factory
 from muster.core.config.code import Json
 from muster.core.config.source import ConfigSource
 from muster.core.data.spaces import MASK
-from muster.core.system.errors import error_for
+from muster.core.protocol.status import Summary
+from muster.core.system.errors import ConfigError, error_for
 from muster.entry.launch.local import start_run
 from muster.entry.launch.request import Request
 from muster.entry.terminal.display import Display
-from muster.entry.tools.probe import probe
+from muster.entry.tools.forecast import forecast
+from muster.entry.tools.probe import Probed, probe
 from muster.policy.runtime.experiment import Experiment
+from muster.policy.runtime.snapshot import Snapshot
+from muster.worker.service import CallCounter
 
 _BATCH_STEPS = 32
 
@@ -44,30 +48,54 @@ def check(source: ConfigSource) -> int:
     display = Display(quiet=True)
     with tempfile.TemporaryDirectory(prefix="muster-check-") as scratch:
         experiment = Experiment.parse(source.load().config)
-        config, env = experiment.json, experiment.settings.env
+        whole, env = experiment, experiment.settings.env
         if env.is_external:
             stand_in = partial(_MadeUp, env.observation_space, env.action_space)
             own = {key: value for key, value in source.changes.items() if not key.startswith("env")}
             source = replace(source, changes=own | {"env": {"factory": stand_in, "max_episode_steps": _BATCH_STEPS}})
             experiment = Experiment.parse(source.load().config)
         factory = None if experiment.builds_no_env else env_factory(experiment, source)
-        summary = start_run(Request(shortened(source, experiment), Path(scratch)), display).wait()
+        short = shortened(source, experiment)
+        summary = start_run(Request(short, Path(scratch)), display).wait()
         if summary.error is not None:
             raise error_for(summary.exit_status, summary.error)
         if not summary.exit_status:
-            warnings = [text for text in summary.warnings if "env.info_keys: no step" not in text]
-            if factory is not None:
-                warnings += probe(factory, Path(scratch))  # some keys come only at an episode's true end
-            display.say(json.dumps(config, indent=2))
+            probed = Probed({}, None, CallCounter()) if factory is None else probe(factory, Path(scratch))
+            warnings = _warnings(whole, summary, probed)
+            display.say(json.dumps(whole.json, indent=2))
             display.say(
                 f"The config works. Each mode was built in a process of its own, and they made "
                 f"{summary.env_steps} env steps, {summary.updates} updates and {'an' if factory else 'no'} evaluation."
             )
             if env.is_external:
                 display.say("No simulator took part: the observations were drawn from env.observation_space.")
+            elif factory is not None:
+                steps = summary.simulator_steps + probed.calls.steps
+                resets = summary.simulator_resets + probed.calls.resets
+                display.say(f"In all, this check took {steps:,} simulator steps and {resets:,} resets.")
+                seconds, spaces = _step_seconds(short, summary), Snapshot.read(Path(scratch)).spaces
+                display.say("\n".join(forecast(whole, spaces, seconds, probed.episode_steps)))
             for warning in dict.fromkeys(warnings):
                 display.say(f"Warning: {warning}")
         return summary.exit_status
+
+
+def _warnings(experiment: Experiment, summary: Summary, probed: Probed) -> list[str]:
+    """Return the warnings of the short run and of the probe, whose whole episodes alone show a missing key."""
+    for key in [] if experiment.settings.env.is_external else experiment.policy.settings.constraints:
+        if missing := probed.warnings.get(f"info/{key}"):
+            raise ConfigError(missing.replace("env.info_keys", "policy.constraints", 1))
+    own = [text for text in summary.warnings if "env.info_keys: no step" not in text]
+    return own + list(filter(None, probed.warnings.values()))
+
+
+def _step_seconds(short: ConfigSource, summary: Summary) -> float:
+    """Return the time of one env's step in the short run, with its share of the resets."""
+    settings = Experiment.parse(short.load().config).settings
+    role, steps = ("collector", summary.env_steps) if summary.env_steps else ("evaluator", summary.simulator_steps)
+    is_parallel = summary.env_steps and (settings.env.in_processes or settings.env.is_vector)
+    at_once = settings.system.envs_per_collector if is_parallel else 1
+    return summary.phase_seconds.get(f"{role}/env", 0) * at_once / max(1, steps)
 
 
 def shortened(source: ConfigSource, experiment: Experiment) -> ConfigSource:
@@ -88,6 +116,8 @@ def _small(experiment: Experiment) -> Json:
         "policy.eval.score": "eval_return",
         "policy.eval.max_episode_steps": None,
     }
+    if experiment.policy.settings.constraints:  # a cost may come only at an episode's true end
+        changes |= {"policy.constraints": {}, "env.info_keys": settings.env.info_keys}
     if settings.env.is_vector:  # whose rows cannot always be cut from outside
         del changes["env.max_episode_steps"], changes["policy.eval.max_episode_steps"]
     if settings.league is not None:

@@ -21,8 +21,6 @@ from muster.entry.terminal.display import printable
 
 Row = dict[str, Any]
 
-_ENDS = {End.CUT: "cut", End.TERMINATED: "terminated", End.TRUNCATED: "truncated"}
-
 
 def as_dicts(kept: KeptEpisodes) -> Iterator[dict[str, Any]]:
     for episode in kept:
@@ -34,7 +32,7 @@ def as_dicts(kept: KeptEpisodes) -> Iterator[dict[str, Any]]:
                 "action": EnvActions(spaces.action).in_rows(episode.action),
                 "reward": episode.reward,
                 "info": episode.info,
-                "end": _ENDS[episode.end],
+                "end": episode.end.name.lower(),
                 "has_start": episode.has_start,
                 "version": episode.version,
             }
@@ -96,7 +94,7 @@ def _row(number: int, episode: Episode, index: Index) -> Row:
         "version": episode.version,
         "length": len(episode.reward),
         "return": float(episode.reward.sum(dtype=np.float64)),
-        "end": _ENDS[episode.end],
+        "end": episode.end.name.lower(),
         "has_start": episode.has_start,
     }
     for key in index.info_keys:
@@ -143,7 +141,8 @@ def _dataset_writer(folder: Path, index: Index, stack: ExitStack) -> Callable[[E
             description = f"The training steps of a Muster run. {_preprocessing(index)}".strip()
             writer = MinariWriter(folder, spaces, description=description, **marks)
             stack.callback(writer.flush)
-        actions, has_terminated = EnvActions(spaces.action).in_rows(episode.action), episode.end == End.TERMINATED
+        actions = EnvActions(spaces.action).in_rows(episode.action)
+        has_terminated = episode.end in (End.TERMINATED, End.FAILED)
         writer.add(episode.observation, actions, episode.reward, terminated=has_terminated, info=episode.info)
 
     return add

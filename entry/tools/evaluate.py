@@ -23,11 +23,12 @@ from muster.core.config.stored import may_change, with_defaults
 from muster.core.data.folder import RunFolder
 from muster.core.data.opponents import name_opponents
 from muster.core.data.spaces import Spaces
-from muster.core.protocol.messages import ENV_RESTART, Played
-from muster.core.system.errors import ConfigError
+from muster.core.protocol.messages import ENV_RESTART, FAILED_STEP, Played
+from muster.core.system.errors import ConfigError, Fatal
 from muster.entry.tools.recording import RecordedEnvs
 from muster.entry.tools.video import Camera
 from muster.policy.inspection.seeded import seeded
+from muster.policy.runtime.agent import Agent
 from muster.policy.runtime.configured import for_acting
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot, read_opponent
@@ -37,6 +38,7 @@ from muster.worker.service import WorkerSignals
 log = logging.getLogger(__name__)
 
 _LIMIT = "policy.eval.max_episode_steps"
+_WORST = 3
 _SETTABLE = (_LIMIT, "policy.eval.envs", "policy.eval.sample")
 
 
@@ -49,8 +51,9 @@ def evaluate(
     changes: Mapping[str, Any] | None = None,
     against: Any = None,
     record: Path | None = None,
+    trace: Path | None = None,
 ) -> Json:
-    """Play the seeds `seed`, `seed + 1` and so on. The first is also filmed if there is a `video` to write.
+    """Play the seeds `seed`, `seed + 1` and so on. The first is also played for a `video` or a `trace`.
 
     `changes` are new values for the env's settings, by dotted key. `against` takes the place of the run's opponents.
     """
@@ -58,6 +61,8 @@ def evaluate(
     changes = changes or {}
     if record is not None and snapshot.spaces.groups:
         raise ConfigError("--record is for an env of one agent, as Minari's datasets are.")
+    if trace is not None and snapshot.spaces.groups:
+        raise ConfigError("--trace is for an env of one agent. --video shows several.")
     stored = _without_training(snapshot.config, has_other_opponent=against is not None)
     if stored["env"].get("manager") == "external":
         if not {"env.id", "env.factory"} & set(changes):
@@ -93,10 +98,15 @@ def evaluate(
         if video is not None:
             log.info("Filming the episode with seed %d.", seed)
             play(_filming(factory, video, experiment), range(seed, seed + 1), WorkerSignals())
-        played = play(factory, range(seed, seed + episodes), signals, record)
+        if trace is not None and episodes > 1:
+            play(factory, range(seed, seed + 1), WorkerSignals(), trace=trace)
+        played = play(factory, range(seed, seed + episodes), signals, record, trace if episodes == 1 else None)
     returns, lengths, cut, tallies = played.returns, played.lengths, played.cut, played.tallies
     if played.failed_seeds:
         warnings.append(f"The env failed twice on the seeds {played.failed_seeds}. Each counts as the worst episode.")
+    for key, limit in experiment.policy.settings.constraints.items():
+        if (cost := tallies[f"eval_cost/{key}"][0] / episodes) > limit:
+            warnings.append(f"eval_cost/{key} is {cost:.4g}, which is over its limit of {limit:g}.")
     if cut:
         warnings.append(
             f"{cut} of {episodes} episodes had not ended after {max(lengths):,} steps, and were cut. "
@@ -109,6 +119,7 @@ def evaluate(
         "lengths": lengths,
         "cut_episodes": cut,
         "failed_seeds": played.failed_seeds,
+        "worst_seeds": [seed + at for at in sorted(range(episodes), key=returns.__getitem__)[:_WORST]],
         **{name: round(tallies[f"eval_{name}"][0]) for name in ("wins", "draws", "losses") if opponents},
         **{name: total / count for name, (total, count) in tallies.items() if count},
         "sample": experiment.policy.settings.eval.sample,
@@ -132,9 +143,11 @@ def _without_training(config: Json, *, has_other_opponent: bool) -> Json:
 def _warnings_of(signals: WorkerSignals) -> Iterator[str]:
     news = signals.drain()
     failures = f"Env failures: {news['env_restarts']:,}. Each episode was played again, once. The first: "
+    failed_steps = f"Failed steps: {news['failed_steps']:,}. Each got env.failure_reward. The first: "
     for topic, text in news["warnings"].items():
         if text:
-            yield failures + text if topic == ENV_RESTART else text
+            text = text.partition("\n")[0] if topic == FAILED_STEP else text
+            yield {ENV_RESTART: failures, FAILED_STEP: failed_steps}.get(topic, "") + text
 
 
 def _changed(config: Json, changes: Mapping[str, Any]) -> Json:
@@ -190,6 +203,17 @@ def _deciding(config: Json) -> Json:
     }
 
 
+def _draw(envs: RecordedEnvs, seed: int, snapshot: Snapshot, experiment: Experiment, info: Path, output: Path) -> None:
+    from muster.entry.tools.trace import draw  # which needs an extra
+
+    episode, policy = envs.by_seed[seed], experiment.policy
+    if not episode.actions:
+        raise Fatal(f"--trace: the env failed in the reset with seed {seed}, so there is no step to draw.")
+    end = "failed" if episode.end == "lost" else episode.end
+    title = f"Seed {seed}: return {sum(episode.rewards):.4g}, {end} at step {len(episode.actions):,}"
+    draw(episode, envs.spaces, Agent(snapshot, policy), policy.settings, info, title, output)
+
+
 def _filming(factory: EnvFactory, video: Path, experiment: Experiment) -> EnvFactory:
     """Return a factory that films its env, in a process of its own so that rendering cannot affect the scores."""
     settings = factory.settings.model_copy(update={"manager": "process"})
@@ -206,8 +230,11 @@ def _play(
     seeds: range,
     signals: WorkerSignals,
     record: Path | None = None,
+    trace: Path | None = None,
 ) -> Played:
-    kind = EnvSet if record is None else RecordedEnvs
+    kind = EnvSet if record is None and trace is None else RecordedEnvs
+    if trace is not None:  # which is a draft, in a scratch folder of its own
+        factory = replace(factory, info_log=trace.with_suffix(".jsonl"))
     slots, limit = range(min(len(seeds), experiment.eval_envs)), experiment.policy.settings.eval.max_episode_steps
     with (
         tempfile.TemporaryDirectory(prefix="muster-eval-") as scratch,
@@ -222,7 +249,10 @@ def _play(
         if envs.time_limit is None and limit is None and factory.camera is not None:
             log.info("If it does not end, that takes %d frames. --set %s=STEPS cuts it.", longest_episode(None), _LIMIT)
         players = {name: build(envs.spaces, len(envs)) for name, build in opponents.items()}
-        played = finish(Evaluator(experiment, envs.spaces, len(envs), players, signals).score(snapshot, envs, seeds))
+        evaluator = Evaluator(experiment, envs.spaces, len(envs), players, signals)
+        played = finish(evaluator.score(snapshot, envs, seeds, may_all_fail=trace is not None))
+        if isinstance(envs, RecordedEnvs) and trace is not None and factory.info_log is not None:
+            _draw(envs, seeds[0], snapshot, experiment, factory.info_log, trace)
         if isinstance(envs, RecordedEnvs) and record is not None:
             finished = [seed for seed in seeds if seed not in played.failed_seeds]
             envs.write(record, finished, f"{experiment.settings.name}, version {snapshot.version}")

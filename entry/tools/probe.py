@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from muster.collector.envs.checks import Arrivals
 from muster.core.data.agents import ACTS, part_name
 from muster.core.data.spaces import MASK, Space, Spaces
 from muster.worker.env_factory import EnvFactory, longest_episode
-from muster.worker.service import WorkerSignals
+from muster.worker.service import CallCounter, WorkerSignals
 
 _SECONDS = 2.0
 """The longest that one episode is played."""
@@ -22,28 +22,37 @@ _LEANINGS = (None, 0.0, 1.0)
 """Where each episode's actions lie in their range: at random, lowest, highest. A greedy policy may repeat one."""
 
 
-def probe(factory: EnvFactory, workspace: Path) -> list[str]:
-    """Play the episodes, and return warnings. The env runs in a process of its own, as it may print or crash."""
+class Probed(NamedTuple):
+    warnings: dict[str, str]
+    """By topic. An empty one is withdrawn."""
+    episode_steps: int | None
+    """The env's time limit, or else the longest episode that ended."""
+    calls: CallCounter
+
+
+def probe(factory: EnvFactory, workspace: Path) -> Probed:
+    """Play the episodes. The env runs in a process of its own, as it may print or crash."""
     signals, settings = WorkerSignals(), factory.settings
-    if not settings.info_keys and (settings.max_episode_steps or (factory.spec and factory.spec.max_episode_steps)):
-        return []
+    limit = settings.max_episode_steps or (factory.spec.max_episode_steps if factory.spec else None)
+    if limit and not settings.info_keys:
+        return Probed({}, limit, signals.calls)
     if not settings.is_vector:
         factory = replace(factory, settings=settings.model_copy(update={"manager": "process"}))
     with closing(EnvSet(factory, [0], "collect", seed=0, workspace=workspace, signals=signals)) as envs:
         if envs.time_limit is not None and not settings.info_keys:
-            return []
+            return Probed({}, envs.time_limit, signals.calls)
         _answer(envs)
         endings = [_episode(envs, seed, leaning) for seed, leaning in enumerate(_LEANINGS)]
     lengths = {ending and ending[0] for ending in endings}
     ends_by_itself = any(ending and ending[1] for ending in endings) or (len(lengths) == 1 and None not in lengths)
-    warnings = [text for text in signals.drain()["warnings"].values() if text]
+    warnings = signals.drain()["warnings"]
     if envs.time_limit is None and not ends_by_itself:
-        warnings.append(
+        warnings["time limit"] = (
             "The env declares no time limit, and showed none in three episodes. Where a policy can go on for ever, "
             f"evaluation cuts its episodes only after {longest_episode(None):,} steps. Set env.max_episode_steps, or "
             "policy.eval.max_episode_steps for evaluation alone."
         )
-    return warnings
+    return Probed(warnings, envs.time_limit or max(filter(None, lengths), default=None), signals.calls)
 
 
 def _episode(envs: EnvSet, seed: int, leaning: float | None) -> tuple[int, bool] | None:

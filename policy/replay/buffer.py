@@ -1,6 +1,6 @@
 """Experience replay: a ring stores the steps, a sampler draws windows of them, and transforms make those a `Sample`.
 
-The transforms are hindsight, n-step returns, and a share of demonstrations, in that order.
+The transforms are hindsight, the penalty for costs, n-step returns, and a share of demonstrations, in that order.
 """
 
 import math
@@ -19,6 +19,7 @@ from muster.core.protocol.messages import Command
 from muster.policy.learning import data_parallel
 from muster.policy.learning.batch import Batch
 from muster.policy.learning.maths import n_step_sums
+from muster.policy.learning.penalty import penalized
 from muster.policy.replay.hindsight import Hindsight
 from muster.policy.replay.ring import Ring
 from muster.policy.replay.rounds import ReplaySettings
@@ -170,7 +171,11 @@ class Replay:
 
     def _windows(self, ring: Ring, starts: Array, steps: int | None = None) -> Windows:
         windows = Windows.at(ring, starts, steps or self._span + self._settings.learn.n_step - 1)
-        return self._hindsight.relabel(windows) if self._hindsight else windows
+        if self._hindsight:
+            windows = self._hindsight.relabel(windows)
+        places = windows.places[:-1]
+        reward = penalized(windows.reward, lambda key: ring.info(key, places), self._state.context.prices)
+        return windows._replace(reward=reward)
 
     def _n_step(self, windows: Windows, is_wanted: Array, weight: Array) -> Sample:
         """Return the n-step transitions that begin at the wanted [time, windows] steps, window by window."""

@@ -91,7 +91,7 @@ class Hindsight:
         terminal[time + 1, window] = ends | self._is_end(outcome, goal[time, window], reward[time, window])
         if ends.any():  # and so does its penalty, or else crashing would be a way out of negative rewards
             penalty = paid[ends] - self._settings.shaped(self._reward(outcome[ends], old_goal[ends]))
-            reward[time[ends], window[ends]] += penalty
+            reward[time[ends], window[ends]] += np.minimum(penalty, 0)
         is_step = windows.is_step & ~np.logical_or.accumulate(terminal[:-1])
         return windows._replace(is_step=is_step, reward=reward, terminal=terminal, replaced={DESIRED: goal})
 

@@ -167,7 +167,7 @@ class Ring:
 
     def info(self, key: str, places: Array) -> Array:
         column = self.columns.get(f"info/{key}")
-        return np.full(len(places), np.nan, np.float32) if column is None else column[places]
+        return np.full(places.shape, np.nan, np.float32) if column is None else column[places]
 
     def state_dict(self) -> dict[str, Any]:
         """Return the filled rows, in segments, so that a checkpoint writes only those that have changed."""

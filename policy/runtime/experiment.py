@@ -18,12 +18,13 @@ from muster.policy.runtime.configured import BUILT_IN, ConfiguredPolicy
 from muster.policy.runtime.cores import available_cores, fit_to_cores
 from muster.policy.runtime.device import Warn, choose_device
 from muster.policy.runtime.games import with_game_defaults
-from muster.policy.settings import Evaluation, PolicySettings
+from muster.policy.settings import PolicySettings
 
 _EXTERNAL_ENVS = 256
 _OF_EVALUATION = ("policy.eval.", "env.eval_")
 _FIXED = (Affects.STATE, Affects.ACTING)
 _REPLAY_SIZE = "policy.learn.replay.size"
+_FORMER_MAX_FAILURES = 3
 _FORMER_SAC_ROUND = 128
 """What earlier releases stored as SAC's `collect.steps`, if `collect` was given without it."""
 
@@ -39,7 +40,8 @@ class Experiment:
         policy = with_game_defaults(ConfiguredPolicy.parse(settings.policy), settings)
         if settings.env.is_missing and (not policy.pacing.updates or policy.settings.eval.every_steps is not None):
             raise ConfigError("env: give either id or factory, as in env=dict(id='CartPole-v1').")
-        _check_evaluation(settings, policy.settings.eval)
+        settings = _with_cost_keys(settings, policy.settings)
+        _check_evaluation(settings, policy.settings)
         _check_combinations(settings, policy)
         system = fit_to_cores(_with_default_envs(settings, policy.pacing), policy.pacing, available_cores())
         return cls(settings.model_copy(update={"system": system, "sweep": None}), policy)
@@ -89,14 +91,18 @@ class Experiment:
         is_round_open = "steps" not in given.get("collect", {})
         if ran.get("type") == "sac" and is_round_open and ran["collect"]["steps"] == _FORMER_SAC_ROUND:
             kept["policy.collect.steps"] = _FORMER_SAC_ROUND
+        is_open = "max_failures" not in self.settings.env.model_fields_set
+        if is_open and stored.get("env", {}).get("max_failures") == _FORMER_MAX_FAILURES:
+            kept["env.max_failures"] = _FORMER_MAX_FAILURES
         return kept
 
     def resuming(self, stored: Json) -> "Experiment":
         """Return this experiment with the stored run's `former_defaults`."""
         if not (kept := self.former_defaults(stored)):
             return self
-        section = with_changes({"policy": self.settings.policy}, kept)["policy"]
-        settings = self.settings.model_copy(update={"policy": section})
+        changed = with_changes({"policy": self.settings.policy, "env": {}}, kept)
+        section, env = changed["policy"], self.settings.env.model_copy(update=changed["env"])
+        settings = self.settings.model_copy(update={"policy": section, "env": env})
         return Experiment(settings, with_game_defaults(ConfiguredPolicy.parse(section), settings))
 
     def changes_from(self, stored: Json) -> dict[str, str]:
@@ -165,11 +171,24 @@ def _replay_size(config: Json) -> int:
     return int(config["policy"].get("learn", {}).get("replay", {}).get("size", 0))
 
 
+def _with_cost_keys(settings: Settings, policy: PolicySettings) -> Settings:
+    """Return the settings with the keys of `policy.constraints` among `env.info_keys`."""
+    keys = settings.env.info_keys
+    env = settings.env.model_copy(update={"info_keys": keys + [key for key in policy.constraints if key not in keys]})
+    return settings.model_copy(update={"env": env}) if policy.constraints else settings
+
+
 def _check_combinations(settings: Settings, policy: ConfiguredPolicy) -> None:
     env, system, pacing, own = settings.env, settings.system, policy.pacing, policy.settings
     has_agents = settings.league or own.eval.opponents or own.groups or own.has_central_critic
     Unfit.RETURNS_LEARNERS.refuse_if(system.learners > 1 and not pacing.unit.has_steps)
     Unfit.OFFLINE_EPISODES.refuse_if(pacing.updates and (settings.stop.episodes or env.controls))
+    if pacing.updates and settings.stop.model_dump(exclude_none=True).keys() == {"simulator_steps"}:
+        raise ConfigError("stop.simulator_steps bounds only this policy's evaluations. Give stop.updates too.")
+    Unfit.CONSTRAINTS_NO_STEPS.refuse_if(own.constraints and not pacing.steps)
+    if settings.league or own.eval.opponents:
+        Unfit.CONSTRAINTS_GAME.refuse_if(own.constraints)
+        Unfit.FAILURE_REWARD_GAME.refuse_if(env.failure_reward is not None)
     if env.is_external:
         Unfit.EXTERNAL_DETERMINISTIC.refuse_if(system.deterministic)
         Unfit.EXTERNAL_RETURNS.refuse_if(not pacing.unit.has_steps)
@@ -191,7 +210,8 @@ def _with_default_envs(settings: Settings, pacing: Pacing) -> SystemSettings:
     return SystemSettings.model_validate(defaults | settings.system.model_dump(exclude_unset=True))
 
 
-def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:
+def _check_evaluation(settings: Settings, policy: PolicySettings) -> None:
+    evaluation = policy.eval
     needs = {
         "stop.eval_return": settings.stop.eval_return is not None,
         "stop.eval_score": settings.stop.eval_score is not None,
@@ -204,6 +224,8 @@ def _check_evaluation(settings: Settings, evaluation: Evaluation) -> None:
         if 0 < (getattr(evaluation, key) or 0) < len(evaluation.opponents):
             raise ConfigError(f"policy.eval.{key}: that is not even one game against each of policy.eval.opponents.")
     metrics = ["eval_return", "eval_return_std", "eval_length"]
+    metrics += [f"eval_end/{end}" for end in ("terminated", "truncated", "failed")]
+    metrics += [f"eval_cost/{key}" for key in policy.constraints]
     if evaluation.opponents:
         metrics += ["eval_wins", "eval_draws", "eval_losses", "eval_points"]
     metrics += [f"eval_against/{name}" for name in name_opponents(evaluation.opponents, "")]

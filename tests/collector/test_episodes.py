@@ -48,7 +48,8 @@ def test_training_that_waits_for_episodes_cuts_endless_ones(endless, policy):
 
 @pytest.mark.parametrize(("name", "count"), [("Blackjack-v1", 1), ("CartPole-v1", 0)])
 def test_check_warns_of_an_env_without_a_time_limit(name, count, tmp_path):
-    assert sum("no time limit" in warning for warning in probe(factory_for(id=name), tmp_path)) == count
+    warnings = probe(factory_for(id=name), tmp_path).warnings.values()
+    assert sum("no time limit" in warning for warning in warnings) == count
 
 
 def test_a_seed_gives_one_episode_though_the_env_draws_from_the_global_generators(tmp_path):

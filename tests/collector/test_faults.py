@@ -106,7 +106,7 @@ def test_failing_again_and_again_stops_the_run_unless_long_lives_lie_between(tmp
     def run_with(at_step):
         (notes := tmp_path / str(at_step)).mkdir()
         flaky = dict(notes=str(notes), faults=["raise"], at_step=at_step, faulty_lives=99)
-        return train(small_config(dict(factory=Flaky, kwargs=flaky), envs=1), serial=True)
+        return train(small_config(dict(factory=Flaky, kwargs=flaky, max_failures=3), envs=1), serial=True)
 
     assert run_with(at_step=11).env_restarts == 12
     said = capsys.readouterr().out

@@ -101,6 +101,7 @@ function showFigures(status, isCurrent) {
     pair(hasEnded ? "Steps/s on average" : "Steps/s now", count(hasEnded || isCurrent ? state.speed : null)),
     pair("Time", state.time),
     pair("Restarts", count(status.restarts)),
+    pair("Simulator steps", count(status.simulator_steps)),
     pair("Env restarts", count(status.env_restarts)),
   ]);
   byId("progress").hidden = status.progress === null;

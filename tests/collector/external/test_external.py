@@ -18,9 +18,10 @@ from clients.muster_client import Link, Refused, serve
 from muster.core.data.fragment import End
 from muster.core.http.token import simulator_key
 from muster.core.system.seeding import evaluation_seeds
-from muster.entry import ConfigError, evaluate, train
+from muster.entry import ConfigError, episodes, evaluate, train
 from muster.policy import PPO, load
 from muster.worker.slot import free_port
+from tests.support.metered import Metered, calls_in
 from tests.support.runs import ROOT, metrics, wait_for_status, wait_until
 
 KEY = simulator_key("token")
@@ -88,6 +89,16 @@ class Counting(gymnasium.Env):
         ends = (self.steps == 7 and self.name % 2 == 0, self.steps == 9)
         self.notes[self.name, self.steps - 1] = action, End.TERMINATED if ends[0] else End.TRUNCATED * ends[1]
         return self.observe()[0], action + 1, *ends, self.observe()[1]
+
+
+def test_a_simulators_failed_steps_are_learned_from_and_all_its_calls_are_in_the_budget(url, tmp_path):
+    env = dict(observation_space=Metered.observation_space, failure_reward=-7, max_episode_steps=10)
+    envs = [Metered(tmp_path / "meter", fault=fault) for fault in ("raise", "observation", "reward")]
+    result = train_with(external(url, env) | dict(stop=dict(simulator_steps=400)), lambda: serve(envs, url))
+
+    failed = [episode["reward"].tolist() for episode in episodes("run") if episode["end"] == "failed"]
+    assert len(failed) > 9 and failed == [[1, 1, 1, -7]] * len(failed) and set(result.final_eval["returns"]) <= {-4, 10}
+    assert 300 < result.simulator_steps == calls_in(tmp_path / "meter")[0] <= 400
 
 
 def test_each_stored_step_is_a_simulators_own_whichever_stalls_crashes_or_repeats_itself(url, tmp_path, monkeypatch):

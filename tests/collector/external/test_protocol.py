@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from werkzeug.exceptions import BadRequest
 
 from muster.collector.external.protocol import Message, Reader, containers_needed
+from muster.core.config.settings import EnvSettings
 from muster.core.data.spaces import Spaces
 
 SPACE = spaces.Dict(
@@ -46,7 +47,7 @@ def body(place=None, value=None):
 
 def read(data):
     message = Message.read(data)
-    return Reader(SPACES, ["fuel"]).read(message.envs, ["action"] * len(message.envs)).steps
+    return Reader(SPACES, EnvSettings(info_keys=["fuel"])).read(message.envs, ["action"] * len(message.envs)).steps
 
 
 @settings(max_examples=200)

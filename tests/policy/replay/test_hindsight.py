@@ -30,6 +30,7 @@ SPACES = Spaces.of(
     gymnasium.spaces.Dict(observation=NAME, achieved_goal=NAME, desired_goal=NAME), gymnasium.spaces.Discrete(2), {}
 )
 NEVER = 10**6
+ENDS = [End.CUT] * 4 + [End.TERMINATED, End.TRUNCATED]
 
 
 def one_at_a_time(achieved, desired, info):
@@ -60,7 +61,7 @@ def slow_reference(name, goal, later, fell, n_step):
 @settings(derandomize=True)
 @given(
     st.lists(
-        st.tuples(st.integers(0, 2), st.integers(1, 4), st.sampled_from([End.CUT] * 3 + list(End)), st.integers(0, 9)),
+        st.tuples(st.integers(0, 2), st.integers(1, 4), st.sampled_from(ENDS), st.integers(0, 9)),
         min_size=1,
         max_size=30,
     ),
