@@ -9,6 +9,8 @@ from muster.policy.runtime.snapshot import Snapshot
 
 
 def info(path: Path) -> About:
+    if not path.exists():
+        raise ConfigError(f"There is no policy at {path}. Give a snapshot, an .onnx file or a run folder.")
     if path.is_file() and path.suffix.lower() in (".c", ".h"):
         raise ConfigError(f"Open {path} to see what it is: an exported C file says so in its first comment.")
     if path.is_file() and path.suffix.lower() == ".onnx":

@@ -70,12 +70,9 @@ class About(BaseModel):
     @classmethod
     def of(cls, snapshot: Snapshot, path: Path) -> "About":
         """Describe the snapshot that was read from `path`, with what its run's folder adds. None of its code runs."""
-        folder = RunFolder(path if path.is_dir() else path.parent)
-        is_in_run = path in (folder.path, folder.best, folder.final)
-        summary, provenance = (
-            _read_if_whole(file) if is_in_run else {} for file in (folder.summary, folder.provenance)
-        )
-        origin = {key: start.get(key) for start in provenance.get("starts", [])[-1:] for key in ("git", "command")}
+        folder = _run_folder(path, snapshot)
+        summary = _read_if_whole(folder.summary) if folder else {}
+        origin = _origin(snapshot, _read_if_whole(folder.provenance).get("starts") or []) if folder else {}
         policy, env = snapshot.config.get("policy", {}), snapshot.config.get("env", {})
         model = policy.get("model")
         about = cls(
@@ -166,6 +163,24 @@ def _sides(spaces: Spaces) -> tuple[dict[str, Space], dict[str, Space]]:
         inputs |= {prefix + name: own.stored[part] for part, name in input_names(own).items()}
         outputs |= {prefix + name: part for name, part in action_parts(own).items()}
     return inputs, outputs
+
+
+def _run_folder(path: Path, snapshot: Snapshot) -> RunFolder | None:
+    """Return the run's folder, unless the snapshot at `path` has been renamed or copied away."""
+    for folder in map(RunFolder, (path.parent, path.parent.parent)):
+        if path in (folder.best, folder.final, folder.policy_at(snapshot.env_steps)):
+            return folder
+    return RunFolder(path) if path.is_dir() else None
+
+
+def _origin(snapshot: Snapshot, starts: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the git state and the command of the start that made the snapshot. A later resume may have others."""
+    same_code = [each for each in starts if (each["code"] or {}).get("sha256") == snapshot.provenance.get("code")]
+    if not same_code:
+        return {}
+    earlier = [each for each in same_code if each["env_steps"] < snapshot.env_steps]
+    start = earlier[-1] if earlier else same_code[0]
+    return {"git": start["git"], "command": start["command"]}
 
 
 def _read_if_whole(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,15 @@ def test_a_run_has_its_fresh_score_and_provenance_and_only_its_best_policy_has_t
     assert all("none on fresh seeds" in info(f"run/{name}.safetensors") for name in ("copied", "final"))
     Path("run/summary.json").write_text("{")
     assert "none on fresh seeds" in info("run") and "summary.json is damaged" in caplog.text
+
+
+def test_a_policy_from_before_a_resume_has_the_command_that_made_it(monkeypatch):
+    for steps in (64, 128):
+        monkeypatch.setattr(sys, "argv", ["train.py", f"to-{steps}"])
+        config = small_config(dict(id="CartPole-v1"), env_steps=steps) | dict(checkpoint=dict(policy_every_steps=64))
+        train(config, dir="run", serial=True, resume=steps > 64)
+    for path, made_by in {"run/policies/64.safetensors": "to-64", "run": "to-128"}.items():
+        assert json.loads(info(path, "--json"))["provenance"]["command"] == ["train.py", made_by]
 
 
 def test_an_earlier_releases_league_lists_its_group_and_has_no_provenance():
