@@ -20,7 +20,9 @@ def export(
     path: Path, source: ConfigSource | None, output: Path, group: str | None, sample: bool | None, float32: bool = False
 ) -> str:
     """Write the policy at `path` to `output`, and return a report that lists its inputs and outputs."""
-    if output.suffix.lower() == ".c":
+    if output.suffix == ".C":
+        raise ConfigError(f"Cannot write {output}: compilers take a .C file for C++. End its name with a small .c.")
+    if output.suffix == ".c":
         require_extra("c", *_ONNX_MODULES, "emx_onnx_cgen")
         header = output.with_suffix(".h")
         with new_file(header, (".h",)) as header_draft, new_file(output, (".c",)) as draft:

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from muster.core.data.spaces import Space
+from muster.core.system.packages import is_built_in
 from muster.policy.contract import Decision
 from muster.policy.networks.encoders import example_of
+from muster.policy.networks.layers import Torso
 from muster.policy.observations.pipeline import for_actor
 from muster.policy.runtime.about import action_parts, input_names
 from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.driver import shares_memory
 from muster.policy.runtime.snapshot import Snapshot
+from muster.policy.state import SharedState
 from muster.policy.tensors import Inputs, Tensors
 
 _STARTED, _MEMORY = "state.started", "state.memory"
@@ -30,6 +33,8 @@ class TraceablePolicy(nn.Module):
         self._mode, self._pipeline = policy.build("eval", snapshot.spaces, reads_all=samples)
         self._pipeline.drop_critic_only()
         self._mode.state.load(snapshot.state)
+        if is_built_in(policy.declaration.eval) and (not samples or is_built_in(policy.declaration.collect)):
+            _skip_critics_memory(self._mode.state)  # a user's mode may choose its action by a critic
         self._sampler = (
             policy.declaration.collect(policy.settings, self._mode.spaces, self._mode.state) if samples else None
         )
@@ -46,11 +51,11 @@ class TraceablePolicy(nn.Module):
         self._state = {name: memory for name, memory in self._histories.items() if memory.numel()}
         if self._state:
             self._state[_STARTED] = torch.zeros(1, dtype=torch.bool)
-        size, self._sampler_start = self._mode.memory_size, 0
-        """The memory is eval mode's and then the sampler's, unless the sampler's own begins with eval mode's."""
-        if self._sampler is not None:
-            self._sampler_start = 0 if shares_memory(self._mode, self._sampler, self._command) else size
-            size = self._sampler_start + self._sampler.memory_size
+        size = self._mode.memory_size
+        if self._sampler is not None:  # its memory comes after eval mode's, unless it begins with a copy of that
+            start = 0 if shares_memory(self._mode, self._sampler, self._command) else size
+            size = start + self._sampler.memory_size
+            self._sampler_span = slice(start, size)
         if size:
             self._state[_MEMORY] = torch.zeros(1, size)
         self.state_names = list(self._state)
@@ -92,11 +97,11 @@ class TraceablePolicy(nn.Module):
         actions, likeliest = self._for_env(decision.action, rows), []
         after[_MEMORY] = _memory_after(decision, inputs)
         if self._sampler is not None:
-            inputs = inputs._replace(memory=memory[:, self._sampler_start :])
+            inputs = inputs._replace(memory=memory[:, self._sampler_span])
             decision = self._sampler.act(inputs, self._command)
             actions, likeliest = self._for_env(decision.action, rows), actions
             own = _memory_after(decision, inputs)
-            after[_MEMORY] = torch.cat([after[_MEMORY], own], 1) if self._sampler_start else own
+            after[_MEMORY] = torch.cat([after[_MEMORY], own], 1) if self._sampler_span.start else own
         return actions + [after[name].clone() for name in self._state] + likeliest
 
     def _for_env(self, action: Tensor, rows: int) -> list[Tensor]:
@@ -121,6 +126,22 @@ class TraceablePolicy(nn.Module):
 
     def _example_parts(self, rows: int) -> Tensors:
         return {name: torch.from_numpy(example_of(space, rows)) for name, space in self.spaces.stored.items()}
+
+
+def _skip_critics_memory(state: SharedState) -> None:
+    """Take the critics' recurrent layers out, since no action depends on them. Their part of the memory stays zero."""
+    for path, torso in state.members().items():
+        if path.endswith(("['critics'].torso", ".critic_torso")) and isinstance(torso, Torso) and torso.core:
+            torso.add_module("core", _IdleCore(torso.core.cells.hidden_size))
+
+
+class _IdleCore(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size = size
+
+    def forward(self, features: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        return features.new_zeros(features.shape[0], self._size), memory
 
 
 def _memory_after(decision: Decision, inputs: Inputs) -> Tensor:

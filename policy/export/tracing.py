@@ -21,6 +21,7 @@ from muster.policy.export.row_loop import BATCH
 from muster.policy.export.traceable import TraceablePolicy
 
 _OPSET = 18
+_ALL_OUTPUTS = {"GRU": 2, "LSTM": 3}
 
 
 def trace(graph: TraceablePolicy) -> Any:
@@ -52,9 +53,18 @@ def _export(graph: TraceablePolicy, example: list[torch.Tensor], shapes: Any) ->
         )
     assert exported is not None
     passes.ClearMetadataAndDocStringPass()(exported.model)  # its stack traces hold this machine's paths
-    passes.DeduplicateInitializersPass(size_limit=2**31)(exported.model)  # a graph that samples has its network twice
-    passes.CommonSubexpressionEliminationPass()(exported.model)
+    _merge_duplicates(exported.model)
     return exported.model_proto
+
+
+def _merge_duplicates(model: ir.Model) -> None:
+    """Keep one of each weight and operation. A graph that samples has its network twice."""
+    for node in model.graph:
+        if node.op_type in _ALL_OUTPUTS:  # a copy that has lost its unused outputs would not count as equal
+            node.resize_outputs(_ALL_OUTPUTS[node.op_type])
+    passes.NameFixPass()(model)
+    passes.DeduplicateInitializersPass(size_limit=2**31)(model)
+    passes.CommonSubexpressionEliminationPass()(model)
 
 
 def _uniform(tensor: Any, low: float = 0.0, high: float = 1.0) -> Any:

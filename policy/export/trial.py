@@ -32,7 +32,7 @@ Played = list[list[Array]]
 
 class Trial:
     def __init__(self, graph: TraceablePolicy, *, goes_far: bool) -> None:
-        """Set the episodes up. With `goes_far`, half of them stay near a value that may be far from zero."""
+        """Set the episodes up. With `goes_far`, half of them take small steps around a value that may be large."""
         self._graph, self._spaces, self._goes_far = graph, graph.spaces, goes_far
         self._seen = {name: graph.seen_in_training(name).numpy() for name in graph.spaces.stored}
 
@@ -96,14 +96,16 @@ class Trial:
 
     def _region(self, space: Space, seen: Array, rng: np.random.Generator) -> tuple[Array, Array]:
         """Return the lowest and highest values [rows, ...] to draw: where training was, or else close to zero."""
-        low, high = space.bounds
-        is_bounded, shape = np.isfinite(high - low), (_ROWS, *space.shape)
-        centre, reach = np.full(shape, np.clip(0, low, high)), np.full(shape, np.where(is_bounded, 255.0, 2.0))
+        (low, high), (mean, deviation), shape = space.bounds, seen, (_ROWS, *space.shape)
+        is_known = (mean >= low) & (mean <= high)
+        centre = np.full(shape, np.where(is_known, mean, np.clip(0, low, high)))
+        reach = np.full(shape, np.where(is_known, 2 * deviation, np.where(np.isfinite(high - low), 255.0, 2.0)))
         if self._goes_far and space.kind == "box" and space.dtype in ("float64", "int32", "int64"):
             start = np.where(np.isfinite(low), low, np.minimum(high, 0))
-            centre[::2] = rng.uniform(start, np.where(np.isfinite(high), high, np.maximum(low, FAR)), shape)[::2]
-            reach[::2] = np.geomspace(10, 0.001, _ROWS // 2).reshape(-1, *[1] * len(space.shape))
-        mean, deviation = seen
-        is_known = (mean >= low) & (mean <= high)
-        centre, reach = np.where(is_known, mean, centre), np.where(is_known, 2 * deviation, reach)
+            end = np.where(np.isfinite(high), high, np.maximum(low, FAR))
+            start = np.where(is_known, np.maximum(low, centre - reach), start)
+            end = np.where(is_known, np.minimum(high, centre + reach), end)
+            close = np.geomspace(10, 0.001, _ROWS // 2).reshape(-1, *[1] * len(space.shape))
+            centre[::2] = rng.uniform(start, end)[::2]
+            reach[::2] = np.where(is_known, np.minimum(reach[::2], close), close)
         return np.maximum(low, centre - reach), np.minimum(high, centre + reach)

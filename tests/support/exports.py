@@ -160,7 +160,11 @@ CASES = {
     "td3": Case(
         VECTOR,
         spaces.Box(-20, 40, (2,), np.int32),
-        dict(type="td3", model=dict(hidden=[8], activation="silu"), preprocess=[dict(type=Smooth)]),
+        dict(
+            type="td3",
+            model=dict(hidden=[8], activation="silu", recurrent=dict(type="gru", size=4)),
+            preprocess=[dict(type=Smooth)],
+        ),
     ),
     "efficient_sac": Case(
         spaces.Dict(sensor=spaces.Box(-np.inf, np.inf, (3,), np.float64), hidden=spaces.Dict(wind=VECTOR)),

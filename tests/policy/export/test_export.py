@@ -131,6 +131,8 @@ def test_onnx_and_c_act_as_the_loaded_policy_and_refuse_the_same_readings(name, 
     assert "hidden" not in header + command("info", "policy.safetensors"), "only critics see it"
     weights = [tensor.raw_data for tensor in model.graph.initializer if len(tensor.raw_data) > 999]
     assert len(weights) == len(set(weights)), "the likeliest action and a sampled one share the network"
+    if name in ("impala", "td3"):
+        assert [node.op_type for node in model.graph.node].count("GRU") == 1, "the actor's, and only once"
     if name in ("impala", "sac", "efficient_sac", "bc"):
         assert_samples_alike(CASES[name], agent, path, step_in_c)
 
@@ -165,12 +167,18 @@ def test_float32_is_refused_where_the_bounds_need_more_digits(output, trace_once
 
 
 CLOCK = {"parts.0.mean": [1.7e9, 0], "parts.0.scale": 10, "parts.0.variance": 100}
+SPREAD = np.repeat([5e5, 0.01], 3)
+ODOMETER = {"parts.0.mean": 2 * SPREAD, "parts.0.scale": SPREAD, "parts.0.variance": SPREAD**2}
 
 
 @pytest.mark.parametrize(
     ("preprocess", "statistics"),
-    [([dict(type="select", indices=[2, 0]), dict(type="normalize")], CLOCK), ([dict(type="delta")], {})],
-    ids=["only the normalizer knows the size", "nothing knows it"],
+    [
+        ([dict(type="select", indices=[2, 0]), dict(type="normalize")], CLOCK),
+        ([dict(type="delta")], {}),
+        ([dict(type="delta", join=True), dict(type="normalize")], ODOMETER),
+    ],
+    ids=["only the normalizer knows the size", "nothing knows it", "it ranges widely in small steps"],
 )
 def test_float32_is_refused_for_an_unbounded_timestamp(preprocess, statistics):
     policy = dict(type="td3", model=dict(hidden=[4]), preprocess=preprocess)
@@ -219,7 +227,8 @@ def test_a_snapshot_an_onnx_file_and_a_c_comment_say_the_same_and_text_stays_tex
     Path("run").mkdir()
     final = dict(eval_score="eval_length", final_eval_return=12.5, final_eval_score=3)
     Path("run/summary.json").write_text(json.dumps(final | dict(final_eval=dict(version=7, seeds=[5, 6]))))
-    Path("run/provenance.json").write_text(json.dumps(dict(starts=[dict(git=dict(commit="abc"), command=["mine"])])))
+    start = dict(env_steps=0, code=dict(sha256=HOSTILE), git=dict(commit="abc"), command=["mine"])
+    Path("run/provenance.json").write_text(json.dumps(dict(starts=[start])))
     for output in ("policy.onnx", "policy.c"):
         export_case("es", output, snapshot="run/best.safetensors")
 
@@ -310,6 +319,7 @@ def test_what_cannot_be_expressed_is_refused_by_name(mode, output, words):
         (STORED_RUN, "mine.onnx", "exists already"),
         (STORED_RUN, "mine.c", r"mine\.h exists already"),
         (STORED_RUN, "policy.pt", r"must end in \.onnx or \.c"),
+        (STORED_RUN, "policy.C", "for C[+][+]"),
         (STORED_RUN, "mine.onnx/policy.c", "Cannot write"),
         (STORED_RUN, "what??!.c", "cannot #include"),
         ("nowhere", "policy.onnx", "There is no policy"),
