@@ -217,7 +217,8 @@ class EnvSet(Rows):
         if self._early:
             outcomes, self._early = self._early, []
             return outcomes, []
-        outcomes, lost = [], []
+        outcomes = []
+        lost: list[int] = []
         for env, reply in self._manager.receive(RECEIVE_SECONDS):
             if isinstance(reply, Crash):
                 self._fail(env, reply, lost, has_answered=False)

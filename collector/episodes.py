@@ -83,6 +83,7 @@ class EpisodePlayer:
             self._spare_steps = budget - len(seeds) * self._cut_at
             self._rows.separate(set(generators.imported()))  # to find out that they need it would cost steps
         self._failures = Counter[int]()
+        self._tally = EpisodeTally(len(seeds), self._rows.spaces, self._settings, self._cut_at)
         try:
             while not (yield from self._play_all()):
                 pass
@@ -99,7 +100,6 @@ class EpisodePlayer:
     def _play_all(self) -> Turns[bool]:
         """Play all episodes. Return False if that must be redone, as the envs shared a global generator until now."""
         rows, signals = self._rows, self._signals
-        self._tally = EpisodeTally(len(self._seeds), rows.spaces, self._settings, self._cut_at)
         self._waiting = deque(episode for episode in range(len(self._seeds)) if self._failures[episode] < _TRIES)
         self._playing = np.full(len(rows), -1)
         """The episode that each env is playing, or -1."""

@@ -7,6 +7,7 @@ from statistics import fmean, pstdev
 import numpy as np
 
 from muster.collector.actor import Actor
+from muster.collector.envs.failures import STEPS_FOR_A_FAILURE
 from muster.collector.episodes import EpisodePlayer, Episodes, Turns
 from muster.collector.league.matches import Matches
 from muster.collector.league.players import Player, member_player
@@ -52,6 +53,8 @@ class Evaluator:
         rounds = 1 + bool(task.members) + bool(task.rival)
         self._budget = task.max_steps and task.max_steps // rounds
         played = yield from self.score(snapshot, rows, task.seeds, task.lowest_return)
+        if fmean(played.lengths) < STEPS_FOR_A_FAILURE:  # or else the failures may be rare, in long episodes
+            self.refuse_if_all_failed(played)
         members: dict[str, Player] = {}
         for name in task.members:
             members[name] = player = self._new_member()
@@ -64,13 +67,7 @@ class Evaluator:
         return played.model_copy(update={"task": task.id, "worst_matches": worst})
 
     def score(
-        self,
-        snapshot: Snapshot,
-        rows: Rows,
-        seeds: Sequence[int],
-        lowest_return: float | None = None,
-        *,
-        may_all_fail: bool = False,
+        self, snapshot: Snapshot, rows: Rows, seeds: Sequence[int], lowest_return: float | None = None
     ) -> Turns[Played]:
         """Play the seeds. A failed episode counts as the worst, which for its return includes `lowest_return`."""
         full_round = 2 * len(self._opponents)
@@ -82,10 +79,6 @@ class Evaluator:
             )
         episodes = yield from self._play(snapshot, rows, seeds, self._opponents)
         failed = np.array(seeds)[episodes.is_failed].tolist()
-        if len(failed) == len(seeds) and not may_all_fail:
-            is_set = self._experiment.settings.env.failure_reward is not None
-            advice = "" if is_set else "\nTo score a step that fails, and learn from it, set env.failure_reward."
-            raise Fatal(f"Every evaluation episode failed twice. {self._signals.last_env_failure}{advice}")
         episodes.count_failed_as_worst("eval_return", min, [] if lowest_return is None else [lowest_return])
         if isinstance(self._actor, Matches):
             episodes.columns |= self._actor.columns(episodes.columns["eval_return"][0], episodes.is_failed)
@@ -107,6 +100,12 @@ class Evaluator:
             failed_seeds=failed,
             tallies=add_columns({}, episodes.columns),
         )
+
+    def refuse_if_all_failed(self, played: Played) -> None:
+        if len(played.failed_seeds) == len(played.returns):
+            is_set = self._experiment.settings.env.failure_reward is not None
+            advice = "" if is_set else "\nTo score a step that fails, and learn from it, set env.failure_reward."
+            raise Fatal(f"Every evaluation episode failed twice. {self._signals.last_env_failure}{advice}")
 
     def _worst_match(
         self, snapshot: Snapshot, rows: Rows, seeds: Sequence[int], members: dict[str, Player]

@@ -78,7 +78,7 @@ class Commander:
         if ledger.ended or changes:  # after a mere crash, the orders stand
             orders.reconsider(ledger, changes)
         ledger.ended, ledger.failure, ledger.signal = False, None, None
-        ledger.is_final_skipped = False
+        ledger.is_final_skipped, ledger.unscored_version = False, None
         if changes:  # a changed setting may have fixed the cause of a warning
             ledger.warnings = {topic: text for topic, text in ledger.warnings.items() if topic in _FIRST_FAILURES}
         for key, change in changes.items():
@@ -305,7 +305,11 @@ class Commander:
                 f"{result.cut} of {len(result.returns)} evaluation episodes had not ended after "
                 f"{max(result.lengths):,} steps, and were cut. {evaluations.cut_advice(self.plan)}"
             )
-        if result.failed_seeds:
+        if len(result.failed_seeds) == len(result.returns):
+            self.warn(
+                "no score", f"Every episode failed in an evaluation of version {task.version}, which has no score."
+            )
+        elif result.failed_seeds:
             self.warn(
                 "failed episodes",
                 f"The env failed twice in the evaluation episode with seed {result.failed_seeds[0]}, which counts as "

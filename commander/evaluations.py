@@ -19,7 +19,7 @@ def consider(ledger: Ledger, plan: Plan, *, is_last: bool = False) -> None:
         return
     is_due = is_last or ledger.learned_steps // every > ledger.evaluated_steps // every
     is_scored = ledger.last_score is not None and ledger.last_score.version == ledger.version
-    if is_due and not is_scored and ledger.version not in ledger.evaluations_due:
+    if is_due and not is_scored and ledger.version not in (*ledger.evaluations_due, ledger.unscored_version):
         ledger.skipped_evaluations += len(ledger.evaluations_due[1:])
         ledger.evaluations_due[1:] = [ledger.version]
         ledger.due_steps = {due: ledger.due_steps.get(due, ledger.learned_steps) for due in ledger.evaluations_due}
@@ -72,10 +72,17 @@ def _strongest_members(ledger: Ledger, plan: Plan, version: int) -> list[str]:
 
 
 def record(ledger: Ledger, plan: Plan, task: EpisodesTask, result: Played) -> rows.Row | None:
-    """Record an evaluation and return its metrics row, or None for the final one, which is not on the curve."""
+    """Record an evaluation and return its metrics row. The final one has none, nor has one that gave no score."""
     ledger.cut_eval_episodes += result.cut
     ledger.longest_episode = max(ledger.longest_episode, result.longest_episode)
     ledger.failed_eval_episodes += len(result.failed_seeds)
+    if len(result.failed_seeds) == len(result.returns):  # returns that have all broken off are no score
+        if task.is_final:
+            ledger.is_final_skipped = True
+        else:
+            ledger.evaluations_due.remove(task.version)
+            ledger.unscored_version = task.version
+        return None
     known = [] if ledger.lowest_eval_return is None else [ledger.lowest_eval_return]
     ledger.lowest_eval_return = min(result.returns + known)
     if task.is_final:

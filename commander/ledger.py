@@ -183,13 +183,15 @@ class Ledger(BaseModel):
     skipped_evaluations: int = 0
     cut_eval_episodes: int = 0
     failed_eval_episodes: int = 0
+    unscored_version: int | None = None
+    """The latest version whose evaluation gave no score, as all its episodes failed."""
     lowest_eval_return: float | None = None
     last_score: Score | None = None
     best_score: Score | None = None
     final_row: dict[str, Any] | None = None
     """The evaluation on fresh seeds of the policy that was best at the time."""
     is_final_skipped: bool = False
-    """Whether `stop.simulator_steps` had too few steps left for that evaluation."""
+    """Whether that evaluation has been given up: its episodes all failed, or the budget had too few steps left."""
     episode_return: float | None = None
     policies_due: dict[int, int] = Field(default_factory=dict)
     """The versions that have yet to be copied to `policies/`, each with its env steps."""

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _HEALTHY_STEPS = 10_000
 """With `env.max_failures`: after this many steps without a failure, an env's crashes are forgotten."""
 _MOST_FAILURES = 3
-_STEPS_FOR_A_FAILURE, _MOST_EARNED = 20, 20
+STEPS_FOR_A_FAILURE, _MOST_EARNED = 20, 20
 """Without `env.max_failures`: so many good steps earn an env one more failure, and it can save up so many."""
 _MOST_AT_THE_START, _MOST_IN_A_ROW = 10, 100
 """With `env.failure_reward`: the failed steps in a row that end the run, before any step was good and after."""
@@ -62,7 +62,7 @@ class Failures:
         log.info("%s", self._without_repeat(message, crash))
         self._signals.count_failed_step()
         self._signals.warn(f"{message}\nSuch steps end their episodes with env.failure_reward.", topic=FAILED_STEP)
-        history.earned = min(_MOST_EARNED, history.earned + steps / _STEPS_FOR_A_FAILURE)
+        history.earned = min(_MOST_EARNED, history.earned + steps / STEPS_FOR_A_FAILURE)
         history.in_a_row = 1 if steps or is_evaluation else history.in_a_row + 1
         if history.in_a_row >= (_MOST_IN_A_ROW if self.has_stepped else _MOST_AT_THE_START):
             advice = " If the policy has learned to fail at once, lower env.failure_reward." if self.has_stepped else ""
@@ -75,7 +75,7 @@ class Failures:
     def _count(self, history: _History, crash: Crash, steps: int, in_reset: bool) -> None:
         most, crashes = self._settings.max_failures, history.crashes
         if most is None:
-            history.earned = min(_MOST_EARNED, history.earned + steps / _STEPS_FOR_A_FAILURE)
+            history.earned = min(_MOST_EARNED, history.earned + steps / STEPS_FOR_A_FAILURE)
             if history.earned >= 1 and not crash.is_bad_value:
                 history.earned -= 1
                 crashes[:] = [each for each in crashes if each.is_bad_value or history.earned < _MOST_FAILURES]

@@ -69,7 +69,7 @@ def summarize(commander: Commander, folder: RunFolder, kept_steps: int) -> Summa
         steps_per_second=min(ledger.env_steps, ledger.learned_steps) / (ledger.learned_seconds or math.inf),
         phase_seconds=dict(sorted(ledger.phase_seconds.items())),
         bottleneck=find_bottleneck(ledger.phase_seconds, commander.plan),
-        meets_constraints=judged and not judged.broken,
+        meets_constraints=None if judged is None else not judged.broken,
         warnings=[*_warnings(commander), *_broken_limits(best, judged, commander.plan, has_ended=ledger.ended)],
     )
 

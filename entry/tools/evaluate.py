@@ -250,7 +250,9 @@ def _play(
             log.info("If it does not end, that takes %d frames. --set %s=STEPS cuts it.", longest_episode(None), _LIMIT)
         players = {name: build(envs.spaces, len(envs)) for name, build in opponents.items()}
         evaluator = Evaluator(experiment, envs.spaces, len(envs), players, signals)
-        played = finish(evaluator.score(snapshot, envs, seeds, may_all_fail=trace is not None))
+        played = finish(evaluator.score(snapshot, envs, seeds))
+        if trace is None:  # a trace shows the steps up to the failure
+            evaluator.refuse_if_all_failed(played)
         if isinstance(envs, RecordedEnvs) and trace is not None and factory.info_log is not None:
             _draw(envs, seeds[0], snapshot, experiment, factory.info_log, trace)
         if isinstance(envs, RecordedEnvs) and record is not None:

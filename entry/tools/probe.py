@@ -45,7 +45,7 @@ def probe(factory: EnvFactory, workspace: Path) -> Probed:
         endings = [_episode(envs, seed, leaning) for seed, leaning in enumerate(_LEANINGS)]
     lengths = {ending and ending[0] for ending in endings}
     ends_by_itself = any(ending and ending[1] for ending in endings) or (len(lengths) == 1 and None not in lengths)
-    warnings = signals.drain()["warnings"]
+    warnings = {topic: text.partition("\n")[0] for topic, text in signals.drain()["warnings"].items()}
     if envs.time_limit is None and not ends_by_itself:
         warnings["time limit"] = (
             "The env declares no time limit, and showed none in three episodes. Where a policy can go on for ever, "

@@ -76,7 +76,8 @@ class ConfiguredPolicy:
             Unfit.RETURNS_SHAPED.refuse_if(is_given and not pacing.unit.has_steps, f"Remove policy.{key}.")
         if settings.eval.sample and not (policy.is_stochastic and pacing.unit.has_steps):
             raise ConfigError(
-                "policy.eval.sample: this policy has no distribution to sample from. 'ppo', 'impala' and both SACs have."
+                "policy.eval.sample: this policy has no distribution to sample from. "
+                "'ppo', 'impala' and both SACs have."
             )
         return cls(policy, settings)
 

@@ -106,6 +106,12 @@ def test_without_the_key_occasional_failures_are_counted_and_the_run_goes_on(tmp
     assert any(row.get("episode_end/failed") for row in metrics(tmp_path / "run", "learn"))
 
 
+def test_an_evaluation_whose_long_episodes_all_fail_gives_no_score_and_does_not_end_the_run():
+    env = fragile("raise", kwargs=dict(length=50, fails_at=30, always=True), failure_reward=None)
+    result = train(small_config(env, dict(eval=dict(episodes=2, every_steps=64))), serial=True)
+    assert (result.stop_reason, result.best_version) == ("env_steps", None) and "no score" in result.warnings[-1]
+
+
 def test_eval_names_the_worst_seeds_and_draws_the_signals_of_one(tmp_path):
     pytest.importorskip("matplotlib")
     config = small_config(fragile("raise"), dict(constraints=dict(cost=100)), env_steps=64)
