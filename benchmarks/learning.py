@@ -59,6 +59,9 @@ def halfway(score: float, env_steps: int, random_play: float) -> Target:
     return Target(score, env_steps, floor=(score + random_play) / 2)
 
 
+WITHIN_LIMIT = ("room", 0)
+"""The share of a constraint's limit that is left unused."""
+
 TARGETS = {
     "cartpole_ppo": halfway(475, 100_000, random_play=24),
     "pendulum_ppo": halfway(-200, 200_000, random_play=-1208),
@@ -98,6 +101,10 @@ TARGETS = {
     "pendulum_novel_efficient": halfway(-250, 30_000, random_play=-1208),
     "lunarlander_efficient": halfway(200, 100_000, random_play=-192),
     "minatar_efficient": Target(8, 300_000, floor=8, seeds=(0,)),
+    "halfcheetah_limit_ppo": halfway(2200, 1_000_000, random_play=-274)._replace(also=WITHIN_LIMIT),
+    "fuel_ppo": Target(0.9, 100_000, floor=0.8, also=WITHIN_LIMIT),
+    "fuel_sac": Target(0.9, 60_000, floor=0.8, also=WITHIN_LIMIT),
+    "fuel_dqn": Target(0.9, 60_000, floor=0.8, also=WITHIN_LIMIT),
     "pendulum_sac_experience": halfway(-200, 500, random_play=-1208)._replace(after="pendulum_td3"),
     "pendulum_iql": halfway(-250, 0, random_play=-1208)._replace(after="pendulum_sac"),
     "lunarlander_iql": Target(150, 0, floor=150, seeds=(0,), after="lunarlander_dqn"),

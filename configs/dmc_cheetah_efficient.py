@@ -5,5 +5,5 @@ import gymnasium
 config = dict(
     env=dict(id="shimmy:dm_control/cheetah-run-v0", wrappers=[lambda env: gymnasium.wrappers.RepeatAction(env, 2)]),
     policy=dict(type="efficient_sac"),
-    stop=dict(env_steps=50_000),
+    stop=dict(eval_return=450, env_steps=50_000),
 )

@@ -32,6 +32,7 @@ from muster.entry.terminal.display import Display
 from muster.policy.runtime.experiment import Experiment
 
 _FINALISTS = 3
+_BROKE_LIMITS = "Its best policy breaks policy.constraints."
 _FAILURES_ALIKE = 3
 _ATTEMPTS = 3
 _WORKER_OR_NUMBER = re.compile(r"^\S+ on \S+: |[\d.e+-]*\d")
@@ -62,7 +63,8 @@ def _run_pinned(request: Request, pinned: PinnedSource, placement: Placement, di
     if experiment.policy.settings.eval.every_steps is None:
         raise ConfigError("A sweep scores trials by their evaluations, but policy.eval.every_steps is None.")
     is_budget_swept = any(key.startswith("stop") for key in space.dimensions)
-    if not (stop.env_steps or stop.episodes or stop.updates or stop.seconds or is_budget_swept):
+    budgets = (stop.env_steps, stop.simulator_steps, stop.episodes, stop.updates, stop.seconds)
+    if not (any(budgets) or is_budget_swept):
         raise ConfigError("A sweep needs a budget for each trial, such as stop=dict(env_steps=100_000).")
     with launcher(placement, request.source, display) as launch:
         path = _folder(request, experiment.settings.name)
@@ -177,6 +179,8 @@ class _Search:
             """Report an evaluation to the pruner, under the multiple of `every_steps` at which it fell due."""
             if row.get("kind") != "eval" or not evaluation.every_steps:
                 return False
+            if self._base.policy.settings.constraints:  # a trial that breaks them scores higher than one that does not
+                return False
             clock = row["env_steps"] or row.get("updates", 0)
             step = clock // evaluation.every_steps * evaluation.every_steps
             if step not in reported:
@@ -202,6 +206,8 @@ class _Search:
         ended = [trial for trial in self._study.trials if trial.state.is_finished()]
         if len(ended) < _FAILURES_ALIKE or any(trial.state != TrialState.FAIL for trial in ended):
             return
+        if any(trial.user_attrs["error"] == _BROKE_LIMITS for trial in ended):
+            return
         first_lines = [trial.user_attrs["error"].partition("\n")[0] for trial in ended]
         causes = {_WORKER_OR_NUMBER.sub("", line) for line in first_lines}
         varied = [key for key, each in self._space.dimensions.items() if not isinstance(each, list) or len(each) > 1]
@@ -220,6 +226,12 @@ class _Search:
         """
         for _ in range(_ATTEMPTS):
             outcome = self._attempt(values, folder, should_prune)
+            if (
+                isinstance(outcome, Summary)
+                and outcome.meets_constraints is False
+                and outcome.stop_reason != "interrupted"
+            ):
+                return MusterError(_BROKE_LIMITS)
             if not isinstance(outcome, MusterError) or not is_machine_fault(outcome):
                 return outcome
         if self._space.settings.fail_on_machine_fault:

@@ -51,7 +51,8 @@ class Study:
         self._storage = optuna.storages.RDBStorage(
             f"sqlite:///{STUDY}", engine_kwargs=connect
         )  # a URL cannot hold every path
-        warmup = int(_UNPRUNED_SHARE * (experiment.settings.stop.env_steps or 0))
+        stop = experiment.settings.stop
+        warmup = int(_UNPRUNED_SHARE * (stop.env_steps or stop.simulator_steps or 0))
         pruner = optuna.pruners.MedianPruner(_UNPRUNED_TRIALS, warmup) if self._space.settings.prune else None
         self._study = study = optuna.create_study(
             storage=self._storage,

@@ -105,9 +105,11 @@ def _span(ends: list[float] | None, form: str) -> str:
 
 def _why_unranked(folder: RunFolder) -> str | None:
     try:
-        read_json(folder.summary)
+        summary = read_json(folder.summary)
     except DamagedFile as error:
         return f"cannot be read: {error}"
+    if summary.get("meets_constraints") is False:
+        return "has no policy that meets policy.constraints."
     return None if has_finished(folder) else "has not run to its end."
 
 

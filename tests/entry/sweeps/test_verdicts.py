@@ -67,6 +67,12 @@ def states(folder="sweep"):
     return [trial["state"] for trial in read_json(Path(folder, "sweep.json"))["trials"]]
 
 
+def test_a_trial_that_breaks_its_constraints_cannot_win():
+    Path("pays.py").write_text(CONFIG.replace("True, False, {}", "True, False, dict(cost=self.pay)"))
+    results = sweep(derive("pays.py", {"policy.constraints.cost": 5, "stop": dict(simulator_steps=20)}), "sweep")
+    assert results["best"]["values"] == {"env.kwargs.pay": 2} and sorted(states()) == ["complete", "failed"]
+
+
 def test_edits_to_the_configs_values_and_code_reach_neither_later_trials_nor_the_winner(on_start):
     def edit(_):
         Path("pays.py").write_text(CONFIG.replace("SCALE = 1", "SCALE = 10").replace("epochs=1", "epochs=2"))
