@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 
+from muster.configs import reactor
 from muster.core.data.fragment import End, Fragment
 from muster.entry import MusterError, episodes, evaluate, train
 from tests.support.counting import CountingPair
-from tests.support.hosting import answer, open_envs, small_config
+from tests.support.hosting import answer, first_episode, open_envs, small_config
 from tests.support.metered import Metered, metered_rows
-from tests.support.runs import metrics
+from tests.support.runs import ROOT, metrics
 from tests.support.spy import seen_batches, spy_policy
 
 EVAL = dict(episodes=8, every_steps=128, final_episodes=0)
@@ -110,6 +111,14 @@ def test_an_evaluation_whose_long_episodes_all_fail_gives_no_score_and_does_not_
     env = fragile("raise", kwargs=dict(length=50, fails_at=30, always=True), failure_reward=None)
     result = train(small_config(env, dict(eval=dict(episodes=2, every_steps=64))), serial=True)
     assert (result.stop_reason, result.best_version) == ("env_steps", None) and "no score" in result.warnings[-1]
+
+
+def test_the_manuals_reactor_is_the_bundled_one_and_diverges_only_under_hard_actions():
+    exec((ROOT / "docs" / "costly.md").read_text("utf-8").split("```python")[1].partition("```")[0], names := {})
+    assert names["config"] == reactor.config
+    for coolant, diverges in ((295, False), (320, True)):
+        with open_envs(**reactor.config["env"]) as envs:
+            assert first_episode(envs, [coolant])[-1].failed[0] == diverges
 
 
 def test_eval_names_the_worst_seeds_and_draws_the_signals_of_one(tmp_path):

@@ -39,6 +39,7 @@ def test_it_resumes(name, tmp_path):
     shutil.copytree(SAMPLES / name, tmp_path / "run")
     result = train(LATER[name] | dict(stop=dict(env_steps=160)), dir="run", resume=True, serial=True)
     assert (result["version"], result["dropped_steps"], result["restarts"]) == (10, 0, 1)
+    assert result["simulator_steps"] >= 160, "the steps from before they were counted are in the total"
     assert [row["version"] for row in metrics(tmp_path / "run", "learn")] == list(range(1, 11))
 
 
