@@ -51,7 +51,7 @@ class CollectSettings(EfficientCollect):
 
 class LearnSettings(EfficientLearn):
     updates_per_step: Annotated[Positive, MAY_CHANGE] = 1.0
-    n_step: Annotated[int, Field(ge=1, le=1000), MAY_CHANGE] = 3
+    n_step: Annotated[Annotated[int, Field(ge=1, le=1000)] | None, MAY_CHANGE] = 3
     gap_weight: Annotated[float, Field(ge=0, lt=1), MAY_CHANGE] = 0.9
     """An action's target is lowered by this share of its gap to the best, so that noise cannot swap the two."""
 

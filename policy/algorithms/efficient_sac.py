@@ -53,6 +53,7 @@ class ModelSettings(continuous.ModelSettings):
 
 class LearnSettings(EfficientLearn):
     updates_per_step: Annotated[Positive, MAY_CHANGE] = 2.0
+    n_step: Annotated[Annotated[int, Field(ge=1, le=1000)] | None, MAY_CHANGE] = None
     critics: Annotated[int, Field(ge=1, le=32), Affects.ACTING] = 2
     """The number of Q networks. A target is the whole distribution of the one with the lowest mean."""
     actor_every_updates: Annotated[Count, MAY_CHANGE] = 2

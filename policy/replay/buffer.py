@@ -165,12 +165,17 @@ class Replay:
         if self._hindsight and "best_rewards" in state:
             self._hindsight.best_rewards = np.asarray(state["best_rewards"])
 
+    @property
+    def _target_steps(self) -> int:
+        """`learn.n_step` or its default. Longer targets are noisier, but carry the cost of an end back sooner."""
+        return self._settings.learn.n_step or (3 if self._ring.columns["terminal"].any() else 1)
+
     def _grow(self, size: int) -> None:
         if size > self._ring.size:
             self._sampler.restore(self._sampler.tree.weights[self._ring.grow(size)])
 
     def _windows(self, ring: Ring, starts: Array, steps: int | None = None) -> Windows:
-        windows = Windows.at(ring, starts, steps or self._span + self._settings.learn.n_step - 1)
+        windows = Windows.at(ring, starts, steps or self._span + self._target_steps - 1)
         if self._hindsight:
             windows = self._hindsight.relabel(windows)
         places = windows.places[:-1]
@@ -180,7 +185,7 @@ class Replay:
     def _n_step(self, windows: Windows, is_wanted: Array, weight: Array) -> Sample:
         """Return the n-step transitions that begin at the wanted [time, windows] steps, window by window."""
         gamma, ring = self._settings.gamma, windows.ring
-        reward, count = n_step_sums(windows.reward, windows.is_step, gamma, self._settings.learn.n_step)
+        reward, count = n_step_sums(windows.reward, windows.is_step, gamma, self._target_steps)
         window, time = np.nonzero(is_wanted.T)
         now, steps = (time, window), count[time, window]
         then, places = (time + steps, window), windows.places[now]

@@ -63,8 +63,8 @@ class ReplayLearn(GradientSettings):
     """Gradient steps on `policy.experience` before the first env step. The policy then never acts at random."""
     learning_rate: Schedule = Schedule.constant(1e-3)
     max_grad_norm: Annotated[Positive | None, MAY_CHANGE] = 10.0
-    n_step: Annotated[int, Field(ge=1, le=1000), MAY_CHANGE] = 1
-    """Rewards summed before a target bootstraps."""
+    n_step: Annotated[Annotated[int, Field(ge=1, le=1000)] | None, MAY_CHANGE] = 1
+    """Rewards summed before a target bootstraps. None is 3 while the replay holds a termination, and otherwise 1."""
     burn_in: Annotated[int, Field(ge=0, le=10_000)] = 0
     """For a recurrent model: steps before each sequence that refresh its memory, and have no loss."""
     replay: BufferSettings = BufferSettings()
