@@ -59,6 +59,14 @@ def test_groups_are_ranked_by_their_final_evaluations_with_a_verdict_for_each_pa
         rank([tmp_path / "gamma-0.5"], None)
 
 
+def test_a_run_that_breaks_its_constraints_is_left_out_however_well_it_scores(tmp_path):
+    write_runs(tmp_path, 0.9, [1, 100])
+    summary = tmp_path / "gamma-0.9" / "seed-1" / "summary.json"
+    write_json(summary, json.loads(summary.read_text()) | dict(meets_constraints=False))
+    ranking = rank([tmp_path], None)
+    assert ranking["groups"][0]["scores"] == [1] and "meets policy.constraints" in describe(ranking)
+
+
 def test_each_env_has_its_own_table_and_no_pair_spans_two(tmp_path):
     write_runs(tmp_path / "pole", 0.9, [1, 2])
     write_runs(tmp_path / "pole", 0.99, [3, 4])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from muster.core.data.fragment import End
 from muster.core.data.spaces import UNNAMED, Spaces
 from muster.entry import ConfigError, train
 from muster.policy import Counters, load
@@ -101,6 +102,17 @@ def test_the_search_begins_only_where_no_reward_or_end_tells_states_apart(env, p
     config = small_config(dict(id=env), policy | dict(collect=dict(steps=32, warmup_steps=64)), env_steps=96)
     train(config, dir="run", serial=True)
     assert metrics(tmp_path / "run", "learn")[-1]["is_searching"] == goes_on
+
+
+@pytest.mark.parametrize(("end", "steps"), [(End.TRUNCATED, 1), (End.TERMINATED, 3)])
+def test_sacs_targets_have_three_steps_only_where_episodes_terminate(end, steps):
+    trainer, lesson, (sent,) = next(
+        noise_lessons(SAC | dict(gamma=0.5, learn=dict(updates_per_step=1e-9)), VECTOR, BOX)
+    )
+    fragment = sent.groups[UNNAMED]
+    trainer.learn(lesson, [of_one_agent(dataclasses.replace(fragment, end=np.full_like(fragment.end, end)))])
+    discount = trainer.modes[UNNAMED].replay.sample(lesson.command).discount
+    assert discount.max() == 0.5**steps
 
 
 def test_the_search_fades_after_its_find_and_never_returns():
