@@ -151,7 +151,7 @@ def with_receipts(ledger: Ledger, receipts: Iterable[Receipt]) -> Ledger:
 
 
 def thin_batch_warning(plan: Plan, envs: int) -> str | None:
-    if plan.settings.env.is_external:  # a seat's envs are only the most that may come
+    if envs == 1 or plan.settings.env.is_external:  # an external seat's envs are only the most that may come
         return None
     if plan.pacing.is_replayed or not plan.pacing.steps or plan.pacing.size >= THIN_STEPS_PER_ENV * envs:
         return None

@@ -1,16 +1,16 @@
 """Hands out tasks, and accepts each result once."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from muster.commander import batches, ending, evaluations, learning, orders, rows, shortening, snapshots
+from muster.commander import batches, constraints, ending, evaluations, learning, orders, rows, shortening, snapshots
 from muster.commander.budget import Budget
 from muster.commander.leases import COLLECTING, Lease, Leases, WorkerState
 from muster.commander.ledger import Ledger, OpenBatch, Receipt, Score, add_up
 from muster.commander.plan import Plan
+from muster.commander.setbacks import Setbacks
 from muster.commander.speeds import CollectorSpeeds
 from muster.commander.team import Team
 from muster.core.data.spaces import Spaces
@@ -31,8 +31,6 @@ from muster.core.protocol.messages import (
 from muster.core.protocol.status import Change
 from muster.core.system.errors import ConfigError, explain
 
-MAX_ERRORS = 3
-MAX_EVALUATORS_LOST = 5
 MAX_WARNINGS = 50
 _FIRST_FAILURES = (ENV_RESTART, FAILED_STEP)
 
@@ -65,9 +63,7 @@ class Commander:
         self._is_timing = False
         self._interrupted_at: float | None = None
         self._stopping_at: float | None = None
-        self._errors: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
-        self._evaluators_lost = 0
-        self._dropped_batch = -1
+        self._setbacks = Setbacks()
         self._ids = (f"{ledger.incarnations}.{serial}" for serial in itertools.count(1))
 
         if ledger.incarnations and not ledger.ended:  # the previous coordinator crashed
@@ -128,13 +124,10 @@ class Commander:
         if is_lost and not self.ledger.ended:
             self.ledger.restarts += 1
         if (state := self.workers.pop(worker, None)) is not None:
-            if is_lost and any(lease.task.kind == "evaluation" for lease in state.leases.values()):
-                self._evaluators_lost += 1
-                if self._evaluators_lost >= MAX_EVALUATORS_LOST:
-                    cause = f"{state.name} died in an evaluation, as did the {MAX_EVALUATORS_LOST - 1} before it."
-                    self.fail(Failure(cause=f"{cause} Its log has the cause.", is_machine_fault=True))
+            if is_lost and (failure := self._setbacks.note_lost(state)):
+                self.fail(failure)
             if self.team is not None and worker in self.team.members and len(self.team.members) > 1:
-                self._forgive_learners()
+                self._setbacks.forgive_learners(self.ledger.version)
             if state.rank is not None:
                 self.speeds.remove(state)
             self.learners.pop(worker, None)
@@ -190,21 +183,10 @@ class Commander:
         if not text:
             if topic in self.ledger.warnings or len(self.ledger.warnings) < MAX_WARNINGS // 2:
                 self.ledger.warnings[topic] = ""
-        elif self._is_missing_cost(topic):
-            cause = (
-                f"policy.constraints:{text.partition('env.info_keys:')[2]} Give it at each step, even where it is 0."
-            )
-            self.fail(Failure(cause=cause, exit_status=2))
         elif topic not in self.ledger.warnings and len(self.ledger.warnings) < MAX_WARNINGS:
             self.ledger.warnings[topic] = text
             if topic != ENV_RESTART:  # each env restart has a notice of its own
                 self.notices.append(text)
-
-    def _is_missing_cost(self, topic: str) -> bool:
-        """Return whether a warning is of a constraint's key that no env of the run has given."""
-        keys = [key for key in self.plan.constraints if topic == f"info/{key}"]
-        has_cost = any(self.ledger.steering[key].cost_sizes for key in keys if key in self.ledger.steering)
-        return bool(keys) and not has_cost and self.ledger.warnings.get(topic) != ""
 
     def lose_snapshot(self, version: int) -> None:
         for lease in self.leases.of_kind("evaluation", *COLLECTING):
@@ -296,60 +278,42 @@ class Commander:
     def _learned(self, lesson: Lesson, result: messages.Learned) -> Accepted:
         if lesson.version and (warning := shortening.watch(self.ledger, self.ledger.batches[0])):
             self.warn("shortening", warning)
-        return Accepted(None, *learning.record(self.ledger, self.plan, lesson, result))
+        accepted = Accepted(None, *learning.record(self.ledger, self.plan, lesson, result))
+        self._refuse(constraints.missing_key(self.ledger))
+        return accepted
 
     def _evaluated(self, task: EpisodesTask, result: messages.Played) -> Accepted:
-        self._evaluators_lost = 0
+        self._setbacks.note_evaluated()
         if result.cut and not self.ledger.cut_eval_episodes:
             self.notices.append(
                 f"{result.cut} of {len(result.returns)} evaluation episodes had not ended after "
                 f"{max(result.lengths):,} steps, and were cut. {evaluations.cut_advice(self.plan)}"
             )
-        if len(result.failed_seeds) == len(result.returns):
-            self.warn(
-                "no score", f"Every episode failed in an evaluation of version {task.version}, which has no score."
-            )
-        elif result.failed_seeds:
-            self.warn(
-                "failed episodes",
-                f"The env failed twice in the evaluation episode with seed {result.failed_seeds[0]}, which counts as "
-                f"the worst. To repeat it, give `muster eval` --seed {result.failed_seeds[0]} --episodes 1.",
-            )
         try:
-            return Accepted(row=evaluations.record(self.ledger, self.plan, task, result))
+            row = evaluations.record(self.ledger, self.plan, task, result)
         except ConfigError as error:
-            self.ledger.stop_reason, self.ledger.failure = "failed", Failure(cause=str(error), exit_status=2)
+            self._refuse(str(error))
             return Accepted()
+        for topic, text in evaluations.warnings_of(self.ledger, task, result):
+            self.warn(topic, text)
+        return Accepted(row=row)
+
+    def _refuse(self, cause: str | None) -> None:
+        """Fail the run for a mistake in its config or its env, if there is a `cause`."""
+        if cause is not None and self.ledger.failure is None:
+            self.ledger.stop_reason, self.ledger.failure = "failed", Failure(cause=cause, exit_status=2)
 
     def _failed(self, lease: Lease, result: messages.Failed) -> Accepted:
-        if result.is_not_finite and lease.task.kind == "learn" and self._drop_batch(result.error):
-            return Accepted()
-        errors = self._errors[lease.task.kind, lease.subject]
-        errors.append(f"{lease.holder.name}: {result.error}")
-        if len(errors) >= MAX_ERRORS:
-            cause = f"{errors[0]}\nThe same {lease.task.kind} task failed {MAX_ERRORS} times."
-            self.fail(Failure(cause=cause, is_machine_fault=result.is_machine_fault))
+        kind, open_batches = lease.task.kind, self.ledger.batches
+        if result.is_not_finite and kind == "learn" and open_batches and self._setbacks.drop(open_batches[0]):
+            number = open_batches[0].number
+            self.warn(NOT_FINITE, f"Batch {number} was dropped, and the run goes on without it. {result.error}")
+        elif failure := self._setbacks.note_error(lease, result):
+            self.fail(failure)
         else:
-            self.notices.append(f"{errors[-1].splitlines()[0]} (the {lease.task.kind} task is handed out again)")
+            error = f"{lease.holder.name}: {result.error}".splitlines()[0]
+            self.notices.append(f"{error} (the {kind} task is handed out again)")
         return Accepted()
-
-    def _drop_batch(self, cause: str) -> bool:
-        """Drop the batch whose update was not finite, and return True.
-
-        If the batch before it was dropped too, the data are not to blame. Then return False.
-        """
-        if not self.ledger.batches or self.ledger.batches[0].number - self._dropped_batch < 2:
-            return False
-        batch = self.ledger.batches[0]
-        batch.is_dropped = True
-        self._dropped_batch = batch.number
-        self.warn(NOT_FINITE, f"Batch {batch.number} was dropped, and the run goes on without it. {cause}")
-        return True
-
-    def _forgive_learners(self) -> None:
-        """Forget the team's task errors, as a learner's crash makes the other learners' tasks fail too."""
-        self._errors.pop(("learn", self.ledger.version + 1), None)
-        self._errors.pop(("save", self.ledger.version), None)
 
     def _form_team(self) -> None:
         size = self.plan.settings.system.learners
@@ -383,6 +347,8 @@ class Commander:
             since = None if self._interrupted_at is None else self._now - self._interrupted_at
             if not ending.awaits_counts(ledger, plan, self.leases, self._now - self._stopping_at):
                 ledger.ended |= ending.is_over(ledger, plan, self.leases, self.team is not None, since)
+            if ledger.ended and ledger.stop_reason != "interrupted":
+                self._refuse(constraints.missing_key(ledger))
         in_use = [name for lease in self.leases.of_kind("evaluation") for name in messages.snapshots_of(lease.task)]
         snapshots.forget_unused(ledger, plan, in_use)
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from muster.commander.ledger import Ledger, OpenBatch, Steering
 from muster.commander.plan import Plan
-from muster.core.protocol.messages import COST_SIZE, COST_SQUARE, REWARD_SIZE, Price, Tallies
+from muster.core.protocol.messages import COST_SIZE, COST_SQUARE, REWARD_SIZE, Played, Price, Tallies
+from muster.core.system.errors import ConfigError
 
 _UNIT_STEPS = 1000
 """The controller's unit of time. A larger batch is one unit too, as a policy moves only so far in one version."""
@@ -25,6 +26,8 @@ _SMALL_WEIGHT, _LARGEST_WEIGHT = 0.05, 100.0
 _LARGEST_OUTPUT = math.log1p(_LARGEST_WEIGHT / _SMALL_WEIGHT)
 _GAP_RATE, _LARGEST_GAP = 0.25, 0.5
 _STANDARD_ERRORS = 2
+_PATIENCE_STEPS = 1000
+"""How long a key is waited for, at least, as an env may give it only where it is not 0."""
 
 
 def prices(ledger: Ledger) -> dict[str, Price]:
@@ -35,11 +38,12 @@ def prices(ledger: Ledger) -> dict[str, Price]:
 def steer(ledger: Ledger, plan: Plan, batch: OpenBatch) -> None:
     """Move each multiplier by a batch's costs. They count step by step, so no episode has to end in the batch."""
     integral_gain = _INTEGRAL_WITH_REPLAY if plan.pacing.is_replayed else _INTEGRAL
+    charges_failures = plan.settings.env.failure_reward is not None  # or else learn mode never sees them
     for key, limit in plan.constraints.items():
         own = ledger.steering.setdefault(key, Steering())
         _measure(own, key, batch.tallies)
         if own.episode_steps is not None and batch.steps:
-            failures = _total(batch.tallies, "episode_end/failed")
+            failures = _total(batch.tallies, "episode_end/failed") if charges_failures else 0
             cost = _total(batch.tallies, f"info/{key}") + failures * _failure_cost(own, limit)
             _control(own, limit, cost / batch.steps * own.episode_steps, batch.steps, integral_gain)
 
@@ -48,6 +52,7 @@ def _measure(own: Steering, key: str, tallies: Tallies) -> None:
     """Update the usual sizes of a reward and of a cost over the whole run, and the recent length of an episode."""
     rewards, steps = tallies.get(REWARD_SIZE, (0.0, 0))
     own.steps += steps
+    own.given_steps += tallies.get(f"info/{key}", (0.0, 0))[1]
     own.reward_sizes += rewards
     own.cost_sizes += _total(tallies, COST_SIZE + key)
     own.cost_squares += _total(tallies, COST_SQUARE + key)
@@ -74,6 +79,37 @@ def _control(own: Steering, limit: float, episode_cost: float, steps: int, integ
     weight = _SMALL_WEIGHT * math.expm1(_clip(output, 0, _LARGEST_OUTPUT))
     multiplier = weight * own.step_reward / own.step_cost
     own.price = Price(multiplier=multiplier, weight=weight, failure_cost=_failure_cost(own, limit))
+
+
+def missing_key(ledger: Ledger) -> str | None:
+    """Return the error for a key that training has never given, once whole episodes and enough steps have shown it."""
+    for key, own in ledger.steering.items():
+        is_shown = ledger.ended or (own.ended_episodes and own.steps >= _PATIENCE_STEPS)
+        if is_shown and own.steps and not own.given_steps:
+            _, lead, names = ledger.warnings.get(f"info/{key}", "").partition(" The keys there were")
+            return (
+                f"policy.constraints: none of {own.steps:,} training steps had a number for {key!r} in its info."
+                f"{lead}{names} Give it at each step, even where it is 0."
+            )
+    return None
+
+
+def check_given(ledger: Ledger, result: Played) -> None:
+    """Refuse an evaluation that lacks a key which training gives at every step, as it would pass for free."""
+    for key in not_given(ledger, result):
+        if ledger.steering[key].given_steps == ledger.steering[key].steps:
+            raise ConfigError(
+                f"policy.constraints: every training step has {key!r} in its info, and no step of an evaluation has. "
+                "Its envs must give it too. Look at env.eval_kwargs and slot.mode, or for a key that only EnvPool has."
+            )
+
+
+def not_given(ledger: Ledger, result: Played) -> list[str]:
+    """Return the keys that training has given, and that none of an evaluation's good steps has."""
+    if sum(result.lengths) <= _total(result.tallies, "eval_end/failed"):
+        return []
+    known = [key for key, own in ledger.steering.items() if own.given_steps]
+    return [key for key in known if not result.tallies.get(f"eval_info/{key}", (0.0, 0))[1]]
 
 
 def note_evaluation(ledger: Ledger, plan: Plan, row: Mapping[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """Which versions are evaluated, and which of them is best."""
 
 import math
+from collections.abc import Iterator
 
 from muster.commander import constraints, ending, league, rows
 from muster.commander.ledger import Ledger, Score
@@ -71,8 +72,22 @@ def _strongest_members(ledger: Ledger, plan: Plan, version: int) -> list[str]:
     return [member.snapshot for member in (newest, *older)][:_MEMBERS_TO_PLAY]
 
 
+def warnings_of(ledger: Ledger, task: EpisodesTask, result: Played) -> Iterator[tuple[str, str]]:
+    """Yield the topic and the text of each warning about an evaluation."""
+    if len(result.failed_seeds) == len(result.returns):
+        yield "no score", f"Every episode failed in an evaluation of version {task.version}, which has no score."
+    elif result.failed_seeds:
+        seed = result.failed_seeds[0]
+        text = f"The env failed twice in the evaluation episode with seed {seed}, which counts as the worst."
+        yield "failed episodes", f"{text} To repeat it, give `muster eval` --seed {seed} --episodes 1."
+    for key in constraints.not_given(ledger, result):
+        text = f"No step had {key!r} in its info in the evaluation of version {task.version}, so its cost counts as 0."
+        yield f"no cost/{key}", f"{text} If that is right, give it at each step, even where it is 0."
+
+
 def record(ledger: Ledger, plan: Plan, task: EpisodesTask, result: Played) -> rows.Row | None:
     """Record an evaluation and return its metrics row. The final one has none, nor has one that gave no score."""
+    constraints.check_given(ledger, result)
     ledger.cut_eval_episodes += result.cut
     ledger.longest_episode = max(ledger.longest_episode, result.longest_episode)
     ledger.failed_eval_episodes += len(result.failed_seeds)

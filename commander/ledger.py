@@ -117,6 +117,8 @@ class Steering(BaseModel):
     ended_episodes: float = 0
     """With `ended_steps`: fading sums over the episodes that have ended."""
     steps: int = 0
+    given_steps: int = 0
+    """How many of the good `steps` had the key in their `info`."""
     reward_sizes: float = 0
     cost_sizes: float = 0
     cost_squares: float = 0

@@ -44,7 +44,7 @@ class CallCounter:
 class WorkerSignals:
     """What a service and its worker's heartbeat thread tell each other while the service works."""
 
-    def __init__(self) -> None:
+    def __init__(self, calls: CallCounter | None = None) -> None:
         self.activity: str | Callable[[], str] = "starting"
         """What the service is doing, or a function that says so if it changes while the service is busy."""
         self.wrap_up = False
@@ -52,7 +52,7 @@ class WorkerSignals:
         self.stopping = False
         """Whether the run needs no more training steps. It may still need an evaluation."""
         self.stopwatch = Stopwatch()
-        self.calls = CallCounter()
+        self.calls = calls or CallCounter()
         self.time_limit: int | None = None
         """The most steps in an episode of a collector's envs, if the config or the env says."""
         self.last_env_failure = ""

@@ -10,7 +10,7 @@ from muster.commander import ending
 from muster.commander.commander import Commander
 from muster.commander.evaluations import cut_advice, score_of
 from muster.commander.leases import COLLECTING, Lease
-from muster.commander.ledger import Score
+from muster.commander.ledger import Ledger, Score
 from muster.commander.plan import Plan
 from muster.coordinator.roster import Member, Roster
 from muster.coordinator.status.bottleneck import find_bottleneck
@@ -27,7 +27,8 @@ def summarize(commander: Commander, folder: RunFolder, kept_steps: int) -> Summa
     best, failure = ledger.best_score, ledger.failure
     final = ledger.final_row if best and ledger.final_row and ledger.final_row["version"] == best.version else None
     final_score = score_of(final, ledger, commander.plan) if final else None
-    judged = (final_score or best) if commander.plan.constraints else None
+    has_costs = ledger.steering and all(own.given_steps for own in ledger.steering.values())
+    judged = (final_score or best) if has_costs else None
     counters = {
         "stop_reason",
         "env_steps",
@@ -70,7 +71,7 @@ def summarize(commander: Commander, folder: RunFolder, kept_steps: int) -> Summa
         phase_seconds=dict(sorted(ledger.phase_seconds.items())),
         bottleneck=find_bottleneck(ledger.phase_seconds, commander.plan),
         meets_constraints=None if judged is None else not judged.broken,
-        warnings=[*_warnings(commander), *_broken_limits(best, judged, commander.plan, has_ended=ledger.ended)],
+        warnings=[*_warnings(commander), *_broken_limits(ledger, judged, commander.plan)],
     )
 
 
@@ -99,10 +100,13 @@ def _warnings(commander: Commander) -> Iterator[str]:
     yield from (text for topic, text in ledger.warnings.items() if text and topic not in (ENV_RESTART, FAILED_STEP))
 
 
-def _broken_limits(best: Score | None, judged: Score | None, plan: Plan, *, has_ended: bool) -> Iterator[str]:
-    if not (has_ended and best and judged and judged.broken):
+def _broken_limits(ledger: Ledger, judged: Score | None, plan: Plan) -> Iterator[str]:
+    best = ledger.best_score
+    if not (ledger.ended and best and judged and judged.broken):
         return
     limits = ", ".join(f"{key}={plan.constraints[key]:g}" for key in judged.broken)
+    if ledger.failed_steps or ledger.failed_eval_episodes:
+        limits += " (an episode that fails counts as over the limit)"
     if best.broken:
         yield f"No policy met policy.constraints. The best is only the nearest, and breaks {limits}."
     else:

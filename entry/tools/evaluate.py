@@ -104,9 +104,7 @@ def evaluate(
     returns, lengths, cut, tallies = played.returns, played.lengths, played.cut, played.tallies
     if played.failed_seeds:
         warnings.append(f"The env failed twice on the seeds {played.failed_seeds}. Each counts as the worst episode.")
-    for key, limit in experiment.policy.settings.constraints.items():
-        if (cost := tallies[f"eval_cost/{key}"][0] / episodes) > limit:
-            warnings.append(f"eval_cost/{key} is {cost:.4g}, which is over its limit of {limit:g}.")
+    warnings += _broken_limits(experiment.policy.settings.constraints, played)
     if cut:
         warnings.append(
             f"{cut} of {episodes} episodes had not ended after {max(lengths):,} steps, and were cut. "
@@ -138,6 +136,20 @@ def _without_training(config: Json, *, has_other_opponent: bool) -> Json:
         policy["eval"] = config["policy"].get("eval", {})
     env = config["env"] | {"controls": None}
     return config | {"env": env, "policy": policy, "league": league and league | {"opponents": []}}
+
+
+def _broken_limits(limits: Mapping[str, float], played: Played) -> Iterator[str]:
+    """Yield a warning for each limit that is broken. As in a run, a failed episode costs the whole limit more."""
+    episodes = len(played.returns)
+    failed = played.tallies["eval_end/failed"][0] / episodes
+    for key, limit in limits.items():
+        cost = played.tallies[f"eval_cost/{key}"][0] / episodes
+        if not played.tallies[f"eval_info/{key}"][1]:
+            yield f"eval_cost/{key} is 0 only because no step had that key in its info."
+        if cost > limit:
+            yield f"eval_cost/{key} is {cost:.4g}, which is over its limit of {limit:g}."
+        elif failed and cost + failed * abs(limit) >= limit:
+            yield f"eval_cost/{key} is under its limit of {limit:g} only if failed episodes, {failed:.0%}, are free."
 
 
 def _warnings_of(signals: WorkerSignals) -> Iterator[str]:

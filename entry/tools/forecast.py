@@ -7,6 +7,7 @@ from muster.core.data.spaces import Spaces
 from muster.core.protocol.verdict import duration
 from muster.core.system.errors import ConfigError
 from muster.policy.runtime.experiment import Experiment
+from muster.policy.settings import EXPERIENCE
 
 _SLOW_SECONDS = 0.01
 """From this time for a step on, an efficient agent's updates cost about as little as the step itself."""
@@ -19,8 +20,8 @@ def forecast(experiment: Experiment, spaces: Spaces, step_seconds: float, episod
     envs = collectors * settings.system.envs_per_collector
     eval_envs = experiment.eval_envs if evaluation.every_steps else 0
     yield (
-        f"A step takes about {1000 * step_seconds:,.3g} ms. The run will hold {envs + eval_envs:,} simulators at once: "
-        f"{envs:,} for training and {eval_envs:,} for evaluation."
+        f"A step takes about {_rounded(1000 * step_seconds)} ms. The run will hold {envs + eval_envs:,} simulators "
+        f"at once: {envs:,} for training and {eval_envs:,} for evaluation."
     )
     episode_steps = min(filter(None, [episode_steps, evaluation.max_episode_steps]), default=None)
     if (steps := _steps(experiment, episode_steps or 0)) is None:
@@ -30,16 +31,25 @@ def forecast(experiment: Experiment, spaces: Spaces, step_seconds: float, episod
         total, is_parallel = training + evaluating, env.in_processes or env.is_vector
         training_seconds = step_seconds * training / max(1, envs if is_parallel else collectors)
         evaluating_seconds = step_seconds * evaluating / (max(1, eval_envs) if env.in_processes else 1)
-        if episode_steps is None and eval_envs:
+        if episode_steps is None and eval_envs and total == settings.stop.simulator_steps:
+            yield f"It will take up to {total:,} steps, with an unknown share for evaluation: no episode ended here."
+        elif episode_steps is None and eval_envs:
             yield f"It will take up to {training:,} steps, and its evaluations more: no episode ended in this check."
         else:
             yield f"It will take up to {total:,} steps, with {evaluating:,} ({evaluating / total:.0%}) for evaluation."
         yield (
-            f"That is {total * step_seconds / 3600:,.3g} simulator hours. With a core for each, the envs need "
+            f"That is {_rounded(total * step_seconds / 3600)} simulator hours. With a core for each, the envs need "
             f"{duration(training_seconds)} for training and {duration(evaluating_seconds)} for evaluation."
         )
+        warmup = getattr(getattr(experiment.policy.settings, "collect", None), "warmup_steps", 0)
+        if 0 < training <= warmup and not experiment.policy.settings.sources.get(EXPERIENCE):
+            yield f"It will learn nothing: policy.collect.warmup_steps, {warmup:,}, takes all the steps for training."
     if step_seconds >= _SLOW_SECONDS and not experiment.policy.pacing.updates:
         yield from _advice(experiment, spaces)
+
+
+def _rounded(number: float) -> str:
+    return f"{number:,.0f}" if number >= 100 else f"{number:.2g}"
 
 
 def _steps(experiment: Experiment, episode_steps: int) -> tuple[int, int] | None:

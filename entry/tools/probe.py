@@ -1,7 +1,7 @@
-"""Plays a few episodes of a config's env without a policy, for what `check`'s shortened episodes cannot show."""
+"""Times a config's env and plays a few episodes without a policy, for what `check`'s short run cannot show."""
 
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -13,6 +13,7 @@ from muster.collector.env_set import EnvSet
 from muster.collector.envs.checks import Arrivals
 from muster.core.data.agents import ACTS, part_name
 from muster.core.data.spaces import MASK, Space, Spaces
+from muster.core.system.errors import MusterError
 from muster.worker.env_factory import EnvFactory, longest_episode
 from muster.worker.service import CallCounter, WorkerSignals
 
@@ -27,20 +28,51 @@ class Probed(NamedTuple):
     """By topic. An empty one is withdrawn."""
     episode_steps: int | None
     """The env's time limit, or else the longest episode that ended."""
-    calls: CallCounter
 
 
-def probe(factory: EnvFactory, workspace: Path) -> Probed:
-    """Play the episodes. The env runs in a process of its own, as it may print or crash."""
-    signals, settings = WorkerSignals(), factory.settings
+class Timing(NamedTuple):
+    """The seconds of one step and of one reset. Both are 0 where they are not known."""
+
+    step: float = 0
+    reset: float = 0
+
+
+def time_env(factory: EnvFactory, workspace: Path, calls: CallCounter) -> Timing:
+    """Time two steps and a reset. The quicker step counts, as the first may compile. Errors are left to the run."""
+    if factory.settings.is_vector:  # whose one row would say little
+        return Timing()
+    with suppress(MusterError), closing(_one_env(factory, workspace, WorkerSignals(calls))) as envs:
+        arrival, steps = _answer(envs), list[float]()
+        while len(steps) < 2 and not (arrival.terminated[0] or arrival.truncated[0]):
+            began = time.monotonic()
+            envs.step(arrival.envs, [_actions(envs.spaces, arrival, 0.5)])
+            arrival = _answer(envs)
+            steps.append(time.monotonic() - began)
+            if not envs.step_count[0]:
+                return Timing()
+        began = time.monotonic()
+        envs.reset(0)
+        _answer(envs)
+        return Timing(min(steps), time.monotonic() - began)
+    return Timing()
+
+
+def _one_env(factory: EnvFactory, workspace: Path, signals: WorkerSignals) -> EnvSet:
+    """Start an env. It runs in a process of its own if it can, as it may print or crash."""
+    if not factory.settings.is_vector:
+        factory = replace(factory, settings=factory.settings.model_copy(update={"manager": "process"}))
+    return EnvSet(factory, [0], "collect", seed=0, workspace=workspace, signals=signals)
+
+
+def probe(factory: EnvFactory, workspace: Path, calls: CallCounter | None = None) -> Probed:
+    """Play the episodes, unless the env's time limit is known and no key of its `info` is wanted."""
+    signals, settings = WorkerSignals(calls), factory.settings
     limit = settings.max_episode_steps or (factory.spec.max_episode_steps if factory.spec else None)
     if limit and not settings.info_keys:
-        return Probed({}, limit, signals.calls)
-    if not settings.is_vector:
-        factory = replace(factory, settings=settings.model_copy(update={"manager": "process"}))
-    with closing(EnvSet(factory, [0], "collect", seed=0, workspace=workspace, signals=signals)) as envs:
+        return Probed({}, limit)
+    with closing(_one_env(factory, workspace, signals)) as envs:
         if envs.time_limit is not None and not settings.info_keys:
-            return Probed({}, envs.time_limit, signals.calls)
+            return Probed({}, envs.time_limit)
         _answer(envs)
         endings = [_episode(envs, seed, leaning) for seed, leaning in enumerate(_LEANINGS)]
     lengths = {ending and ending[0] for ending in endings}
@@ -52,7 +84,7 @@ def probe(factory: EnvFactory, workspace: Path) -> Probed:
             f"evaluation cuts its episodes only after {longest_episode(None):,} steps. Set env.max_episode_steps, or "
             "policy.eval.max_episode_steps for evaluation alone."
         )
-    return Probed(warnings, envs.time_limit or max(filter(None, lengths), default=None), signals.calls)
+    return Probed(warnings, envs.time_limit or max(filter(None, lengths), default=None))
 
 
 def _episode(envs: EnvSet, seed: int, leaning: float | None) -> tuple[int, bool] | None:

@@ -66,7 +66,8 @@ def draw(
 
 
 def _plot(axes: Axes, panel: _Panel) -> None:
-    for label, values in panel.lines.items():
+    for label, given in panel.lines.items():
+        values = given.astype(float)
         if panel.is_held:
             values = np.concatenate([values, values[-1:]])
         axes.plot(values, drawstyle="steps-post" if panel.is_held else "default", linewidth=1.2, label=label)
@@ -80,7 +81,7 @@ def _plot(axes: Axes, panel: _Panel) -> None:
 
 def _signals(name: str, space: Space, values: Array, *, is_action: bool) -> Iterator[_Panel]:
     """Yield a panel for each entry of a part, since their units differ, or one for all if there are many."""
-    values = values.reshape(len(values), space.size).astype(float)
+    values = values.reshape(len(values), space.size)
     if space.size > _LINES_FOR_A_PART:
         summary = {"lowest": values.min(1), "mean": values.mean(1), "highest": values.max(1)}
         yield _Panel(f"{name}, over its {space.size:,} entries", summary, is_action)
@@ -104,7 +105,7 @@ def _value(episode: Recorded, spaces: Spaces, agent: Agent, settings: PolicySett
         agent.act(observation, action_mask=mask)  # which moves its memory on
     lines = {"critic": np.array(values)}
     if settings.constraints:
-        yield _Panel("value, of the rewards with their costs taken off", lines, is_held=True)
+        yield _Panel("value, of the rewards as charged and scaled for their costs", lines, is_held=True)
         return
     if hasattr(settings, "gamma"):
         returns = np.array(episode.rewards)

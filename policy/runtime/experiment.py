@@ -183,7 +183,8 @@ def _check_combinations(settings: Settings, policy: ConfiguredPolicy) -> None:
     has_agents = settings.league or own.eval.opponents or own.groups or own.has_central_critic
     Unfit.RETURNS_LEARNERS.refuse_if(system.learners > 1 and not pacing.unit.has_steps)
     Unfit.OFFLINE_EPISODES.refuse_if(pacing.updates and (settings.stop.episodes or env.controls))
-    if pacing.updates and settings.stop.model_dump(exclude_none=True).keys() == {"simulator_steps"}:
+    stop = settings.stop
+    if pacing.updates and stop.simulator_steps and not (stop.updates or stop.env_steps or stop.seconds):
         raise ConfigError("stop.simulator_steps bounds only this policy's evaluations. Give stop.updates too.")
     Unfit.CONSTRAINTS_NO_STEPS.refuse_if(own.constraints and not pacing.steps)
     if settings.league or own.eval.opponents:

@@ -125,10 +125,11 @@ def test_eval_names_the_worst_seeds_and_draws_the_signals_of_one(tmp_path):
     pytest.importorskip("matplotlib")
     config = small_config(fragile("raise"), dict(constraints=dict(cost=100)), env_steps=64)
     train(config, dir="run", serial=True)
-    with pytest.warns(UserWarning, match="Failed steps"):
+    with pytest.warns(UserWarning, match="Failed steps|failed episodes"):
         scores = evaluate("run", 8, seed=5, config=config)
         seed = scores["worst_seeds"][0]
-        evaluate("run", 1, seed=seed, config=config, trace="trace.svg")
+        worst = evaluate("run", 1, seed=seed, config=config, trace="trace.svg")
+    assert "under its limit of 100 only if failed episodes, 100%, are free" in worst["warnings"][0]
     with pytest.warns(UserWarning, match="failed twice|played again"):
         evaluate("run", 2, seed=seed, config=config, trace="lost.svg", set={"env.failure_reward": None})
     assert [scores["returns"][each - 5] for each in scores["worst_seeds"]] == sorted(scores["returns"])[:3]

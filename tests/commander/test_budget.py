@@ -11,6 +11,7 @@ from muster.commander.commander import Commander
 from muster.commander.ledger import Ledger
 from muster.core.protocol.messages import Calls
 from muster.entry import MusterError, train
+from muster.policy.runtime.experiment import Experiment
 from tests.support.commands import SPACES, answers, plan_for, worker_state
 from tests.support.games import RockPaperScissors
 from tests.support.hosting import small_config
@@ -126,6 +127,12 @@ def test_a_budget_too_small_for_the_final_evaluation_is_refused_before_any_step(
     with pytest.raises(MusterError, match=r"simulator_steps is 60.*6 episodes of up to 10 steps"):
         train(budgeted(tmp_path, dict(max_episode_steps=10), steps=60), serial=True)
     assert calls_in(tmp_path / "meter")[0] == 0
+
+
+def test_a_run_on_stored_steps_needs_a_stop_that_does_not_wait_for_an_evaluation():
+    config = dict(env=dict(factory=Metered), policy=dict(type="iql", experience="a"))
+    with pytest.raises(MusterError, match=r"Give stop.updates too"):
+        Experiment.parse(config | dict(stop=dict(simulator_steps=500, eval_return=1)))
 
 
 def test_the_steps_of_a_killed_collector_count_once_from_its_heartbeats(tmp_path):

@@ -1,5 +1,7 @@
 """`policy.constraints`: the PID rule on a made-up policy, the pick of the best, and what learn modes are charged."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -125,6 +127,48 @@ def test_a_target_waits_for_a_policy_within_the_limits_and_the_last_lines_say_if
     result = train(config | dict(stop=dict(eval_return=10, env_steps=320)), serial=True)
     assert (result.stop_reason, result.meets_constraints) == (reason, limit > 0)
     assert ("No policy met policy.constraints" in capsys.readouterr().out) == (limit < 0)
+
+
+class Sparse(Metered):
+    """Gives its cost only from its `first` step on, and then at every `every`th step."""
+
+    def __init__(self, first=0, every=1):
+        super().__init__()
+        self.first, self.every, self.age = first, every, 0
+
+    def step(self, action):
+        self.age += 1
+        *outcome, _ = super().step(action)
+        return *outcome, {"cost": 1} if self.age >= self.first and self.age % self.every == 0 else {}
+
+
+def test_an_evaluation_without_the_key_is_free_only_if_training_leaves_the_key_out_too():
+    policy, env = dict(eval=dict(episodes=2, every_steps=128)), dict(factory=Sparse, eval_kwargs=dict(first=10**9))
+    with pytest.raises(MusterError, match=r"every training step has 'cost'.*no step of an evaluation"):
+        train(limited(policy, **env), serial=True)
+    result = train(limited(policy, **env, kwargs=dict(first=70, every=2)), dir="late", serial=True)
+    assert result.meets_constraints and ["its cost counts as 0" in text for text in result.warnings] == [True]
+    assert metrics(Path("late"), "learn")[-1]["cost/cost"] == 5
+
+
+def test_a_key_that_only_evaluations_give_ends_a_long_run_early():
+    policy = dict(collect=dict(steps=512), eval=dict(episodes=1, every_steps=512))
+    config = limited(policy, factory=Sparse, kwargs=dict(first=10**9), eval_kwargs=dict(first=0))
+    with pytest.raises(MusterError, match="none of 1,024 training steps had a number for 'cost'"):
+        train(config | dict(stop=dict(env_steps=5000)), serial=True)
+
+
+def test_steps_that_are_lost_and_never_learned_from_do_not_raise_the_price():
+    ledger, plan = Ledger(run="a"), plan_for(c=10)
+    tallies = {
+        REWARD_SIZE: (1000, 1000),
+        "info/c": (80, 1000),
+        "episode_length": (500, 5),
+        "episode_end/failed": (9, 14),
+    }
+    batch = OpenBatch(number=1, env_steps=0, size=1000, version=0, fragments={"f": 1000}, tallies=tallies)
+    constraints.steer(ledger, plan, batch)
+    assert constraints.prices(ledger)["c"].multiplier == 0
 
 
 def test_a_key_that_the_env_or_the_stored_steps_lack_is_an_error():

@@ -55,5 +55,11 @@ class Metered(gymnasium.Env):
         return observation, reward, False, self.steps == self.length, {"cost": float(action)}
 
 
+class Slow(Metered):
+    def step(self, action):
+        time.sleep(0.02)
+        return super().step(action)
+
+
 def metered_rows(num_envs, mode, **kwargs):
     return gymnasium.vector.SyncVectorEnv([lambda: Metered(**kwargs)] * num_envs, autoreset_mode=mode)

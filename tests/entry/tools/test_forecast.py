@@ -11,7 +11,7 @@ from muster.core.system.errors import ConfigError
 from muster.entry.tools.check import check
 from muster.entry.tools.forecast import forecast
 from muster.policy.runtime.experiment import Experiment
-from tests.support.metered import Metered, calls_in
+from tests.support.metered import Metered, Slow, calls_in
 
 BOXES = Spaces.of(spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (1,)), {})
 
@@ -25,6 +25,7 @@ def said(stop, seconds=1.8, kind="ppo", **env):
 
 def test_it_adds_up_the_evaluations_and_knows_which_envs_step_at_once():
     inline, processes = said(dict(env_steps=30_000)), said(dict(env_steps=30_000), manager="process")
+    assert "about 1,800 ms" in inline
     assert "25 simulators at once" in inline and "38,000 steps, with 8,000 (21%)" in inline
     assert "19 simulator hours" in inline and "7 h 30 min for training and 4 h 0 min for evaluation" in inline
     assert "45 min 0 s for training and 48 min 0 s for evaluation" in processes
@@ -37,6 +38,20 @@ def test_only_a_slow_env_gets_advice_and_only_what_it_lacks():
     assert "'efficient_sac'" in said({}) and "env.manager='process'" in said({})
     assert "slow" not in said({}, seconds=1e-4)
     assert not re.search("policy.type|env.manager", said({}, kind="efficient_sac", manager="process"))
+
+
+def test_it_says_if_the_warm_up_takes_the_whole_budget():
+    warned = ["will learn nothing" in said(dict(simulator_steps=n), kind="efficient_sac") for n in (4500, 4600)]
+    assert warned == [True, False]
+
+
+def test_a_slow_env_gets_a_shorter_check_which_still_doubts_a_key_that_it_has_not_seen(capsys, monkeypatch):
+    monkeypatch.setattr("muster.entry.tools.probe._SECONDS", 0)
+    monkeypatch.setattr("muster.entry.tools.check._SLOW_SECONDS", 0.02)
+    env = dict(factory=Slow, max_episode_steps=10)
+    assert check(ConfigSource.of(dict(env=env, policy=dict(type="ppo", constraints=dict(cots=1))))) == 0
+    output, errors = capsys.readouterr()
+    assert "took 25 simulator steps" in output and "had a number for 'cots'" in output and "spread over" not in errors
 
 
 def test_check_reports_every_step_that_it_took(tmp_path, capsys):
