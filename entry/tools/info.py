@@ -21,7 +21,7 @@ def info(path: Path) -> About:
 
 def about_onnx(data: bytes, name: Path) -> About:
     import onnx
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from google.protobuf.message import DecodeError
 
     try:
         model = onnx.load_from_string(data)

@@ -101,6 +101,7 @@ class Agent:
     def value(self, observation: Any, action_mask: Any = None, *, state: Any = None, agent: object = None) -> float:
         """Return the critic's estimate of the discounted return, in the env's own rewards but for any `reward_clip`.
 
+        Under `policy.constraints` it is of the rewards with their costs taken off.
         A central critic also needs the `state` that it was trained on, and any critic its `critic_only` parts.
         """
         player = self._player(agent)
