@@ -5,6 +5,7 @@ import inspect
 import re
 import textwrap
 import typing
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -21,17 +22,22 @@ PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """# Settings
 
 Every key of a config, with its default. [Configs](configs.md) says how to write one. A key marked ~ takes a
-number or a schedule. Those, and keys marked \\*, may change on a resume.
-`python docs/generate_settings.py` writes this page from the source.
+number or a schedule. Keys marked ~ or \\* may change on a resume. An algorithm takes the keys of each section that
+names it. Where a key has several defaults, the first is for the algorithms that the others do not name.
+`muster check` prints every key of one config. This page is generated from the source.
 """
 REFUSED = """
 ## Combinations that are refused
 
-`muster check` refuses these too, but for the row of `--serial`, which it does not use.
-
 | This | Cannot go with | Why |
 |---|---|---|
 """
+REPLAY = ("dqn", "sac", "td3", "efficient_sac", "efficient_dqn", "iql")
+FAMILIES = {
+    "Every algorithm but `es`": set(BUILT_IN) - {"es"},
+    "With a replay: " + ", ".join(f"`{name}`" for name in REPLAY): set(REPLAY),
+}
+SEVERAL = "Keys of several algorithms"
 
 
 def docstring(section: type[Section], field: str) -> str:
@@ -46,7 +52,8 @@ def docstring(section: type[Section], field: str) -> str:
 
 def rows(
     section: type[Section], at: str, given: Section | None = None, skip: tuple[str, ...] = (), may_all: bool = False
-) -> Iterator[str]:
+) -> Iterator[tuple[str, str, str]]:
+    """Yield the key, the default and the meaning of each setting."""
     for name, field in section.model_fields.items():
         if name in skip:
             continue
@@ -61,7 +68,7 @@ def rows(
             meaning = f"{docstring(section, name)} {' or '.join(f'`{choice}`' for choice in choices)}".strip()
             value = "fitted" if "it is fitted" in meaning else shown(default, field)
             mark = " ~" if Schedule in kinds else " \\*" if may else ""
-            yield f"| `{at}{name}`{mark} | {value} | {meaning} |"
+            yield f"`{at}{name}`{mark}", value, meaning
         if inner is not None and not isinstance(default, list):
             yield from rows(inner, f"{at}{name}.", default if isinstance(default, Section) else None, may_all=may)
 
@@ -73,12 +80,48 @@ def shown(default: object, field: typing.Any) -> str:
     return "required" if field.is_required() else f"`{default!r}`"
 
 
-def page() -> str:
-    tables = {"The run": rows(Settings, "", skip=("policy",)), "Every policy": rows(PolicySettings, "policy.")}
+def algorithm_tables() -> dict[str, list[tuple[str, ...]]]:
+    """Return rows by section. A key that means the same in several algorithms gets one row."""
+    defaults = defaultdict(dict)
     for name, policy in BUILT_IN.items():
-        tables[f"`{name}`"] = rows(policy.settings, "policy.", skip=tuple(PolicySettings.model_fields))
-    header = "| Key | Default | Meaning |\n|---|---|---|\n"
-    sections = "".join(f"\n## {title}\n\n{header}" + "\n".join(body) + "\n" for title, body in tables.items())
+        for key, default, meaning in rows(policy.settings, "policy.", skip=tuple(PolicySettings.model_fields)):
+            defaults[key, meaning][name] = default
+    families = FAMILIES | {f"`{name}`": {name} for name in BUILT_IN}
+    tables = {title: [] for title in [*FAMILIES, SEVERAL, *families]}
+    for (key, meaning), by_algorithm in defaults.items():
+        title = next((title for title, members in families.items() if members == set(by_algorithm)), SEVERAL)
+        taken_by = [listed(list(by_algorithm))] if title == SEVERAL else []
+        tables[title].append((key, with_exceptions(by_algorithm), meaning, *taken_by))
+    tables[SEVERAL].sort()
+    return tables
+
+
+def listed(names: list[str]) -> str:
+    others = [name for name in BUILT_IN if name not in names]
+    if 0 < len(others) < 4:
+        return f"All but {listed(others)}"
+    return ", ".join(f"`{name}`" for name in names) if others else "All"
+
+
+def with_exceptions(defaults: dict[str, str]) -> str:
+    """Return the commonest default, and then each other one with the algorithms that have it."""
+    usual, *others = [default for default, _ in Counter(defaults.values()).most_common()]
+    exceptions = [f"{other} for {listed([name for name in defaults if defaults[name] == other])}" for other in others]
+    return "; ".join([usual, *exceptions])
+
+
+def table(title: str, body: list[tuple[str, ...]]) -> str:
+    header = ["Key", "Default", "Meaning", "Algorithms"][: len(body[0])]
+    lines = [f"| {' | '.join(row)} |\n" for row in [header, *body]]
+    return f"\n## {title}\n\n{lines[0]}{'|---' * len(header)}|\n" + "".join(lines[1:])
+
+
+def page() -> str:
+    tables = {
+        "The run": list(rows(Settings, "", skip=("policy",))),
+        "Every policy": list(rows(PolicySettings, "policy.")),
+    } | algorithm_tables()
+    sections = "".join(table(title, body) for title, body in tables.items() if body)
     return INTRODUCTION + sections + REFUSED + "".join(f"| {' | '.join(map(as_code, row.value))} |\n" for row in Unfit)
 
 
