@@ -126,6 +126,7 @@ def credit(ledger: Ledger, receipt: Receipt) -> None:
     ledger.longest_episode = max(ledger.longest_episode, result.longest_episode)
     if result.fragment is not None:
         batch.fragments[result.fragment] = result.steps
+    batch.collected_seconds = receipt.seconds
     batch.played += receipt.numbers
     batch.overrun += receipt.overrun
     if result.oldest_version is not None:
@@ -141,6 +142,8 @@ def credit(ledger: Ledger, receipt: Receipt) -> None:
     for name, (total, count) in result.tallies.items():
         before = batch.tallies.get(name, (0.0, 0))
         batch.tallies[name] = (before[0] + total, before[1] + count)
+        if (end := name.removeprefix("episode_end/")) != name:
+            ledger.episode_ends[end] = ledger.episode_ends.get(end, 0) + round(total)
 
 
 def with_receipts(ledger: Ledger, receipts: Iterable[Receipt]) -> Ledger:

@@ -67,7 +67,7 @@ class Commander:
         self._ids = (f"{ledger.incarnations}.{serial}" for serial in itertools.count(1))
 
         if ledger.incarnations and not ledger.ended:  # the previous coordinator crashed
-            ledger.restarts += 1
+            self.count_restart("coordinator")
         ledger.incarnations += 1
         if plan.pacing.updates:  # release 4d4c5d4 collected steps for such a run, only to have a clock
             ledger.batches = [batch for batch in ledger.batches if batch.updates]
@@ -121,8 +121,6 @@ class Commander:
 
     def remove(self, worker: str, *, is_lost: bool = False) -> None:
         """Remove a worker and end its leases. Fail the run if evaluations keep crashing their workers."""
-        if is_lost and not self.ledger.ended:
-            self.ledger.restarts += 1
         if (state := self.workers.pop(worker, None)) is not None:
             if is_lost and (failure := self._setbacks.note_lost(state)):
                 self.fail(failure)
@@ -170,9 +168,10 @@ class Commander:
         self.ledger.lives[rank] = life + 1
         return life
 
-    def count_restart(self) -> None:
-        """Count the restart of a worker that had said that it was leaving. One that was lost counts when removed."""
+    def count_restart(self, name: str) -> None:
+        """Count that the coordinator or the worker of this name was lost, or was started again after it left."""
         self.ledger.restarts += 1
+        self.ledger.restarts_by_name[name] = self.ledger.restarts_by_name.get(name, 0) + 1
 
     def count_env_failures(self, restarts: int, failed_steps: int) -> None:
         self.ledger.env_restarts += restarts
@@ -269,6 +268,7 @@ class Commander:
         numbers = lease.task.numbers if isinstance(lease.task, EpisodesTask) else []
         overrun = 0 if numbers else max(0, result.steps - lease.left)
         receipt = Receipt(batch=lease.subject, rank=lease.holder.rank, numbers=numbers, result=result, overrun=overrun)
+        receipt.seconds = self.ledger.seconds
         batches.credit(self.ledger, receipt)
         self.leases.pay(lease, receipt.amount)
         if result.steps and (busy := result.seconds.get("env", 0) + result.seconds.get("acting", 0)) > 0:

@@ -143,4 +143,5 @@ def score_of(row: rows.Row, ledger: Ledger, plan: Plan) -> Score | None:
         value=value if name == plan.eval_score else -value,
         excess=constraints.excess(ledger, plan, row),
         broken=constraints.broken(ledger, plan, row),
+        costs={key: row[f"eval_cost/{key}"] for key in plan.constraints},
     )

@@ -50,6 +50,8 @@ class OpenBatch(BaseModel):
     """The steps beyond `size`, which come from keeping the last step of a vector env whole."""
     oldest_version: int | None = None
     """The oldest version that chose one of the batch's actions."""
+    collected_seconds: float | None = None
+    """The run's `seconds` at the batch's latest report."""
     agent_steps: int = 0
     episodes: int = 0
     tallies: dict[str, tuple[float, int]] = Field(default_factory=dict)
@@ -82,6 +84,8 @@ class Receipt(BaseModel):
     result: Collected
     overrun: int = 0
     """The result's steps beyond those that the task asked for."""
+    seconds: float | None = None
+    """The run's `seconds` when the result was accepted."""
 
     @property
     def amount(self) -> int:
@@ -97,6 +101,8 @@ class Score(BaseModel):
     """By what share of its limit the worst cost may be too high. 0 if it clearly meets `policy.constraints`."""
     broken: list[str] = Field(default_factory=list)
     """The keys of `policy.constraints` whose mean cost was over the limit."""
+    costs: dict[str, float] = Field(default_factory=dict)
+    """The mean cost of an episode, by key of `policy.constraints`."""
 
     @property
     def score(self) -> float:
@@ -226,8 +232,11 @@ class Ledger(BaseModel):
     dropped_in_redo: dict[int, int] = Field(default_factory=dict)
     """By version that may be redone again: the dropped steps whose fragments were lost after learning."""
     episodes: int = 0
+    episode_ends: dict[str, int] = Field(default_factory=dict)
+    """The training episodes, by how they ended."""
     updates: int = 0
     restarts: int = 0
+    restarts_by_name: dict[str, int] = Field(default_factory=dict)
     env_restarts: int = 0
     failed_steps: int = 0
     seconds: float = 0

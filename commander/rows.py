@@ -26,6 +26,7 @@ def learn_row(ledger: Ledger, plan: Plan, batch: OpenBatch, lesson: Lesson, resu
         **{name: value for name, value in (lesson.command | result.metrics).items() if name not in _RESERVED},
         **{f"multiplier/{key}": lesson.prices.get(key, Price()).multiplier for key in plan.constraints},
         **{f"controls/{name}": value for name, value in controls.items()},
+        **({} if batch.collected_seconds is None else {"seconds/collected": round(batch.collected_seconds, 3)}),
         **{f"seconds/collector/{phase}": seconds for phase, seconds in batch.seconds.items()},
         **{f"seconds/learner/{phase}": seconds for phase, seconds in result.seconds.items()},
     }

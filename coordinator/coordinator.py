@@ -113,9 +113,10 @@ class Coordinator:
         self._metrics = Metrics(folder, accepted, self._journal.rows(), is_offline=bool(policy.pacing.updates))
         self.store = Store(folder)
         self._polls = Polls(self._commander)
-        self._pace, self._notices = ProgressClock(self._clock.now()), Notices(self.incarnation)
+        self._pace, self._notices = ProgressClock(self._clock.now()), Notices(self.incarnation, self._journal, resume)
         if self.ledger.restarts > accepted.restarts:
-            self._notices.carry_on(folder, self.ledger.env_steps)
+            steps = self.ledger.env_steps
+            self.notice(f"The coordinator has restarted after a crash, and goes on from env step {steps:,}.")
         if edited := [key.removeprefix("code:") for key in changes if key.startswith("code:")]:
             self.notice(f"From here on, the run has your edits to {', '.join(edited)}.")
         self._warned_of_thin_batch = False
@@ -272,7 +273,8 @@ class Coordinator:
             )
 
     def notice(self, text: str) -> None:
-        self._notices.add(text)
+        with self._lock:
+            self._notices.add(text)
 
     def tick(self) -> None:
         """Let time pass: silent workers are dropped, and their tasks handed out again."""
@@ -385,6 +387,7 @@ class Coordinator:
         member.activity = message.activity
         if message.calls is not None:
             self._commander.count_calls(member.id, message.calls)
+            member.speed.record(now, message.calls.steps)
         if message.news is not None:
             if message.news in self._heard:
                 return member
@@ -440,6 +443,7 @@ class Coordinator:
             # In a folder that was moved, every file seems lost. The journal is still open, and must not hear of that.
             if not os.path.samestat(self.folder.journal.stat(), self._journal_file):
                 raise OSError("another folder has taken its place")
+            self._notices.commit()
             if accepted.receipt is not None:
                 self._journal.add(accepted.receipt)
             else:

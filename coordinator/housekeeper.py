@@ -63,7 +63,7 @@ class Housekeeper:
             if is_due:
                 self._status_time = time.monotonic()
                 coordinator.sync_metrics()
-            if is_due or status.notices != self._written_notices:  # after a crash, the next coordinator shows them
+            if is_due or status.notices != self._written_notices:  # they may tell why a coordinator crashed
                 self._written_notices = status.notices
                 self._write_status(status)
         except (OSError, sqlite3.Error) as error:

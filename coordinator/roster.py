@@ -2,10 +2,10 @@
 
 import itertools
 import secrets
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from muster.commander.commander import Commander
+from muster.coordinator.speedometer import Speedometer
 from muster.core.config.settings import MAX_COLLECTORS
 from muster.core.protocol.messages import Forgotten, Join, Role, Seat
 from muster.core.system.errors import ConfigError
@@ -29,6 +29,7 @@ class Member:
     activity: str = "starting"
     serial: int = 0
     """The serial number of the worker's latest poll."""
+    speed: Speedometer = field(default_factory=Speedometer)
 
     @property
     def label(self) -> str:
@@ -45,8 +46,6 @@ class Absence:
 class Roster:
     def __init__(self, commander: Commander, eval_envs: int) -> None:
         self.members: dict[str, Member] = {}
-        self.losses: Counter[str] = Counter()
-        """How often each worker was lost or restarted, by name."""
         self.absent: dict[str, Absence] = {}
         """By name, the workers that have gone and not been replaced. The latest is last."""
         self._commander, self._eval_envs = commander, eval_envs
@@ -78,7 +77,7 @@ class Roster:
     def remove(self, member: Member, *, is_lost: bool) -> None:
         del self.members[member.id]
         if is_lost and not self._ledger.ended:
-            self.losses[member.join.name] += 1
+            self._commander.count_restart(member.join.name)
         self.absent[member.join.name] = Absence(member, is_lost)
 
     def greet(self, member: Member) -> str | None:
@@ -88,8 +87,7 @@ class Roster:
             if absence.member.join.pid == join.pid:
                 return f"{member.label} is back." if absence.is_lost else None
             if not absence.is_lost:
-                self.losses[join.name] += 1
-                self._commander.count_restart()
+                self._commander.count_restart(join.name)
             return f"{member.label} was restarted, and is back."
         if (absence := self.latest_absence(join.role, join.eval_only)) is not None:
             del self.absent[absence.member.join.name]

@@ -1,6 +1,7 @@
 """Reads `metrics.jsonl` as it grows, into curves whose size does not depend on the length of the run."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import repeat
@@ -12,9 +13,11 @@ from numpy.typing import NDArray
 from pydantic_core import from_json
 
 AXES = ("env_steps", "seconds")
-MAX_METRICS = 200
-"""The most metrics that are kept for each kind of row. Later names are ignored."""
+MAX_METRICS = 1000
+"""The most metrics that are kept for each kind of row: so many from the env's info, and as many others."""
+INFO_PREFIXES = ("info/", "final/", "eval_info/", "eval_final/")
 
+_COLLECTED = "seconds/collected"
 _CHUNK_BYTES = 2**19
 _SKETCH_BYTES = 2**12
 """How much a sketch reads at each place in the file."""
@@ -73,12 +76,13 @@ class History:
         """Whether the run has learned without any env step, so that the series have updates in place of those."""
         return self._kinds["learn"].counts_updates
 
+    @property
+    def has_left_out(self) -> bool:
+        """Whether a wanted metric was ignored, as there are more than `MAX_METRICS`."""
+        return any(buckets.has_left_out for buckets in self._kinds.values())
+
     def throughput(self) -> Series:
-        """Return the env steps per second between consecutive points of the learn rows."""
-        steps, seconds = self._kinds["learn"].axes()
-        moved = (np.diff(seconds) > 0) & (np.diff(steps) >= 0)
-        rate = np.diff(steps)[moved] / np.diff(seconds)[moved]
-        return Series(steps[1:][moved], seconds[1:][moved], rate, rate, rate)
+        return self._kinds["learn"].throughput()
 
     def _start_over(self) -> None:
         self._offset, self._last_line = 0, b""
@@ -113,16 +117,23 @@ class _Buckets:
     def __init__(self, size: int, wanted: Callable[[str], bool]) -> None:
         self._size, self._wanted = size, wanted
         self._rows, self._width = 0, 1
-        self._columns = {name: _EMPTY.repeat(size, axis=1) for name in (*AXES, "updates")}
+        self._columns = {name: _EMPTY.repeat(size, axis=1) for name in (*AXES, "updates", "lag", _COLLECTED)}
+        self._counts: Counter[bool] = Counter()
+        """How many metrics are kept, by whether they are from the env's info."""
+        self.has_left_out = False
 
     def add(self, rows: list[dict[str, Any]]) -> None:
         while self._rows + len(rows) > self._size * self._width:
             self._merge_pairs()
         places = np.arange(self._rows, self._rows + len(rows)) // self._width
         self._rows += len(rows)
-        for name in sorted(set().union(*rows) - self._columns.keys()):
-            if self._wanted(name) and len(self._columns) < MAX_METRICS:
+        for name in sorted(filter(self._wanted, set().union(*rows) - self._columns.keys())):
+            is_info = name.startswith(INFO_PREFIXES)
+            if self._counts[is_info] < MAX_METRICS:
+                self._counts[is_info] += 1
                 self._columns[name] = _EMPTY.repeat(self._size, axis=1)
+            else:
+                self.has_left_out = True
         for name, (count, total, low, high) in self._columns.items():
             values = _values_of(rows, name)
             is_finite = np.isfinite(values)
@@ -139,6 +150,21 @@ class _Buckets:
     def axes(self) -> tuple[Values, Values]:
         steps, seconds = (_mean(self._columns[name]) for name in AXES)
         return steps, seconds
+
+    def throughput(self) -> Series:
+        """Return the env steps per second, by when batches were collected: a learner that catches up takes no step.
+
+        Batches that are open together may fill at the same moment, so each rate is taken over that many.
+        """
+        steps, seconds = self.axes()
+        collected, lag = (_mean(self._columns[name]) for name in (_COLLECTED, "lag"))
+        seconds = np.fmax.accumulate(np.fmin(seconds, collected))  # the rows of release 4d4c5d4 have only `seconds`
+        spans = np.ceil((np.nan_to_num(lag).clip(0, self._rows) + 1) / self._width).astype(int)
+        starts = np.arange(self._size) - spans
+        taken, passed = steps - steps[starts.clip(0)], seconds - seconds[starts.clip(0)]
+        moved = (starts >= 0) & (passed > 0) & (taken >= 0)
+        rate = taken[moved] / passed[moved]
+        return Series(steps[moved], seconds[moved], rate, rate, rate)
 
     def series(self) -> dict[str, Series]:
         steps, seconds = self.axes()

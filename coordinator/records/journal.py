@@ -1,4 +1,4 @@
-"""The run's durable record: the config, the ledger, and the lessons since the oldest checkpoint.
+"""The run's durable record: the config, the ledger, the latest notices, and the lessons since the oldest checkpoint.
 
 The ledger grows with the number of collectors, and so does the number of their results. So it is not stored again for
 each of those: a result's receipt is stored instead, until the next ledger has it. Metric rows are stored until
@@ -7,7 +7,7 @@ each of those: a result's receipt is stored instead, until the next ledger has i
 
 import json
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from muster.core.config.bundle import Manifest
 from muster.core.config.code import Json
 from muster.core.data.versions import Tree, Versioned
 from muster.core.protocol.messages import Lesson
+from muster.core.protocol.status import Notice
 from muster.core.system.errors import ConfigError, DamagedFile
 from muster.core.system.files import sync_file
 
@@ -99,6 +100,16 @@ class Journal:
             return Manifest.model_validate_json(row[0]) if row else None
         except (sqlite3.Error, ValueError) as error:
             raise self._explain(error) from None
+
+    def notices(self) -> list[Notice]:
+        row = self._database.execute("SELECT json FROM state WHERE name = 'notices'").fetchone()
+        return [Notice.model_validate(notice) for notice in json.loads(row[0])] if row else []
+
+    def put_notices(self, notices: Iterable[Notice]) -> None:
+        """Commit the latest notices. They are apart from the ledger, as they can be long and seldom change."""
+        text = json.dumps([notice.model_dump() for notice in notices])
+        with self._database as database:
+            database.execute("REPLACE INTO state VALUES ('notices', ?)", (text,))
 
     def begin(self, ledger: Ledger, config: Json, code: Manifest | None = None) -> None:
         """Make a coordinator's first commit, which also brings an older journal to today's format."""

@@ -1,14 +1,12 @@
-"""The latest things that have happened to a run, each with its time."""
+"""The latest things that have happened to a run, each with its time. The journal keeps them across restarts."""
 
 import itertools
 import logging
 import time
 from collections import deque
-from contextlib import suppress
 
-from muster.core.data.folder import RunFolder, read_record
-from muster.core.protocol.status import Notice, Status
-from muster.core.system.errors import DamagedFile
+from muster.coordinator.records.journal import Journal
+from muster.core.protocol.status import Notice
 
 log = logging.getLogger(__name__)
 
@@ -16,16 +14,17 @@ _KEPT = 50
 
 
 class Notices:
-    def __init__(self, incarnation: str) -> None:
-        self.latest: deque[Notice] = deque(maxlen=_KEPT)
+    def __init__(self, incarnation: str, journal: Journal, is_resumed: bool) -> None:
+        self.latest = deque(journal.notices() if is_resumed else [], maxlen=_KEPT)
+        self._journal, self._is_committed = journal, False
         self._ids = (f"{incarnation}.{serial}" for serial in itertools.count())
 
     def add(self, text: str) -> None:
         log.info("%s", text)
         self.latest.append(Notice(id=next(self._ids), text=text, time=time.time()))
+        self._is_committed = False
 
-    def carry_on(self, folder: RunFolder, env_steps: int) -> None:
-        """Load the notices of a coordinator that crashed, which may tell why, and announce the restart."""
-        with suppress(DamagedFile):
-            self.latest.extend(read_record(folder.status, Status).notices)
-        self.add(f"The coordinator has restarted, after it ended unexpectedly. It goes on from env step {env_steps:,}.")
+    def commit(self) -> None:
+        if not self._is_committed:
+            self._journal.put_notices(self.latest)
+            self._is_committed = True

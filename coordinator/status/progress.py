@@ -6,7 +6,7 @@ from collections.abc import Collection
 from muster.core.protocol.messages import Result
 
 _SHORTEST_SECONDS = 5.0
-"""The shortest stall while no task is under way, and the shortest window for the recent speed."""
+"""The shortest stall while no task is under way or no learner answers, and the shortest window for the recent speed."""
 _LEAST_PATIENCE_SECONDS = 10.0
 _FIRST_PATIENCE_SECONDS = {"steps": 20.0}
 """The seconds to wait for the first report on a kind of task. Collectors report steps every 10 seconds."""
@@ -26,6 +26,8 @@ class ProgressClock:
         self._recent_steps = 0
         self._counted_from: float | None = None
         self._has_updated = False
+        self._learners_seen_at: float | None = None
+        self._learning_since = now
 
     @property
     def has_started(self) -> bool:
@@ -40,11 +42,24 @@ class ProgressClock:
         # A stall raises the patience by one factor only, and a task that is always slow does so again and again.
         self._usual[kind] = max(min(busy, self._patience(kind)), _KEPT_SHARE * self._usual.get(kind, 0))
         self._moved_at = now
+        if kind == "learn":
+            self._learning_since = now
         self._has_updated |= result.kind == "learned" and result.updates > 0
         if result.kind == "collected":
             self._counted_from = now - busy if self._counted_from is None else self._counted_from
             self._steps.append((now, result.steps))
             self._recent_steps += result.steps
+
+    def watch_learners(self, now: float, seen_at: float | None, *, is_learning: bool) -> None:
+        """Note when the whole team of learners was last heard from, or None if there is no team. Call it often."""
+        self._learners_seen_at = self._learners_seen_at if seen_at is None else seen_at
+        self._learning_since = self._learning_since if is_learning else now
+
+    def learners_stalled_seconds(self, now: float) -> float | None:
+        """Return for how long the learners have been silent, gone or at one task, if that is too long, or else None."""
+        if self._learners_seen_at is not None and now - self._learners_seen_at >= _SHORTEST_SECONDS:
+            return now - self._learners_seen_at
+        return now - self._learning_since if now - self._learning_since >= self._patience("learn") else None
 
     def stalled_seconds(self, now: float, under_way: Collection[str]) -> float | None:
         """Return the seconds since the last report if that is too long for the tasks `under_way`, or else None."""

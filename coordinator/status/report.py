@@ -17,7 +17,7 @@ from muster.coordinator.status.bottleneck import find_bottleneck
 from muster.coordinator.status.progress import ProgressClock
 from muster.core.data.folder import RunFolder
 from muster.core.protocol.messages import ENV_RESTART, FAILED_STEP, NOT_FINITE, Role
-from muster.core.protocol.status import State, Summary, WorkerStatus
+from muster.core.protocol.status import Cost, State, Summary, WorkerStatus
 
 _NAMED_WORKERS = 3
 
@@ -38,6 +38,8 @@ def summarize(commander: Commander, folder: RunFolder, kept_steps: int) -> Summa
         "updates",
         "dropped_steps",
         "restarts",
+        "restarts_by_name",
+        "episode_ends",
         "env_restarts",
         "failed_steps",
         "skipped_evaluations",
@@ -71,8 +73,17 @@ def summarize(commander: Commander, folder: RunFolder, kept_steps: int) -> Summa
         phase_seconds=dict(sorted(ledger.phase_seconds.items())),
         bottleneck=find_bottleneck(ledger.phase_seconds, commander.plan),
         meets_constraints=None if judged is None else not judged.broken,
+        costs={
+            key: Cost(limit=limit, last=_cost(ledger.last_score, key), best=_cost(final_score or best, key))
+            for key, limit in commander.plan.constraints.items()
+        },
+        simulator_budget=commander.plan.settings.stop.simulator_steps,
         warnings=[*_warnings(commander), *_broken_limits(ledger, judged, commander.plan)],
     )
+
+
+def _cost(score: Score | None, key: str) -> float | None:
+    return None if score is None else score.costs.get(key)
 
 
 def _warnings(commander: Commander) -> Iterator[str]:
@@ -133,7 +144,7 @@ def _why_no_update(commander: Commander) -> str:
 def present(commander: Commander, roster: Roster, pace: ProgressClock, now: float) -> dict[str, Any]:
     """Return the fields of a status that say how the run is doing at this moment."""
     ledger = commander.ledger
-    stalled_seconds = None if ledger.ended else pace.stalled_seconds(now, _under_way(commander, roster, now))
+    stalled_seconds = None if ledger.ended else _stalled_seconds(commander, roster, pace, now)
     state: State = commander.phase
     if stalled_seconds is not None:
         state = "stalled"
@@ -151,8 +162,26 @@ def present(commander: Commander, roster: Roster, pace: ProgressClock, now: floa
         "episode_return": ledger.episode_return,
         "eval_return": ledger.last_score.mean_return if ledger.last_score else None,
         "league": ledger.league and ledger.league.model_copy(deep=True),
+        "groups": list(ledger.spaces.groups) if ledger.spaces else [],
         "workers": [_describe_worker(member, commander, roster, now) for member in roster.members.values()],
     }
+
+
+def _stalled_seconds(commander: Commander, roster: Roster, pace: ProgressClock, now: float) -> float | None:
+    """Return for how long learning or all work has stood still, or None. Collectors go on a while without a learner."""
+    under_way = _under_way(commander, roster, now)
+    if commander.phase == "running" and not commander.plan.is_serial:
+        quietest = _quietest_learner(commander, roster)
+        pace.watch_learners(now, quietest.last_seen if quietest else None, is_learning="learn" in under_way)
+        if (seconds := pace.learners_stalled_seconds(now)) is not None:
+            return seconds
+    return pace.stalled_seconds(now, under_way)
+
+
+def _quietest_learner(commander: Commander, roster: Roster) -> Member | None:
+    """Return the member of the team that was last heard from longest ago, or None if there is no team."""
+    team = [roster.members[worker] for worker in commander.team.members] if commander.team else []
+    return min(team, key=lambda member: member.last_seen, default=None)
 
 
 def _under_way(commander: Commander, roster: Roster, now: float) -> set[str]:
@@ -177,6 +206,7 @@ def _progress(commander: Commander) -> float | None:
 
 def _describe_worker(member: Member, commander: Commander, roster: Roster, now: float) -> WorkerStatus:
     state, join = commander.workers.get(member.id), member.join
+    is_collecting = state is not None and state.rank is not None and not commander.ledger.ended
     return WorkerStatus(
         name=join.name,
         role=join.role,
@@ -187,9 +217,9 @@ def _describe_worker(member: Member, commander: Commander, roster: Roster, now: 
         eval_only=join.eval_only,
         tasks=[_describe_task(lease) for lease in state.leases.values()] if state else [],
         activity=roster.activity(member, now),
-        steps_per_second=state.steps_per_second if state else None,
+        steps_per_second=member.speed.steps_per_second(now) if is_collecting else None,
         lag=commander.ledger.version - state.version if state and state.version is not None else None,
-        restarts=roster.losses[join.name],
+        restarts=commander.ledger.restarts_by_name.get(join.name, 0),
     )
 
 
@@ -200,7 +230,11 @@ def _waiting_for(commander: Commander, roster: Roster, now: float) -> str:
         return "nothing"
     if leases := commander.leases.of_kind("learn", "save"):
         return _holders(leases, commander, roster, now)
-    if ledger.is_snapshot_lost or ending.may_learn(ledger, commander.plan):
+    learner = _quietest_learner(commander, roster)
+    if learner is not None and commander.phase == "running" and roster.is_silent(learner, now):
+        return f"{learner.label} ({roster.activity(learner, now)})"
+    has_lost_learner = learner is None and commander.phase == "running" and bool(commander.leases.of_kind(*COLLECTING))
+    if has_lost_learner or ledger.is_snapshot_lost or ending.may_learn(ledger, commander.plan):
         return _absent_learners(commander, roster, now)
     is_held_up = bool(ledger.evaluations_due) and (ledger.stop_reason in ending.BUDGETS or system.deterministic)
     is_held_up = is_held_up or ending.is_final_evaluation_due(ledger, commander.plan)

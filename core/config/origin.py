@@ -1,4 +1,4 @@
-"""What only the process that the user started can say of a run: its command, and the git commit of its code."""
+"""What only the process that the user started can say of a run: its command, its config file and its git commit."""
 
 import subprocess
 import sys
@@ -21,11 +21,13 @@ class Git(BaseModel):
 
 class Origin(BaseModel):
     command: list[str] = []
+    config_file: str | None = None
     git: Git | None = None
 
     @classmethod
-    def of(cls, folder: Path, files: Collection[str], secrets: Collection[str]) -> "Origin":
-        return cls(command=hide_in_command(sys.argv, secrets), git=_git_state(folder, files))
+    def of(cls, folder: Path, config: str | None, files: Collection[str], secrets: Collection[str]) -> "Origin":
+        path = str(folder.absolute() / config) if config else None
+        return cls(command=hide_in_command(sys.argv, secrets), config_file=path, git=_git_state(folder, files))
 
 
 def _git_state(folder: Path, files: Collection[str]) -> Git | None:

@@ -57,7 +57,8 @@ class OwnCode(Bundle):
         return self.model_copy(update={"files": search.files, "others": self.others | search.others})
 
     def with_origin(self, config: Json) -> "OwnCode":
-        return self.model_copy(update={"origin": Origin.of(self.folder, self.files, list(secrets_in(config)))})
+        origin = Origin.of(self.folder, self.config, self.files, list(secrets_in(config)))
+        return self.model_copy(update={"origin": origin})
 
     @property
     def bundle(self) -> Bundle:

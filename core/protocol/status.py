@@ -35,6 +35,15 @@ class Change(BaseModel):
     """The change, worded as "the new value, not the old"."""
 
 
+class Cost(BaseModel):
+    """A limit of `policy.constraints`, and an episode's mean cost in the last evaluation and with the best policy."""
+
+    limit: float
+    last: float | None
+    best: float | None
+    """On fresh seeds, once the best policy has played those."""
+
+
 class Summary(BaseModel):
     format_version: int = _FORMAT.version
     name: str
@@ -91,6 +100,13 @@ class Summary(BaseModel):
     """The steps of training and evaluation that got `env.failure_reward`."""
     meets_constraints: bool | None = None
     """Whether the best policy kept to `policy.constraints`, on fresh seeds if it played any. None without either."""
+    costs: dict[str, Cost] = Field(default_factory=dict)
+    simulator_budget: int | None = None
+    """`stop.simulator_steps`."""
+    episode_ends: dict[str, int] = Field(default_factory=dict)
+    """The training episodes that were terminated, truncated or failed."""
+    restarts_by_name: dict[str, int] = Field(default_factory=dict)
+    """`restarts` by the worker's name, or "coordinator"."""
 
     @model_validator(mode="before")
     @classmethod
@@ -111,6 +127,7 @@ class WorkerStatus(BaseModel):
     tasks: list[str]
     activity: str
     steps_per_second: float | None
+    """The env steps that a collector has lately taken per second, waits included. None once the run has ended."""
     lag: int | None
     """How many versions the newest is ahead of the one this worker acts with."""
     restarts: int
@@ -144,6 +161,8 @@ class Status(Summary):
     workers: list[WorkerStatus]
     notices: list[Notice]
     league: League | None = None
+    groups: list[str] = Field(default_factory=list)
+    """With several agents: the groups that each share one set of weights."""
 
     @model_validator(mode="before")
     @classmethod

@@ -49,6 +49,33 @@ def cautions(summary: Summary) -> Iterator[str]:
     yield from (f"Warning: {warning}" for warning in summary.warnings)
 
 
+def restarts(summary: Summary) -> str | None:
+    """Say how often each role was restarted. Return None if none was."""
+    named = ", ".join(f"{name} {count:,}" for name, count in summary.restarts_by_name.items())
+    return f"Restarts: {summary.restarts:,}{f' ({named})' if named else ''}." if summary.restarts else None
+
+
+def best_scores(summary: Summary) -> str:
+    """Say what the best policy scored: on fresh seeds if it has played those, and when it was picked."""
+
+    def scores(mean_return: float | None, value: float | None) -> str:
+        if summary.eval_score == "eval_return":
+            return score(mean_return)
+        return f"{summary.eval_score} {score(value)} and a return of {score(mean_return)}"
+
+    picked = scores(summary.best_eval_return, summary.best_eval_score)
+    if summary.final_eval is None:
+        return picked
+    fresh = scores(summary.final_eval_return, summary.final_eval_score)
+    return f"{fresh} on {len(summary.final_eval['seeds']):,} fresh episodes ({picked} when it was picked)"
+
+
+def score(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"
+
+
 def speed(status: Status) -> float:
     """Return env steps per second: the recent speed while the run lasts, and the average once it has ended."""
     recent = status.recent_steps_per_second

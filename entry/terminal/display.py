@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from muster.core.protocol.status import Notice, Status, Summary
-from muster.core.protocol.verdict import cautions, command_line, ending, speed, verdict
+from muster.core.protocol.verdict import best_scores, cautions, command_line, ending, restarts, score, speed, verdict
 from muster.core.system.timing import shares_of
 
 _LINE_SECONDS = 5.0
@@ -115,25 +115,24 @@ def table_text(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def headline(status: Status) -> str:
     return (
         f"{status.seconds:6.1f} s  {_done(status)}  "
-        f"return {_score(status.episode_return)}  eval {_score(status.eval_return)}  "
-        f"best {_score(status.best_eval_return)}"
+        f"return {score(status.episode_return)}  eval {score(status.eval_return)}  "
+        f"best {score(status.best_eval_return)}"
     )
 
 
 def _done(status: Status) -> str:
     if status.updates and not status.env_steps:
         return f"{status.updates:,} updates"
-    return f"{status.env_steps:,} steps  {speed(status):,.0f}/s"
+    return f"{status.env_steps:,} steps  {_rate(speed(status))}/s"
 
 
 def outcome(summary: Summary) -> str:
     if summary.updates and not summary.env_steps:
         work = f"{summary.updates:,} updates in {summary.seconds:.1f} s"
     else:
-        work = f"{summary.env_steps:,} env steps in {summary.seconds:.1f} s ({summary.steps_per_second:,.0f} steps/s)"
+        work = f"{summary.env_steps:,} env steps in {summary.seconds:.1f} s ({_rate(summary.steps_per_second)} steps/s)"
     lines = [f"{ending(summary)} after {work}."]
-    if summary.simulator_steps:
-        lines.append(f"  {_calls(summary)}")
+    lines += (f"  {line}" for line in _counts(summary))
     if summary.bottleneck is not None:
         for role in ("collector", "learner"):
             shares = (f"{phase} {share:.0%}" for phase, share in shares_of(summary.phase_seconds, role).items())
@@ -149,7 +148,7 @@ def outcome(summary: Summary) -> str:
         listing = "".join(f" {name} is {value:.4g}." for name, value in costs.items())
         lines.append(f"The best policy meets policy.constraints.{listing}")
     if summary.best_eval_return is not None:
-        lines.append(f"Best policy, which scored {_best_scores(summary)}: {Path(summary.dir, 'best.safetensors')}")
+        lines.append(f"Best policy, which scored {best_scores(summary)}: {Path(summary.dir, 'best.safetensors')}")
     elif summary.version >= 0:
         lines.append(f"Final policy: {Path(summary.dir, 'final.safetensors')}")
     if summary.stop_reason == "interrupted":
@@ -157,22 +156,18 @@ def outcome(summary: Summary) -> str:
     return "\n".join(lines)
 
 
-def _calls(summary: Summary) -> str:
-    steps, resets = summary.simulator_steps, summary.simulator_resets
-    return f"Simulator calls, evaluation included: {steps:,} steps and {resets:,} resets."
-
-
-def _best_scores(summary: Summary) -> str:
-    def scores(mean_return: float | None, score: float | None) -> str:
-        if summary.eval_score == "eval_return":
-            return _score(mean_return)
-        return f"{summary.eval_score} {_score(score)} and a return of {_score(mean_return)}"
-
-    picked = scores(summary.best_eval_return, summary.best_eval_score)
-    if summary.final_eval is None:
-        return picked
-    fresh = scores(summary.final_eval_return, summary.final_eval_score)
-    return f"{fresh} on {len(summary.final_eval['seeds']):,} fresh episodes ({picked} when it was picked)"
+def _counts(summary: Summary) -> Iterator[str]:
+    """Yield lines on the simulator's calls, the ends of episodes, the costs and the restarts, where there are any."""
+    if steps := summary.simulator_steps:
+        budget = f" of {summary.simulator_budget:,}" if summary.simulator_budget else ""
+        yield f"Simulator calls, evaluation included: {steps:,}{budget} steps and {summary.simulator_resets:,} resets."
+    if ends := [f"{count:,} {end}" for end, count in summary.episode_ends.items() if count]:
+        yield f"Training episodes: {', '.join(ends)}."
+    for key, cost in summary.costs.items():
+        if cost.last is not None:
+            yield f"Cost {key}, limit {cost.limit:g}: {cost.last:.4g} in the last evaluation."
+    if text := restarts(summary):
+        yield text
 
 
 def print_status(status: Status) -> None:
@@ -182,12 +177,12 @@ def print_status(status: Status) -> None:
     if status.phase == "ended":
         lines += filter(None, [outcome(status), detail])
     else:
-        lines += [detail or f"Waiting for {status.waiting_for}", _calls(status), *cautions(status)]
+        lines += [detail or f"Waiting for {status.waiting_for}", *_counts(status), *cautions(status)]
     console.print(Text(printable("\n".join(lines))), soft_wrap=True)
     if status.workers and status.phase != "ended":
         table = Table("worker", "host", "pid", "transport", "envs", "steps/s", "lag", "restarts", "doing", box=None)
         for worker in status.workers:
-            rate = worker.steps_per_second and f"{worker.steps_per_second:,.0f}"
+            rate = None if worker.steps_per_second is None else _rate(worker.steps_per_second)
             doing = f"{'; '.join(worker.tasks)}: {worker.activity}" if worker.tasks else worker.activity
             identity = (worker.name, worker.host, worker.pid, worker.transport)
             cells = (*identity, worker.envs or None, rate, worker.lag, worker.restarts, doing)
@@ -215,11 +210,10 @@ def _trouble(status: Status) -> str | None:
     return f"{label}. {detail}" if tone == "warning" else None
 
 
+def _rate(steps_per_second: float) -> str:
+    """Format a speed, so that a slow simulator's does not read as 0."""
+    return f"{steps_per_second:,.0f}" if steps_per_second >= 10 else f"{steps_per_second:.2g}"
+
+
 def _dated(notice: Notice) -> str:
     return notice.text if notice.time is None else f"{time.strftime('%X', time.localtime(notice.time))} {notice.text}"
-
-
-def _score(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"

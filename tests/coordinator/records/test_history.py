@@ -126,8 +126,23 @@ def test_a_file_that_is_replaced_by_a_longer_one_is_read_anew(path, history):
 
 
 def test_ever_new_names_do_not_fill_the_memory(path, history):
-    append(path, *(row(number, **{f"name{number}": 1}) for number in range(2 * MAX_METRICS)))
-    assert 0 < len(read(history)) <= MAX_METRICS
+    append(path, *(row(number, **{f"name{number}": 1}) for number in range(MAX_METRICS + 1)))
+    assert 0 < len(read(history)) <= MAX_METRICS and history.has_left_out
+
+
+def test_the_envs_info_leaves_room_for_a_loss_that_comes_later(path, history):
+    append(path, row(1, **{f"info/{number}": 1 for number in range(MAX_METRICS)}))
+    read(history)
+    append(path, row(2, loss=1.0))
+    assert "loss" in read(history) and not history.has_left_out
+
+
+def test_a_learner_that_catches_up_leaves_a_dip_in_the_speed_and_no_spike(path, history):
+    collected, learned = [1, 2, 3, 4, 5, 21, 22, 23], [1, 2, 3, 20, 20.01, 21, 22, 23]
+    for number, (full, seconds) in enumerate(zip(collected, learned, strict=True), 1):
+        append(path, row(number, lag=1) | {"seconds": seconds, "seconds/collected": full})
+    read(history)
+    assert history.throughput().mean.round().tolist() == [100, 100, 100, 12, 12, 100]
 
 
 def test_a_run_without_env_steps_is_drawn_against_its_updates(tmp_path):
