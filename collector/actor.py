@@ -10,7 +10,7 @@ from muster.core.data.agents import ACTS, CLOSES, FIRST, TERMINATED, TRUNCATED, 
 from muster.core.data.archive import Array, Arrays
 from muster.core.data.spaces import UNNAMED, Spaces
 from muster.core.protocol.messages import Command, Record, StepsTask
-from muster.core.system.errors import ConfigError
+from muster.core.system.errors import ConfigError, DamagedFile
 from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.driver import Acted, Driver
 from muster.policy.runtime.snapshot import Snapshot
@@ -71,7 +71,11 @@ class Actor:
     def prepare(self, task: StepsTask, read: Callable[[str], Snapshot]) -> None:
         """Load what a training task acts with."""
         if task.snapshot != self._snapshot:
-            self.load(read(task.snapshot))
+            try:
+                snapshot = read(task.acting or task.snapshot)
+            except DamagedFile:  # the coordinator checks and remakes only the whole one
+                snapshot = read(task.snapshot)
+            self.load(snapshot)
             self._snapshot = task.snapshot
 
     def begin(self, env: int, episode: int) -> None:

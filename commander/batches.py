@@ -84,7 +84,8 @@ def task_for(share: Sequence[int], state: WorkerState, batch: OpenBatch, ledger:
             seed = derive_seed(seed, "after", ledger.prior_steps)
         seed = derive_seed(seed, "collect", *turn)
         spare = _spare_steps(state, batch, ledger, plan)
-        return StepsTask(steps=len(share), spare_steps=spare, seed=seed, opponents=batch.orders.opponents, **terms)
+        terms |= {"acting": ledger.acting.get(terms["snapshot"]), "opponents": batch.orders.opponents}
+        return StepsTask(steps=len(share), spare_steps=spare, seed=seed, **terms)
     seeds = [derive_seed(seed, "episode", batch.number, number // plan.pacing.episodes_per_seed) for number in share]
     return EpisodesTask(kind="episodes", numbers=list(share), seeds=seeds, **terms)
 

@@ -23,6 +23,8 @@ def next_task(ledger: Ledger, plan: Plan, ids: Iterator[str]) -> LearnTask | Sav
 def record(ledger: Ledger, plan: Plan, lesson: Lesson, result: Learned) -> tuple[Lesson | None, rows.Row | None]:
     """Record a learned lesson. Return it as it would be redone, and its row of metrics. Version 0 has neither."""
     ledger.version, ledger.snapshots[lesson.version] = lesson.version, result.snapshot
+    if result.acting is not None:
+        ledger.acting[result.snapshot] = result.acting
     ledger.updates += result.updates
     ledger.last_updates, ledger.learned_seconds = result.updates, ledger.seconds
     if result.checkpoint is not None:

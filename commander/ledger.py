@@ -171,6 +171,8 @@ class Ledger(BaseModel):
     version: int = -1
     snapshots: dict[int, str] = Field(default_factory=dict)
     """The file of each version that is still needed."""
+    acting: dict[str, str] = Field(default_factory=dict)
+    """For each snapshot that may still collect: the smaller file that collectors read in its place, if it has one."""
     is_snapshot_lost: bool = False
     """Whether the newest version's snapshot is lost. The run waits until a learner has made it again."""
     batches: list[OpenBatch] = Field(default_factory=list)

@@ -6,8 +6,11 @@ from muster.commander.plan import Plan
 
 
 def forget_unused(ledger: Ledger, plan: Plan, in_use: list[str]) -> None:
-    needed = {*ledger.evaluations_due, *ledger.policies_due, *(batch.version for batch in ledger.batches)}
-    needed |= {*range(ledger.version - plan.pacing.max_lag, ledger.version + 1)}
+    collecting = {batch.version for batch in ledger.batches}
+    collecting |= {*range(ledger.version - plan.pacing.max_lag, ledger.version + 1)}
+    names = {ledger.snapshots.get(version) for version in collecting}
+    ledger.acting = {name: acting for name, acting in ledger.acting.items() if name in names}
+    needed = {*ledger.evaluations_due, *ledger.policies_due, *collecting}
     needed |= {ledger.best_score.version} if ledger.best_score else set()
     pool = league.needed_snapshots(ledger) | set(in_use)
     ledger.snapshots = {

@@ -304,6 +304,7 @@ class Coordinator:
         with self._lock:
             ledger = self.ledger
             files = {*ledger.snapshots.values(), *(name for saved in ledger.checkpoints for name in saved.files)}
+            files.update(ledger.acting.values())
             return Needs(
                 files | self._copies | (self._fragments(after=-1) if with_lessons else set()),
                 tasks=set() if ledger.ended else {lease.task.id for lease in self._commander.leases},

@@ -24,7 +24,7 @@ from muster.learner.checkpoints import Checkpoints
 from muster.learner.context import spaces_of_data
 from muster.learner.outliers import LargestValue
 from muster.learner.peers import Peers
-from muster.learner.threads import ThreadTuner
+from muster.learner.threads import IdleCores
 from muster.learner.trainer import SKIPPED, Trainer
 from muster.policy.runtime.device import choose_device
 from muster.policy.runtime.experiment import Experiment
@@ -32,6 +32,8 @@ from muster.worker.service import Assignment, GaveUp
 
 _CATCH_UP_SAVE_SECONDS = 2.0
 """Seconds between checkpoints while catching up, so that a learner that keeps being killed still gets there."""
+_LEAST_SAVED_BYTES = 2**17
+"""Writing a second file for collectors costs more than it saves, unless it leaves out this much."""
 
 
 class LearnerService:
@@ -46,7 +48,7 @@ class LearnerService:
         )
         self._assignment = assignment
         is_free = system.learners == 1 and not system.deterministic and assignment.coordinator_url is not None
-        self._threads = ThreadTuner(is_on=system.tune_threads and is_free)
+        self._idle_cores = IdleCores() if system.tune_threads and is_free else None
         self._exchange, self._signals = assignment.exchange, assignment.signals
         self._checkpoints = Checkpoints(self._exchange, self._signals)
         self._trainer: Trainer | None = None
@@ -104,12 +106,13 @@ class LearnerService:
             return
         assert self._latest is not None and self._trainer is not None
         _, updates, metrics, dropped = self._latest
-        name = self._publish(task.id)
+        name, acting = self._publish(task.id)
         checkpoint = self._checkpoint(task.id) if task.checkpoint else None
         yield Learned(
             task=task.id,
             part=part,
             snapshot=name,
+            acting=acting,
             updates=updates,
             prior_steps=self._trainer.prior_steps,
             metrics=metrics,
@@ -121,7 +124,7 @@ class LearnerService:
     def _save(self, task: SaveTask) -> Iterator[Result]:
         part = yield from self._catch_up(task, task.version)
         if task.publishes:
-            snapshot = self._publish(task.id) if task.snapshot else None
+            snapshot = self._publish(task.id)[0] if task.snapshot else None
             yield Saved(task=task.id, part=part, checkpoint=self._checkpoint(task.id), snapshot=snapshot)
         else:
             yield Followed(task=task.id)
@@ -178,9 +181,9 @@ class LearnerService:
         self._peers.agree(f"version {lesson.version}, dropping {', '.join(dropped) or 'no fragment'}")
         self._signals.stopwatch.lap("transfer")
         self._largest.note(lesson.version, fragments)
-        self._threads.before_lesson()
-        updates, metrics = self._trainer.learn(lesson, fragments, self._threads.after_update)
-        self._threads.after_lesson(updates)
+        if self._idle_cores is not None:
+            self._idle_cores.adjust_threads()
+        updates, metrics = self._trainer.learn(lesson, fragments)
         if any(name.startswith(SKIPPED) for name in metrics):
             self._signals.warn(
                 f"From version {lesson.version} on, some updates had a NaN or infinite gradient, and were skipped. "
@@ -197,13 +200,16 @@ class LearnerService:
             more = f", as are those of {len(others)} more fragments" if others else ""
             self._signals.warn(f"{first} Its steps are dropped{more}.")
 
-    def _publish(self, task: str) -> str:
+    def _publish(self, task: str) -> tuple[str, str | None]:
+        """Write the snapshot, and its part for collect mode if that is much smaller. Return the files' names."""
         assert self._trainer is not None
-        name = file_name("snapshots", task, f"v{self._trainer.version}")
         snapshot = replace(self._trainer.snapshot(), provenance=self._assignment.provenance)
-        self._exchange.write(name, snapshot.to_bytes())
+        name = self._exchange.write(file_name("snapshots", task, f"v{snapshot.version}"), snapshot.to_bytes())
+        part, acting = self._trainer.for_collect_mode(snapshot), None
+        if snapshot.nbytes - part.nbytes > max(_LEAST_SAVED_BYTES, snapshot.nbytes // 4):
+            acting = self._exchange.write(file_name("snapshots", task, f"v{part.version}-acting"), part.to_bytes())
         self._signals.stopwatch.lap("transfer")
-        return name
+        return name, acting
 
     def _checkpoint(self, task: str) -> Checkpoint:
         assert self._trainer is not None

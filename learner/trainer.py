@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,7 +35,6 @@ from muster.policy.runtime.snapshot import Snapshot
 from muster.policy.settings import EXPERIENCE
 from muster.policy.tensors import on_device
 
-Hook = Callable[[], None]
 SKIPPED = "skipped_updates"
 """The metric that counts a lesson's updates whose gradient was NaN or infinite."""
 
@@ -67,9 +67,7 @@ class Trainer:
         kind = self._experiment.policy.pacing.unit.data
         return GroupFragments.from_bytes(data, name, kind, has_groups=bool(self._spaces.groups))
 
-    def learn(
-        self, lesson: Lesson, fragments: list[GroupFragments], after_update: Hook = lambda: None
-    ) -> tuple[int, dict[str, float]]:
+    def learn(self, lesson: Lesson, fragments: list[GroupFragments]) -> tuple[int, dict[str, float]]:
         """Learn a lesson. Return the most updates of any group, and the metrics: `NAME/GROUP` if there are several."""
         assert lesson.version == self.version + 1
         self.version, self._env_steps = lesson.version, lesson.env_steps
@@ -84,7 +82,7 @@ class Trainer:
                     continue
                 self._contexts[group].updates_left = lesson.updates_left
                 self._contexts[group].prices = lesson.prices
-                count, found = self._learn_and_count(group, own, lesson.command, after_update)
+                count, found = self._learn_and_count(group, own, lesson.command)
             suffix = f"/{group}" if len(self._groups) > 1 else ""
             metrics |= {name + suffix: value for name, value in found.items() if math.isfinite(value)}
             updates = max(updates, count)
@@ -101,6 +99,15 @@ class Trainer:
                 if array.dtype.kind == "f" and np.isnan(array).any():
                     raise NotFinite(f"Learning version {self.version} left NaN in {component}.{name}.")
         return Snapshot(self.version, self._env_steps, self._experiment.json, self._spaces, state)
+
+    def for_collect_mode(self, snapshot: Snapshot) -> Snapshot:
+        """Return the snapshot without the components that collect mode does not read."""
+        unread = {
+            part_name(group, component) if group else component
+            for group, mode in self.modes.items()
+            for component in mode.state.unread_in_collecting
+        }
+        return replace(snapshot, state={name: arrays for name, arrays in snapshot.state.items() if name not in unread})
 
     def dump(self) -> dict[str, Any]:
         """Return the learner's whole state. It needs no RNG state, since each lesson has its seed."""
@@ -165,11 +172,9 @@ class Trainer:
         for rows in np.array_split(steps.rows, count):
             mode.state.update_statistics({name: on_device(parts[name][rows], self._device) for name in parts})
 
-    def _learn_and_count(
-        self, group: str, fragments: list[Any], command: Command, after_update: Hook
-    ) -> tuple[int, dict[str, float]]:
+    def _learn_and_count(self, group: str, fragments: list[Any], command: Command) -> tuple[int, dict[str, float]]:
         optimizers = self._private[group].optimizers()
-        with _watching_steps(optimizers, after_update) as steps:
+        with _counting_steps(optimizers) as steps:
             metrics = {name: float(value) for name, value in self._learn(group, fragments, command).items()}
         for path, optimizer in optimizers.items():
             if isinstance(optimizer, Optimizer):
@@ -221,19 +226,16 @@ def _changed_numbers(before: Any, now: Any) -> Iterator[tuple[float, float]]:
 
 
 @contextmanager
-def _watching_steps(optimizers: Mapping[str, Any], after_update: Hook) -> Iterator[Counter[str]]:
-    """Call `after_update` after each optimizer step. Count the steps of torch's own optimizers, by path."""
+def _counting_steps(optimizers: Mapping[str, Any]) -> Iterator[Counter[str]]:
+    """Count the steps of torch's own optimizers, by path. Muster's `Optimizer` counts its own."""
     steps: Counter[str] = Counter()
 
     def count(path: str, *_: object) -> None:
         steps[path] += 1
-        after_update()
 
     with ExitStack() as hooks:
         for path, optimizer in optimizers.items():
-            if isinstance(optimizer, Optimizer):
-                optimizer.after_step = after_update
-            else:
+            if not isinstance(optimizer, Optimizer):
                 hooks.enter_context(optimizer.register_step_post_hook(partial(count, path)))
         yield steps
 

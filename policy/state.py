@@ -44,6 +44,7 @@ class SharedState:
         """Observation parts that are normalized alike, each by the statistics of them all."""
         self._mode = mode
         self._declared = list(declared)
+        self.unread_in_collecting = [name for name, shared in declared.items() if "collect" not in shared.read_by]
         self._modules = {
             name: shared.module.to(device)
             for name, shared in declared.items()

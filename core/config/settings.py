@@ -225,7 +225,7 @@ class SystemSettings(Section):
     learner_threads: Annotated[int, Field(ge=1, le=1024)] = 1
     """Maths threads in each learner. If not given, it is fitted to the cores that collectors leave free."""
     tune_threads: bool = True
-    """A learner also uses idle cores, while that trains faster. Off by default if `learner_threads` is given."""
+    """A learner also takes a thread for each idle core, up to 4. Off by default if `learner_threads` is given."""
     learner_device: str = "cpu"
     """The learner's torch device. `"auto"` is CUDA where there is one."""
     collector_device: str = "cpu"

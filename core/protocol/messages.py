@@ -83,6 +83,8 @@ class StepsTask(Message):
     kind: Literal["steps"] = "steps"
     id: str
     snapshot: FileName
+    acting: FileName | None = None
+    """A smaller file to read in place of the snapshot, with only the components that collect mode reads."""
     version: int
     steps: int
     spare_steps: int = 0
@@ -254,6 +256,8 @@ class Checkpoint(Message):
 class Learned(Report):
     kind: Literal["learned"] = "learned"
     snapshot: FileName
+    acting: FileName | None = None
+    """The snapshot's components that collect mode reads, if they are a much smaller file."""
     updates: Natural
     metrics: dict[Label, float] = Field(default_factory=dict)
     dropped: list[FileName] = Field(default_factory=list)

@@ -26,7 +26,7 @@ from muster.entry.launch.serial import SerialRoles
 from muster.entry.terminal.display import Display
 from muster.learner.checkpoints import FORMAT
 from muster.learner.service import LearnerService
-from muster.learner.trainer import Hook, Trainer
+from muster.learner.trainer import Trainer
 from muster.policy.runtime.loading import load
 from muster.worker.worker import WorkerOptions
 
@@ -92,9 +92,7 @@ def check(policy: Mapping[str, Any], actions: str, env_steps: int) -> None:
 class _ComparedTrainer(Trainer):
     """A trainer that checks, at each lesson, that a new one started from its checkpoint learns the same."""
 
-    def learn(
-        self, lesson: Lesson, fragments: list[GroupFragments], after_update: Hook = lambda: None
-    ) -> tuple[int, dict[str, float]]:
+    def learn(self, lesson: Lesson, fragments: list[GroupFragments]) -> tuple[int, dict[str, float]]:
         checkpoint = FORMAT.dump(_in_one_piece(self.dump()))
 
         def resumed() -> dict[str, Any]:
@@ -103,7 +101,7 @@ class _ComparedTrainer(Trainer):
             return _outcome(trainer, *trainer.learn(lesson, copy.deepcopy(fragments)))
 
         first, second = resumed(), resumed()
-        updates, metrics = super().learn(lesson, fragments, after_update)
+        updates, metrics = super().learn(lesson, fragments)
         for name, value in _outcome(self, updates, metrics).items():
             is_timing = name in metrics and first.get(name) != second.get(name)
             if not is_timing and (name not in first or not np.allclose(value, first[name], 1e-5, 1e-7)):

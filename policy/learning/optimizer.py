@@ -1,7 +1,7 @@
 """The one place where a gradient step is taken."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -46,8 +46,6 @@ class Optimizer:
         self._overlaps = [(first, second) for first, second in pairs if first != second]
         listed = [listed[place] for place in sorted(last.values())]
         self.steps = 0
-        self.after_step: Callable[[], None] | None = None
-        """Called after each step. The learner sets it."""
         self._adam = choose_adam()
         self._parameters = [parameter for parameter, _ in listed]
         self._max_grad_norm, self._kind = max_grad_norm, kind
@@ -111,8 +109,6 @@ class Optimizer:
                 self._adam((weights, gradient, mean, square), self._count, rate, self._betas)
         for weights, view in moved:
             weights.copy_(view)
-        if self.after_step is not None:
-            self.after_step()
 
     def _moved(self) -> list[tuple[Tensor, Tensor]]:
         """Return the data of each parameter that has left the flat buffer, with its place there."""

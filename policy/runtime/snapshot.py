@@ -29,6 +29,10 @@ class Snapshot:
     provenance: Json = field(default_factory=dict)
     """The fields of a `Provenance`: the versions and the hash of the code that made it. Empty in older files."""
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for arrays in self.state.values() for array in arrays.values())
+
     def of_group(self, name: str) -> "Snapshot":
         """Return the snapshot of one group alone. In the whole, its components are named `GROUP/NAME`."""
         if name not in self.spaces.groups:
