@@ -3,7 +3,8 @@
 from collections import deque
 
 _WINDOW_SECONDS = 5.0
-_TIMES_THE_LAST_WAIT = 3
+_HEARTBEAT_SECONDS = 3.0
+"""New totals that are further apart than this tell of a slow env."""
 
 
 class Speedometer:
@@ -23,5 +24,5 @@ class Speedometer:
         if len(self._totals) < 2:
             return 0
         (start, first), (before, _), (end, last) = self._totals[0], self._totals[-2], self._totals[-1]
-        is_overdue = now - end > max(_WINDOW_SECONDS, _TIMES_THE_LAST_WAIT * (end - before))
+        is_overdue = now - end > _WINDOW_SECONDS + 2 * max(0, end - before - _HEARTBEAT_SECONDS)
         return 0 if is_overdue or end == start else (last - first) / (end - start)

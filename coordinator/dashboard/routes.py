@@ -89,8 +89,9 @@ def add_dashboard(
         if pages is not None and "wait" in request.args:
             pages.wait_for_end()
         is_last = pages is not None and pages.is_over.is_set()
+        in_sight = None if is_last else request.args.getlist("metric")  # after the last state, a page cannot ask
         try:  # the curves last, so that an ended run comes with all its rows
-            body = {"is_last": is_last, **page_state(look(), folder), **curves.latest()}
+            body = {"is_last": is_last, **page_state(look(), folder), **curves.latest(in_sight)}
         except (MusterError, OSError, ValueError) as error:  # as while the folder is being replaced
             body = {"unreadable": f"The run cannot be read: {error}"}
         return Response(to_json(body, inf_nan_mode="null"), mimetype="application/json")

@@ -74,9 +74,11 @@ class ProgressClock:
         if self._counted_from is None:
             return 0
         cycle = sum(self._usual.get(kind, 0) for kind in ("steps", "episodes", "learn"))
-        self._counted_from = max(self._counted_from, now - max(_SHORTEST_SECONDS, _TIMES_THE_USUAL * cycle))
-        while self._steps and self._steps[0][0] < self._counted_from:
-            self._recent_steps -= self._steps.popleft()[1]
+        window = max(_SHORTEST_SECONDS, _TIMES_THE_USUAL * cycle)
+        while self._steps and self._steps[0][0] < now - window:
+            self._counted_from, steps = self._steps.popleft()  # the later reports' steps were taken since this one
+            self._recent_steps -= steps
+        self._counted_from = max(self._counted_from, now - 2 * window)
         return self._recent_steps / (now - self._counted_from) if now > self._counted_from else 0
 
     def _patience(self, kind: str) -> float:

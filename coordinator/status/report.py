@@ -17,7 +17,7 @@ from muster.coordinator.status.bottleneck import find_bottleneck
 from muster.coordinator.status.progress import ProgressClock
 from muster.core.data.folder import RunFolder
 from muster.core.protocol.messages import ENV_RESTART, FAILED_STEP, NOT_FINITE, Role
-from muster.core.protocol.status import Cost, State, Summary, WorkerStatus
+from muster.core.protocol.status import Cost, Spent, State, Summary, WorkerStatus
 
 _NAMED_WORKERS = 3
 
@@ -74,7 +74,7 @@ def summarize(commander: Commander, folder: RunFolder, kept_steps: int) -> Summa
         bottleneck=find_bottleneck(ledger.phase_seconds, commander.plan),
         meets_constraints=None if judged is None else not judged.broken,
         costs={
-            key: Cost(limit=limit, last=_cost(ledger.last_score, key), best=_cost(final_score or best, key))
+            key: Cost(limit=limit, last=_spent(ledger.last_score, key), best=_spent(final_score or best, key))
             for key, limit in commander.plan.constraints.items()
         },
         simulator_budget=commander.plan.settings.stop.simulator_steps,
@@ -82,8 +82,8 @@ def summarize(commander: Commander, folder: RunFolder, kept_steps: int) -> Summa
     )
 
 
-def _cost(score: Score | None, key: str) -> float | None:
-    return None if score is None else score.costs.get(key)
+def _spent(score: Score | None, key: str) -> Spent | None:
+    return Spent(mean=score.costs[key], is_over=key in score.broken) if score and key in score.costs else None
 
 
 def _warnings(commander: Commander) -> Iterator[str]:

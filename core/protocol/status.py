@@ -35,12 +35,18 @@ class Change(BaseModel):
     """The change, worded as "the new value, not the old"."""
 
 
+class Spent(BaseModel):
+    mean: float
+    is_over: bool
+    """Whether it breaks the limit. An episode that fails counts as over it, whatever it has cost."""
+
+
 class Cost(BaseModel):
     """A limit of `policy.constraints`, and an episode's mean cost in the last evaluation and with the best policy."""
 
     limit: float
-    last: float | None
-    best: float | None
+    last: Spent | None
+    best: Spent | None
     """On fresh seeds, once the best policy has played those."""
 
 

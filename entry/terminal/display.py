@@ -165,7 +165,9 @@ def _counts(summary: Summary) -> Iterator[str]:
         yield f"Training episodes: {', '.join(ends)}."
     for key, cost in summary.costs.items():
         if cost.last is not None:
-            yield f"Cost {key}, limit {cost.limit:g}: {cost.last:.4g} in the last evaluation."
+            judged = "breaks" if cost.last.is_over else "meets"
+            cause = " by its failed episodes" if cost.last.is_over and cost.last.mean <= cost.limit else ""
+            yield f"Last evaluation: {key} is {cost.last.mean:.4g}, and {judged} the limit of {cost.limit:g}{cause}."
     if text := restarts(summary):
         yield text
 

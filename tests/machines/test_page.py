@@ -12,17 +12,20 @@ import psutil
 import pytest
 from flask import Flask, request
 from playwright.sync_api import expect, sync_playwright
+from typer.testing import CliRunner
 
 from muster.coordinator.dashboard import open_pages
 from muster.core.http.server import LOOPBACK, Server, listen
 from muster.core.protocol.messages import Failure, Stop
 from muster.entry import train
+from muster.entry.cli import app
 from muster.entry.launch.remote import stop
 from muster.entry.terminal.display import print_status
 from muster.entry.tools.viewer import viewer_app
 from tests.machines.cluster import http, plain_config, write_config
 from tests.support.browsing import chart, drawn, figure, link_in, link_of
 from tests.support.envs import Tunable
+from tests.support.games import RockPaperScissors
 from tests.support.hosting import small_config
 from tests.support.runs import metrics, wait_for_status, wait_until
 
@@ -127,6 +130,7 @@ def test_a_page_tells_of_a_kill_a_pause_a_restart_and_a_stop_as_the_terminal_doe
     print_status(wait_for_status(folder, bool))
     assert ": Stalled" in capsys.readouterr().out
     wait_until(lambda: "Stalled. No progress for" in command.output)
+    expect(page.locator("#workers tr", has_text="collector-0").locator("[data-title='Steps/s']")).to_have_text("0")
     learner.resume()
 
     process("coordinator").kill()
@@ -140,6 +144,8 @@ def test_a_page_tells_of_a_kill_a_pause_a_restart_and_a_stop_as_the_terminal_doe
     viewer = muster(*shlex.split(page.locator("#command").inner_text())[1:], env={"PYTHONPROFILEIMPORTTIME": "1"})
     page.goto(wait_until(lambda: link_in(viewer.output)))
     assert drawn(page, "value_loss")
+    expect(page.locator("#workers")).to_contain_text(re.compile(r"Restarts: \d \(collector-0 1.*coordinator 1"))
+    expect(page.locator("#notices")).to_contain_text(re.compile("has restarted.*was restarted", re.DOTALL))
     viewer.process.send_signal(signal.SIGTERM)
     imported = re.findall(r"\| +(\w+)$", viewer.finish(), re.MULTILINE)
     assert "flask" in imported and not {"torch", "plotly.graph_objs"} & set(imported)
@@ -183,7 +189,7 @@ def test_the_outcome_does_not_wait_for_the_large_script(cluster, new_page):
 def test_warnings_controls_and_a_small_constant_show_and_a_replaced_folder_is_read_anew(finished, new_page, tmp_path):
     (page := new_page()).goto(finished)
     expect(page.locator("#cautions")).to_contain_text("Env failures")
-    assert drawn(page, "controls/level")[0][-1] == 5 and drawn(page, "eval_final/success")
+    assert drawn(page, "controls/level")[0][-1] == 5 and drawn(page, "final/success")
     page.get_by_text("Other metrics").click()
     assert "0.0003" in chart(page, "learning_rate").locator(".ytick").all_text_contents()
     low, high, _ = drawn(page, MARKUP)
@@ -197,11 +203,21 @@ def test_warnings_controls_and_a_small_constant_show_and_a_replaced_folder_is_re
     assert len(drawn(page, "value_loss")[0]) == 2 and not page.get_by_role("heading", name="controls/level").count()
 
 
-def test_zooming_has_a_hint_and_a_way_back_by_mouse_keyboard_and_touch(finished, new_page):
-    def width(page):
-        return chart(page, "controls/level").evaluate("({ layout: { xaxis: { range } } }) => range[1] - range[0]")
+def width(page):
+    return chart(page, "controls/level").evaluate("({ layout: { xaxis: { range } } }) => range[1] - range[0]")
 
-    (page := new_page()).goto(finished)
+
+def test_behind_a_proxy_with_a_path_prefix_zooming_has_a_way_back_by_mouse_and_keyboard(finished, new_page, serve):
+    proxy, target = Flask("proxy"), finished.partition("/dashboard")[0]
+
+    @proxy.get("/runs/7/<path:rest>")
+    def forward(rest):
+        cookie = {"Cookie": request.headers.get("Cookie", "")}
+        reply = http("GET", f"{target}/{rest}", params=request.args, headers=cookie, allow_redirects=False)
+        return reply.content, reply.status_code, dict(reply.headers)
+
+    (page := new_page()).goto(f"{serve(proxy)}/runs/7/dashboard?key=secret")
+    assert page.url.endswith("/runs/7/dashboard/")
     expect(page.get_by_text("Drag over a chart to zoom")).to_be_visible()
     whole, box = width(page), chart(page, "Return").bounding_box()
     page.mouse.move(box["x"] + box["width"] * 0.3, middle := box["y"] + box["height"] / 2)
@@ -211,16 +227,17 @@ def test_zooming_has_a_hint_and_a_way_back_by_mouse_keyboard_and_touch(finished,
     wait_until(lambda: width(page) < whole / 2)
     page.get_by_role("button", name="Show all").press("Enter")
     wait_until(lambda: width(page) > 0.9 * whole)
+    page.get_by_role("button", name="Zoom in").press("Enter")
+    wait_until(lambda: width(page) < 0.6 * whole)
+    chart(page, "Return").dblclick()
+    wait_until(lambda: width(page) > 0.9 * whole)
 
-    (phone := new_page(has_touch=True, is_mobile=True, viewport=dict(width=360, height=800))).goto(finished)
-    chart(phone, "Return")
-    phone.get_by_role("button", name="Zoom in").tap()
-    wait_until(lambda: width(phone) < 0.6 * whole)
 
-
-def test_a_phone_fits_the_page_and_both_themes_have_aa_contrast(finished, new_page):
-    (page := new_page(viewport=dict(width=360, height=800))).goto(finished)
-    chart(page, "Return")
+def test_a_phone_fits_the_page_zooms_by_touch_and_has_aa_contrast_in_both_themes(finished, new_page):
+    (page := new_page(has_touch=True, is_mobile=True, viewport=dict(width=360, height=800))).goto(finished)
+    whole = width(page)
+    page.get_by_role("button", name="Zoom in").tap()
+    wait_until(lambda: width(page) < 0.6 * whole)
     for theme in ("light", "dark"):
         page.emulate_media(color_scheme=theme)
         wait_until(lambda: page.evaluate(LOWEST_CONTRAST) >= 4.5, what=f"enough contrast in the {theme} theme")
@@ -239,6 +256,7 @@ def test_a_hidden_tab_keeps_its_title_true_and_catches_up_when_it_comes_back(clu
         )
 
     page, run = new_page(), cluster.serve(plain_config(stop=dict(env_steps=128)))
+    page.route("**/plotly.js", lambda route: route.abort())
     page.goto(link_of(run))
     expect(figure(page, "Env steps")).to_have_text("0")
     hide(True)
@@ -250,14 +268,61 @@ def test_a_hidden_tab_keeps_its_title_true_and_catches_up_when_it_comes_back(clu
     expect(figure(page, "Env steps")).to_have_text("128")
 
 
-def test_the_page_works_behind_a_proxy_with_a_path_prefix(finished, new_page, serve):
-    proxy, target = Flask("proxy"), finished.partition("/dashboard")[0]
+def test_a_costly_run_shows_its_policy_budget_ends_and_cost_and_every_chart_can_be_found(new_page, serve, tmp_path):
+    env = dict(
+        factory="tests.support.metered:Metered", kwargs=dict(fault="reward"), failure_reward=-1, max_episode_steps=10
+    )
+    config = small_config(env, dict(constraints=dict(cost=3), eval=dict(every_steps=128, episodes=4)), env_steps=None)
+    path = write_config(tmp_path / "a task.py", config | dict(stop=dict(simulator_steps=600)))
+    result, folder = train(path, dir="a run", serial=True, quiet=True), tmp_path / "a run"
+    evaluations, ends = metrics(folder, "eval"), result.episode_ends
+    info = {f"{kind}/key{number}": number for number in range(100) for kind in ("info", "final")}
+    groups = {f"{name}/{group}": len(group) for name in ("episode_return", "value_loss") for group in ("a", MARKUP)}
+    with (folder / "metrics.jsonl").open("a") as file:
+        print(json.dumps({"kind": "learn", "env_steps": 15_000, "seconds": 9} | info | groups), file=file)
 
-    @proxy.get("/runs/7/<path:rest>")
-    def forward(rest):
-        cookie = {"Cookie": request.headers.get("Cookie", "")}
-        reply = http("GET", f"{target}/{rest}", params=request.args, headers=cookie, allow_redirects=False)
-        return reply.content, reply.status_code, dict(reply.headers)
+    (page := new_page()).goto(serve(viewer_app(folder, "secret")) + "/dashboard/?key=secret")
+    scores = {"Last evaluation": evaluations[-1]["eval_return"], "Best policy, fresh seeds": result.final_eval_return}
+    assert {label: float(figure(page, label).inner_text()) for label in scores} == scores
+    expect(figure(page, "Simulator steps")).to_have_text(f"{result.simulator_steps} of 600")
+    assert sum(ends.values()) == result.episodes
+    expect(page.locator("#episodes")).to_contain_text(f"failed {ends['failed']}")
+    expect(page.locator("#episodes [data-title='Last evaluation']")).to_contain_text(re.compile("over|but failed"))
+    assert drawn(page, "cost/cost")[1:] == [[row["eval_cost/cost"] for row in evaluations], [3, 3]]
+    assert len(drawn(page, "How training episodes end")) == 3
 
-    (page := new_page()).goto(f"{serve(proxy)}/runs/7/dashboard?key=secret")
-    assert drawn(page, "value_loss") and page.url.endswith("/runs/7/dashboard/")
+    expect(page.locator("#policy")).to_contain_text(f"version {result.best_version}")
+    evaluate, export = map(shlex.split, page.locator("#policy li").all_inner_texts())
+    assert export[:5] == ["muster", "export", str(folder / "best.safetensors"), "--config", str(path)]
+    assert "Mean return" in CliRunner().invoke(app, evaluate[1:]).output
+
+    assert drawn(page, "value_loss")[1:] == [[len(MARKUP)], [1]]
+    chart(page, "episode_return by group").hover(position=dict(x=page.viewport_size["width"] / 3.7, y=40))
+    expect(page.locator(".hoverlayer", has_text=MARKUP)).to_be_attached()
+    page.get_by_label("Find a chart").fill("info/key99")
+    assert drawn(page, "info/key99") == [[99]] and not page.get_by_role("heading", name="Return").count()
+    assert chart(page, "info/key99").locator(".xtick").all_text_contents() == ["0", "5k", "10k", "15k"]
+
+
+def test_a_full_league_keeps_its_headings_in_view_and_marks_what_few_games_say(new_page, serve, tmp_path):
+    config = small_config(dict(factory=RockPaperScissors), dict(collect=dict(steps=32)), env_steps=640)
+    league = dict(latest_share=0.1, opponents=["random"], add_every_steps=32)
+    train(config | dict(league=league), dir="run", serial=True, quiet=True)
+    standings = json.loads((tmp_path / "run" / "league.json").read_text())
+    page = new_page(viewport=dict(width=500, height=400))
+    page.route("**/plotly.js", lambda route: route.abort())
+    page.goto(serve(viewer_app(tmp_path / "run", "secret")) + "/dashboard/?key=secret")
+    (table := page.locator(".payoffs")).scroll_into_view_if_needed()
+    table.evaluate("table => table.scrollTo(9999, 9999)")
+    for heading in (table.locator("th").last, table.locator("td.name").last):
+        expect(heading).to_be_in_viewport()
+
+    heads, *rows = table.locator("tr").evaluate_all("rows => rows.map(row => [...row.cells].map(at => at.innerText))")
+    rows = {row[0]: dict(zip(heads, row, strict=True)) for row in rows}
+    cells = {(player, other): row[other].split() for player, row in rows.items() for other in heads[4:] if row[other]}
+    assert len(standings["members"]) == 16
+    for member in standings["members"]:
+        row, games = rows[member["name"]], sum(int(cell[1]) for pair, cell in cells.items() if member["name"] in pair)
+        assert (row["Env steps"], row["Games"]) == (str(member["env_steps"]), str(games))
+        assert row["Rating"].endswith("?") == (games < 30)
+    assert {(share.endswith("?"), int(games) < 30) for share, games in cells.values()} == {(True, True), (False, False)}

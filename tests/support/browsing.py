@@ -17,8 +17,9 @@ def link_of(run):
 
 
 def chart(page, title):
-    """Once it is drawn."""
+    """Scrolls to it, and waits until it is drawn."""
     found = page.locator(".card", has=page.get_by_role("heading", name=title, exact=True)).locator(".chart")
+    found.scroll_into_view_if_needed()
     expect(found.locator("path.js-line, path.point").first).to_be_attached()
     return found
 

@@ -13,12 +13,12 @@ from muster.worker.worker import Worker
 
 
 class Turns(ExitStack):
-    def __init__(self, config, path, resume=False, wrap_link=lambda link: link):
+    def __init__(self, config, path, resume=False, wrap_link=lambda link: link, is_serial=True):
         super().__init__()
         source, self.folder = ConfigSource.of(config), RunFolder(path)
         source = source.pin()[0] if source.path else source
         self.experiment = experiment = Experiment.parse(source.load().config)
-        coordinator = Coordinator(experiment, self.folder, source.code, resume=resume, is_serial=True)
+        coordinator = Coordinator(experiment, self.folder, source.code, resume=resume, is_serial=is_serial)
         self.coordinator = self.enter_context(closing(coordinator))
         self.ledger, self.housekeeper = coordinator.ledger, Housekeeper(coordinator, None)
         self.link = wrap_link(coordinator)

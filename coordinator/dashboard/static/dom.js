@@ -12,7 +12,7 @@ export function pair(term, value) {
   return element("div", [element("dt", term), element("dd", value)]);
 }
 
-// `columns` has a [title, cellOf, className] for each. On a narrow screen, each cell shows its own title.
+// `columns` has a [title, cellOf, className] for each. A cell has its title too, for a narrow screen.
 export function table(columns, rows) {
   const cell = (row, [title, cellOf, className]) => {
     const made = element("td", cellOf(row), className);
@@ -24,12 +24,15 @@ export function table(columns, rows) {
   return element("table", [element("thead", head), element("tbody", body)]);
 }
 
-// What has not changed is left alone, so that a selection in it survives. A parent without children is hidden.
+// What has not changed is left alone, so that a selection in it survives. What has changed keeps its scroll position.
+// A parent without children is hidden.
 export function fill(parent, children) {
   const old = parent.children;
   parent.hidden = !children.length;
   if (old.length !== children.length || children.some((child, index) => !child.isEqualNode(old[index]))) {
+    const places = [...old].map((child) => [child.scrollLeft, child.scrollTop]);
     parent.replaceChildren(...children);
+    places.forEach(([left, top], index) => (left || top) && children[index]?.scrollTo(left, top));
   }
 }
 

@@ -1,6 +1,6 @@
 // Asks for the run's state again and again, and shows it. The server decides what to say about the run.
 
-import { showCharts } from "./charts.js";
+import { metricsInSight, onWanted, showCharts } from "./charts.js";
 import { byId, count, element, fill, pair, score, showText } from "./dom.js";
 import { noticeItem, showPanels } from "./panels.js";
 
@@ -15,17 +15,21 @@ const REFUSED = "Another run answers at this address.";
 let state = null;
 let trouble = null; // why the last request brought no state
 let plotly = null; // its script, once that has been asked for
+let isHurried = false; // whether a chart has come in sight, and lacks its values
+let wake = () => {};
 
 async function follow() {
   for (;;) {
     const asked = performance.now();
-    const mayWait = state?.share_read === 1 && !trouble;
-    trouble = await ask(mayWait ? `state?${PAGE}&wait` : `state?${PAGE}`);
+    const mayWait = state?.share_read === 1 && !trouble && !isHurried;
+    const address = `state?${PAGE}&${new URLSearchParams(metricsInSight().map((name) => ["metric", name]))}`;
+    isHurried = false;
+    trouble = await ask(mayWait ? `${address}&wait` : address);
     if (!trouble) loadPlotly();
     update();
     const hasJustArrived = !trouble && !mayWait;
-    const left = (hasJustArrived ? HURRY_MS : UPDATE_MS) - (performance.now() - asked);
-    if (left > 0) await new Promise((wake) => setTimeout(wake, left));
+    const left = (hasJustArrived || (isHurried && !trouble) ? HURRY_MS : UPDATE_MS) - (performance.now() - asked);
+    if (left > 0) await new Promise((resolve) => setTimeout((wake = resolve), left));
   }
 }
 
@@ -92,16 +96,18 @@ function showRun(isCurrent) {
 
 function showFigures(status, isCurrent) {
   const hasEnded = status.phase === "ended";
-  const final = status.final_eval_return ?? null;
+  const budget = status.simulator_budget ? [element("small", ` of ${count(status.simulator_budget)}`, "quiet")] : [];
+  const fresh = status.final_eval_return === null ? [] : [pair("Best policy, fresh seeds", score(status.final_eval_return))];
   fill(byId("figures"), [
-    final === null ? pair("Evaluation return", score(status.eval_return)) : pair("Final evaluation", score(final)),
+    pair("Last evaluation", score(status.eval_return)),
     pair("Best evaluation", score(status.best_eval_return)),
+    ...fresh,
     pair("Training return", score(status.episode_return)),
     pair("Env steps", count(status.env_steps)),
+    pair("Simulator steps", [count(status.simulator_steps), ...budget]),
     pair(hasEnded ? "Steps/s on average" : "Steps/s now", count(hasEnded || isCurrent ? state.speed : null)),
     pair("Time", state.time),
     pair("Restarts", count(status.restarts)),
-    pair("Simulator steps", count(status.simulator_steps)),
     pair("Env restarts", count(status.env_restarts)),
   ]);
   byId("progress").hidden = status.progress === null;
@@ -110,4 +116,8 @@ function showFigures(status, isCurrent) {
 
 document.addEventListener("visibilitychange", () => state && update());
 addEventListener("pagehide", leave);
+onWanted(() => {
+  isHurried = true;
+  if (!trouble) wake();
+});
 follow();

@@ -1,17 +1,17 @@
-// Draws one chart with Plotly. It reads markup in any text that it is given, so users' text never goes to it.
+// Draws one chart with Plotly. It reads markup in any text that it is given, so labels go to it escaped.
 
-const OPTIONS = { displayModeBar: false, showTips: false, doubleClick: "autosize" };
+const OPTIONS = { displayModeBar: false, showTips: false, doubleClick: false };
 const MARKED_POINTS = 40;
 
 const drawn = new WeakMap();
 
-// Each line is { series, color, label }. `color` names a CSS variable, and `label` is a text of our own.
+// Each line is { series, color, label, dash }, and `color` names a CSS variable. `range` is the stretch of the x axis.
 // `onZoom` gets the stretch of the x axis that was dragged over, or null after a double click.
-export function plot(element, lines, { axis, zoom, isFromZero }, onZoom) {
+export function plot(element, lines, { axis, range, isFromZero }, onZoom) {
   const style = getComputedStyle(element);
   const colorOf = (name) => style.getPropertyValue(`--${name}`).trim();
-  const traces = lines.flatMap((line) => tracesOf(line, axis, zoom, colorOf(line.color)));
-  const [content, isNew] = [JSON.stringify([traces, zoom]), !drawn.has(element)];
+  const traces = lines.flatMap((line) => tracesOf(line, axis, range, colorOf(line.color)));
+  const [content, isNew] = [JSON.stringify([traces, range]), !drawn.has(element)];
   if (drawn.get(element) === content) return;
   drawn.set(element, content);
 
@@ -28,13 +28,13 @@ export function plot(element, lines, { axis, zoom, isFromZero }, onZoom) {
     hoverlabel: { bgcolor: colorOf("card"), bordercolor: colorOf("rule"), font: { color: colorOf("ink") } },
     dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger must be able to scroll the page
   };
-  if (zoom) layout.xaxis.range = [...zoom];
+  layout.xaxis.range = [...range];
   Plotly.react(element, traces, layout, OPTIONS);
   if (!isNew) return;
   new ResizeObserver(() => element.offsetWidth && Plotly.Plots.resize(element)).observe(element);
+  element.on("plotly_doubleclick", () => onZoom(null));
   element.on("plotly_relayout", (change) => {
-    if (change["xaxis.autorange"]) onZoom(null);
-    else if ("xaxis.range[0]" in change || "xaxis.range[1]" in change) onZoom([...element.layout.xaxis.range]);
+    if ("xaxis.range[0]" in change || "xaxis.range[1]" in change) onZoom([...element.layout.xaxis.range]);
   });
 }
 
@@ -48,18 +48,17 @@ function yScale(traces, isFromZero) {
   return high - low < 1e-6 * size ? { ...notation, range: [low - size / 2, high + size / 2] } : notation;
 }
 
-// Only the points in the zoom and the next on each side, so that the y axis fits what is in sight.
-function tracesOf({ series, label }, axis, zoom, color) {
-  const [from, to] = zoom ?? [-Infinity, Infinity];
+// Only the points in the range and the next on each side, so that the y axis fits what is in sight.
+function tracesOf({ series, label, dash }, axis, [from, to], color) {
   const all = series[axis];
   const inSight = (values) => values.filter((_, at) => (all[at + 1] ?? all[at]) >= from && (all[at - 1] ?? all[at]) <= to);
   const x = inSight(all);
   const mean = {
     x,
     y: inSight(series.mean),
-    name: label,
-    mode: x.length <= MARKED_POINTS ? "lines+markers" : "lines",
-    line: { color, width: 1.75 },
+    name: label?.replaceAll("&", "&amp;").replaceAll("<", "&lt;"),
+    mode: x.length <= MARKED_POINTS && dash !== "dash" ? "lines+markers" : "lines",
+    line: { color, width: 1.75, dash },
     marker: { size: 4 },
     hovertemplate: label ? "%{y}" : "%{y}<extra></extra>",
   };
