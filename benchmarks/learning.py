@@ -3,7 +3,8 @@
 python -m benchmarks.learning [CONFIG ...] [--set KEY=VALUE ...]
 
 Every seed is trained anew, and its score replaces the one in benchmarks/results/learning.json. If the command is cut
-short, the same command on the same source goes on where it was. The table of its scores is printed at the end.
+short, the same command on the same source goes on where it was. The table of its scores is printed at the end,
+with the targets that they miss.
 """
 
 import argparse
@@ -26,6 +27,9 @@ from muster.core.data.folder import read_json, write_json
 
 RESULTS = Path(__file__).parent / "results" / "learning.json"
 SOURCE = BUNDLED.parent
+
+Results = dict[str, dict[str, dict[str, float]]]
+"""The measures of each run, by config and seed."""
 
 
 class Target(NamedTuple):
@@ -139,7 +143,7 @@ def run_seed(name: str, changes: list[str], seed: int, folder: Path) -> dict[str
     return JUDGES.get(name, mean_return)(name, folder) | {"env_steps": read_json(folder / "summary.json")["env_steps"]}
 
 
-def measure(names: list[str], changes: list[str], results: Path) -> dict[str, dict[str, dict[str, float]]]:
+def measure(names: list[str], changes: list[str], results: Path) -> Results:
     work, measured = work_folder(names, changes), {}
     for name in names:
         runs = measured[label := " ".join([name, *changes])] = {}
@@ -151,32 +155,29 @@ def measure(names: list[str], changes: list[str], results: Path) -> dict[str, di
     return measured
 
 
-def table(results: dict[str, dict[str, dict[str, float]]]) -> str:
-    lines = ["| Config | Target | Within | Score of each seed | Env steps of each | Met |", "|---" * 6 + "|"]
+def table(results: Results) -> str:
+    lines = ["| Config | Score of each seed | Env steps of each |", "|---" * 3 + "|"]
     for label in sorted(results, key=lambda label: (list(TARGETS).index(label.split()[0]), label)):
-        target = TARGETS[label.split()[0]]
-        runs = [results[label][str(seed)] for seed in target.seeds if str(seed) in results[label]]
-        scores, steps = [run["score"] for run in runs], [run["env_steps"] for run in runs]
-        passing = target.passing or len(target.seeds) // 2 + 1
-        sign = -1 if target.is_loss else 1
-        is_met = sum(sign * score >= sign * target.score for score in scores) >= passing
-        is_met &= all(sign * score >= sign * target.floor for score in scores)
-        decimals = (
-            3 if 0 < target.score < 0.1 else 2 if 0 < abs(target.score) < 1 else 1 if -20 < target.score < -10 else 0
-        )
-        shown = ", ".join(f"{score:.{decimals}f}" for score in scores)
-        wanted = f"{target.score:,}"
+        target, runs = TARGETS[label.split()[0]], [results[label][seed] for seed in sorted(results[label])]
+        size = abs(target.score)
+        decimals = 3 if 0 < size < 0.1 else 2 if 0 < size < 1 else 1 if 0 < size < 20 else 0
+        scores = ", ".join(f"{run['score']:.{decimals}f}" for run in runs)
         if target.also:
-            others = [run[target.also[0]] for run in runs]
-            is_met &= median(others) >= target.also[1]
-            wanted, shown = f"{wanted}; {target.also[1]}", f"{shown}; {', '.join(map('{:.2f}'.format, others))}"
-        verdict = "yes" if is_met and max(steps) <= target.env_steps else "no"
-        lines.append(
-            f"| `{label}` | {wanted} | {target.env_steps / 1000:,g}k "
-            f"| {shown} | {', '.join(f'{n / 1000:.{int(0 < n < 1000)}f}k' for n in steps)} "
-            f"| {verdict if len(runs) == len(target.seeds) else 'unfinished'} |"
-        )
+            scores += "; " + ", ".join(f"{run[target.also[0]]:.2f}" for run in runs)
+        steps = ", ".join(f"{run['env_steps'] / 1000:.{int(0 < run['env_steps'] < 3000)}f}k" for run in runs)
+        lines.append(f"| `{label}` | {scores} | {steps} |")
     return "\n".join(lines)
+
+
+def is_met(target: Target, runs: list[dict[str, float]]) -> bool:
+    sign = -1 if target.is_loss else 1
+    scores, passing = [sign * run["score"] for run in runs], target.passing or len(target.seeds) // 2 + 1
+    return (
+        sum(score >= sign * target.score for score in scores) >= passing
+        and min(scores) >= sign * target.floor
+        and all(run["env_steps"] <= target.env_steps for run in runs)
+        and (target.also is None or median(run[target.also[0]] for run in runs) >= target.also[1])
+    )
 
 
 def main() -> None:
@@ -187,7 +188,11 @@ def main() -> None:
     torch.set_num_threads(1)
     if unknown := set(arguments.configs) - TARGETS.keys():
         parser.error(f"there is no target for {', '.join(unknown)}")
-    print(table(measure(arguments.configs, arguments.changes, RESULTS)))
+    measured = measure(arguments.configs, arguments.changes, RESULTS)
+    print(table(measured))
+    for label, runs in measured.items():
+        if not is_met(target := TARGETS[label.split()[0]], list(runs.values())):
+            print(f"{label} misses its target of {target.score:,} within {target.env_steps:,} env steps.")
 
 
 if __name__ == "__main__":

@@ -271,11 +271,10 @@ ROWS = {
 
 
 def table(results: Json) -> str:
-    lines = ["| Case | Target | Measured | Met |", "|---" * 4 + "|"]
+    lines = ["| Case | Measured |", "|---|---|"]
     for name, row in ROWS.items():
         if name in results:
-            measured, is_met = row.judge(results[name])
-            lines.append(f"| {row.case} | {row.target} | {measured} | {'yes' if is_met else 'no'} |")
+            lines.append(f"| {row.case} | {row.judge(results[name])[0]} |")
     return "\n".join(lines)
 
 
@@ -284,6 +283,8 @@ def run(names: Iterable[str] = ROWS) -> Json:
     for name in names:
         figures = ROWS[name].measure()
         print(f"{name}: {json.dumps(figures)}", flush=True)
+        if not ROWS[name].judge(figures)[1]:
+            print(f"{name} misses its target: {ROWS[name].target}.")
         write_json(RESULTS, read_json(RESULTS) | {name: figures})
     return read_json(RESULTS)
 

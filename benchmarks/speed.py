@@ -1,9 +1,10 @@
-"""Every speed and scale figure, beside Stable-Baselines3, SBX and RLlib on the same cores.
+"""Every speed and scale figure, beside other libraries on the same cores.
 
-python -m benchmarks.speed [ROW ...] [--sbx PYTHON] [--rllib PYTHON]
+python -m benchmarks.speed [ROW ...] [--sbx PYTHON] [--sample-factory PYTHON] [--rllib PYTHON]
 
 Run it on an idle machine. The contenders take turns, each in a fresh process, and a result is the median of
-the ratios. Figures are kept in benchmarks/results, and the tables of all of them are printed at the end.
+the ratios. Figures are kept in benchmarks/results, and the tables of all of them are printed at the end,
+with the targets that they miss.
 """
 
 import argparse
@@ -13,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
@@ -20,7 +22,14 @@ import numpy as np
 
 from benchmarks import scale
 from benchmarks.contenders.report import RESULT_FILE, Measured
-from benchmarks.workloads import SOLVED_CHECK_STEPS, SOLVED_EPISODES, SOLVED_RETURN, WORKLOADS, Target
+from benchmarks.workloads import (
+    HOPPER_EPISODES,
+    HOPPER_RETURN,
+    SOLVED_CHECK_STEPS,
+    SOLVED_EPISODES,
+    SOLVED_RETURN,
+    WORKLOADS,
+)
 from muster.core.config.code import Json
 from muster.core.data.folder import read_json, write_json
 
@@ -28,10 +37,13 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks" / "results" / "speed.json"
 PICTURE = ROOT / "docs" / "images" / "race.png"
 
-SOLVE, SOLVE_TARGET = "solve-cartpole", Target(0.55, 0.3)
-REPEATS, SOLVE_SEEDS = 3, 5
-NAMES = {"muster": "Muster", "muster-inline": "Muster, inline", "sb3": "SB3", "sbx": "SBX", "rllib": "RLlib"}
-OTHER_WAYS = {"sb3": "sb3-2-threads", "sbx": "sbx-1-core"}
+CARTPOLE, HOPPER = "solve-cartpole", "solve-hopper"
+REPEATS, CARTPOLE_SEEDS = 3, 5
+PEERS = {"sb3": "SB3", "sbx": "SBX", "sample_factory": "Sample Factory", "rllib": "RLlib"}
+NAMES = PEERS | {"muster": "Muster", "muster-inline": "Muster, inline", "muster-1-thread": "Muster, one thread"}
+COMPILED = "muster-compiled"
+OTHER_WAYS = {"sb3": "sb3-2-threads", "sbx": "sbx-1-core", "sample_factory": "sample_factory-serial"}
+_OWN_PYTHON = ("sbx", "sample_factory", "rllib")
 
 _ENVIRONMENT = {"PYTHONPATH": str(ROOT), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 """The last two keep Ray on loopback."""
@@ -84,75 +96,119 @@ def draw_race(runs: Json) -> None:
     draw(curves, PICTURE, "seconds of training", "return of training episodes, ppo-cartpole")
 
 
-def solve() -> Json:
-    """By contender, each seed's seconds from the command to its exit."""
-    changes = {
-        "stop.eval_return": SOLVED_RETURN,
-        "policy.eval.episodes": SOLVED_EPISODES,
-        "policy.eval.every_steps": SOLVED_CHECK_STEPS,
-    }
-    commands = {
-        "muster": ["muster.entry", "run", "cartpole_ppo", "--dir=run", *(f"--set={k}={v}" for k, v in changes.items())],
-        "sb3": ["benchmarks.contenders.sb3", "solve"],
-    }
-    seconds: Json = {contender: [] for contender in commands}
-    for seed in range(SOLVE_SEEDS):
-        for contender, command in commands.items():
-            with tempfile.TemporaryDirectory() as folder:
-                started = time.perf_counter()
-                run(sys.executable, *command, *["--seed"] * (contender == "muster"), seed, folder=folder)
-                seconds[contender].append(round(time.perf_counter() - started, 1))
-                if (
-                    contender == "muster"
-                    and read_json(Path(folder, "run/summary.json"))["stop_reason"] != "eval_return"
-                ):
-                    sys.exit(f"Muster did not solve CartPole on seed {seed}.")
-            print(f"{SOLVE}, seed {seed}: {contender} {seconds[contender][-1]} s", flush=True)
+def timed(python: str, module: str, *arguments: object, folder: str) -> float:
+    """Return the seconds from a command to its exit."""
+    started = time.perf_counter()
+    run(python, module, *arguments, folder=folder)
+    print(f"{module} {arguments}: {(seconds := round(time.perf_counter() - started, 1))} s", flush=True)
     return seconds
 
 
-def ratio(row: Json, contender: str) -> float:
-    return median(ours / theirs for ours, theirs in zip(row["muster"], row[contender], strict=True))
+def seconds_to_solve(config: str, seed: int, score: float, episodes: int, every_steps: int) -> float:
+    changes = {"stop.eval_return": score, "policy.eval.episodes": episodes, "policy.eval.every_steps": every_steps}
+    options = ["--dir=run", f"--seed={seed}", *(f"--set={key}={value}" for key, value in changes.items())]
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = timed(sys.executable, "muster.entry", "run", config, *options, folder=folder)
+        if read_json(Path(folder, "run/summary.json"))["stop_reason"] != "eval_return":
+            sys.exit(f"{config} did not reach {score} on seed {seed}.")
+    return seconds
+
+
+def solve_cartpole() -> Json:
+    """By contender, each seed's seconds."""
+    seconds: Json = {"muster": [], "sb3": []}
+    for seed in range(CARTPOLE_SEEDS):
+        ours = seconds_to_solve("cartpole_ppo", seed, SOLVED_RETURN, SOLVED_EPISODES, SOLVED_CHECK_STEPS)
+        seconds["muster"].append(ours)
+        with tempfile.TemporaryDirectory() as folder:
+            seconds["sb3"].append(timed(sys.executable, "benchmarks.contenders.sb3", "solve", seed, folder=folder))
+    return seconds
+
+
+def solve_hopper(python: str | None) -> Json:
+    """Muster's seconds for each seed, and how far each of SBX's algorithms gets in twice their median."""
+    seconds = [seconds_to_solve("hopper_ppo", seed, HOPPER_RETURN, HOPPER_EPISODES, 20_000) for seed in range(REPEATS)]
+    peers = {}
+    for algorithm in ("SAC", "TQC", "CrossQ") if python else ():
+        with tempfile.TemporaryDirectory() as folder:
+            took = timed(python, "benchmarks.contenders.sbx", "solve", algorithm, 2 * median(seconds), folder=folder)
+            peers[algorithm] = read_json(Path(folder, RESULT_FILE)) | {"seconds": took}
+    return {"muster": seconds, "sbx": peers}
+
+
+def ratio(row: Json, own: str, peer: str) -> float:
+    return median(ours / theirs for ours, theirs in zip(row[own], row[peer], strict=True))
 
 
 def table(results: Json) -> str:
-    """A line for each workload and peer."""
-    lines = ["| Workload | Muster | Against | Theirs | Result | Required | Goal |", "|---" * 7 + "|"]
-
-    def add(name: str, peer: str, theirs: list[float], result: float, target: Target | None, form: str) -> None:
-        cell, sign = ("{:.1f} s", -1) if name == SOLVE else ("{:,.0f}", 1)
-        ours, others = (", ".join(map(cell.format, each)) for each in (results[name]["muster"], theirs))
-        verdicts = [f"{form.format(low)}: {'met' if sign * result >= sign * low else 'missed'}" for low in target or ()]
-        cells = [f"`{name}`", ours, peer, others, form.format(result), *(verdicts or ["", ""])]
-        lines.append(f"| {' | '.join(cells)} |")
-
+    """A line for each workload and way to run it, with the ratio to each contender."""
+    lines = ["| Workload | Muster's steps/s | Against | Theirs | Ratio |", "|---" * 5 + "|"]
     for name, workload in WORKLOADS.items():
         row = results.get(name, {})
-        for peer in (peer for peer in row if peer != "muster"):
-            add(name, NAMES[peer], row[peer], ratio(row, peer), workload.targets.get(peer), "{:.2f}x")
-        if row and (ideal := workload.ideal):
-            add(name, "The ideal", [ideal], median(row["muster"]) / ideal, workload.targets["ideal"], "{:.1%}")
-    if row := results.get(SOLVE):
-        add(SOLVE, NAMES["sb3"], row["sb3"], median(row["muster"]) / median(row["sb3"]), SOLVE_TARGET, "{:.2f}")
+        for own in filter(row.get, ("muster", COMPILED)):
+            peers = [peer for peer in (NAMES if own == "muster" else PEERS) if peer in row and peer != own]
+            theirs = {NAMES[peer]: (median(row[peer]), ratio(row, own, peer)) for peer in peers}
+            if workload.ideal:
+                theirs["The ideal"] = workload.ideal, median(row[own]) / workload.ideal
+            cells = [
+                f"`{name}`" + (", compiled" if own == COMPILED else ""),
+                ", ".join(f"{rate:,.0f}" for rate in row[own]),
+                "; ".join(theirs),
+                "; ".join(f"{rate:,.0f}" for rate, _ in theirs.values()),
+                "; ".join(f"{times:.2f}" for _, times in theirs.values()),
+            ]
+            lines.append(f"| {' | '.join(cells)} |")
+
+    lines += ["", "| Task | Muster's seconds | Against | Their seconds |", "|---" * 4 + "|"]
+    for name in filter(results.get, (CARTPOLE, HOPPER)):
+        row = results[name]
+        theirs = {"SB3's PPO": ", ".join(map(str, row["sb3"]))} if name == CARTPOLE else {}
+        for algorithm, end in row.get("sbx", {}).items():
+            short = f"Stopped after {end['seconds']:.0f}, at a return of {end['score']:,}"
+            theirs[f"SBX's {algorithm}"] = short if end["score"] < HOPPER_RETURN else str(end["seconds"])
+        ours = ", ".join(map(str, row["muster"]))
+        lines += [f"| `{name}` | {ours} | {peer} | {seconds} |" for peer, seconds in theirs.items()]
     return "\n".join(lines)
 
 
+def misses(name: str, row: Json) -> Iterator[str]:
+    workload = WORKLOADS[name]
+    for peer, target in workload.targets.items():
+        if peer == "ideal":
+            result = median(row["muster"]) / workload.ideal
+        elif peer in row:
+            result = max(ratio(row, own, peer) for own in ("muster", COMPILED) if own in row)
+        else:
+            continue
+        if result < target:
+            yield f"{name} misses its target against {peer}: {result:.2f}, where it aims for {target}."
+
+
 def main() -> None:
-    rows = [*WORKLOADS, SOLVE, *scale.ROWS]
+    rows = [*WORKLOADS, CARTPOLE, HOPPER, *scale.ROWS]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", default=rows, help=", ".join(rows))
-    for peer in ("sbx", "rllib"):
-        parser.add_argument(f"--{peer}", type=os.path.abspath, metavar="PYTHON", help=f"one that has {NAMES[peer]}")
+    for peer in _OWN_PYTHON:
+        flag = f"--{peer.replace('_', '-')}"
+        parser.add_argument(flag, type=os.path.abspath, metavar="PYTHON", help=f"one that has {NAMES[peer]}")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(rows):
         parser.error(f"There is no row {', '.join(unknown)}. Choose from {', '.join(rows)}.")
+    pythons = {peer: getattr(arguments, peer) for peer in _OWN_PYTHON}
     for name in arguments.rows:
         if name in scale.ROWS:
             scale.run([name])
+            continue
+        if name in WORKLOADS:
+            figures = race(name, pythons)
         else:
-            figures = solve() if name == SOLVE else race(name, {"sbx": arguments.sbx, "rllib": arguments.rllib})
-            write_json(RESULTS, read_json(RESULTS) | {name: figures})
-    print(table(read_json(RESULTS)), scale.table(read_json(scale.RESULTS)), sep="\n\n")
+            figures = solve_cartpole() if name == CARTPOLE else solve_hopper(pythons["sbx"])
+        write_json(RESULTS, read_json(RESULTS) | {name: figures})
+    results = read_json(RESULTS)
+    print(table(results), scale.table(read_json(scale.RESULTS)), sep="\n\n")
+    for name in filter(results.get, WORKLOADS):
+        for miss in misses(name, results[name]):
+            print(miss)
 
 
 if __name__ == "__main__":

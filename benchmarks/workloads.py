@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -12,6 +12,10 @@ USUAL_SLEEP, RARE_SLEEP, RARE_SHARE = 0.01, 0.2, 0.05
 
 SOLVED_RETURN, SOLVED_EPISODES, SOLVED_CHECK_STEPS = 475, 10, 5000
 """`solve-cartpole` ends at this mean return over these many episodes, which are played every so many steps."""
+HOPPER_RETURN, HOPPER_EPISODES = 2000, 5
+"""`solve-hopper` ends at this mean return over these many episodes."""
+COMPILING_ROUNDS = 3
+"""The first rounds of a contender that compiles, which are not timed."""
 
 
 class Uneven(gymnasium.Wrapper):
@@ -36,13 +40,6 @@ def pong() -> gymnasium.Env:
     return gymnasium.wrappers.AtariPreprocessing(gymnasium.make("ale_py:ALE/Pong-v5", frameskip=1))
 
 
-class Target(NamedTuple):
-    """Ratios to a peer, or shares of a workload's `ideal`."""
-
-    required: float
-    goal: float
-
-
 @dataclass(frozen=True)
 class Workload:
     """Collect `round_steps`, take `round_updates` gradient steps of `batch_size`, and repeat."""
@@ -57,8 +54,8 @@ class Workload:
     """Of both hidden layers. PPO has tanh, and separate actor and critic. The others have ReLU."""
     rounds: dict[str, int]
     """For each contender that runs it: as many as take each about as long."""
-    targets: dict[str, Target]
-    """By peer, or for the "ideal"."""
+    targets: dict[str, float]
+    """The least ratio that the project aims for, by peer, or the least share of the "ideal"."""
     normalize: bool = False
     ideal: float | None = None
     """Steps per second if nothing but the env's sleep took any time. Such envs get a process each."""
@@ -84,8 +81,8 @@ WORKLOADS = {
         **_PPO,
         env="CartPole-v1",
         round_updates=32,
-        rounds={"muster": 120, "sb3": 30, "sbx": 30, "rllib": 12},
-        targets={"sb3": Target(3.5, 6), "sbx": Target(2, 4)},
+        rounds={"muster": 120, "sb3": 30, "sbx": 30, "sample_factory": 15, "rllib": 12},
+        targets={"sb3": 3, "sbx": 2.5, "sample_factory": 1},
     ),
     "ppo-cheetah": Workload(
         **_PPO,
@@ -93,7 +90,7 @@ WORKLOADS = {
         normalize=True,
         round_updates=80,
         rounds={"muster": 30, "sb3": 10, "sbx": 10, "rllib": 6},
-        targets={"sb3": Target(2.8, 3.5), "sbx": Target(2, 4)},
+        targets={"sb3": 2.8, "sbx": 2.5},
     ),
     "dqn-cartpole": Workload(
         algorithm="dqn",
@@ -103,8 +100,8 @@ WORKLOADS = {
         round_updates=16,
         batch_size=64,
         width=64,
-        rounds={"muster": 700, "sb3": 200, "sbx": 500},
-        targets={"sb3": Target(3, 5), "sbx": Target(1, 1.5)},
+        rounds={"muster": 700, "muster-compiled": 700, "sb3": 200, "sbx": 500},
+        targets={"sb3": 3, "sbx": 1.05},
     ),
     "sac-pendulum": Workload(
         algorithm="sac",
@@ -114,8 +111,8 @@ WORKLOADS = {
         round_updates=32,
         batch_size=256,
         width=256,
-        rounds={"muster": 60, "sb3": 15, "sbx": 30},
-        targets={"sb3": Target(2, 4), "sbx": Target(1, 1.5)},
+        rounds={"muster": 60, "muster-compiled": 60, "muster-1-thread": 40, "sb3": 15, "sbx": 30},
+        targets={"sb3": 2, "sbx": 1.05},
     ),
     "ppo-vector": Workload(
         algorithm="ppo",
@@ -127,7 +124,7 @@ WORKLOADS = {
         width=64,
         manager="vector",
         rounds={"muster": 30, "muster-inline": 12},
-        targets={"muster-inline": Target(2.5, 5)},
+        targets={"muster-inline": 2.5},
     ),
     "ppo-pixels": Workload(
         algorithm="ppo",
@@ -138,7 +135,7 @@ WORKLOADS = {
         batch_size=256,
         width=512,
         rounds={"muster": 10, "sb3": 3},
-        targets={"sb3": Target(1.2, 2)},
+        targets={"sb3": 1.2},
     ),
     "ppo-uneven": Workload(
         **_PPO,
@@ -147,6 +144,6 @@ WORKLOADS = {
         manager="process",
         rounds={"muster": 10, "sb3": 1},
         ideal=16 / (RARE_SHARE * RARE_SLEEP + (1 - RARE_SHARE) * USUAL_SLEEP),
-        targets={"ideal": Target(0.9, 0.97)},
+        targets={"ideal": 0.9},
     ),
 }

@@ -1,17 +1,23 @@
-"""A workload on Muster, as real processes over HTTP and files. A further argument replaces its env manager."""
+"""A workload on Muster, as real processes over HTTP and files. A further argument names a variant."""
 
 import json
 import sys
 from pathlib import Path
 
 from benchmarks.contenders.report import Measured, answer
-from benchmarks.workloads import Workload
+from benchmarks.workloads import COMPILING_ROUNDS, Workload
 from muster.entry import train
+
+VARIANTS = {
+    "inline": {"env": {"manager": "inline"}},
+    "compiled": {"policy": {"compile": True}},
+    "1-thread": {"system": {"learner_threads": 1}},
+}
 
 
 def env_for(workload: Workload) -> dict:
     key = "id" if isinstance(workload.env, str) else "factory"
-    return {key: workload.env, "manager": sys.argv[4] if sys.argv[4:] else workload.manager}
+    return {key: workload.env, "manager": workload.manager}
 
 
 def policy_for(workload: Workload) -> dict:
@@ -33,21 +39,22 @@ def policy_for(workload: Workload) -> dict:
 
 def measure(workload: Workload, seed: int, rounds: int) -> Measured:
     """With normalization, the first batch only fits the statistics. Its time counts, and its steps do not."""
-    summary = train(
-        dict(
-            seed=seed,
-            env=env_for(workload),
-            policy=policy_for(workload),
-            stop=dict(env_steps=(rounds + workload.normalize) * workload.round_steps),
-            system=dict(collectors=1, envs_per_collector=workload.envs),
-        ),
-        dir="run",
+    variant = sys.argv[4] if sys.argv[4:] else None
+    untimed = COMPILING_ROUNDS if variant == "compiled" else 0
+    config = dict(
+        seed=seed,
+        env=env_for(workload),
+        policy=policy_for(workload),
+        stop=dict(env_steps=(untimed + rounds + workload.normalize) * workload.round_steps),
+        system=dict(collectors=1, envs_per_collector=workload.envs),
     )
+    for section, changes in VARIANTS[variant].items() if variant else ():
+        config[section] |= changes
+    train(config, dir="run")
     rows = [json.loads(line) for line in Path("run", "metrics.jsonl").read_text().splitlines()]
+    start = rows[untimed - 1] if untimed else dict(env_steps=workload.normalize * workload.round_steps)
     return Measured(
-        env_steps=summary["env_steps"] - workload.normalize * workload.round_steps,
-        updates=summary["updates"],
-        seconds=summary["env_steps"] / summary["steps_per_second"],
+        **{name: rows[-1][name] - start.get(name, 0) for name in ("env_steps", "updates", "seconds")},
         curve=[(row["seconds"], row["episode_return"]) for row in rows if "episode_return" in row],
     )
 
