@@ -59,7 +59,7 @@ class Format(Versioned):
 
 
 def _split(value: Any, path: str, arrays: Arrays) -> Any:
-    if type(value) in _SCALARS:  # as most of a snapshot's config is
+    if type(value) in _SCALARS:
         return value
     if isinstance(value, np.ndarray | np.generic):
         while path in arrays:

@@ -1,5 +1,6 @@
 """One version of a policy, as the single file that collectors, evaluation and users all load."""
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,9 @@ from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError, MusterError
 from muster.core.system.files import read_whole
 
-_FORMAT = Format("snapshot", 2, upgrades={1: lambda tree: tree | {"provenance": {}}})
+_FORMAT = Format(
+    "snapshot", 2, upgrades={1: lambda tree: tree | {"config": json.dumps(tree["config"]), "provenance": "{}"}}
+)
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,15 @@ class Snapshot:
         return replace(self, spaces=self.spaces.groups[name].spaces, state=state)
 
     def to_bytes(self) -> bytes:
-        return _FORMAT.dump(vars(self) | {"spaces": self.spaces.model_dump_json()})
+        """Return the file. The settings go in as text: as a tree, they would take most of a small snapshot's time."""
+        texts = {"config": json.dumps(self.config), "provenance": json.dumps(self.provenance)}
+        return _FORMAT.dump(vars(self) | texts | {"spaces": self.spaces.model_dump_json()})
 
     @classmethod
     def from_bytes(cls, data: bytes, name: object = "the snapshot") -> "Snapshot":
         tree = _FORMAT.load(data, name)
-        return cls(spaces=Spaces.model_validate_json(tree.pop("spaces")), **tree)
+        parsed = {name: json.loads(tree[name]) for name in ("config", "provenance")}
+        return cls(**tree | parsed | {"spaces": Spaces.model_validate_json(tree["spaces"])})
 
     @classmethod
     def read(cls, path: Path) -> "Snapshot":
