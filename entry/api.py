@@ -166,10 +166,11 @@ def parallel_pipeline(configs: Sequence[Mapping[str, Any]], seed: int | None = N
 def check_conformance(
     policy: Mapping[str, Any], actions: Literal["discrete", "box"] = "discrete", env_steps: int = 30_000
 ) -> None:
-    """Check a policy, given as a config's `policy` dict, in three ways. Raises `MusterError` if it fails one.
+    """Check a policy, given as a config's `policy` dict, in four ways. Raises `MusterError` if it fails one.
 
     With each mode alone in a fresh process, it learns a toy task within `env_steps`. Its best snapshot,
-    loaded here, scores as it did there. And a learner resumed from a checkpoint learns as one that never stopped.
+    loaded here, scores as it did there. A learner resumed from a checkpoint learns as one that never stopped.
+    And what is declared `tapeable` can be taped, and learns the same without a tape.
     """
     from muster.entry.tools.conformance import check
 

@@ -30,7 +30,8 @@ from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import ReplaySettings, replay_command, replay_pacing
 from muster.policy.runtime.agent import Agent
 from muster.policy.runtime.loading import load
-from muster.policy.settings import PolicySettings
+from muster.policy.settings import PolicySettings, TapedSettings
+from muster.policy.tape import tapeable, taped, untaped
 from muster.policy.tensors import Inputs
 
 __all__ = [
@@ -71,6 +72,7 @@ __all__ = [
     "Shared",
     "Space",
     "Spaces",
+    "TapedSettings",
     "Target",
     "discounted_sum",
     "generalized_advantages",
@@ -79,5 +81,8 @@ __all__ = [
     "replay_command",
     "replay_pacing",
     "standardize",
+    "tapeable",
+    "taped",
+    "untaped",
     "v_trace",
 ]

@@ -40,6 +40,8 @@ class SharedState:
         """Summaries of the arrays and floats in a user's code that do not travel, and so must be equal everywhere."""
         self.context = Context()
         """What learn mode can ask of its run."""
+        self.code: list[Any] = []
+        """The functions and classes that made the modules and make the optimizers. A tape runs their code too."""
         self.pooled_parts: tuple[str, ...] = ()
         """Observation parts that are normalized alike, each by the statistics of them all."""
         self._mode = mode

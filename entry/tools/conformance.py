@@ -15,6 +15,7 @@ from muster.core.data.agents import GroupFragments
 from muster.core.data.archive import Segment
 from muster.core.data.folder import RunFolder
 from muster.core.protocol.messages import Lesson
+from muster.core.protocol.pacing import Counters
 from muster.core.protocol.status import Summary
 from muster.core.system.errors import ConfigError, MusterError, error_for
 from muster.core.system.seeding import evaluation_seeds
@@ -28,10 +29,15 @@ from muster.learner.checkpoints import FORMAT
 from muster.learner.service import LearnerService
 from muster.learner.trainer import Trainer
 from muster.policy.runtime.loading import load
+from muster.policy.settings import scheduled_rates
+from muster.policy.tape import taping
+from muster.policy.tape.audit import false_declaration
 from muster.worker.worker import WorkerOptions
 
 _STEPS, _EPISODES = 8, 8
-_COMPARED_VERSIONS = 8
+_COMPARED_VERSIONS, _PLAIN_EVERY_VERSIONS = 8, 4
+_ROUNDING_SHARE = 0.1
+"""How far two ways of rounding may end apart after the many updates of a lesson, as a share of its whole move."""
 _GOAL = 0.9 * _STEPS
 
 
@@ -84,16 +90,18 @@ def check(policy: Mapping[str, Any], actions: str, env_steps: int) -> None:
             )
         more_steps = _COMPARED_VERSIONS * learned.env_steps // max(1, learned.version)
         longer = source.changed({"stop": {"env_steps": learned.env_steps + more_steps}})
-        resumed = _run(Run(SerialRoles(Request(longer, folder.path, resume=True), display, _comparing), display))
+        with taping("always"):
+            resumed = _run(Run(SerialRoles(Request(longer, folder.path, resume=True), display, _comparing), display))
         if resumed.version <= learned.version:
             raise MusterError("The resumed run made no new version.")
 
 
 class _ComparedTrainer(Trainer):
-    """A trainer that checks, at each lesson, that a new one started from its checkpoint learns the same."""
+    """A trainer that checks that a new one, started from its checkpoint, learns the same: with tapes, and without."""
 
     def learn(self, lesson: Lesson, fragments: list[GroupFragments]) -> tuple[int, dict[str, float]]:
-        checkpoint = FORMAT.dump(_in_one_piece(self.dump()))
+        checkpoint, before = FORMAT.dump(_in_one_piece(self.dump())), copy.deepcopy(_outcome(self, 0, {}))
+        lesson = self._with_other_rates(lesson)
 
         def resumed() -> dict[str, Any]:
             trainer = Trainer(self._experiment, self._spaces, self._device)
@@ -110,7 +118,19 @@ class _ComparedTrainer(Trainer):
                     "Keep learn mode's state in its attributes or in a state_dict, not in a closure, a global or a "
                     "module's plain attribute, and draw randomness from the global generators."
                 )
+        if lesson.version % _PLAIN_EVERY_VERSIONS == 0:
+            with taping("never"):
+                plain = resumed()
+            if _distance(plain, first) > _ROUNDING_SHARE * _distance(plain, before):
+                raise false_declaration(next(iter(self.modes.values())), "it learns something else without a tape")
         return updates, metrics
+
+    def _with_other_rates(self, lesson: Lesson) -> Lesson:
+        """Change each schedule's value from lesson to lesson, so that a tape that keeps the first is found out."""
+        rates = scheduled_rates(self._experiment.policy.settings, Counters(env_steps=0, version=0))
+        factor = 1 - lesson.version % 3 / 10
+        command = {name: factor * value if name in rates else value for name, value in lesson.command.items()}
+        return lesson.model_copy(update={"command": command})
 
 
 def _outcome(trainer: Trainer, updates: int, metrics: dict[str, float]) -> dict[str, Any]:
@@ -118,6 +138,12 @@ def _outcome(trainer: Trainer, updates: int, metrics: dict[str, float]) -> dict[
     arrays = {f"{component}.{name}": array for component in state for name, array in state[component].items()}
     arrays = {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
     return arrays | metrics | {"updates": updates}
+
+
+def _distance(one: dict[str, Any], other: dict[str, Any]) -> float:
+    """Return the sum of the differences between the weights of two outcomes."""
+    weights = [name for name, value in one.items() if getattr(value, "dtype", None) == np.float32]
+    return sum(float(np.abs(one[name] - other[name]).sum()) for name in weights)
 
 
 def _in_one_piece(value: Any) -> Any:

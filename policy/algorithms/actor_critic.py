@@ -15,6 +15,7 @@ from muster.policy.networks.layers import ActorCritic
 from muster.policy.observations.normalizers import ReturnNormalizer
 from muster.policy.settings import ActorCriticModel, TapedSettings
 from muster.policy.state import SharedState
+from muster.policy.tape import tapeable
 from muster.policy.tensors import Inputs
 
 
@@ -37,6 +38,7 @@ def lag_pacing(settings: ActorCriticSettings) -> Pacing:
     return Pacing(steps=settings.collect.steps, max_lag=settings.max_lag)
 
 
+@tapeable
 def shared_state(settings: ActorCriticSettings, spaces: Spaces) -> dict[str, Shared]:
     """Return the network and its value normalizer, without which the critic's output means nothing."""
     return {
@@ -45,6 +47,7 @@ def shared_state(settings: ActorCriticSettings, spaces: Spaces) -> dict[str, Sha
     }
 
 
+@tapeable
 class Eval(ActMode[ActorCriticSettings]):
     def __init__(self, settings: ActorCriticSettings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
@@ -65,6 +68,7 @@ class Eval(ActMode[ActorCriticSettings]):
         return normalizer.restore(self.network.forward(inputs)[1])
 
 
+@tapeable
 class Collect(Eval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         distribution, memory = self.network.act(inputs)

@@ -29,7 +29,7 @@ from muster.policy.networks.layers import ActorCritic
 from muster.policy.replay.rounds import offline_command
 from muster.policy.settings import ActorCriticModel, DemonstrationSettings, Evaluation
 from muster.policy.state import SharedState
-from muster.policy.tape import taped, untaped
+from muster.policy.tape import tapeable, taped, untaped
 from muster.policy.tensors import Inputs, Tensors
 
 MIN_STD = 0.1
@@ -71,10 +71,12 @@ class Settings(DemonstrationSettings):
         return self
 
 
+@tapeable
 class Eval(actor_critic.Eval):
     value = ActMode.value  # its critic is never trained
 
 
+@tapeable
 class Learn(LearnMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)

@@ -25,7 +25,7 @@ from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import ReplayCollect, ReplayLearn, ReplaySettings, replay_command, replay_pacing
 from muster.policy.settings import Activation, Model
 from muster.policy.state import SharedState
-from muster.policy.tape import taped
+from muster.policy.tape import tapeable, taped
 from muster.policy.tensors import Inputs, Tensors
 
 
@@ -89,11 +89,13 @@ def check_discrete(algorithm: str, spaces: Spaces) -> None:
         )
 
 
+@tapeable
 def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     check_discrete("dqn", spaces)
     return {"network": Shared(QNetwork(spaces, settings.model))}
 
 
+@tapeable
 class Eval(ActMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
@@ -110,6 +112,7 @@ class Eval(ActMode[Settings]):
         return expand_value(best) if self.settings.learn.value_rescale else best
 
 
+@tapeable
 class Collect(Eval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         q, memory = self.network.forward(inputs)
@@ -117,6 +120,7 @@ class Collect(Eval):
         return Decision(best_legal(torch.where(explores, torch.rand_like(q), q), inputs.mask), memory)
 
 
+@tapeable
 class Learn(LearnMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)

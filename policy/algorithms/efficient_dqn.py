@@ -35,7 +35,7 @@ from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import replay_command
 from muster.policy.settings import Activation, Width, WithMemory
 from muster.policy.state import SharedState
-from muster.policy.tape import taped
+from muster.policy.tape import tapeable, taped
 from muster.policy.tensors import Inputs, Tensors
 
 
@@ -91,6 +91,7 @@ class QNetwork(nn.Module):
         return self.value.mean(logits), memory
 
 
+@tapeable
 def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     check_discrete("efficient_dqn", spaces)
     return {
@@ -100,6 +101,7 @@ def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     }
 
 
+@tapeable
 class Eval(ActMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
@@ -116,6 +118,7 @@ class Eval(ActMode[Settings]):
         return double_q_value(q, q, inputs.mask) * scale.divisor
 
 
+@tapeable
 class Collect(Eval):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
@@ -135,6 +138,7 @@ def of_action(logits: Tensor, action: Tensor) -> Tensor:
     return logits.take_along_dim(action[:, None, None], 1).squeeze(1)
 
 
+@tapeable
 class Learn(LearnMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)

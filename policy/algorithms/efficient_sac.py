@@ -37,7 +37,7 @@ from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import replay_command
 from muster.policy.settings import Width
 from muster.policy.state import SharedState
-from muster.policy.tape import taped
+from muster.policy.tape import tapeable, taped
 from muster.policy.tensors import Inputs, Tensors
 
 LOG_STD_RANGE = (-10.0, 2.0)
@@ -107,6 +107,7 @@ class Critics(nn.Module):
         return self.value.mean(self.logits(inputs, action)).T
 
 
+@tapeable
 def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     check_actions("efficient_sac", spaces)
     return {
@@ -118,6 +119,7 @@ def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     }
 
 
+@tapeable
 class Eval(CriticEval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         outputs, memory = self.outputs(inputs)
@@ -128,6 +130,7 @@ class Eval(CriticEval):
         return super().value(inputs) * scale.divisor
 
 
+@tapeable
 class Collect(ActorMode):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)
@@ -142,6 +145,7 @@ class Collect(ActorMode):
         return Decision(random_in_warmup(chosen.tanh(), command), torch.cat([memory, of_search], 1))
 
 
+@tapeable
 class Learn(LearnMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)

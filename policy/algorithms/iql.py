@@ -26,7 +26,7 @@ from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import ReplaySettings, offline_command
 from muster.policy.settings import Evaluation
 from muster.policy.state import SharedState
-from muster.policy.tape import taped
+from muster.policy.tape import tapeable, taped
 from muster.policy.tensors import Inputs, Tensors
 
 MAX_WEIGHT = 100.0
@@ -67,6 +67,7 @@ class Settings(ReplaySettings):
         return self
 
 
+@tapeable
 def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     model = settings.model
     as_critic = model if model.critic_hidden is None else model.model_copy(update={"hidden": model.critic_hidden})
@@ -74,6 +75,7 @@ def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     return state | {"value": Shared(ActorNetwork(spaces, as_critic, outputs=1, for_critic=True), read_by=[])}
 
 
+@tapeable
 class Collect(sac.Collect):
     """IQL's collect mode, which only samples actions for `policy.eval.sample`."""
 
@@ -81,6 +83,7 @@ class Collect(sac.Collect):
         return super().act(inputs, {"is_warmup": 0.0})
 
 
+@tapeable
 class Learn(LearnMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)

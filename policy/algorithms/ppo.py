@@ -25,7 +25,7 @@ from muster.policy.learning.maths import explained_variance, generalized_advanta
 from muster.policy.networks.layers import ActorCritic
 from muster.policy.observations.normalizers import ReturnNormalizer
 from muster.policy.state import SharedState
-from muster.policy.tape import taped
+from muster.policy.tape import tapeable, taped
 from muster.policy.tensors import Inputs, Tensors
 
 MAX_LAG_WEIGHT = 10.0
@@ -61,6 +61,7 @@ class Settings(ActorCriticSettings):
     learn: LearnSettings = LearnSettings()
 
 
+@tapeable
 class Learn(LearnMode[Settings]):
     warmup_left = 0
     magnet: Magnet | None = None

@@ -37,7 +37,7 @@ from muster.policy.networks.target import Target
 from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import ReplaySettings, replay_command, replay_pacing
 from muster.policy.state import SharedState
-from muster.policy.tape import taped
+from muster.policy.tape import tapeable, taped
 from muster.policy.tensors import Inputs, Tensors
 
 LOG_STD_RANGE = (-20.0, 2.0)
@@ -96,6 +96,7 @@ def actor_and_critics(algorithm: str, model: ModelSettings, critics: int, spaces
     }
 
 
+@tapeable
 def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     temperature = Shared(Temperature(settings.learn.initial_temperature), read_by=[])
     return actor_and_critics("sac", settings.model, settings.learn.critics, spaces) | {"temperature": temperature}
@@ -110,6 +111,7 @@ def before_squashing(outputs: Tensor) -> Gaussian:
     return Gaussian(mean, log_std.clamp(*LOG_STD_RANGE))
 
 
+@tapeable
 class Eval(CriticEval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         outputs, memory = self.outputs(inputs)
@@ -121,6 +123,7 @@ class Eval(CriticEval):
         return over_legal(self.actor.forward(inputs), inputs).log_probs.exp()
 
 
+@tapeable
 class Collect(ActorMode):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         outputs, memory = self.outputs(inputs)
@@ -130,6 +133,7 @@ class Collect(ActorMode):
         return Decision(random_in_warmup(before_squashing(outputs).sample().tanh(), command), memory)
 
 
+@tapeable
 class Learn(LearnMode[Settings]):
     anchor_updates = 0
 

@@ -32,7 +32,7 @@ from muster.policy.networks.target import Target
 from muster.policy.replay.buffer import Replay, Sample
 from muster.policy.replay.rounds import ReplaySettings, replay_command, replay_pacing
 from muster.policy.state import SharedState
-from muster.policy.tape import taped
+from muster.policy.tape import tapeable, taped
 from muster.policy.tensors import Inputs, Tensors
 
 
@@ -56,6 +56,7 @@ class Settings(ReplaySettings):
     learn: LearnSettings = LearnSettings()
 
 
+@tapeable
 def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     check_actions("td3", spaces)
     return {
@@ -64,12 +65,14 @@ def shared_state(settings: Settings, spaces: Spaces) -> dict[str, Shared]:
     }
 
 
+@tapeable
 class Eval(CriticEval):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         outputs, memory = self.outputs(inputs)
         return Decision(outputs.tanh(), memory)
 
 
+@tapeable
 class Collect(ActorMode):
     def act(self, inputs: Inputs, command: Command) -> Decision:
         outputs, memory = self.outputs(inputs)
@@ -77,6 +80,7 @@ class Collect(ActorMode):
         return Decision(random_in_warmup(noisy, command), memory)
 
 
+@tapeable
 class Learn(LearnMode[Settings]):
     def __init__(self, settings: Settings, spaces: Spaces, state: SharedState) -> None:
         super().__init__(settings, spaces, state)

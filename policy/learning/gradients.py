@@ -8,6 +8,7 @@ from torch import nn
 
 from muster.core.config.section import MAY_CHANGE, NonNegative, Positive, Section
 from muster.policy.learning.optimizer import Optimizer
+from muster.policy.tape import tapeable
 
 
 class GradientSettings(Section):
@@ -22,6 +23,7 @@ class GradientSettings(Section):
     )
     """How slowly Adam's means of the gradient and of its square move."""
 
+    @tapeable
     def optimizer(self, *groups: Iterable[nn.Parameter]) -> Optimizer:
         return Optimizer(
             *groups,

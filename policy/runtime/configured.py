@@ -118,12 +118,17 @@ class ConfiguredPolicy:
         if reads_all:
             declared = {name: Shared(shared.module) for name, shared in declared.items()}
         state, kind = SharedState(declared, mode, device, sketches), getattr(self.declaration, mode)
-        state.context = context or state.context
+        state.context, state.code = context or state.context, self._code()
         built = kind(self.settings, pipeline.spaces, state)
         if mode != "learn" and not is_built_in(kind):  # learn mode's own state is in checkpoints
             name = f"{mode} mode's self"
             check_builds({name: built}, lambda: {name: kind(self.settings, pipeline.spaces, state)}, modules)
         return built, pipeline
+
+    def _code(self) -> list[Any]:
+        encoder = getattr(getattr(self.settings, "model", None), "encoder", None)
+        optimizer = getattr(type(getattr(self.settings, "learn", None)), "optimizer", None)
+        return [each for each in (self.declaration.state, encoder, optimizer) if each is not None]
 
     def _declare(self, pipeline: Pipeline) -> dict[str, Shared]:
         declared = dict(self.declaration.state(self.settings, pipeline.spaces))

@@ -11,8 +11,10 @@ All use of torch's private API is in this package. It is tried when first needed
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -20,7 +22,10 @@ from torch import Tensor
 
 from muster.core.system.packages import is_built_in
 from muster.policy.contract import LearnMode, Mode
-from muster.policy.settings import FeedForward, TapedSettings
+from muster.policy.settings import TapedSettings
+from muster.policy.tape.declaration import is_tapeable, tapeable
+
+__all__ = ["tapeable", "taped", "untaped"]
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,9 +35,11 @@ _MAX_TAPES = 32
 _MAX_BYTES = 2**20
 """The most bytes in a taped call's arguments. With more, the maths outweighs the overhead that a tape saves."""
 
+
 _ARRAYS = (np.ndarray, Tensor)
 
 _recording = threading.local()
+_rule: Literal["never", "always"] | None = None
 
 warn: Callable[[str], None] = warnings.warn
 """Reports a fallback to plain torch. A worker replaces it, to reach the run's terminal."""
@@ -43,20 +50,23 @@ def warn_of_fallback(what: str, error: Exception) -> None:
     warn(f"{what} cannot be used, so plain torch {torch.__version__} does its work, more slowly. {cause}")
 
 
-def can_tape(mode: Mode[Any]) -> bool:
-    """Return whether the mode may be taped. Only built-in modes with dense networks may, and no subclass of them.
+@contextmanager
+def taping(rule: Literal["never", "always"]) -> Iterator[None]:
+    """For a check: the modes that are built in the block use no tape, or raise where a declared one cannot."""
+    global _rule
+    before, _rule = _rule, rule
+    try:
+        yield
+    finally:
+        _rule = before
 
-    No recording could see a Python counter or a number from NumPy, so a user's code always runs as it is written.
-    """
+
+def can_tape(mode: Mode[Any]) -> bool:
+    """Return whether all the mode's code is declared `tapeable`, and its network is one that a tape speeds up."""
     settings = mode.settings
     return (
-        is_built_in(type(mode))
-        and isinstance(settings, TapedSettings)
-        and settings.tape
-        and isinstance(settings.type, str)
-        and ":" not in settings.type
-        and isinstance(model := getattr(settings, "model", None), FeedForward)
-        and model.encoder is None
+        all(map(is_tapeable, [type(mode), *mode.state.code]))
+        and (settings.tape if isinstance(settings, TapedSettings) else True)
         and settings.sequence_length is None
         and all(space.picture_axis is None for space in mode.spaces.stored.values())
         and mode.state.device.type == "cpu"
@@ -64,34 +74,62 @@ def can_tape(mode: Mode[Any]) -> bool:
 
 
 def taped(mode: Mode[Any], function: Callable[P, R]) -> Callable[P, R]:
-    """Return the function, played from tapes if the mode allows. Its float arguments then reach it as tensors."""
-    if not can_tape(mode):
-        return function
-    tapes: dict[Hashable, Callable[[list[Any]], R]] = {}
-    room = _MAX_TAPES
+    """Return the function, played from tapes if the mode is `tapeable`. Its float arguments then reach it as tensors.
 
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        nonlocal room
+    It takes tensors, floats and constants, also in tuples and dicts, and returns tensors in those, or None.
+    """
+    return _Tapes(mode, function).call if _rule != "never" and can_tape(mode) else function
+
+
+class _Tapes:
+    """The tapes of one function, by the shapes of its arguments."""
+
+    def __init__(self, mode: Mode[Any], function: Callable[..., Any]) -> None:
+        self._mode, self._function, self._is_strict = mode, function, _rule == "always"
+        self._tapes: dict[Hashable, Any] = {}
+        self._room = _MAX_TAPES
+        self._is_audited = not all(map(is_built_in, [type(mode), *mode.state.code]))
+        self._calls: Counter[Any] = Counter()
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
         values: list[Any] = []
         shapes: list[Hashable] = []
         _flatten((*args, kwargs), values, shapes)
-        if (play := tapes.get(key := tuple(shapes))) is None:
-            if len(tapes) >= room or sum(getattr(value, "nbytes", 0) for value in values) > _MAX_BYTES:
-                return function(*args, **kwargs)
+        if (tape := self._tapes.get(key := tuple(shapes))) is None:
+            if len(self._tapes) >= self._room or sum(getattr(value, "nbytes", 0) for value in values) > _MAX_BYTES:
+                return self._function(*args, **kwargs)
             try:
-                from muster.policy.tape.recorder import Tape, self_test
-
-                if not tapes:
-                    self_test(backward=isinstance(mode, LearnMode))
-                play = tapes[key] = Tape(function, args, kwargs).play
+                tape = self._tapes[key] = self._record(args, kwargs)
             except Exception as error:
-                result = function(*args, **kwargs)  # first, since the fault may be the function's own
-                room = 0
-                warn_of_fallback("A tape", error)
+                result = self._function(*args, **kwargs)  # first, since the fault may be the function's own
+                self._give_up(error)
                 return result
-        return play(values)
+        if self._is_audited:
+            self._audit(tape, args, kwargs)
+        return tape.play(values)
 
-    return call
+    def _record(self, args: Any, kwargs: Any) -> Any:
+        from muster.policy.tape.recorder import Tape, self_test
+
+        if not self._tapes:
+            self_test(backward=isinstance(self._mode, LearnMode))
+        return Tape(self._function, args, kwargs)
+
+    def _give_up(self, error: Exception) -> None:
+        if self._is_strict:
+            from muster.policy.tape.audit import false_declaration
+
+            raise false_declaration(self._mode, str(error)) from error
+        self._room = 0
+        warn_of_fallback("A tape", error)
+
+    def _audit(self, tape: Any, args: Any, kwargs: Any) -> None:
+        """Look for a false declaration before calls 2, 4, 8 and so on. Muster's own code is left to its tests."""
+        self._calls[tape] += 1
+        if self._calls[tape] > 1 and self._calls[tape].bit_count() == 1:
+            from muster.policy.tape.audit import audit
+
+            audit(self._mode, tape, self._function, args, kwargs)
 
 
 def untaped(function: Callable[P, None]) -> Callable[P, None]:

@@ -30,7 +30,6 @@ _DRAWS = {"rand": "uniform_", "rand_like": "uniform_", "randn_like": "normal_"}
 _FILLS = ("clone", "_to_copy", "scalar_tensor", "ones_like", "zeros", "zeros_like", "new_zeros")
 """The operations whose keyword arguments only describe the output."""
 _ALONG_AXES = ("sum", "mean", "amin", "argmax", "gather", "scatter_add", "_log_softmax", "_log_softmax_backward_data")
-_REFUSED = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 _RESULT_TYPES = {torch.float32, torch.float64, torch.int64, torch.bool}
 _TYPES = _RESULT_TYPES | {torch.float16, torch.uint8, torch.int8, torch.int16, torch.int32}
 
@@ -48,8 +47,6 @@ class NotTapeable(Exception):
 def perform(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Step | None]:
     """Do the operation. Return its result, and the step that does it again, unless there is nothing to redo."""
     name, _, overload = operation.name().removeprefix("aten::").partition(".")
-    if _REFUSED.intersection(operation.tags) or kwargs.get("generator") is not None:
-        raise NotTapeable(f"{operation} needs a tensor's values in Python, changes its shape, or has its own generator")
     if operation.is_view or name in ("_unsafe_view", "empty", "empty_like", "new_empty"):
         return operation(*args, **kwargs), None
 

@@ -1,8 +1,8 @@
 """Makes a tape, by calling a function once and noting each operation that torch dispatches."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +15,25 @@ from muster.core.data.archive import Array
 from muster.policy.tape import _recording
 from muster.policy.tape.kernels import NotTapeable, Step, perform
 
+_REFUSED = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
-class Tape(TorchDispatchMode):
+
+class Call(NamedTuple):
+    """One of torch's operations, or a call of an `untaped` function, whose result is None."""
+
+    function: Any
+    args: Any
+    kwargs: dict[str, Any]
+    result: Any = None
+
+
+class Recording(TorchDispatchMode):
+    """One call of a function, as the operations that it dispatched. A subclass can play them."""
+
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
         """Record one call. Even if that raises, all tensors and torch's random state are left as they were."""
         super().__init__()  # type: ignore[no-untyped-call]
+        self.calls: list[Call] = []
         self._steps: list[Step] = []
         self._inputs: list[Array] = []
         self._originals: dict[int, tuple[Any, Any]] = {}
@@ -37,7 +51,25 @@ class Tape(TorchDispatchMode):
                 storage.copy_(original)
         if set(map(id, reads.arrays)) - set(map(id, tree_leaves(result))):
             raise NotTapeable("Tensor.numpy() is for the results only")
-        self._copy_result = _copier(result)
+        self.result, self._copy_result = result, _copier(result)
+
+    @cached_property
+    def outline(self) -> list[str]:
+        """Each call as text, equal for two recordings of the same maths on the same lasting tensors."""
+        names = {buffer.ctypes.data: f"argument {place}" for place, buffer in enumerate(self._inputs)}
+
+        def name(value: Any) -> str:
+            if isinstance(value, Tensor):
+                address = address_of(value)
+                return names.get(address, f"the tensor at {address:#x}") if value.numel() else "an empty tensor"
+            return repr(value) if isinstance(value, int | float | str | np.generic) else type(value).__name__
+
+        lines = []
+        for place, (function, args, kwargs, result) in enumerate(self.calls):
+            lines.append(f"{function.__name__}({', '.join(map(name, tree_leaves((args, kwargs))))})")
+            given = {address_of(tensor) for tensor in tensors_in((args, kwargs))}
+            names |= dict.fromkeys({address_of(tensor) for tensor in tensors_in(result)} - given, f"result {place}")
+        return lines
 
     @np.errstate(all="ignore")  # NaN passes as quietly as in torch, until the optimizer reports it
     def play(self, values: list[Any]) -> Any:
@@ -49,6 +81,7 @@ class Tape(TorchDispatchMode):
 
     def add_call(self, function: Callable[..., None], args: Any, kwargs: Any) -> None:
         args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
+        self.calls.append(Call(function, args, kwargs))
         self._steps.append(partial(function, *args, **kwargs))
 
     def _make_input(self, value: Any) -> Any:
@@ -64,18 +97,41 @@ class Tape(TorchDispatchMode):
             if args[0].numel() and args[0].data_ptr() not in [buffer.ctypes.data for buffer in self._inputs]:
                 raise NotTapeable("a tensor is made from Python's or NumPy's numbers")
             return args[0]
-        for storage in [leaf.untyped_storage() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]:
+        for storage in map(Tensor.untyped_storage, tensors_in((args, kwargs))):
             if storage.nbytes() and storage.data_ptr() not in self._originals:
                 self._originals[storage.data_ptr()] = storage, storage.clone()
-        result, step = perform(operation, args, kwargs or {})
-        if step is not None:
-            self._steps.append(step)
+        if _REFUSED.intersection(operation.tags) or (kwargs or {}).get("generator") is not None:
+            raise NotTapeable(f"{operation} reads a tensor's values, changes its shape, or has its own generator")
+        result = self._perform(operation, args, kwargs or {})
+        self.calls.append(Call(operation, *tree_map_only(Tensor, Tensor.detach, (args, kwargs or {}, result))))
         return result
+
+    def _perform(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return operation(*args, **kwargs)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """Return False, so that the first recording does not import the compiler, which takes seconds."""
         return False
+
+
+class Tape(Recording):
+    """A recording that plays its operations one by one."""
+
+    def _perform(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result, step = perform(operation, args, kwargs)
+        if step is not None:
+            self._steps.append(step)
+        return result
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def address_of(tensor: Tensor) -> int:
+    """Return the address of the tensor's storage, which all its views have in common."""
+    return int(tensor.untyped_storage().data_ptr())
 
 
 class _Reads(TorchFunctionMode):

@@ -6,6 +6,7 @@ import pytest
 
 from muster.core.system.errors import ConfigError, MusterError
 from muster.entry import check_conformance, train
+from muster.policy import tapeable
 from muster.policy.algorithms import ppo
 from muster.policy.runtime.configured import BUILT_IN
 
@@ -57,6 +58,22 @@ class CountsInAClosure(ppo.Learn):
 def test_nor_does_one_that_learns_something_else_after_a_resume():
     policy = QUICK["ppo"][0] | dict(type=dataclasses.replace(ppo.PPO, learn=CountsInAClosure))
     with pytest.raises(MusterError, match=r"resumed from a checkpoint got another network\..* never stopped"):
+        check_conformance(policy)
+
+
+@tapeable
+class KeepsItsRate(ppo.Learn):
+    def learn(self, batch, command):
+        self.rate = command["learning_rate"]
+        return super().learn(batch, command)
+
+    def update(self, inputs, columns, command):
+        return super().update(inputs, columns, command | {"learning_rate": self.rate})
+
+
+def test_a_false_declaration_is_named_though_the_configs_rates_never_change():
+    policy = QUICK["ppo"][0] | dict(type=dataclasses.replace(ppo.PPO, learn=KeepsItsRate))
+    with pytest.raises(MusterError, match=r"@tapeable declaration of KeepsItsRate .* is false: it was recorded with"):
         check_conformance(policy)
 
 

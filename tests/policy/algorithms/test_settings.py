@@ -50,7 +50,7 @@ def assert_other_state(first, second):
 )
 @pytest.mark.parametrize("is_own", [False, True])
 def test_a_command_wins_over_the_setting(algorithm, key, off, sent, is_own):
-    kind = BUILT_IN[algorithm] if is_own else None  # a declaration of one's own is not taped
+    kind = BUILT_IN[algorithm] if is_own else None
     commanded = trained(algorithm, {key: sent}, kind, **{key: off})
     assert_same_state(commanded, trained(algorithm, kind=kind, **{key: sent}))
     assert_other_state(commanded, trained(algorithm, kind=kind, **{key: off}))

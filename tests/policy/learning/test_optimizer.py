@@ -4,9 +4,12 @@ import pytest
 import torch
 from torch import nn
 
+from muster.core.data.spaces import Spaces
 from muster.core.system.errors import MusterError
 from muster.policy import tape
 from muster.policy.learning.optimizer import Optimizer
+from muster.policy.runtime.configured import ConfiguredPolicy
+from tests.support.lessons import CHOICES, VECTOR
 
 
 @pytest.mark.parametrize("rates", [(1e-2, 1e-2), (1e-2, 1e-3)])
@@ -42,14 +45,14 @@ def test_a_nan_gradient_is_skipped_and_only_a_lesson_without_a_finite_one_fails(
     assert layer.weight.item() == pytest.approx(start - 0.4)
 
 
-def test_steps_match_torchs_adamw_with_clipped_entries_on_a_tape(monkeypatch):
+def test_steps_match_torchs_adamw_with_clipped_entries_on_a_tape():
     torch.manual_seed(0)
     ours = nn.Linear(3, 2)
     theirs = copy.deepcopy(ours)
     optimizer = Optimizer(ours.parameters(), max_grad_value=0.2, weight_decay=0.5)
     reference = torch.optim.AdamW(theirs.parameters(), lr=0.01, eps=1e-5, weight_decay=0.5)
-    monkeypatch.setattr(tape, "can_tape", lambda mode: True)
-    step = tape.taped(None, lambda inputs: optimizer.step(ours(inputs).square().mean(), 0.01))
+    mode, _ = ConfiguredPolicy.parse(dict(type="ppo")).build("learn", Spaces.of(VECTOR, CHOICES, {}))
+    step = tape.taped(mode, lambda inputs: optimizer.step(ours(inputs).square().mean(), 0.01))
 
     for inputs in torch.randn(20, 8, 3):
         step(inputs)
