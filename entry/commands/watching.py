@@ -45,6 +45,19 @@ def status(
 
 
 @app.command()
+def runs(
+    dir: Annotated[Path, Argument(metavar="[DIR]", help="The folder that holds the runs.")] = Path("runs"),
+    as_json: AsJson = False,
+) -> None:
+    """List runs, with their scores and the settings in which they differ."""
+    from muster.entry.terminal.display import printable
+    from muster.entry.tools.runs import describe, list_runs
+
+    rows = list_runs(dir.expanduser())
+    print(json.dumps(rows, indent=2) if as_json else printable(describe(rows, dir)))
+
+
+@app.command()
 def key(
     dir: Annotated[Path | None, Argument(help="The run folder, unless the token is in the environment.")] = None,
 ) -> None:

@@ -16,7 +16,7 @@ from muster.core.protocol.verdict import command_line
 from muster.core.system.errors import ConfigError, MusterError
 
 _REMIND_SECONDS = 15.0
-_STALE_SECONDS = 60.0
+STALE_SECONDS = 60.0
 """A live coordinator writes its status more often than this, even on a slow disk."""
 _NEXT_WRITE_SECONDS = 12.0
 """How long to wait for the next status to be written, which is due every 5 seconds."""
@@ -57,7 +57,7 @@ def _ask(folder: RunFolder) -> tuple[Status, Client] | None:
         client = Client(url, folder.path)
         status = client.status()
     except MusterError as error:  # once the coordinator has gone, the port may be another program's
-        if isinstance(error, BadToken) and time.time() - folder.status.stat().st_mtime < _STALE_SECONDS:
+        if isinstance(error, BadToken) and time.time() - folder.status.stat().st_mtime < STALE_SECONDS:
             raise
         return None
     return (status, client) if status.run == address.run and not _is_copy(folder, status) else None
@@ -67,7 +67,7 @@ def _is_copy(folder: RunFolder, live: Status) -> bool:
     """Return whether the folder is a copy of the coordinator's. From another machine, only an old copy shows."""
     if _is_visible(live):
         return not folder.path.samefile(live.dir)
-    return live.seconds - read_record(folder.status, Status).seconds > _STALE_SECONDS
+    return live.seconds - read_record(folder.status, Status).seconds > STALE_SECONDS
 
 
 def _is_visible(live: Status) -> bool:

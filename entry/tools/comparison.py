@@ -1,14 +1,16 @@
 """Finds runs, groups those that differ only by seed, and reads one metric of each."""
 
 import difflib
+import os
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from numpy.typing import ArrayLike
 
 from muster.coordinator.records.history import AXES, History, Series
+from muster.core.config.code import Json
 from muster.core.config.dotted import dotted
 from muster.core.data.folder import RunFolder, read_json
 from muster.core.system.errors import ConfigError, DamagedFile
@@ -44,12 +46,16 @@ class Comparison:
 @dataclass(frozen=True)
 class _Run:
     path: Path
-    seed: str | None
-    settings: dict[str, str]
-    """The config by dotted key, without the seed."""
+    config: Json
     series: dict[str, Series]
     counts_updates: bool
     """Whether the run took no env step, so that its series have updates in place of those."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """The config by dotted key, without the seed."""
+
+    @property
+    def seed(self) -> str:
+        return str(self.config.get("seed"))
 
 
 def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
@@ -74,7 +80,8 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
             if len(folders) == 1:
                 raise ConfigError(f"Cannot read the run in {path}: {error}") from None
             remarks.append(f"Left out {path}, which cannot be read: {error}")
-    _fill_in_defaults(runs)
+    for run, settings in zip(runs, settings_of([run.config for run in runs]), strict=True):
+        run.settings.update({key: value for key, value in settings.items() if key != "seed"})
     alike: dict[frozenset[tuple[str, str]], list[_Run]] = defaultdict(list)
     for run in runs:
         if run.series:
@@ -97,7 +104,7 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
         label = printable(f"{title} ({', '.join(notes)})" if notes else title)
         groups[label] = [(getattr(run.series[name], against), run.series[name].mean) for run in members]
         drawn[label] = [run.path for run in members]
-        envs[label] = printable(_env_name(group[0], runs))
+        envs[label] = printable(env_name(group[0].settings, [run.settings for run in runs]))
         remarks += _repeats(members)
     used = set().union(*drawn.values())
     remarks += [f"Left out {run.path}, which has no values to draw." for run in runs if run.path not in used]
@@ -107,29 +114,32 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
     return Comparison(groups, x_label, y_label, remarks, drawn, envs)
 
 
-def _fill_in_defaults(runs: list[_Run]) -> None:
-    """Give runs of older releases the settings that were added since. That imports torch, so only if keys differ."""
-    if len({frozenset(run.settings) for run in runs}) > 1:
+def settings_of(configs: list[Json]) -> list[dict[str, str]]:
+    """Return each config by dotted key, without `tracking`, which has no bearing on a result.
+
+    Runs of older releases get the settings that were added since. That imports torch, so only if keys differ.
+    """
+    configs = [config | {"tracking": None} for config in configs]
+    if len({frozenset(dotted(config)) for config in configs}) > 1:
         from muster.policy.runtime.experiment import complete
 
-        for run in runs:
-            run.settings.update(dotted(complete(read_json(RunFolder(run.path).config))))
-            run.settings.pop("seed", None)
+        configs = list(map(complete, configs))
+    return list(map(dotted, configs))
 
 
-def _env_name(run: _Run, all_runs: list[_Run]) -> str:
+def env_name(settings: dict[str, str], everyone: list[dict[str, str]]) -> str:
     """Return the env's id, or its factory's name. Two factories of one name, such as partials, get a suffix each."""
     name_key, fingerprint_key = "env.factory.$code", "env.factory.$fingerprint"
-    if name_key not in run.settings:
-        return run.settings.get("env.id.$code", run.settings.get("env.id", "")).strip('"')
-    namesakes = [other.settings for other in all_runs if other.settings.get(name_key) == run.settings[name_key]]
-    name, fingerprint = (run.settings.get(key, "").strip('"') for key in (name_key, fingerprint_key))
-    fingerprints = {settings.get(fingerprint_key) for settings in namesakes} - {None}
+    if name_key not in settings:
+        return settings.get("env.id.$code", settings.get("env.id", "")).strip('"')
+    namesakes = [other for other in everyone if other.get(name_key) == settings[name_key]]
+    name, fingerprint = (settings.get(key, "").strip('"') for key in (name_key, fingerprint_key))
+    fingerprints = {other.get(fingerprint_key) for other in namesakes} - {None}
     return f"{name} {fingerprint[:8]}" if len(fingerprints) > 1 else name
 
 
 def _repeats(runs: list[_Run]) -> Iterator[str]:
-    firsts: dict[str | None, _Run] = {}
+    firsts: dict[str, _Run] = {}
     for run in runs:
         first = firsts.setdefault(run.seed, run)
         if first is not run:
@@ -140,17 +150,19 @@ def _run_folders(path: Path) -> list[Path]:
     """Return the folder itself if it is a run, or else the runs in it, which may stand in folders of seeds."""
     if not path.is_dir():
         raise ConfigError(f"{path} is not a folder. Give a run folder, or a folder of them.")
-    if _is_run(path):
+    if is_run(path):
         return [path]
-    if found := sorted(filter(_is_run, [*path.glob("*/"), *path.glob("*/seed-*/")])):
+    if found := sorted(filter(is_run, [*path.glob("*/"), *path.glob("*/seed-*/")])):
         return found
     raise ConfigError(f"{path} holds no run: neither it nor a folder in it has a metrics.jsonl.")
 
 
-def _is_run(path: Path) -> bool:
+def is_run(path: Path) -> bool:
     """Return whether the folder holds a run. One that has lost a file counts, so that it is reported."""
     folder = RunFolder(path)
-    return folder.metrics.is_file() or (folder.config.is_file() and folder.status.is_file())
+    return os.access(folder.metrics, os.F_OK) or all(
+        os.access(file, os.F_OK) for file in (folder.config, folder.status)
+    )
 
 
 def _read(path: Path, wanted: tuple[str, ...], seen: set[str]) -> _Run:
@@ -163,10 +175,10 @@ def _read(path: Path, wanted: tuple[str, ...], seen: set[str]) -> _Run:
         if not file.is_file():
             raise DamagedFile(f"it has no {file.name}.")
     history = History(folder.metrics, _POINTS, is_wanted)
-    settings = dotted(read_json(folder.config))
+    config = read_json(folder.config)
     while history.advance():
         pass
-    return _Run(path, settings.pop("seed", None), settings, history.series(), history.counts_updates)
+    return _Run(path, config, history.series(), history.counts_updates)
 
 
 def _title(run: _Run, all_kinds: list[_Run]) -> str:

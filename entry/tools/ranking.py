@@ -20,6 +20,8 @@ from muster.entry.tools.comparison import compare
 ENOUGH_SEEDS = 5
 """The fewest seeds that get an interval. With fewer, a bootstrap interval is far too narrow."""
 _RESAMPLES = 5000
+_CLEAR = "a clear difference"
+_TITLES = ("rank", "group", "runs", "interquartile mean", "95% interval", "chance to beat the next", "clearly beats")
 
 Scores = NDArray[np.float64]
 
@@ -76,27 +78,42 @@ def rank(paths: list[Path], metric: str | None) -> Json:
 
 
 def describe(ranking: Json) -> str:
-    """Return a ranking as text, with a table for each env."""
+    """Return a ranking as text, with a table for each env and a row for each group."""
     tables = []
     for env, metric in dict.fromkeys((group["env"], group["metric"]) for group in ranking["groups"]):
+        groups = [group for group in ranking["groups"] if group["env"] == env]
+        pairs = {(pair["first"], pair["second"]): pair for pair in ranking["pairs"] if pair["env"] == env}
+        names = [group["name"] for group in groups]
         rows = [
-            [group["name"], len(group["runs"]), f"{group['iqm']:,.5g}", _span(group["interval"], ",.5g")]
-            for group in ranking["groups"]
-            if group["env"] == env
+            [
+                *(place, group["name"], len(group["runs"]), f"{group['iqm']:,.5g}", _span(group["interval"], ",.5g")),
+                _chance(pairs[group["name"], names[place]]) if place < len(names) else "-",
+                _clearly_beaten(group["name"], names, pairs) if group["interval"] else "-",
+            ]
+            for place, group in enumerate(groups, 1)
         ]
-        table = table_text(["group", "runs", "interquartile mean", "95% interval"], rows)
-        verdicts = [_describe_pair(pair) for pair in ranking["pairs"] if pair["env"] == env]
-        tables.append("\n".join([f"Each run's {metric}, on {env}:", table, *verdicts]))
+        tables.append(f"Each run's {metric}, on {env}:\n{table_text(_TITLES, rows)}")
     lines = ["\n\n".join(tables)]
     if any(group["interval"] is None for group in ranking["groups"]):
         lines.append(f"An interval takes {ENOUGH_SEEDS} seeds or more, as from: muster run CONFIG --seeds 0,1,2,3,4")
     return "\n".join(lines + ranking["remarks"])
 
 
-def _describe_pair(pair: Json) -> str:
-    ends = f" ({_span(pair['interval'], '.0%')})" if pair["interval"] else ""
-    share = f"{pair['probability']:.0%} of pairs of runs{ends}"
-    return f"{pair['first']} beats {pair['second']} in {share}: {pair['verdict']}."
+def _chance(pair: Json) -> str:
+    return f"{pair['probability']:.0%}" + (f" ({_span(pair['interval'], '.0%')})" if pair["interval"] else "")
+
+
+def _clearly_beaten(name: str, names: list[str], pairs: dict[tuple[str, str], Json]) -> str:
+    """Return the ranks of the groups that this one clearly beats, as in "2, 4-12"."""
+    spans: list[list[int]] = []
+    for place, other in enumerate(names, 1):
+        pair = pairs.get((name, other)) or pairs.get((other, name))
+        if pair and pair["verdict"] == _CLEAR and (pair["probability"] > 0.5) == (pair["first"] == name):
+            if spans and spans[-1][-1] == place - 1:
+                spans[-1][1:] = [place]
+            else:
+                spans.append([place])
+    return ", ".join("-".join(map(str, span)) for span in spans) or "none"
 
 
 def _span(ends: list[float] | None, form: str) -> str:
@@ -130,7 +147,7 @@ def _pair(first: Json, second: Json) -> Json:
     if ends is None:
         verdict = "too few seeds to tell"
     else:
-        verdict = "no clear difference" if ends[0] <= 0.5 <= ends[1] else "a clear difference"
+        verdict = "no clear difference" if ends[0] <= 0.5 <= ends[1] else _CLEAR
     return {
         "env": first["env"],
         "first": first["name"],
@@ -156,7 +173,7 @@ def _measures(folders: list[RunFolder], metric: str | None) -> Iterator[tuple[st
     """Yield ways to score the runs, the soundest first. The best evaluation is not one: it is a maximum over noise."""
     if metric is None:
         summaries = [read_json(folder.summary) for folder in folders]
-        names = {summary.get("eval_score", "eval_return") for summary in summaries}
+        names = {str(summary.get("eval_score", "eval_return")) for summary in summaries}
         key, name = ("final_eval_score", min(names)) if len(names) == 1 else ("final_eval_return", "eval_return")
         yield f"final evaluation, {name}", [summary.get(key) for summary in summaries]
     for name in ("eval_return", "episode_return") if metric is None else (metric,):

@@ -59,6 +59,14 @@ def test_groups_are_ranked_by_their_final_evaluations_with_a_verdict_for_each_pa
         rank([tmp_path / "gamma-0.5"], None)
 
 
+def test_a_dozen_groups_take_a_line_each_that_names_the_ranks_which_it_clearly_beats(tmp_path):
+    for group in range(12):  # in pairs that are almost alike
+        write_runs(tmp_path, group, [100 * (group // 2) + group % 2 + 10 * seed for seed in range(5)])
+    _, _, *rows = describe(rank([tmp_path], None)).splitlines()
+    assert [row.split()[-1] for row in rows[::2]] == ["3-12", "5-12", "7-12", "9-12", "11-12", "none"]
+    assert len(rows) == 12 and "gamma=11" in rows[0] and " 60% (" in rows[0] and " 100% (" in rows[1]
+
+
 def test_a_run_that_breaks_its_constraints_is_left_out_however_well_it_scores(tmp_path):
     write_runs(tmp_path, 0.9, [1, 100])
     summary = tmp_path / "gamma-0.9" / "seed-1" / "summary.json"
