@@ -3,9 +3,9 @@
 import json
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from pydantic import BaseModel, Field
@@ -21,6 +21,8 @@ _PREFIX = "muster."
 _TEXT_KEYS = ("name", "algorithm", "env", "group")
 """The metadata that is plain text. The rest is JSON."""
 _MOST_BOUNDS_SHOWN = 8
+
+Fact = TypeVar("Fact")
 
 
 class Port(BaseModel):
@@ -71,8 +73,8 @@ class About(BaseModel):
     def of(cls, snapshot: Snapshot, path: Path) -> "About":
         """Describe the snapshot that was read from `path`, with what its run's folder adds. None of its code runs."""
         folder = _run_folder(path, snapshot)
-        summary = _read_if_whole(folder.summary) if folder else {}
-        origin = _origin(snapshot, _read_if_whole(folder.provenance).get("starts") or []) if folder else {}
+        score = _read_if_whole(folder.summary, _fresh_score, snapshot) if folder else None
+        origin = _read_if_whole(folder.provenance, _origin, snapshot) if folder else None
         policy, env = snapshot.config.get("policy", {}), snapshot.config.get("env", {})
         model = policy.get("model")
         about = cls(
@@ -82,8 +84,8 @@ class About(BaseModel):
             version=snapshot.version,
             env_steps=snapshot.env_steps,
             samples=policy.get("eval", {}).get("sample", False),
-            score=_fresh_score(summary, snapshot.version),
-            provenance=(snapshot.provenance | origin) if snapshot.provenance else None,
+            score=score,
+            provenance=(snapshot.provenance | (origin or {})) if snapshot.provenance else None,
             spaces=for_actor(snapshot.spaces, model.get("critic_only", []) if isinstance(model, dict) else []),
         )
         inputs, outputs = (
@@ -173,8 +175,9 @@ def _run_folder(path: Path, snapshot: Snapshot) -> RunFolder | None:
     return RunFolder(path) if path.is_dir() else None
 
 
-def _origin(snapshot: Snapshot, starts: list[dict[str, Any]]) -> dict[str, Any]:
+def _origin(provenance: dict[str, Any], snapshot: Snapshot) -> dict[str, Any]:
     """Return the git state and the command of the start that made the snapshot. A later resume may have others."""
+    starts = provenance.get("starts") or []
     same_code = [each for each in starts if (each["code"] or {}).get("sha256") == snapshot.provenance.get("code")]
     if not same_code:
         return {}
@@ -183,19 +186,22 @@ def _origin(snapshot: Snapshot, starts: list[dict[str, Any]]) -> dict[str, Any]:
     return {"git": start["git"], "command": start["command"]}
 
 
-def _read_if_whole(path: Path) -> dict[str, Any]:
-    """Read a run's JSON file. A damaged one must not keep the policy from being exported."""
+def _read_if_whole(path: Path, pick: Callable[[dict[str, Any], Snapshot], Fact], snapshot: Snapshot) -> Fact | None:
+    """Pick a fact from a run's JSON file. A damaged one must not keep the policy from being described or exported."""
     try:
-        return read_json(path)
+        return pick(read_json(path), snapshot)
     except DamagedFile as error:
-        logging.getLogger(__name__).warning("%s What it says of the policy is left out.", error)
-        return {}
+        problem = str(error)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        problem = f"{path} is damaged: a field is missing, or of the wrong type."
+    logging.getLogger(__name__).warning("%s What it says of the policy is left out.", problem)
+    return None
 
 
-def _fresh_score(summary: dict[str, Any], version: int) -> Score | None:
+def _fresh_score(summary: dict[str, Any], snapshot: Snapshot) -> Score | None:
     """Return a run's final evaluation, if that played this version."""
     final = summary.get("final_eval")
-    if not final or final["version"] != version:
+    if not final or final["version"] != snapshot.version:
         return None
     return Score(
         mean_return=summary["final_eval_return"],

@@ -34,8 +34,13 @@ def test_a_run_has_its_fresh_score_and_provenance_and_only_its_best_policy_has_t
     shutil.copy("run/best.safetensors", "run/copied.safetensors")
     Path("run/final.safetensors").write_bytes(Snapshot(**vars(best) | dict(version=99)).to_bytes())
     assert all("none on fresh seeds" in info(f"run/{name}.safetensors") for name in ("copied", "final"))
-    Path("run/summary.json").write_text("{")
-    assert "none on fresh seeds" in info("run") and "summary.json is damaged" in caplog.text
+    edits = [dict(final_eval=1), dict(final_eval=dict(version=best.version)), dict(final_eval_return="high")]
+    for text in ("{", *(json.dumps(summary | edit) for edit in edits)):
+        caplog.clear()
+        Path("run/summary.json").write_text(text)
+        assert "none on fresh seeds" in info("run") and "summary.json is damaged" in caplog.text
+    Path("run/provenance.json").write_text('{"starts": [1]}')
+    assert "torch" in info("run") and "provenance.json is damaged" in caplog.text
 
 
 def test_a_policy_from_before_a_resume_has_the_command_that_made_it(monkeypatch):
