@@ -8,7 +8,7 @@ x-role: &role
   user: root  # for the entrypoint, which becomes the owner of this checkout before it starts Muster
   entrypoint: [python, docker/entrypoint.py]
   security_opt: ["no-new-privileges:true"]
-  environment:
+  environment: &environment
     MUSTER_TOKEN: ${MUSTER_TOKEN:-}
     MUSTER_TOKEN_FILE: /muster/runs/token
   volumes:
@@ -45,6 +45,16 @@ services:
         EXTRAS: ${MUSTER_EXTRAS:-}
         TORCH_INDEX: ${MUSTER_TORCH_INDEX:-https://download.pytorch.org/whl/cpu}
     hostname: coordinator
+    environment:  # for `tracking`. One without a value is passed on if your shell has it
+      <<: *environment
+      WANDB_API_KEY:
+      WANDB_BASE_URL:
+      WANDB_MODE:
+      MLFLOW_TRACKING_URI:
+      MLFLOW_TRACKING_TOKEN:
+      MLFLOW_TRACKING_USERNAME:
+      MLFLOW_TRACKING_PASSWORD:
+      MLFLOW_EXPERIMENT_NAME:
     command: [coordinator, "${MUSTER_CONFIG:-cartpole_ppo}", --resume, --host=0.0.0.0]
     restart: "no"  # the entrypoint restarts it after a crash, and lets it go after a bad config or a failed run
     ports:

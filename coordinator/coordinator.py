@@ -28,6 +28,7 @@ from muster.coordinator.roster import Member, Refused, Roster
 from muster.coordinator.status import report
 from muster.coordinator.status.notices import Notices
 from muster.coordinator.status.progress import ProgressClock
+from muster.coordinator.tracking.trackers import start_trackers
 from muster.core.config.bundle import Bundle
 from muster.core.config.combinations import Unfit
 from muster.core.config.own_code import OwnCode
@@ -125,6 +126,7 @@ class Coordinator:
         self.is_journalling = True
         """False once a commit has failed. The ledger is then ahead of the journal, so no file may be removed."""
         self.repair(list(self.ledger.snapshots.values()))
+        self.trackers = start_trackers(experiment, folder, self.ledger.run, self.sync_journal, self.notice)
 
     # What workers call
 
@@ -358,6 +360,8 @@ class Coordinator:
         return len(self._roster.members)
 
     def close(self) -> None:
+        for tracker in self.trackers:
+            tracker.close()
         with self._lock:
             self.is_journalling = False
             self._journal.close()

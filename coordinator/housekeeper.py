@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from muster.coordinator.coordinator import Coordinator
 from muster.coordinator.records.provenance import record_start
+from muster.coordinator.tracking.trackers import finish_trackers
 from muster.core.data.file_names import LATE_FILE_SECONDS
 from muster.core.data.folder import EXCHANGE, write_json
 from muster.core.http.server import url_of
@@ -87,10 +88,16 @@ class Housekeeper:
         except (OSError, sqlite3.Error, DamagedFile) as error:
             coordinator.fail(error)
         status = coordinator.status()
+        summary = status.model_dump(include=set(Summary.model_fields))
         with suppress(OSError):  # on a full disk, the cause still reaches the terminal
             remove(self._folder.probe(coordinator.incarnation))
             self._write_status(status)
-            write_json(self._folder.summary, status.model_dump(include=set(Summary.model_fields)))
+            write_json(self._folder.summary, summary)
+        if coordinator.trackers:
+            finish_trackers(coordinator.trackers, summary)
+            status.notices = coordinator.status().notices
+            with suppress(OSError):
+                self._write_status(status)
         return status
 
     def _write_status(self, status: Status) -> None:

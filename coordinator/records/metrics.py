@@ -11,6 +11,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from muster.commander.ledger import Ledger
 from muster.commander.rows import Row, is_recorded
 from muster.coordinator.records.history import parse_row
+from muster.coordinator.records.scalars import scalars
 from muster.core.data.folder import RunFolder
 from muster.core.system.files import sync_descriptor
 from muster.core.system.logs import tail
@@ -62,9 +63,8 @@ class Metrics:
 
 def _event_of(wall_time: float, row: Row, *, is_offline: bool) -> Event:
     event = Event(wall_time=wall_time, step=row.get("updates", 0) if is_offline else row["env_steps"])
-    for name, value in row.items():
-        if isinstance(value, int | float) and name != "env_steps":
-            event.summary.value.add(tag=name if "/" in name else f"{row['kind']}/{name}", simple_value=value)
+    for name, value in scalars(row).items():
+        event.summary.value.add(tag=name, simple_value=value)
     return event
 
 

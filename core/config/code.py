@@ -95,14 +95,20 @@ def hide_secrets(stored: Any, at: Place = ()) -> Any:
     return strip_code(stored, at) if isinstance(stored, str | int) else stored
 
 
+def hide_in_text(text: str, known: Collection[str]) -> str:
+    """Return the text with `***` in place of each known secret, and of any password or token in a URL."""
+    hidden = _SECRET_IN_TEXT.sub(r"\1\2***", text)
+    for secret in known:
+        hidden = hidden.replace(secret, "***")
+    return hidden
+
+
 def hide_in_command(arguments: Sequence[str], known: Collection[str]) -> list[str]:
     """Return a command line with `***` in place of each known secret, and of all that follows a secret's name."""
     shown = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         is_secret = before.startswith("-") and _SECRET_NAME.search(before)
-        hidden = _SECRET_IN_TEXT.sub(r"\1\2***", _SECRET_GIVEN.sub(r"\1***", argument))
-        for secret in known:
-            hidden = hidden.replace(secret, "***")
+        hidden = hide_in_text(_SECRET_GIVEN.sub(r"\1***", argument), known)
         shown.append("***" if is_secret else os.fsencode(hidden).decode(errors="replace"))
     return shown
 
@@ -188,7 +194,7 @@ def _hidden(value: str | bytes | int, at: Place) -> str | None:
     """Return what to store in place of this value if it is or holds a secret, or else None."""
     names = [step for step in at if isinstance(step, str)]
     is_of_env = len(names) > 1 and names[0] == "env" and names[1] in _MAY_HOLD_SECRETS
-    if not (is_of_env or at[:1] == ("policy",)) or "groups" in at[:2] or isinstance(value, bool):
+    if not (is_of_env or at[:1] in (("policy",), ("tracking",))) or "groups" in at[:2] or isinstance(value, bool):
         return None
     pattern = _PASSWORD_NAME if isinstance(value, int) else _SECRET_NAME  # a count of tokens is no secret
     if value and any(map(pattern.search, names)):

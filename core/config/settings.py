@@ -10,6 +10,7 @@ from muster.core.config.controls import check_controls
 from muster.core.config.league import LeagueSettings
 from muster.core.config.section import MAY_CHANGE, Affects, Count, Positive, Section
 from muster.core.config.sweep import SweepSettings
+from muster.core.config.tracking import TrackingSettings
 
 MAX_ENVS = 65_536
 MAX_COLLECTORS = 4096
@@ -266,5 +267,7 @@ class Settings(Section):
     checkpoint: Annotated[CheckpointSettings, Affects.LAYOUT] = CheckpointSettings()
     experience: Annotated[ExperienceSettings, Affects.LAYOUT] = ExperienceSettings()
     system: Annotated[SystemSettings, Affects.LAYOUT] = SystemSettings()
+    tracking: Annotated[TrackingSettings | None, Affects.LAYOUT] = None
+    """Sends the config, the metrics and the summary to Weights & Biases or MLflow."""
     sweep: SweepSettings | None = None
     """What `muster sweep` searches. Every other command takes the config's own values."""

@@ -48,6 +48,8 @@ class Request:
 
         That is the given folder, or on a resume the newest unfinished run of this config, or else a new one.
         """
+        if experiment.settings.tracking is not None:
+            experiment.settings.tracking.require_extras()
         path = self.dir
         if path is None and self.resume:
             path = next((run.path for run in runs_of(experiment, "*") if not has_finished(run)), None)

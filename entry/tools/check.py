@@ -57,6 +57,8 @@ def check(source: ConfigSource) -> int:
     with tempfile.TemporaryDirectory(prefix="muster-check-") as scratch:
         experiment = Experiment.parse(source.load().config)
         whole, env = experiment, experiment.settings.env
+        if whole.settings.tracking is not None:
+            whole.settings.tracking.require_extras()
         if env.is_external:
             stand_in = partial(_MadeUp, env.observation_space, env.action_space)
             own = {key: value for key, value in source.changes.items() if not key.startswith("env")}
@@ -133,6 +135,7 @@ def shortened(source: ConfigSource, experiment: Experiment, batch_steps: int = _
 def _small(experiment: Experiment, batch_steps: int) -> Json:
     settings = experiment.settings
     changes: Json = {
+        "tracking": None,
         "system.collectors": 1,
         "system.envs_per_collector": min(2 if batch_steps == _BATCH_STEPS else 1, settings.system.envs_per_collector),
         "env.max_episode_steps": min(batch_steps // 2, settings.env.max_episode_steps or batch_steps),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from muster.core.config.code import Json, differences, hide_secrets, resolve, restore_code, strip_code
+from muster.core.config.code import Json, differences, hide_secrets, resolve, restore_code, secrets_in, strip_code
 from muster.core.config.combinations import Unfit
 from muster.core.config.controls import Curriculum, scheduled
 from muster.core.config.layout import Layout
@@ -37,6 +37,11 @@ class Experiment:
     @classmethod
     def parse(cls, config: Json) -> "Experiment":
         settings = validate(Settings, config)
+        if any(secrets_in({"tracking": config.get("tracking")})):
+            raise ConfigError(
+                "tracking holds a key, a token or a password, and a config is stored. Put it in the coordinator's "
+                "environment: WANDB_API_KEY, MLFLOW_TRACKING_TOKEN or MLFLOW_TRACKING_PASSWORD."
+            )
         policy = with_game_defaults(ConfiguredPolicy.parse(settings.policy), settings)
         if settings.env.is_missing and (not policy.pacing.updates or policy.settings.eval.every_steps is not None):
             raise ConfigError("env: give either id or factory, as in env=dict(id='CartPole-v1').")
