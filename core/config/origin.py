@@ -27,7 +27,8 @@ class Origin(BaseModel):
     @classmethod
     def of(cls, folder: Path, config: str | None, files: Collection[str], secrets: Collection[str]) -> "Origin":
         path = str(folder.absolute() / config) if config else None
-        return cls(command=hide_in_command(sys.argv, secrets), config_file=path, git=_git_state(folder, files))
+        command = hide_in_command(list(map(str, sys.argv)), secrets)  # runpy may put a Path there
+        return cls(command=command, config_file=path, git=_git_state(folder, files))
 
 
 def _git_state(folder: Path, files: Collection[str]) -> Git | None:

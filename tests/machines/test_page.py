@@ -313,7 +313,7 @@ def test_a_full_league_keeps_its_headings_in_view_and_marks_what_few_games_say(n
     page.route("**/plotly.js", lambda route: route.abort())
     page.goto(serve(viewer_app(tmp_path / "run", "secret")) + "/dashboard/?key=secret")
     (table := page.locator(".payoffs")).scroll_into_view_if_needed()
-    table.evaluate("table => table.scrollTo(9999, 9999)")
+    table.evaluate("table => { table.scrollTo(9999, 9999); scrollBy(0, table.getBoundingClientRect().top + 99) }")
     for heading in (table.locator("th").last, table.locator("td.name").last):
         expect(heading).to_be_in_viewport()
 

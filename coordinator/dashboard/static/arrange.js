@@ -41,7 +41,7 @@ function placeOf(name, groups, { costs, episode_ends }) {
   if (kind === "against" && key) return ["env-charts", "Return against each opponent", { label: key }];
   if (kind === "end" && Object.hasOwn(END_COLORS, key)) {
     const isMixed = Object.values(episode_ends).filter(Boolean).length > 1;
-    const place = isMixed && !isEvaluation ? "env-charts" : "other-charts";
+    const place = isMixed && !isEvaluation ? "loss-charts" : "other-charts";
     return [place, `How ${phase.label} episodes end`, { label: key, color: END_COLORS[key] }];
   }
   const group = kind !== "controls" && groups.find((group) => name.endsWith(`/${group}`));

@@ -120,6 +120,12 @@ function league({ status: { league, env_steps } }) {
   return [element("div", table(columns, rows), "payoffs"), element("p", note, "quiet footnote")];
 }
 
+// The table scrolls in a box of its own, so its headings would leave the window along with the top of that box.
+addEventListener("scroll", () => {
+  const box = byId("league");
+  box?.style.setProperty("--above-window", `${Math.max(0, -box.getBoundingClientRect().top)}px`);
+});
+
 function notices({ status }) {
   const items = status.notices.map(noticeItem).reverse();
   return [items.length ? element("ul", items) : element("p", "None.", "quiet")];
