@@ -52,8 +52,8 @@ class Snapshot:
     @classmethod
     def from_bytes(cls, data: bytes, name: object = "the snapshot") -> "Snapshot":
         tree = _FORMAT.load(data, name)
-        parsed = {name: json.loads(tree[name]) for name in ("config", "provenance")}
-        return cls(**tree | parsed | {"spaces": Spaces.model_validate_json(tree["spaces"])})
+        tree |= {name: json.loads(tree[name]) for name in ("config", "provenance")}
+        return cls(spaces=Spaces.model_validate_json(tree.pop("spaces")), **tree)
 
     @classmethod
     def read(cls, path: Path) -> "Snapshot":
