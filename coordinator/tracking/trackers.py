@@ -22,8 +22,8 @@ SILENCE_SECONDS = 20.0
 """At the run's end, a sender that neither reports nor computes for this long is given up."""
 _LAST_SECONDS, _INTERRUPTED_SECONDS = 120.0, 30.0
 """The longest wait at the run's end, however well a tracker is catching up."""
-_MOST_DOUBLINGS = 6
-"""How often the pause doubles between senders that fail in a row."""
+_LONGEST_PAUSE_SECONDS = 300.0
+"""The pause between senders that fail in a row doubles up to this."""
 _SECRET_VARIABLE = re.compile(r"(WANDB|MLFLOW|DATABRICKS)_\w*(KEY|TOKEN|PASSWORD|SECRET)")
 
 
@@ -62,7 +62,7 @@ class Tracker:
         self._sender: Spawned | None = None
         self._is_closed = False
         self._last, self._address, self._ended_at = Report(state="idle"), "", 0.0
-        self._reports = self._failures = 0
+        self._reports = 0
         self._thread = threading.Thread(target=self._keep_sending, name=name, daemon=True)
         self._thread.start()
 
@@ -76,10 +76,15 @@ class Tracker:
         is_hurried = self._summary is not None and self._summary["stop_reason"] == "interrupted"
         latest = self._ended_at + (_INTERRUPTED_SECONDS if is_hurried else _LAST_SECONDS)
         seen, seen_at = self._activity(), time.monotonic()
-        while self._thread.is_alive() and time.monotonic() < min(latest, seen_at + SILENCE_SECONDS):
-            self._thread.join(0.1)
+        self._thread.join(min(SEND_SECONDS, SILENCE_SECONDS))
+        if self._thread.is_alive():
+            self._say("training has ended, and the last rows are being sent.")
+        while self._thread.is_alive() and time.monotonic() < latest:
             if (activity := self._activity()) != seen:
                 seen, seen_at = activity, time.monotonic()
+            elif time.monotonic() - seen_at > SILENCE_SECONDS:
+                break
+            self._thread.join(0.1)
         self.close()
         if self._last.state != "finished":
             cause = self._last.text if self._last.state == "failed" else "It took too long."
@@ -101,9 +106,9 @@ class Tracker:
         return self._reports, 0
 
     def _keep_sending(self) -> None:
-        is_last_try = False
+        pause, is_last_try = SEND_SECONDS, False
         while not is_last_try:
-            is_last_try = self._ending.is_set()
+            started, is_last_try = time.monotonic(), self._ending.is_set()
             with self._spawning:
                 if self._is_closed:
                     return
@@ -118,10 +123,12 @@ class Tracker:
                 return
             if self._last.state != "failed":
                 self._last = Report(state="failed", text=f"Its sender {describe_exit(sender.returncode)}.")
-            self._failures += 1
-            if self._failures == 1 and not self._ending.is_set():
+            if time.monotonic() - started > _LONGEST_PAUSE_SECONDS:  # so this is a new outage
+                pause = SEND_SECONDS
+            if pause == SEND_SECONDS and not self._ending.is_set():
                 self._say(f"{self._last.text}\nTraining goes on, and the rows are sent once it works.")
-            self._ending.wait(SEND_SECONDS * 2 ** min(self._failures, _MOST_DOUBLINGS))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            self._ending.wait(pause)
 
     def _follow(self, sender: Spawned) -> None:
         """Answer the sender's reports until it has finished, failed or died."""
@@ -137,9 +144,7 @@ class Tracker:
                 self._last, self._reports = report, self._reports + 1
                 if report.state in ("finished", "failed"):
                     return
-                if report.state != "open":
-                    self._failures = 0
-                elif report.text != self._address:
+                if report.state == "open" and report.text != self._address:
                     self._address = report.text
                     self._say(f"this run goes to {report.text}")
                 if report.state == "idle":

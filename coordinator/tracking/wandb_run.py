@@ -4,8 +4,10 @@ W&B drops a row that is behind its step, as evaluations are in env steps. So its
 `metrics.jsonl`, which also tells a resume where to go on, and the charts get the env steps as their axis.
 """
 
+import io
 import os
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,7 +25,8 @@ class WandbRun:
         defaults = {"WANDB_DIR": str(assignment.folder), "WANDB_NAME": assignment.name, "WANDB_CONSOLE": "off"}
         if group := assignment.name.rpartition("/")[0]:
             defaults["WANDB_RUN_GROUP"] = group
-        os.environ.update(defaults | dict(os.environ))
+        os.environ.update(defaults | dict(os.environ), WANDB_SILENT="false", WANDB_SHOW_WARNINGS="true")
+        sys.stderr = self._printed = io.StringIO()
         given = {key: value for key, value in assignment.keywords.items() if value is not None}
         keywords: Json = {"id": assignment.run} | given | {"resume": "allow"}
         self._run = run = wandb.init(**keywords)
@@ -40,13 +43,20 @@ class WandbRun:
         for point in points:
             self._run.log(point.values | {self._axis: point.step}, step=point.line, commit=True)
             self._end = point.line + 1
+        self._check_uploads()
 
     def finish(self, summary: Json) -> None:
         is_kept = not self._run.disabled
         self._run.summary.update(summary)
         self._run.finish(exit_code=int(summary["stop_reason"] == "failed"))
+        self._check_uploads()
         if is_kept:
             write_json(self._record, {"lines": self._end})
+
+    def _check_uploads(self) -> None:
+        """Raise if W&B has stopped uploading. It only prints that, and goes on taking rows."""
+        if "Fatal error while uploading" in self._printed.getvalue():
+            raise MusterError("The server has refused an upload. W&B's logs, in its folder for this run, say why.")
 
     def _continue_offline(self) -> int:
         """Return the lines that earlier starts have stored. Offline, W&B gives each start a folder of its own.

@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import socket
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ from muster.coordinator.tracking import trackers
 from muster.coordinator.tracking.contract import Assignment
 from muster.coordinator.tracking.sender import Order, send
 from muster.core.config.tracking import KEYWORDS
-from muster.entry import ConfigError, train
+from muster.entry import ConfigError, MusterError, train
 from muster.policy.runtime.experiment import Experiment
 from tests.support.hosting import small_config
 from tests.support.runs import metrics
@@ -25,7 +26,7 @@ SUMMARY = dict(stop_reason="env_steps", env_steps=9, seconds=1.5, error=None)
 
 @pytest.fixture(autouse=True)
 def stays_here(tmp_path):
-    with patch.dict(os.environ, environment(tmp_path) | {"WANDB_API_KEY": KEY}):
+    with patch.dict(os.environ, environment(tmp_path) | {"WANDB_API_KEY": KEY}), patch("sys.stderr", sys.stderr):
         yield
 
 
@@ -132,7 +133,7 @@ def test_mlflow_goes_on_where_a_sender_was_cut_off_in_a_batch(mlflow):
     assert sorted(value for name, value in run.data.metrics.items() if name.startswith("info/")) == [1, 2, 3, 4, 5]
     assert (run.info.run_name, run.data.params["seed"], run.data.tags["resumed/seed"]) == ("pole/seed-0", "0", "1")
     assert history(mlflow, "summary/env_steps") == [(9, 9)]
-    with pytest.raises(Exception, match="another run's"):
+    with pytest.raises(MusterError, match="another run's"):
         MlflowRun(assignment(1, run="other", keywords=dict(run_id=run.info.run_id)))
 
 
@@ -142,9 +143,14 @@ def test_wandb_goes_on_after_the_last_row_that_its_server_has(server, wandb):
     os.environ.update(WANDB_MODE="online", WANDB_BASE_URL=server.url)
     send_all(WandbRun, assignment(7))
     del server.history[4:]  # as if the sender had been killed before the rest was uploaded
+    server.is_full = True
+    with pytest.raises(MusterError, match="refused an upload"):
+        send_all(WandbRun, assignment(8))
+    wandb.finish()
+    server.is_full = False
     assert send_all(WandbRun, assignment(10)).lines == 4
     assert [row.get("learn/n", row.get("eval/n")) for row in map(json.loads, server.history)] == [*range(10)]
-    with pytest.raises(Exception, match="another run's"):
+    with pytest.raises(MusterError, match="another run's"):
         WandbRun(assignment(10, run="other", keywords=dict(id="abc")))
 
 
@@ -160,6 +166,19 @@ def test_offline_wandb_has_each_row_once_after_a_resume_and_a_kill(wandb):
     assert sorted(row.get("learn/n", row.get("eval/n")) for row in rows) == [*range(8)]
     runs = {(each.run.run_id, each.run.display_name, each.run.run_group) for each in records if each.HasField("run")}
     assert runs == {("abc", "pole/seed-0", "pole")}
+
+
+def test_a_sqlite_store_appears_only_once_it_is_whole(mlflow):
+    from muster.coordinator.tracking.mlflow_run import MlflowRun
+
+    def cut_off(uri):
+        Path(uri.removeprefix("sqlite:///")).write_text("half")
+        raise KeyboardInterrupt
+
+    os.environ["MLFLOW_TRACKING_URI"] = "sqlite:///mlflow.db"
+    with patch.object(mlflow, "MlflowClient", cut_off), pytest.raises(KeyboardInterrupt):
+        MlflowRun(assignment(1))
+    assert not Path("mlflow.db").exists()
 
 
 def test_the_keywords_are_those_of_the_libraries(mlflow, wandb):

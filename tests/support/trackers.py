@@ -48,6 +48,7 @@ class WandbServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.config, self.history = f"http://127.0.0.1:{self.server_port}", None, []
+        self.is_full = False
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def answer(self, request):
@@ -69,6 +70,8 @@ class WandbServer(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        if self.server.is_full and self.path.endswith("file_stream"):
+            return self.send_error(403)
         body = gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body
         answer = json.dumps(self.server.answer(json.loads(body))).encode()
         self.send_response(200)
