@@ -83,6 +83,7 @@ def main(name: str, coordinator_pid: str) -> None:
 
     try:
         assignment = Assignment.model_validate_json(orders.readline())
+        sys.argv[:] = [str(RunFolder(assignment.folder).config)]  # or Muster's git commit would pass for the user's
         send(_open(name, assignment), assignment, report)
         report(Report(state="finished"))
     except Exception as error:

@@ -91,6 +91,7 @@ def test_a_run_sends_its_rows_config_and_summary_to_both_and_stores_no_key(mlflo
     assert (run.info.run_name, run.info.status, run.data.tags["team"]) == ("run", "FINISHED", "a:b")
     assert len(scores) > 1 and history(mlflow, "eval/eval_return") == scores
     assert history(mlflow, "seconds/learner.learning") == waits and run.data.params["env.id"] == "CartPole-v1"
+    assert "mlflow.source.git.commit" not in run.data.tags
     assert run.data.metrics["summary/final_eval_return"] == summary["final_eval_return"]
 
     records = list(offline_records(folder))
