@@ -168,6 +168,10 @@ class PolicySettings(Section):
 class TapedSettings(PolicySettings):
     tape: Annotated[bool, Affects.LAYOUT] = True
     """On a CPU, record a dense model once and rerun that. False runs the Python each time, for a debugger."""
+    compile: Annotated[bool, Affects.LAYOUT] = False
+    """Compile each taped update with torch's compiler. It needs a C++ compiler, and takes a while the first time."""
+    precision: Annotated[Literal["float32", "bfloat16"], MAY_CHANGE] = "float32"
+    """Of an update's products in layers of 128 units or more, where the device has it. Weights stay float32."""
 
 
 class DemonstrationSettings(TapedSettings):

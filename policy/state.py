@@ -42,6 +42,8 @@ class SharedState:
         """What learn mode can ask of its run."""
         self.code: list[Any] = []
         """The functions and classes that made the modules and make the optimizers. A tape runs their code too."""
+        self.has_taped_function = False
+        """Whether the mode has called `taped`, through which `policy.compile` and `policy.precision` work."""
         self.pooled_parts: tuple[str, ...] = ()
         """Observation parts that are normalized alike, each by the statistics of them all."""
         self._mode = mode

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from muster.core.system.errors import ConfigError, NotFinite
 from muster.policy.learning import data_parallel
-from muster.policy.tape import untaped
-from muster.policy.tape.fused import choose_adam
+from muster.policy.tape import afterwards, is_compiling, untaped
+from muster.policy.tape.fused import adam_direction, choose_adam
 
 OptimizerKind = Literal["adam", "sgd"]
 
@@ -48,6 +48,7 @@ class Optimizer:
         self.steps = 0
         self._adam = choose_adam()
         self._parameters = [parameter for parameter, _ in listed]
+        self._group_numbers = [group for _, group in listed]
         self._max_grad_norm, self._kind = max_grad_norm, kind
         self._max_grad_value, self._weight_decay, self._betas = max_grad_value, weight_decay, betas
         self._flat = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
@@ -82,21 +83,27 @@ class Optimizer:
         is_finite = norm < math.inf
         self._norm_sum += torch.where(is_finite, norm, 0.0)
         self._sound_steps += is_finite
-        self._descend(learning_rates, is_finite)
+        (self._descend_in_graph if is_compiling() else self._descend)(learning_rates, is_finite)
+
+    def _descend_in_graph(self, learning_rates: tuple[float, ...], is_finite: Tensor) -> None:
+        """Take the step in operations that the compiler can join. It writes each parameter, and not their buffer."""
+        direction = torch.where(is_finite, self._gradient, 0.0)
+        if self._kind == "adam":
+            direction = adam_direction(direction, self._whole[2], self._whole[3], self._count, self._betas)
+        parts = direction.split([parameter.numel() for parameter in self._parameters])
+        for parameter, part, group in zip(self._parameters, parts, self._group_numbers, strict=True):
+            weights, rate = parameter.data, learning_rates[group % len(learning_rates)]
+            if self._weight_decay:
+                weights.mul_(1 - rate * self._weight_decay)
+            weights.sub_(rate * part.view_as(weights))
+        afterwards(self._count_step)(learning_rates)
 
     @untaped
     def _descend(self, learning_rates: tuple[float, ...], is_finite: Tensor) -> None:
         if not is_finite.is_cpu or not is_finite:  # to read the flag on a GPU would wait for it
             self._gradient.masked_fill_(~is_finite, 0)
-        self.steps += 1
         rates = [float(rate) for rate in learning_rates]
         groups = self._groups if len(set(rates)) > 1 else [self._whole]
-        for first, second in self._overlaps:
-            if len(groups) > 1 and rates[first] != rates[second]:
-                raise ConfigError(
-                    f"policy: groups {first} and {second} of an Optimizer share a parameter, but have the rates "
-                    f"{rates[first]} and {rates[second]}. List it in one group only."
-                )
         moved = self._moved()
         for weights, view in moved:
             view.copy_(weights)
@@ -109,6 +116,16 @@ class Optimizer:
                 self._adam((weights, gradient, mean, square), self._count, rate, self._betas)
         for weights, view in moved:
             weights.copy_(view)
+        self._count_step(learning_rates)
+
+    def _count_step(self, rates: tuple[float, ...]) -> None:
+        for first, second in self._overlaps:
+            if len(rates) > 1 and float(rates[first]) != float(rates[second]):
+                raise ConfigError(
+                    f"policy: groups {first} and {second} of an Optimizer share a parameter, but have the rates "
+                    f"{float(rates[first])} and {float(rates[second])}. List it in one group only."
+                )
+        self.steps += 1
 
     def _moved(self) -> list[tuple[Tensor, Tensor]]:
         """Return the data of each parameter that has left the flat buffer, with its place there."""

@@ -6,7 +6,6 @@ from typing import Generic, TypeVar
 import torch
 from torch import nn
 
-from muster.policy.tape import untaped
 from muster.policy.tape.fused import choose_lerp
 
 M = TypeVar("M", bound=nn.Module)
@@ -25,7 +24,6 @@ class Target(nn.Module, Generic[M]):
             for name, _ in original.named_buffers(recurse=False)
         ]
 
-    @untaped
     @torch.no_grad()
     def follow(self) -> None:
         self._lerp(*self._parameters_of_both, self._rate)

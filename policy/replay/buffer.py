@@ -26,7 +26,7 @@ from muster.policy.replay.rounds import ReplaySettings
 from muster.policy.replay.sampler import Sampler, Windows
 from muster.policy.replay.survey import Survey
 from muster.policy.state import SharedState
-from muster.policy.tape import untaped
+from muster.policy.tape import afterwards
 from muster.policy.tensors import Inputs, Tensors, on_device, to_arrays
 
 _DRAW_BYTES = 2**21
@@ -142,7 +142,7 @@ class Replay:
             drawn.append((ring, np.random.choice(rows, _SURVEYED)))
         return Survey([self._windows(ring, starts, steps) for ring, starts in drawn], gamma)
 
-    @untaped
+    @afterwards
     def reprioritize(self, errors: Tensor) -> None:
         """Set priorities from the errors [steps] of the latest sample."""
         if self._settings.learn.replay.prioritized:

@@ -34,6 +34,7 @@ from muster.policy.replay.rounds import ReplaySettings
 from muster.policy.runtime.footprint import COPIES_TO_ACT, COPIES_TO_LEARN, build_if_it_fits
 from muster.policy.settings import PolicySettings
 from muster.policy.state import OBSERVATION_NORMALIZER, ModeName, SharedState
+from muster.policy.tape import check_speed_settings
 
 BUILT_IN: dict[str, Policy[Any]] = {
     "ppo": PPO,
@@ -123,6 +124,7 @@ class ConfiguredPolicy:
         if mode != "learn" and not is_built_in(kind):  # learn mode's own state is in checkpoints
             name = f"{mode} mode's self"
             check_builds({name: built}, lambda: {name: kind(self.settings, pipeline.spaces, state)}, modules)
+        check_speed_settings(built)
         return built, pipeline
 
     def _code(self) -> list[Any]:

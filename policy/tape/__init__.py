@@ -24,6 +24,7 @@ from muster.core.system.packages import is_built_in
 from muster.policy.contract import LearnMode, Mode
 from muster.policy.settings import TapedSettings
 from muster.policy.tape.declaration import is_tapeable, tapeable
+from muster.policy.tape.precision import has_bfloat16, in_bfloat16
 
 __all__ = ["tapeable", "taped", "untaped"]
 
@@ -46,8 +47,11 @@ warn: Callable[[str], None] = warnings.warn
 
 
 def warn_of_fallback(what: str, error: Exception) -> None:
-    cause = f"{type(error).__name__}: {error}".splitlines()[0]
-    warn(f"{what} cannot be used, so plain torch {torch.__version__} does its work, more slowly. {cause}")
+    warn(f"{what} cannot be used, so plain torch {torch.__version__} does its work, more slowly. {_first_line(error)}")
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 @contextmanager
@@ -62,15 +66,41 @@ def taping(rule: Literal["never", "always"]) -> Iterator[None]:
 
 
 def can_tape(mode: Mode[Any]) -> bool:
-    """Return whether all the mode's code is declared `tapeable`, and its network is one that a tape speeds up."""
-    settings = mode.settings
-    return (
-        all(map(is_tapeable, [type(mode), *mode.state.code]))
-        and (settings.tape if isinstance(settings, TapedSettings) else True)
-        and settings.sequence_length is None
-        and all(space.picture_axis is None for space in mode.spaces.stored.values())
-        and mode.state.device.type == "cpu"
-    )
+    return _obstacle(mode) is None
+
+
+def _obstacle(mode: Mode[Any]) -> str | None:
+    """Return why the mode gets no tapes, or None if it does."""
+    for code in (type(mode), *mode.state.code):
+        if not is_tapeable(code):
+            return f"{getattr(code, '__qualname__', code)} is not declared @tapeable"
+    if isinstance(mode.settings, TapedSettings) and not mode.settings.tape:
+        return "policy.tape is False"
+    if mode.settings.sequence_length is not None:
+        return "the model is recurrent"
+    if any(space.picture_axis is not None for space in mode.spaces.stored.values()):
+        return "the observations hold images"
+    return None if mode.state.device.type == "cpu" else "the device is not a CPU"
+
+
+def speed_settings(mode: Mode[Any]) -> tuple[bool, bool]:
+    """Return whether the config asks to compile the mode, and for bfloat16. Both are for learn mode alone."""
+    if not (isinstance(mode, LearnMode) and isinstance(mode.settings, TapedSettings)):
+        return False, False
+    return mode.settings.compile is True, mode.settings.precision == "bfloat16"
+
+
+def check_speed_settings(mode: Mode[Any]) -> None:
+    """Warn if a mode that has been built cannot use `policy.compile` or `policy.precision`."""
+    compiles, rounds = speed_settings(mode)
+    no_update = None if mode.state.has_taped_function else "this algorithm has no taped update"
+    problems = []
+    if compiles and (reason := no_update or _obstacle(mode)):
+        problems.append(f"policy.compile has no effect, since {reason}.")
+    if rounds and (no_update or not has_bfloat16(mode.state.device)):
+        problems.append(f"policy.precision has no effect, since {no_update or 'the device has no bfloat16'}.")
+    if problems:
+        warn(" ".join(problems))
 
 
 def taped(mode: Mode[Any], function: Callable[P, R]) -> Callable[P, R]:
@@ -78,6 +108,9 @@ def taped(mode: Mode[Any], function: Callable[P, R]) -> Callable[P, R]:
 
     It takes tensors, floats and constants, also in tuples and dicts, and returns tensors in those, or None.
     """
+    mode.state.has_taped_function = True
+    if speed_settings(mode)[1] and has_bfloat16(mode.state.device):
+        function = in_bfloat16(function)
     return _Tapes(mode, function).call if _rule != "never" and can_tape(mode) else function
 
 
@@ -87,7 +120,7 @@ class _Tapes:
     def __init__(self, mode: Mode[Any], function: Callable[..., Any]) -> None:
         self._mode, self._function, self._is_strict = mode, function, _rule == "always"
         self._tapes: dict[Hashable, Any] = {}
-        self._room = _MAX_TAPES
+        self._room, self._compiles = _MAX_TAPES, speed_settings(mode)[0]
         self._is_audited = not all(map(is_built_in, [type(mode), *mode.state.code]))
         self._calls: Counter[Any] = Counter()
 
@@ -96,7 +129,8 @@ class _Tapes:
         shapes: list[Hashable] = []
         _flatten((*args, kwargs), values, shapes)
         if (tape := self._tapes.get(key := tuple(shapes))) is None:
-            if len(self._tapes) >= self._room or sum(getattr(value, "nbytes", 0) for value in values) > _MAX_BYTES:
+            is_large = sum(getattr(value, "nbytes", 0) for value in values) > _MAX_BYTES and not self._compiles
+            if len(self._tapes) >= self._room or is_large:
                 return self._function(*args, **kwargs)
             try:
                 tape = self._tapes[key] = self._record(args, kwargs)
@@ -113,7 +147,16 @@ class _Tapes:
 
         if not self._tapes:
             self_test(backward=isinstance(self._mode, LearnMode))
-        return Tape(self._function, args, kwargs)
+        tape = Tape(self._function, args, kwargs)
+        if self._compiles:
+            try:
+                from muster.policy.tape.compiler import CompiledTape
+
+                return CompiledTape(self._function, args, kwargs)
+            except Exception as error:
+                self._compiles = False
+                warn(f"policy.compile has no effect, since torch could not compile an update. {_first_line(error)}")
+        return tape
 
     def _give_up(self, error: Exception) -> None:
         if self._is_strict:
@@ -132,16 +175,26 @@ class _Tapes:
             audit(self._mode, tape, self._function, args, kwargs)
 
 
-def untaped(function: Callable[P, None]) -> Callable[P, None]:
+def untaped(function: Callable[P, None], *, can_wait: bool = False) -> Callable[P, None]:
     """Make tapes call the function anew each time, so it may keep counts, branch, or talk to other processes."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> None:
         if (tape := getattr(_recording, "tape", None)) is None:
             return function(*args, **kwargs)
-        tape.add_call(function, args, kwargs)
+        tape.add_call(function, args, kwargs, can_wait)
 
     return call
+
+
+def afterwards(function: Callable[P, None]) -> Callable[P, None]:
+    """Like `untaped`, for a function that changes no tensor. A compiled tape calls it later, and so stays one piece."""
+    return untaped(function, can_wait=True)
+
+
+def is_compiling() -> bool:
+    """Return whether a function is being recorded for the compiler."""
+    return bool(getattr(getattr(_recording, "tape", None), "for_compiler", False))
 
 
 def _flatten(items: Iterable[Any], values: list[Any], shapes: list[Hashable]) -> None:

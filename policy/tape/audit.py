@@ -19,7 +19,7 @@ def audit(mode: Mode[Any], tape: Recording, function: Callable[..., Any], args: 
     """Raise unless a call as it is written would now do what the tape does, and nothing besides."""
     before = _python_state(mode)
     try:
-        again = Recording(function, args, kwargs)
+        again = Recording(function, args, kwargs, for_compiler=tape.for_compiler)
     except NotTapeable as error:
         raise false_declaration(mode, str(error)) from error
     for name, value in _python_state(mode).items():

@@ -1,5 +1,6 @@
 """torch's private functions that do several operations in one call, each with a plain one to stand in."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -44,9 +45,16 @@ def _fused_adam(buffers: Sequence[Tensor], count: Tensor, rate: float, betas: Se
 
 def _plain_adam(buffers: Sequence[Tensor], count: Tensor, rate: float, betas: Sequence[float]) -> None:
     weights, gradient, mean, square = buffers
+    weights -= rate * adam_direction(gradient, mean, square, count, betas)
+
+
+def adam_direction(gradient: Tensor, mean: Tensor, square: Tensor, count: Tensor, betas: Sequence[float]) -> Tensor:
+    """Move Adam's moments in place, and return its step for a learning rate of 1."""
     mean.lerp_(gradient, 1 - betas[0])
     square.lerp_(gradient * gradient, 1 - betas[1])
-    weights -= rate * mean / (1 - betas[0] ** count) / ((square / (1 - betas[1] ** count)).sqrt() + _EPSILON)
+    # The compiler computes an exponential once, but a power anew for every weight.
+    first, second = (1 / (1 - (count * math.log(max(beta, 1e-30))).exp()) for beta in betas)
+    return first * mean / ((second * square).sqrt() + _EPSILON)
 
 
 def _fused_lerp(tensors: list[Tensor], ends: list[Tensor], share: float) -> None:

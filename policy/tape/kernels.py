@@ -71,10 +71,11 @@ def _quick_step(operation: Any, out: Tensor, args: Any, kwargs: dict[str, Any]) 
     is_large = any(isinstance(leaf, Tensor) and leaf.numel() >= _LARGE for leaf in (out, *args))
     if name in ("mm", "addmm") and min(out.shape) <= _THIN:
         is_large = False
-    if name in ("mm", "addmm") and not kwargs and out.numel() * len(args[-1]) >= _ONEDNN_FROM:
+    if not kwargs and suits_onednn(operation, args):
         bias = args[0] if name == "addmm" else None
-        if out.dtype == torch.float32 and (bias is None or bias.shape == out.shape[1:]):
-            return partial(_multiply_in_onednn, out, args[-2], args[-1].T, bias)
+        return lambda: out.copy_(multiply_in_onednn(args[-2], args[-1], bias))
+    if name == "_to_copy" and torch.bfloat16 in (out.dtype, args[0].dtype):
+        return partial(out.copy_, args[0])
     if is_large and (form := _WRITING_FORMS.get(name)):
         return partial(getattr(operation.overloadpacket, form), *args, **kwargs | {form: out})
     kernel = _KERNELS.get(f"{name.removesuffix('_')}.{overload}".removesuffix("."))
@@ -133,8 +134,18 @@ def _redo(buffers: list[Tensor], operation: Callable[[], Any]) -> None:
         buffer.copy_(result)
 
 
-def _multiply_in_onednn(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-    out.copy_(torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], ""))
+def suits_onednn(operation: Any, args: Any) -> bool:
+    """Return whether the operation is a matrix product that oneDNN does faster than torch's usual library."""
+    if operation not in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default):
+        return False
+    *bias, x, y = args
+    is_large = x.numel() * y.shape[1] >= _ONEDNN_FROM
+    return bool(is_large and x.dtype == torch.float32 and all(each.shape == y.shape[1:] for each in bias))
+
+
+def multiply_in_onednn(x: Tensor, y: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, y.T, bias, "none", [], "")
+    return product
 
 
 # A kernel is a ufunc, or takes its output and then the arguments of torch's operation.

@@ -25,14 +25,20 @@ class Call(NamedTuple):
     args: Any
     kwargs: dict[str, Any]
     result: Any = None
+    can_wait: bool = False
+
+    @property
+    def is_operation(self) -> bool:
+        return isinstance(self.function, torch._ops.OpOverload)
 
 
 class Recording(TorchDispatchMode):
     """One call of a function, as the operations that it dispatched. A subclass can play them."""
 
-    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any, *, for_compiler: bool = False) -> None:
         """Record one call. Even if that raises, all tensors and torch's random state are left as they were."""
         super().__init__()  # type: ignore[no-untyped-call]
+        self.for_compiler = for_compiler
         self.calls: list[Call] = []
         self._steps: list[Step] = []
         self._inputs: list[Array] = []
@@ -65,7 +71,7 @@ class Recording(TorchDispatchMode):
             return repr(value) if isinstance(value, int | float | str | np.generic) else type(value).__name__
 
         lines = []
-        for place, (function, args, kwargs, result) in enumerate(self.calls):
+        for place, (function, args, kwargs, result, _) in enumerate(self.calls):
             lines.append(f"{function.__name__}({', '.join(map(name, tree_leaves((args, kwargs))))})")
             given = {address_of(tensor) for tensor in tensors_in((args, kwargs))}
             names |= dict.fromkeys({address_of(tensor) for tensor in tensors_in(result)} - given, f"result {place}")
@@ -79,9 +85,9 @@ class Recording(TorchDispatchMode):
             step()
         return self._copy_result()
 
-    def add_call(self, function: Callable[..., None], args: Any, kwargs: Any) -> None:
+    def add_call(self, function: Callable[..., None], args: Any, kwargs: Any, can_wait: bool) -> None:
         args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
-        self.calls.append(Call(function, args, kwargs))
+        self.calls.append(Call(function, args, kwargs, can_wait=can_wait))
         self._steps.append(partial(function, *args, **kwargs))
 
     def _make_input(self, value: Any) -> Any:

@@ -92,7 +92,7 @@ def test_learning_from_a_tape_matches_plain_torch(case, plays):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_products_in_onednn_match_plain_torch(monkeypatch):
     monkeypatch.setattr(kernels, "_ONEDNN_FROM", 1)
-    monkeypatch.setattr(kernels, "_multiply_in_onednn", multiply := Mock(wraps=kernels._multiply_in_onednn))
+    monkeypatch.setattr(kernels, "multiply_in_onednn", multiply := Mock(wraps=kernels.multiply_in_onednn))
     observation, action, policy = CASES["sac"]
 
     plain, taped = (train_on_noise(policy | dict(tape=is_taped), observation, action)[0] for is_taped in (False, True))

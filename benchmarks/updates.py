@@ -1,0 +1,124 @@
+"""Times one update of a learner, with drawing its minibatch: `python -m benchmarks.updates [ALGORITHM ...]`.
+
+The ways to update take turns, a lesson each. Compiling is not timed. `variant` is a user's declared subclass.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import gymnasium
+import numpy as np
+import torch
+
+from benchmarks.contenders.ours import policy_for
+from benchmarks.workloads import WORKLOADS
+from muster.core.data.agents import GroupFragments
+from muster.core.data.fragment import End, Fragment
+from muster.core.data.spaces import UNNAMED, Spaces
+from muster.core.protocol.messages import Lesson
+from muster.core.protocol.pacing import Counters
+from muster.core.system.memory import keep_freed_memory
+from muster.learner.trainer import Trainer
+from muster.policy import tapeable
+from muster.policy.runtime.configured import BUILT_IN
+from muster.policy.runtime.experiment import Experiment
+
+EFFICIENT = dict(type="efficient_sac", collect=dict(warmup_steps=0))
+POLICIES = {
+    "dqn": ("CartPole-v1", policy_for(WORKLOADS["dqn-cartpole"])),
+    "ppo": ("CartPole-v1", policy_for(WORKLOADS["ppo-cartpole"])),
+    "sac": ("Pendulum-v1", policy_for(WORKLOADS["sac-pendulum"])),
+    "efficient_sac": ("Pendulum-v1", EFFICIENT),
+}
+WAYS = {
+    "plain": dict(tape=False),
+    "taped": {},
+    "variant": {},
+    "bfloat16": dict(precision="bfloat16"),
+    "compiled": dict(compile=True),
+    "compiled-bfloat16": dict(compile=True, precision="bfloat16"),
+}
+REQUIRED_OF_VARIANT, REQUIRED_OF_EFFICIENT_SAC = 0.8, 1.5
+
+
+def variant_of(algorithm: str) -> object:
+    @tapeable
+    class Variant(BUILT_IN[algorithm].learn):
+        def update(self, *arguments: object) -> dict:
+            metrics = super().update(*arguments)
+            return metrics | {"total": sum(metrics.values())}
+
+    return replace(BUILT_IN[algorithm], learn=Variant)
+
+
+def learner(env_id: str, policy: dict, clock: Callable[[], float]) -> Callable[[], float]:
+    """Return a function that learns a lesson of made-up steps, and returns the seconds for each of its updates."""
+    env, experiment = gymnasium.make(env_id), Experiment.parse(dict(env=dict(id=env_id), policy=policy))
+    trainer = Trainer(experiment, Spaces.of(env.observation_space, env.action_space, {}), torch.device("cpu"))
+    steps, random, zero = experiment.policy.pacing.steps, np.random.default_rng(0), np.zeros(1, np.int64)
+    env.action_space.seed(0)
+
+    def learn() -> float:
+        version = trainer.version + 1
+        fragment = Fragment(
+            observation={"observation": random.standard_normal((steps + 1, *env.observation_space.shape), np.float32)},
+            action=np.array([env.action_space.sample() for _ in range(steps)]),
+            reward=random.standard_normal(steps, np.float32),
+            record={"log_prob": np.full(steps, -0.7, np.float32)} if "max_lag" in experiment.json["policy"] else {},
+            length=zero + steps,
+            end=np.array([End.CUT], np.int8),
+            stream=zero + version,
+            first_step=zero,
+            version=zero,
+            memory=np.zeros((1, 0), np.float32),
+        )
+        command = experiment.policy.command(Counters(version * steps, version, steps))
+        lesson = Lesson.model_construct(version=version, env_steps=version * steps, seed=version, command=command)
+        began = clock()
+        updates, _ = trainer.learn(lesson, [GroupFragments(steps, {UNNAMED: fragment})])
+        return (clock() - began) / updates
+
+    return learn
+
+
+def measure(algorithm: str, ways: list[str], lessons: int, clock: Callable[[], float]) -> dict[str, float]:
+    """Return each way's median seconds for an update."""
+    env_id, policy = POLICIES[algorithm]
+    own = {way: WAYS[way] | ({"type": variant_of(algorithm)} if way == "variant" else {}) for way in ways}
+    learners = {way: learner(env_id, policy | settings, clock) for way, settings in own.items()}
+    rounds = [{way: learn() for way, learn in learners.items()} for _ in range(1 + lessons)]
+    return {way: statistics.median(each[way] for each in rounds[1:]) for way in ways}
+
+
+def report(algorithm: str, seconds: dict[str, float]) -> None:
+    print(f"| `{algorithm}` |", *(f"{1e6 * each:,.0f} |" for each in seconds.values()), end=" ")
+    if {"taped", "variant"} <= seconds.keys():
+        print(f"variant: {seconds['taped'] / seconds['variant']:.2f}x, required {REQUIRED_OF_VARIANT}x.", end=" ")
+    if "plain" in seconds:
+        required = f", required {REQUIRED_OF_EFFICIENT_SAC}x" if algorithm == "efficient_sac" else ""
+        print(f"Fastest: {seconds['plain'] / min(seconds.values()):.2f}x of plain{required}.", end=" ")
+    print("|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("algorithms", nargs="*", default=list(POLICIES), help=", ".join(POLICIES))
+    parser.add_argument("--ways", nargs="+", choices=list(WAYS), default=list(WAYS))
+    parser.add_argument("--lessons", type=int, default=25)
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--cpu-time", action="store_true", help="count this thread's time, on a busy machine")
+    options = parser.parse_args()
+    torch.set_num_threads(options.threads)
+    keep_freed_memory()  # as a worker does
+    clock = time.thread_time if options.cpu_time else time.perf_counter
+    print("| Microseconds |", *(f"{way} |" for way in options.ways), "Ratios |")
+    print("|---" * (len(options.ways) + 2) + "|")
+    for algorithm in options.algorithms:
+        report(algorithm, measure(algorithm, options.ways, options.lessons, clock))
+
+
+if __name__ == "__main__":
+    main()
