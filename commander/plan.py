@@ -23,6 +23,8 @@ class Plan:
     """`policy.eval.max_episode_steps`."""
     curriculum: Curriculum | None = None
     constraints: dict[str, float] = field(default_factory=dict)
+    advice_on_updates: str = ""
+    """The policy's settings that would make a learner faster, in words."""
 
     @property
     def is_serial(self) -> bool:

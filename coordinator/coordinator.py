@@ -41,6 +41,7 @@ from muster.core.protocol.status import Status
 from muster.core.system.errors import explain, is_machine_fault
 from muster.core.system.files import write_whole
 from muster.core.system.packages import is_built_in
+from muster.policy.runtime.advice import advice_on_updates
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import read_opponent
 
@@ -93,6 +94,7 @@ class Coordinator:
             eval_episode_steps=evaluation.max_episode_steps,
             curriculum=curriculum,
             constraints=policy.settings.constraints,
+            advice_on_updates=advice_on_updates(policy),
         )
         fixed = (*experiment.league_opponents.values(), *experiment.eval_opponents.values())
         copies = {each.copy: read_opponent(each, folder if resume else None) for each in fixed if each.is_snapshot}

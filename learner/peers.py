@@ -25,6 +25,7 @@ from muster.worker.service import Assignment, GaveUp
 log = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 0.5
+_COMPILE_SECONDS = 600.0
 
 _Texts = dict[str, str]
 
@@ -32,9 +33,13 @@ _Texts = dict[str, str]
 class Peers:
     """A learner's link to the rest of its team. For a learner that works alone, it does nothing."""
 
-    def __init__(self, assignment: Assignment, device: torch.device, timeout_seconds: float) -> None:
+    def __init__(
+        self, assignment: Assignment, device: torch.device, timeout_seconds: float, compiles: bool = False
+    ) -> None:
+        """With `compiles`, a collective waits longer, since one learner may have compiled long before another."""
         self.device = self._configured_device = device
         self._assignment, self._timeout_seconds = assignment, timeout_seconds
+        self._collective_seconds = timeout_seconds + (_COMPILE_SECONDS if compiles else 0)
         self._task = LearnerTask(id="")
         self._team: str | None = None
         self._meetings = itertools.count()
@@ -58,7 +63,7 @@ class Peers:
                 store=self._store,
                 rank=place.rank,
                 world_size=len(place.members),
-                timeout=timedelta(seconds=self._timeout_seconds),
+                timeout=timedelta(seconds=self._collective_seconds),
                 device_id=self.device if is_cuda else None,  # NCCL then connects now, while the store is open
             )
         self._team = place.group

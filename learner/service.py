@@ -45,6 +45,7 @@ class LearnerService:
             assignment,
             choose_device(device or system.learner_device, "learner", assignment.signals.warn),
             system.heartbeat_timeout_seconds,
+            compiles=getattr(self._experiment.policy.settings, "compile", False) is True,
         )
         self._assignment = assignment
         is_free = system.learners == 1 and not system.deterministic and assignment.coordinator_url is not None

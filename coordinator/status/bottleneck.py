@@ -39,4 +39,6 @@ def find_bottleneck(phase_seconds: dict[str, float], plan: Plan) -> str | None:
     place = " in processes" if phase == "env" and plan.settings.env.in_processes else ""
     place = " outside" if phase == "env" and plan.settings.env.is_external else place
     advice = _ADVICE[f"{role}/{phase}{place}"].format(size=size)
+    if phase == "learning":
+        advice = f"{advice} {plan.advice_on_updates}".rstrip()
     return f"{subject} the bottleneck, mostly {_WORK.get(phase, phase)}. {advice}"

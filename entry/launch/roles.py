@@ -36,6 +36,7 @@ _LINGER_SECONDS = 3.0
 def service_for(options: WorkerOptions, device: str | None = None) -> Callable[[Assignment], Service]:
     def build(assignment: Assignment) -> Service:
         tape.warn = partial(assignment.signals.warn, topic="tape")
+        tape.show_activity = partial(setattr, assignment.signals, "activity")
         if options.role == "collector":
             return CollectorService(assignment, options.listen)
         threads = min(assignment.system.learner_threads, available_cores())

@@ -22,6 +22,7 @@ from muster.entry.launch.request import Request
 from muster.entry.terminal.display import Display, print_error
 from muster.entry.tools.forecast import forecast
 from muster.entry.tools.probe import Probed, Timing, probe, time_env
+from muster.policy.runtime.advice import advice_on_updates
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import Snapshot
 from muster.worker.env_factory import EnvFactory
@@ -89,6 +90,8 @@ def check(source: ConfigSource) -> int:
                 if max(timing) < _CLEAR_SECONDS:
                     seconds = _step_seconds(short, summary)
                 display.say("\n".join(forecast(whole, Snapshot.read(folder).spaces, seconds, probed.episode_steps)))
+            if advice := advice_on_updates(whole.policy):
+                display.say(advice)
             for warning in dict.fromkeys(warnings):
                 display.say(f"Warning: {warning}")
         return summary.exit_status

@@ -9,6 +9,7 @@ All use of torch's private API is in this package. It is tried when first needed
 """
 
 import functools
+import logging
 import threading
 import warnings
 from collections import Counter
@@ -44,6 +45,8 @@ _rule: Literal["never", "always"] | None = None
 
 warn: Callable[[str], None] = warnings.warn
 """Reports a fallback to plain torch. A worker replaces it, to reach the run's terminal."""
+show_activity: Callable[[str], None] = logging.getLogger(__name__).info
+"""Says that compiling has begun, or that learning goes on. A worker replaces it, to reach the run's status."""
 
 
 def warn_of_fallback(what: str, error: Exception) -> None:
@@ -149,6 +152,7 @@ class _Tapes:
             self_test(backward=isinstance(self._mode, LearnMode))
         tape = Tape(self._function, args, kwargs)
         if self._compiles:
+            show_activity("compiling its update, which may take a minute")
             try:
                 from muster.policy.tape.compiler import CompiledTape
 
@@ -156,6 +160,8 @@ class _Tapes:
             except Exception as error:
                 self._compiles = False
                 warn(f"policy.compile has no effect, since torch could not compile an update. {_first_line(error)}")
+            finally:
+                show_activity("learning")
         return tape
 
     def _give_up(self, error: Exception) -> None:

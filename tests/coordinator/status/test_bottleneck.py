@@ -11,7 +11,10 @@ OVERLAPPED, IN_TURNS = Pacing(steps=64, max_lag=1), Pacing(steps=64)
 
 def plan(pacing, manager=None, policy=(("max_lag", 0),)):
     return SimpleNamespace(
-        pacing=pacing, is_serial=False, settings=Settings(env=dict(id="Any-v0", manager=manager), policy=dict(policy))
+        pacing=pacing,
+        is_serial=False,
+        advice_on_updates="Compile.",
+        settings=Settings(env=dict(id="Any-v0", manager=manager), policy=dict(policy)),
     )
 
 
@@ -41,3 +44,9 @@ def test_no_setting_is_advised_that_is_in_use_or_that_the_policy_lacks():
     in_env = {"collector/env": 9, "learner/learning": 1, "learner/waiting": 9}
     assert "envs_per_collector" in find_bottleneck(in_env, plan(OVERLAPPED, manager="process"))
     assert "Pacing(max_lag=1)" in find_bottleneck(in_env | {"collector/waiting": 9}, plan(IN_TURNS, policy=()))
+
+
+def test_only_a_learner_that_is_slow_to_learn_gets_the_policys_advice():
+    idle = {"collector/env": 1, "collector/waiting": 9}
+    assert find_bottleneck(idle | {"learner/learning": 9}, plan(OVERLAPPED)).endswith("GPU. Compile.")
+    assert "Compile" not in find_bottleneck(idle | {"learner/checkpoint": 9}, plan(OVERLAPPED))

@@ -1,5 +1,6 @@
 """`policy.compile` and `policy.precision` learn what plain torch learns, or say why they have no effect."""
 
+import re
 import shutil
 import warnings
 
@@ -9,6 +10,7 @@ import torch
 
 from muster.core.data.spaces import Spaces
 from muster.policy import tape
+from muster.policy.runtime.advice import advice_on_updates
 from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.tape import kernels
 from tests.policy.tape.test_tape import CASES
@@ -97,3 +99,17 @@ def test_bfloat16_rounds_the_wide_products_and_keeps_the_weights_in_float32(way,
 
     assert {array.dtype for array in state["network"].values()} == {np.dtype("float32")}
     assert 1e-6 < abs(rounded["loss"] / exact["loss"] - 1) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("policy", "named"),
+    [
+        (dict(type="efficient_sac"), ["precision", "compile"]),
+        (dict(type="sac", compile=True), ["precision"]),
+        (dict(type="sac", precision="bfloat16", model=dict(recurrent={})), []),
+        (dict(type="ppo"), []),
+        (dict(type="impala", model=dict(hidden=[512])), []),
+    ],
+)
+def test_the_advice_names_the_settings_that_are_off_and_would_work(policy, named):
+    assert re.findall(r"policy\.(\w+)", advice_on_updates(ConfiguredPolicy.parse(policy))) == named
