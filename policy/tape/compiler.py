@@ -12,8 +12,9 @@ import torch._inductor
 from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
+from muster.policy.tape.calls import Call, address_of, tensors_in
 from muster.policy.tape.kernels import NotTapeable, Step, multiply_in_onednn, suits_onednn
-from muster.policy.tape.recorder import Call, Recording, address_of, tensors_in
+from muster.policy.tape.recorder import Recording
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class CompiledTape(Recording):
             waiting += [] if call is None else [call]
             if call is None or not call.can_wait:
                 read_later = [(each.args, each.kwargs) for each in (*waiting, *self.calls[place:])]
-                yield from graph.compile(kept=set(map(address_of, tensors_in((read_later, self.result)))))
+                yield from graph.compile(kept=self.result_addresses | set(map(address_of, tensors_in(read_later))))
                 yield from (partial(each.function, *each.args, **each.kwargs) for each in waiting)
                 graph, waiting = _Graph(views), []
 

@@ -45,24 +45,35 @@ class NotTapeable(Exception):
 
 
 def perform(operation: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Step | None]:
-    """Do the operation. Return its result, and the step that does it again, unless there is nothing to redo."""
-    name, _, overload = operation.name().removeprefix("aten::").partition(".")
-    if operation.is_view or name in ("_unsafe_view", "empty", "empty_like", "new_empty"):
+    """Do the operation. Return its result, and the step that does it again, checked against that result."""
+    if _does_nothing(operation):
         return operation(*args, **kwargs), None
-
     copies = tree_map_only(Tensor, Tensor.clone, args)
     result = operation(*args, **kwargs)
     out, args, kwargs = tree_map_only(Tensor, Tensor.detach, (result, args, kwargs))
-    if name in _DRAWS and not overload:
-        return result, getattr(out, _DRAWS[name])
     if isinstance(out, Tensor):
-        trial = copies[0] if name.endswith("_") else torch.zeros_like(out)
+        trial = copies[0] if operation.overloadpacket.__name__.endswith("_") else torch.zeros_like(out)
         if check := _quick_step(operation, trial, copies, kwargs):
             check()
             _compare(operation, trial, out, args)
-            return result, _quick_step(operation, out, args, kwargs)
+    return result, step_for(operation, args, kwargs, out)
+
+
+def step_for(operation: Any, args: Any, kwargs: dict[str, Any], out: Any) -> Step | None:
+    """Return the step that does the operation into `out`, unless there is nothing to redo."""
+    if _does_nothing(operation):
+        return None
+    if draw := _DRAWS.get(operation.name().removeprefix("aten::")):
+        return partial(getattr(out, draw))
+    if isinstance(out, Tensor) and (step := _quick_step(operation, out, args, kwargs)):
+        return step
     again = partial(operation, *args, **kwargs)
-    return result, again if operation._schema.is_mutable else partial(_redo, tree_leaves(out), again)
+    return again if operation._schema.is_mutable else partial(_redo, tree_leaves(out), again)
+
+
+def _does_nothing(operation: Any) -> bool:
+    name = operation.overloadpacket.__name__
+    return bool(operation.is_view) or name in ("_unsafe_view", "empty", "empty_like", "new_empty")
 
 
 def _quick_step(operation: Any, out: Tensor, args: Any, kwargs: dict[str, Any]) -> Step | None:

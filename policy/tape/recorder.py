@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,23 +13,11 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from muster.core.data.archive import Array
 from muster.policy.tape import _recording
-from muster.policy.tape.kernels import NotTapeable, Step, perform
+from muster.policy.tape.buffers import in_shared_buffers
+from muster.policy.tape.calls import Call, address_of, tensors_in
+from muster.policy.tape.kernels import NotTapeable, Step, perform, step_for
 
 _REFUSED = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
-
-
-class Call(NamedTuple):
-    """One of torch's operations, or a call of an `untaped` function, whose result is None."""
-
-    function: Any
-    args: Any
-    kwargs: dict[str, Any]
-    result: Any = None
-    can_wait: bool = False
-
-    @property
-    def is_operation(self) -> bool:
-        return isinstance(self.function, torch._ops.OpOverload)
 
 
 class Recording(TorchDispatchMode):
@@ -57,7 +45,8 @@ class Recording(TorchDispatchMode):
                 storage.copy_(original)
         if set(map(id, reads.arrays)) - set(map(id, tree_leaves(result))):
             raise NotTapeable("Tensor.numpy() is for the results only")
-        self.result, self._copy_result = result, _copier(result)
+        self._copy_result = _copier(result)
+        self.result_addresses = set(map(address_of, tensors_in([result, [array.base for array in reads.arrays]])))
 
     @cached_property
     def outline(self) -> list[str]:
@@ -71,10 +60,10 @@ class Recording(TorchDispatchMode):
             return repr(value) if isinstance(value, int | float | str | np.generic) else type(value).__name__
 
         lines = []
-        for place, (function, args, kwargs, result, _) in enumerate(self.calls):
-            lines.append(f"{function.__name__}({', '.join(map(name, tree_leaves((args, kwargs))))})")
-            given = {address_of(tensor) for tensor in tensors_in((args, kwargs))}
-            names |= dict.fromkeys({address_of(tensor) for tensor in tensors_in(result)} - given, f"result {place}")
+        for place, call in enumerate(self.calls):
+            arguments = ", ".join(map(name, tree_leaves((call.args, call.kwargs))))
+            lines.append(f"{getattr(call.function, '__name__', 'a function')}({arguments})")
+            names |= dict.fromkeys(map(address_of, call.new_tensors), f"result {place}")
         return lines
 
     @np.errstate(all="ignore")  # NaN passes as quietly as in torch, until the optimizer reports it
@@ -86,9 +75,10 @@ class Recording(TorchDispatchMode):
         return self._copy_result()
 
     def add_call(self, function: Callable[..., None], args: Any, kwargs: Any, can_wait: bool) -> None:
+        if tensors_in([cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]):
+            raise NotTapeable("an untaped function has to get its tensors as arguments, and not from a closure")
         args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
         self.calls.append(Call(function, args, kwargs, can_wait=can_wait))
-        self._steps.append(partial(function, *args, **kwargs))
 
     def _make_input(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
@@ -124,20 +114,20 @@ class Recording(TorchDispatchMode):
 class Tape(Recording):
     """A recording that plays its operations one by one."""
 
+    def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        self._step_at: dict[int, Step | None] = {}
+        super().__init__(function, args, kwargs)
+        untaped = {place: call for place, call in enumerate(self.calls) if not call.is_operation}
+        kept = self.result_addresses | set(map(address_of, tensors_in(list(untaped.values()))))
+        for place, call in in_shared_buffers(self.calls, kept).items():
+            self._step_at[place] = step_for(call.function, call.args, call.kwargs, call.result)
+        for place, call in untaped.items():
+            self._step_at[place] = partial(call.function, *call.args, **call.kwargs)
+        self._steps = [step for _, step in sorted(self._step_at.items()) if step is not None]
+
     def _perform(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result, step = perform(operation, args, kwargs)
-        if step is not None:
-            self._steps.append(step)
+        result, self._step_at[len(self.calls)] = perform(operation, args, kwargs)
         return result
-
-
-def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def address_of(tensor: Tensor) -> int:
-    """Return the address of the tensor's storage, which all its views have in common."""
-    return int(tensor.untyped_storage().data_ptr())
 
 
 class _Reads(TorchFunctionMode):
