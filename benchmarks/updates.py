@@ -1,6 +1,6 @@
 """Times one update of a learner, with drawing its minibatch: `python -m benchmarks.updates [ALGORITHM ...]`.
 
-The ways to update take turns, a lesson each. Compiling is not timed. `variant` is a user's declared subclass.
+The ways to update take turns. Compiling is not timed. `variant` is a user's declared subclass.
 """
 
 import argparse
@@ -84,13 +84,20 @@ def learner(env_id: str, policy: dict, clock: Callable[[], float]) -> Callable[[
     return learn
 
 
-def measure(algorithm: str, ways: list[str], lessons: int, clock: Callable[[], float]) -> dict[str, float]:
+def measure(algorithm: str, ways: list[str], turns: int, clock: Callable[[], float]) -> dict[str, float]:
     """Return each way's median seconds for an update."""
     env_id, policy = POLICIES[algorithm]
     own = {way: WAYS[way] | ({"type": variant_of(algorithm)} if way == "variant" else {}) for way in ways}
     learners = {way: learner(env_id, policy | settings, clock) for way, settings in own.items()}
-    rounds = [{way: learn() for way, learn in learners.items()} for _ in range(1 + lessons)]
-    return {way: statistics.median(each[way] for each in rounds[1:]) for way in ways}
+    for learn in learners.values():  # which records or compiles
+        learn()
+    found = [{way: turn(learn) for way, learn in learners.items()} for _ in range(turns)]
+    return {way: statistics.median(each[way] for each in found) for way in ways}
+
+
+def turn(learn: Callable[[], float]) -> float:
+    """Return the median of several lessons in a row. The first finds the caches filled by another learner."""
+    return statistics.median(learn() for _ in range(3))
 
 
 def report(algorithm: str, seconds: dict[str, float]) -> None:
@@ -107,7 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("algorithms", nargs="*", default=list(POLICIES), help=", ".join(POLICIES))
     parser.add_argument("--ways", nargs="+", choices=list(WAYS), default=list(WAYS))
-    parser.add_argument("--lessons", type=int, default=25)
+    parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--cpu-time", action="store_true", help="count this thread's time, on a busy machine")
     options = parser.parse_args()
@@ -117,7 +124,7 @@ def main() -> None:
     print("| Microseconds |", *(f"{way} |" for way in options.ways), "Ratios |")
     print("|---" * (len(options.ways) + 2) + "|")
     for algorithm in options.algorithms:
-        report(algorithm, measure(algorithm, options.ways, options.lessons, clock))
+        report(algorithm, measure(algorithm, options.ways, options.turns, clock))
 
 
 if __name__ == "__main__":

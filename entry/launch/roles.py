@@ -36,9 +36,9 @@ _LINGER_SECONDS = 3.0
 def service_for(options: WorkerOptions, device: str | None = None) -> Callable[[Assignment], Service]:
     def build(assignment: Assignment) -> Service:
         tape.warn = partial(assignment.signals.warn, topic="tape")
-        tape.show_activity = partial(setattr, assignment.signals, "activity")
         if options.role == "collector":
             return CollectorService(assignment, options.listen)
+        tape.show_activity = partial(setattr, assignment.signals, "activity")
         threads = min(assignment.system.learner_threads, available_cores())
         torch.set_num_threads(max(threads, maths_threads()))
         return LearnerService(assignment, device=device)

@@ -129,7 +129,8 @@ class _Graph:
 
 def _views_of(calls: list[Call]) -> dict[Hashable, Call]:
     """Return the call that first made each view."""
-    views, seen = {}, set()
+    views: dict[Hashable, Call] = {}
+    seen: set[Hashable] = set()
     for call in calls:
         seen |= set(map(_key, tensors_in((call.args, call.kwargs))))
         results = set(map(_key, tensors_in(call.result)))

@@ -2,6 +2,7 @@
 
 from functools import partial
 from random import Random
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -141,8 +142,11 @@ def test_a_large_operation_matches_torch(key, monkeypatch):
 @pytest.mark.parametrize("key", ["mm", "addmm"])
 def test_a_product_in_onednn_matches_torch(key, monkeypatch):
     monkeypatch.setattr(kernels, "_ONEDNN_FROM", 1)
-    steps = [check(operation, seed) for operation in forms(key) for seed in range(3 * EXAMPLES)]
-    assert any(step is not None and step.func is kernels._multiply_in_onednn for step in steps)
+    monkeypatch.setattr(kernels, "multiply_in_onednn", multiply := Mock(wraps=kernels.multiply_in_onednn))
+    for operation in forms(key):
+        for seed in range(3 * EXAMPLES):
+            check(operation, seed)
+    assert multiply.called
 
 
 @pytest.mark.parametrize("key", kernels._DRAWS)
