@@ -32,7 +32,7 @@ from muster.policy.inspection.unsaved import Roots, check_builds
 from muster.policy.observations.pipeline import Pipeline, check_steps
 from muster.policy.replay.rounds import ReplaySettings
 from muster.policy.runtime.footprint import COPIES_TO_ACT, COPIES_TO_LEARN, build_if_it_fits
-from muster.policy.settings import PolicySettings
+from muster.policy.settings import FeedForward, PolicySettings
 from muster.policy.state import OBSERVATION_NORMALIZER, ModeName, SharedState
 from muster.policy.tape import check_speed_settings
 
@@ -128,7 +128,10 @@ class ConfiguredPolicy:
         return built, pipeline
 
     def _code(self) -> list[Any]:
-        encoder = getattr(getattr(self.settings, "model", None), "encoder", None)
+        model, encoder = getattr(self.settings, "model", None), None
+        if isinstance(model, FeedForward) and model.encoder is not None:
+            encoder = resolve(model.encoder, "policy.model.encoder")
+            encoder = type(encoder) if isinstance(encoder, torch.nn.Module) else encoder
         optimizer = getattr(type(getattr(self.settings, "learn", None)), "optimizer", None)
         return [each for each in (self.declaration.state, encoder, optimizer) if each is not None]
 

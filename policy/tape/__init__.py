@@ -37,7 +37,6 @@ _MAX_TAPES = 32
 _MAX_BYTES = 2**20
 """The most bytes in a taped call's arguments. With more, the maths outweighs the overhead that a tape saves."""
 
-
 _ARRAYS = (np.ndarray, Tensor)
 
 _recording = threading.local()
@@ -109,7 +108,7 @@ def check_speed_settings(mode: Mode[Any]) -> None:
 def taped(mode: Mode[Any], function: Callable[P, R]) -> Callable[P, R]:
     """Return the function, played from tapes if the mode is `tapeable`. Its float arguments then reach it as tensors.
 
-    It takes tensors, floats and constants, also in tuples and dicts, and returns tensors in those, or None.
+    It takes tensors, floats and constants, also in tuples, lists and dicts. It returns tensors in tuples and dicts.
     """
     mode.state.has_taped_function = True
     if speed_settings(mode)[1] and has_bfloat16(mode.state.device):
@@ -214,8 +213,8 @@ def _flatten(items: Iterable[Any], values: list[Any], shapes: list[Hashable]) ->
         elif isinstance(item, float):
             values.append(item)
             shapes.append(float)
-        elif isinstance(item, tuple):
-            shapes.append((tuple, len(item)))
+        elif isinstance(item, (tuple, list)):
+            shapes.append((type(item), len(item)))
             _flatten(item, values, shapes)
         elif isinstance(item, dict):
             shapes.append((dict, *item))

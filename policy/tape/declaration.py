@@ -23,7 +23,7 @@ def tapeable(code: C) -> C:
 def is_tapeable(code: Any) -> bool:
     """Return whether the function is declared, or whether declarations cover all the code of the class."""
     if not isinstance(code, type):
-        return code in _declared
+        return any(code is each for each in _declared)  # a callable object may have no hash
     covered = {base for kind in code.__mro__ if kind in _declared for base in kind.__mro__}
     return bool(covered) and not any(_has_code(kind) for kind in code.__mro__ if kind not in covered)
 

@@ -8,6 +8,7 @@ import torch
 
 from muster.core.data.spaces import Spaces
 from muster.policy import DQN, PPO, ConfigError, tape, tapeable, untaped
+from muster.policy.runtime.advice import advice_on_updates
 from muster.policy.runtime.configured import ConfiguredPolicy
 from tests.support.lessons import CHOICES, VECTOR, assert_same_state, train_on_noise
 
@@ -31,6 +32,7 @@ def test_a_declaration_covers_a_class_and_its_bases_and_no_code_that_is_added():
     for learn in (subclass(PPO.learn, Mixin), subclass(declared, columns=lambda self, batch: {})):
         assert not is_taped(replace(PPO, learn=learn))
         assert is_taped(replace(PPO, learn=learn), "collect")
+        assert "@tapeable" in advice_on_updates(ConfiguredPolicy.parse(dict(type=replace(PPO, learn=learn))))
     assert is_taped(replace(DQN, learn=subclass(DQN.learn))) and not is_taped(DQN, tape=False)
 
 
@@ -90,3 +92,12 @@ def test_code_that_breaks_the_rule_runs_as_written_unless_it_is_declared_and_the
 def test_a_true_declaration_learns_as_plain_torch_does(change):
     with tape.taping("always"):
         assert_same_state(trained(change, tapeable), trained(change, tapeable, tape=False))
+
+
+def test_an_untaped_function_may_not_keep_a_tensor_of_the_recording():
+    def logs(self, loss):
+        untaped(lambda: float(loss.detach()))()
+        return loss
+
+    with tape.taping("always"), pytest.raises(ConfigError, match="not from a closure"):
+        trained(logs, tapeable)

@@ -19,7 +19,7 @@ from muster.policy.runtime.agent import Agent
 from muster.policy.runtime.configured import ConfiguredPolicy
 from muster.policy.runtime.driver import Driver
 from muster.policy.runtime.snapshot import Snapshot
-from muster.policy.tape import kernels, recorder
+from muster.policy.tape import buffers, kernels, recorder
 from tests.support.lessons import BOX, CHOICES, MASKED, VECTOR, assert_same_state, train_on_noise
 
 NESTED = spaces.Dict(gear=spaces.Discrete(3), speed=VECTOR)
@@ -99,6 +99,13 @@ def test_products_in_onednn_match_plain_torch(monkeypatch):
 
     assert multiply.called
     assert_same_state(taped, plain)
+
+
+@pytest.mark.parametrize("case", ["ppo-box", "dqn", "efficient_sac"])
+def test_results_in_shared_buffers_match_plain_torch(case, monkeypatch):
+    monkeypatch.setattr(buffers, "_SHARED_FROM_BYTES", 1)
+    observation, action, policy = CASES[case]
+    assert_same_state(*(train_on_noise(policy | dict(tape=each), observation, action)[0] for each in (False, True)))
 
 
 @pytest.mark.parametrize("mode", ["collect", "eval"])
