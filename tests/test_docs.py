@@ -125,12 +125,12 @@ def test_the_example_of_a_handle_stops_its_run(monkeypatch):
 
 
 def test_the_example_curriculum_sets_the_envs_gravity():
-    exec(examples("research.md")[3], names := {})
+    exec(examples("research.md")[2], names := {})
     assert 2 < train_briefly(dict(env=names["env"], policy=dict(type="ppo")))["controls/g"] < 2.1
 
 
 @pytest.mark.parametrize(
-    ("number", "base", "metric"), [(4, "PPO", "reward_loss"), (5, "PPO", "surprise"), (5, "DQN", "surprise")]
+    ("number", "base", "metric"), [(3, "PPO", "reward_loss"), (4, "PPO", "surprise"), (4, "DQN", "surprise")]
 )
 def test_an_example_variant_learns_its_part_and_a_new_learner_goes_on_with_the_same_bits(
     number, base, metric, tmp_path
@@ -154,7 +154,7 @@ def test_an_example_variant_learns_its_part_and_a_new_learner_goes_on_with_the_s
 
 
 def test_the_example_of_other_critics_conforms():
-    exec(examples("research.md")[6], names := {})
+    exec(examples("research.md")[5], names := {})
     small = dict(model=dict(hidden=[16], critic_hidden=[16]), gamma=0.5, collect=dict(steps=64, warmup_steps=128))
     learn = dict(batch_size=16, learning_rate=0.01, updates_per_step=0.25)
     check_conformance(names["config"]["policy"] | small | dict(learn=learn), "box")
