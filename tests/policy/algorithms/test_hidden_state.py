@@ -40,7 +40,7 @@ class Recall(gymnasium.Env):
     [
         ("sac", (0, 1), dict(initial_temperature=0.01)),
         ("td3", (-1, 2), dict(learning_rate=5e-3, updates_per_step=0.5)),  # its tanh would stick at a bound
-        ("efficient_sac", (0, 1), {}),
+        ("efficient_sac", (0, 1), dict(n_step=1)),  # longer targets take more steps to learn this
         ("efficient_dqn", None, {}),
     ],
 )
