@@ -1,5 +1,6 @@
 """Decides whether a folder starts a run or continues one, and refuses what would spoil it."""
 
+import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
@@ -89,7 +90,8 @@ def _is_far_behind(ledger: Ledger, folder: RunFolder) -> bool:
 
 def _way_on(folder: RunFolder) -> str:
     versions: dict[Path, int] = {}
-    for path in (folder.final, folder.best, *_files(folder, "snapshots")):
+    whole = [path for path in _files(folder, "snapshots") if re.search(r"-v\d+$", path.stem)]  # not "v3-acting"
+    for path in (folder.final, folder.best, *whole):
         with suppress(MusterError):
             versions[path] = Snapshot.read(path).version
     if not versions:

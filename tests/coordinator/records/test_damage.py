@@ -11,10 +11,12 @@ import pytest
 
 from benchmarks.power_cut import Disk
 from muster.coordinator import clock
+from muster.core.data.spaces import Spaces
 from muster.core.system.errors import ConfigError, DamagedFile, MusterError
 from muster.core.system.files import write_whole
 from muster.policy.runtime.snapshot import Snapshot
 from muster.worker.exchange import Exchange
+from tests.support.lessons import CHOICES, VECTOR
 from tests.support.runs import metrics
 from tests.support.turns import Turns
 
@@ -137,6 +139,16 @@ def test_a_journal_that_has_lost_its_run_is_refused_with_nothing_touched(tmp_pat
     with pytest.raises(MusterError, match=r"newest policy, version 10, .* policy.init_from to .*final.safetensors"):
         Turns(config(env_steps=640), folder, resume=True)
     assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", ["1.9-v99-acting", "0.0-opponent-123456789012"])
+def test_the_policy_to_go_on_from_is_no_collectors_part_and_no_opponent(tmp_path, name):
+    (tmp_path / "snapshots").mkdir()
+    spaces = Spaces.of(VECTOR, CHOICES, {})
+    for file, version in [(name, 99), ("1.1-v1", 1)]:
+        write_whole(tmp_path / "snapshots" / f"{file}.safetensors", Snapshot(version, 0, {}, spaces, {}).to_bytes())
+    with pytest.raises(ConfigError, match=r"init_from to .*1\.1-v1\.safetensors"):
+        Turns(config(), tmp_path, resume=True)
 
 
 def test_the_steps_of_lost_fragments_are_counted_once_however_often_they_are_missed(tmp_path):
