@@ -33,7 +33,7 @@ from muster.worker.service import Assignment, GaveUp
 _CATCH_UP_SAVE_SECONDS = 2.0
 """Seconds between checkpoints while catching up, so that a learner that keeps being killed still gets there."""
 _LEAST_SAVED_BYTES = 2**17
-"""Writing a second file for collectors costs more than it saves, unless it leaves out this much."""
+"""Collectors get a snapshot file of their own only if it is smaller than the whole by this much."""
 
 
 class LearnerService:

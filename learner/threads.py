@@ -10,12 +10,12 @@ from muster.policy.runtime.cores import MAX_THREADS, available_cores
 
 _WINDOW_SECONDS = 0.5
 _SPARE_LOAD = 0.25
-"""How busy other processes may keep a core that counts as idle. Threads that wait for a busy core slow all down."""
+"""The most load from other processes on a core that counts as idle. One thread on a busy core delays all the others."""
 
 
 class IdleCores:
     def __init__(self) -> None:
-        """Never use fewer threads than torch has now."""
+        """Start measuring the load. torch's current number of threads is the least that will be set."""
         self._least, self._cores = torch.get_num_threads(), available_cores()
         self._since, self._others_before = time.monotonic(), _others_seconds()
 
