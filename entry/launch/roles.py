@@ -27,18 +27,23 @@ from muster.learner.service import LearnerService
 from muster.policy import tape
 from muster.policy.runtime.cores import available_cores
 from muster.worker.daemon import Contact, Daemon
-from muster.worker.service import Assignment, Service
+from muster.worker.service import Assignment, Service, WorkerSignals
 from muster.worker.worker import WorkerOptions
 
 _LINGER_SECONDS = 3.0
 
 
+def report_tapes_to(signals: WorkerSignals) -> None:
+    """Send this process's tape warnings and compiling status to a worker. Each distinct warning is shown once."""
+    tape.warn = lambda text: signals.warn(text, topic=text)
+    tape.show_activity = partial(setattr, signals, "activity")
+
+
 def service_for(options: WorkerOptions, device: str | None = None) -> Callable[[Assignment], Service]:
     def build(assignment: Assignment) -> Service:
-        tape.warn = partial(assignment.signals.warn, topic="tape")
+        report_tapes_to(assignment.signals)
         if options.role == "collector":
             return CollectorService(assignment, options.listen)
-        tape.show_activity = partial(setattr, assignment.signals, "activity")
         threads = min(assignment.system.learner_threads, available_cores())
         torch.set_num_threads(max(threads, maths_threads()))
         return LearnerService(assignment, device=device)

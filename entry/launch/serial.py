@@ -21,7 +21,7 @@ from muster.core.system.processes import maths_threads
 from muster.entry.launch.children import COORDINATOR, ExitReport
 from muster.entry.launch.layout import local_workers
 from muster.entry.launch.request import Request
-from muster.entry.launch.roles import service_for
+from muster.entry.launch.roles import report_tapes_to, service_for
 from muster.entry.launch.run import Roles
 from muster.entry.terminal.banner import banner
 from muster.entry.terminal.display import Display
@@ -98,6 +98,7 @@ class SerialRoles(Roles):
 
     def _take_turn(self, worker: Worker) -> None:
         self._busy = worker
+        report_tapes_to(worker.signals)
         worker.signals.stopwatch.lap("waiting")  # for the others' turns
         try:
             worker.turn(wait_seconds=0)

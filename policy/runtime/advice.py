@@ -13,7 +13,7 @@ def advice_on_updates(policy: ConfiguredPolicy) -> str:
         return ""
     could_tape = settings.tape and settings.sequence_length is None
     if not is_tapeable(learn):
-        is_variant = could_tape and any(map(is_tapeable, learn.__mro__))
+        is_variant = could_tape and isinstance(learn, type) and any(map(is_tapeable, learn.__mro__))
         return f"If {learn.__qualname__} keeps the rule of a tape, @tapeable makes it faster." if is_variant else ""
     if max([*model.hidden, *(getattr(model, "critic_hidden", None) or ())], default=0) < WIDE:
         return ""

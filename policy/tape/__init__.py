@@ -36,6 +36,8 @@ _MAX_TAPES = 32
 """The most tapes of one function. Each set of shapes needs its own, and further ones run in plain torch."""
 _MAX_BYTES = 2**20
 """The most bytes in a taped call's arguments. With more, the maths outweighs the overhead that a tape saves."""
+_AUDIT_EVERY_CALLS = 2**13
+"""The most calls between two audits, each of which takes as long as about 50 calls."""
 
 _ARRAYS = (np.ndarray, Tensor)
 
@@ -58,7 +60,7 @@ def _first_line(error: Exception) -> str:
 
 @contextmanager
 def taping(rule: Literal["never", "always"]) -> Iterator[None]:
-    """For a check: the modes that are built in the block use no tape, or raise where a declared one cannot."""
+    """Override taping for modes built in the block: "never" turns it off, and "always" makes a fallback an error."""
     global _rule
     before, _rule = _rule, rule
     try:
@@ -124,6 +126,7 @@ class _Tapes:
         self._tapes: dict[Hashable, Any] = {}
         self._room, self._compiles = _MAX_TAPES, speed_settings(mode)[0]
         self._is_audited = not all(map(is_built_in, [type(mode), *mode.state.code]))
+        """False if all the code is Muster's own, which its tests check."""
         self._calls: Counter[Any] = Counter()
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
@@ -172,9 +175,9 @@ class _Tapes:
         warn_of_fallback("A tape", error)
 
     def _audit(self, tape: Any, args: Any, kwargs: Any) -> None:
-        """Look for a false declaration before calls 2, 4, 8 and so on. Muster's own code is left to its tests."""
-        self._calls[tape] += 1
-        if self._calls[tape] > 1 and self._calls[tape].bit_count() == 1:
+        """Look for a false declaration before calls 2, 4, 8 and so on, and from then on at regular intervals."""
+        self._calls[tape] = calls = self._calls[tape] + 1
+        if calls > 1 and (calls.bit_count() == 1 or calls % _AUDIT_EVERY_CALLS == 0):
             from muster.policy.tape.audit import audit
 
             audit(self._mode, tape, self._function, args, kwargs)
@@ -185,7 +188,7 @@ def untaped(function: Callable[P, None], *, can_wait: bool = False) -> Callable[
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> None:
-        if (tape := getattr(_recording, "tape", None)) is None:
+        if (tape := _current_recording()) is None:
             return function(*args, **kwargs)
         tape.add_call(function, args, kwargs, can_wait)
 
@@ -193,13 +196,18 @@ def untaped(function: Callable[P, None], *, can_wait: bool = False) -> Callable[
 
 
 def afterwards(function: Callable[P, None]) -> Callable[P, None]:
-    """Like `untaped`, for a function that changes no tensor. A compiled tape calls it later, and so stays one piece."""
+    """Mark a function as `untaped` and as changing no tensor, so that a compiled tape can call it after its graph."""
     return untaped(function, can_wait=True)
 
 
 def is_compiling() -> bool:
     """Return whether a function is being recorded for the compiler."""
-    return bool(getattr(getattr(_recording, "tape", None), "for_compiler", False))
+    return bool(getattr(_current_recording(), "for_compiler", False))
+
+
+def _current_recording() -> Any:
+    """Return this thread's recording, or None. A script's `untaped` method can be pickled with this function alone."""
+    return getattr(_recording, "tape", None)
 
 
 def _flatten(items: Iterable[Any], values: list[Any], shapes: list[Hashable]) -> None:

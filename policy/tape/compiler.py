@@ -55,7 +55,7 @@ class CompiledTape(Recording):
             if call is None or not call.can_wait:
                 read_later = [(each.args, each.kwargs) for each in (*waiting, *self.calls[place:])]
                 yield from graph.compile(kept=self.result_addresses | set(map(address_of, tensors_in(read_later))))
-                yield from (partial(each.function, *each.args, **each.kwargs) for each in waiting)
+                yield from map(self._untaped_step, waiting)
                 graph, waiting = _Graph(views), []
 
 
@@ -73,6 +73,7 @@ class _Graph:
         """Add an operation. A view is left for its first use, which may be in a later graph."""
         if call.function._schema.is_mutable:
             self._changed |= set(map(address_of, tensors_in((call.args[0], call.result))))
+            self._made += call.new_tensors
             self._emit(call)
         elif not _is_view(call):
             self._made += tensors_in(call.result)

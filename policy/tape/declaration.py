@@ -1,13 +1,19 @@
-"""The declaration that a class or a function keeps the rule of a tape."""
+"""The `@tapeable` declaration: a promise that a class or a function may be recorded once and played back."""
 
-import weakref
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from muster.core.system.packages import is_built_in
+
 C = TypeVar("C", bound=Callable[..., Any])
 
-_declared: weakref.WeakSet[Any] = weakref.WeakSet()
-_OF_ANY_CLASS = ("_abc_impl", "__abstractmethods__", "__annotations__", "__dict__", "__weakref__")
+_MARK = "_declared_tapeable"
+"""An attribute, so that it is pickled with a script's classes. It holds its owner, so that a wrapper cannot copy it."""
+_OF_ANY_CLASS = (
+    *("_abc_impl", "__abstractmethods__", "__annotations__", "__dict__", "__weakref__"),
+    *("__orig_bases__", "__parameters__", "__slotnames__"),
+)
 
 
 def tapeable(code: C) -> C:
@@ -16,18 +22,31 @@ def tapeable(code: C) -> C:
     Their recorded code may depend only on its arguments and on tensors that change in place, and may not branch on
     the values of either. A class is covered with all that it inherits. A subclass that adds code has to declare again.
     """
-    _declared.add(code)
+    setattr(code, _MARK, (code,))
     return code
 
 
 def is_tapeable(code: Any) -> bool:
     """Return whether the function is declared, or whether declarations cover all the code of the class."""
     if not isinstance(code, type):
-        return any(code is each for each in _declared)  # a callable object may have no hash
-    covered = {base for kind in code.__mro__ if kind in _declared for base in kind.__mro__}
-    return bool(covered) and not any(_has_code(kind) for kind in code.__mro__ if kind not in covered)
+        return _is_declared(code)
+    covered = {base for kind in code.__mro__ if _is_declared(kind) for base in kind.__mro__}
+    return bool(covered) and not any(_is_patched(kind) if kind in covered else _has_code(kind) for kind in code.__mro__)
+
+
+def _is_declared(code: Any) -> bool:
+    return getattr(code, _MARK, (None,))[0] is code
 
 
 def _has_code(kind: type) -> bool:
-    members = [member for name, member in vars(kind).items() if name not in _OF_ANY_CLASS]
-    return not all(isinstance(member, int | float | str | tuple | None) for member in members)
+    return not all(_is_data(member) for name, member in vars(kind).items() if name not in _OF_ANY_CLASS)
+
+
+def _is_data(value: Any) -> bool:
+    return all(map(_is_data, value)) if isinstance(value, tuple) else isinstance(value, int | float | str | None)
+
+
+def _is_patched(kind: type) -> bool:
+    """Return whether this is a class of Muster's in which a program has replaced a method."""
+    modules = [each.__globals__.get("__name__", "") for each in vars(kind).values() if inspect.isfunction(each)]
+    return is_built_in(kind) and any(name.partition(".")[0] not in ("muster", "torch") for name in modules)

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from muster.core.data.archive import Array
+from muster.policy.tape.calls import Call
 
 Step = Callable[[], object]
 
@@ -68,7 +69,7 @@ def step_for(operation: Any, args: Any, kwargs: dict[str, Any], out: Any) -> Ste
     if isinstance(out, Tensor) and (step := _quick_step(operation, out, args, kwargs)):
         return step
     again = partial(operation, *args, **kwargs)
-    return again if operation._schema.is_mutable else partial(_redo, tree_leaves(out), again)
+    return partial(_redo, tree_leaves(out), again) if Call(operation, args, kwargs, out).new_tensors else again
 
 
 def _does_nothing(operation: Any) -> bool:
@@ -139,10 +140,11 @@ def _compare(operation: Any, found: Tensor, expected: Tensor, args: Any) -> None
         raise NotTapeable(f"its {operation} differs from plain torch's")
 
 
-def _redo(buffers: list[Tensor], operation: Callable[[], Any]) -> None:
+def _redo(buffers: list[Tensor | None], operation: Callable[[], Any]) -> None:
     results = operation()
     for buffer, result in zip(buffers, [results] if isinstance(results, Tensor) else results, strict=True):
-        buffer.copy_(result)
+        if buffer is not None:  # a gradient that nothing needs
+            buffer.copy_(result)
 
 
 def suits_onednn(operation: Any, args: Any) -> bool:

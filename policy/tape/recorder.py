@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from muster.core.data.archive import Array
+from muster.core.system.packages import is_built_in
 from muster.policy.tape import _recording
 from muster.policy.tape.buffers import in_shared_buffers
 from muster.policy.tape.calls import Call, address_of, tensors_in
@@ -34,11 +36,13 @@ class Recording(TorchDispatchMode):
         """Each storage that the function has touched and a copy from before, by address."""
         args, kwargs = tree_map(self._make_input, (args, kwargs))
         _recording.tape, random_state = self, torch.get_rng_state()
+        hook = register_optimizer_step_pre_hook(_refuse_optimizer)
         try:  # inference mode would hide what composite operations do
             with np.errstate(all="ignore"), torch.inference_mode(False), _Reads() as reads, self:
                 result = function(*args, **kwargs)
         finally:
             _recording.tape = None
+            hook.remove()
             torch.set_rng_state(random_state)
             while self._originals:
                 storage, original = self._originals.popitem()[1]
@@ -79,6 +83,13 @@ class Recording(TorchDispatchMode):
             raise NotTapeable("an untaped function has to get its tensors as arguments, and not from a closure")
         args, kwargs = tree_map_only(Tensor, Tensor.detach, (args, kwargs))
         self.calls.append(Call(function, args, kwargs, can_wait=can_wait))
+
+    def _untaped_step(self, call: Call) -> Step:
+        """Return the step for an `untaped` call. Muster's own functions keep no tensor, and so need no copies."""
+        if is_built_in(call.function):
+            return partial(call.function, *call.args, **call.kwargs)
+        made = {address_of(tensor) for each in self.calls for tensor in each.new_tensors}
+        return partial(call.run_on_copies, made | {buffer.ctypes.data for buffer in self._inputs})
 
     def _make_input(self, value: Any) -> Any:
         if isinstance(value, np.ndarray):
@@ -122,7 +133,7 @@ class Tape(Recording):
         for place, call in in_shared_buffers(self.calls, kept).items():
             self._step_at[place] = step_for(call.function, call.args, call.kwargs, call.result)
         for place, call in untaped.items():
-            self._step_at[place] = partial(call.function, *call.args, **call.kwargs)
+            self._step_at[place] = self._untaped_step(call)
         self._steps = [step for _, step in sorted(self._step_at.items()) if step is not None]
 
     def _perform(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -143,6 +154,12 @@ class _Reads(TorchFunctionMode):
         if isinstance(result, np.ndarray):
             self.arrays.append(result)
         return result
+
+
+def _refuse_optimizer(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Refuse a recorded step of one of torch's optimizers, whose rates, counts and hooks are in Python."""
+    if getattr(_recording, "tape", None) is not None:
+        raise NotTapeable(f"it steps torch's {type(optimizer).__name__}, and only a muster.policy.Optimizer is taped")
 
 
 def self_test(*, backward: bool) -> None:

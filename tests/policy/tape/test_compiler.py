@@ -59,7 +59,10 @@ def test_an_untaped_call_splits_the_graph_and_sees_what_came_before(graphs):
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="there is no C++ compiler")
-def test_a_compiled_update_learns_what_plain_torch_does():
+def test_a_compiled_update_learns_what_plain_torch_does(monkeypatch):
+    # Probing for vector instructions and precompiling headers take seconds, and would test only torch.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+    monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
     observation, action, policy = CASES["dqn"]
     policy = policy | dict(model=dict(hidden=[], dueling=False))
     assert_same_state(*(train_on_noise(policy | dict(compile=each), observation, action)[0] for each in (True, False)))
