@@ -80,6 +80,15 @@ def shown(default: object, field: typing.Any) -> str:
     return "required" if field.is_required() else f"`{default!r}`"
 
 
+def common_rows() -> list[tuple[str, ...]]:
+    """Return the rows of the keys that every policy has, with the defaults that some algorithms change."""
+    defaults = defaultdict(dict)
+    for name, policy in BUILT_IN.items():
+        for key, default, _ in rows(policy.settings, "policy."):
+            defaults[key][name] = default
+    return [(key, with_exceptions(defaults[key]), meaning) for key, _, meaning in rows(PolicySettings, "policy.")]
+
+
 def algorithm_tables() -> dict[str, list[tuple[str, ...]]]:
     """Return rows by section. A key that means the same in several algorithms gets one row."""
     defaults = defaultdict(dict)
@@ -119,7 +128,7 @@ def table(title: str, body: list[tuple[str, ...]]) -> str:
 def page() -> str:
     tables = {
         "The run": list(rows(Settings, "", skip=("policy",))),
-        "Every policy": list(rows(PolicySettings, "policy.")),
+        "Every policy": common_rows(),
     } | algorithm_tables()
     sections = "".join(table(title, body) for title, body in tables.items() if body)
     return INTRODUCTION + sections + REFUSED + "".join(f"| {' | '.join(map(as_code, row.value))} |\n" for row in Unfit)
