@@ -4,7 +4,7 @@ import difflib
 import os
 from typing import Any
 
-from pydantic import JsonValue, ValidationInfo, field_validator
+from pydantic import JsonValue, ValidationInfo, field_validator, model_validator
 
 from muster.core.config.section import Section
 from muster.core.system.extras import require_extra
@@ -42,12 +42,21 @@ class TrackingSettings(Section):
         for name in self.chosen:
             require_extra(name, name)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_a_bare_name(cls, given: Any) -> Any:
+        if isinstance(given, str) and given in KEYWORDS:
+            raise ValueError(f"should be a dict, not {given!r}. Write tracking=dict({given}=dict()).")
+        return given
+
     @field_validator("wandb", "mlflow", mode="before")
     @classmethod
     def _check_keywords(cls, given: Any, info: ValidationInfo) -> Any:
+        name = str(info.field_name)
+        if given is True:
+            raise ValueError(f"should be a dict, not True. Write tracking=dict({name}=dict()).")
         if not isinstance(given, dict):
             return given
-        name = str(info.field_name)
         for key in given:
             if key not in KEYWORDS[name]:
                 guess = "".join(

@@ -123,7 +123,7 @@ def plot(
 def compare(
     dirs: Annotated[list[Path], Argument(metavar="DIR...", help="Run folders, or folders of them.")],
     metric: Annotated[
-        str | None, Option(metavar="NAME", help="Its last value in metrics.jsonl. By default the final evaluation.")
+        str | None, Option(metavar="NAME", help="Rank by its last value, not the final evaluation. -NAME negates it.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:

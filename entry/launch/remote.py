@@ -37,7 +37,7 @@ def folder_status(path: Path) -> tuple[Status, Client | None]:
     folder = RunFolder(path)
     if not folder.status.exists():
         folder.refuse_seeds()
-        raise ConfigError(f"{path} holds no run.")
+        raise ConfigError(f"{path} holds no run of its own. `muster runs` lists those in the folders below it.")
     if folder.address.exists() and not folder.summary.exists():
         live = _ask(folder)
         if live is not None:

@@ -77,9 +77,10 @@ def check(source: ConfigSource) -> int:
             probed = Probed({}, None) if factory is None else probe(factory, folder, calls)
             warnings = _warnings(whole, summary, probed)
             display.say(json.dumps(whole.json, indent=2))
+            updates = "1 update" if summary.updates == 1 else f"{summary.updates} updates"
             display.say(
                 f"The config works. Each mode was built in a process of its own, and they made "
-                f"{summary.env_steps} env steps, {summary.updates} updates and {'an' if factory else 'no'} evaluation."
+                f"{summary.env_steps} env steps, {updates} and {'an' if factory else 'no'} evaluation."
             )
             if env.is_external:
                 display.say("No simulator took part: the observations were drawn from env.observation_space.")

@@ -107,7 +107,8 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
         envs[label] = printable(env_name(group[0].settings, [run.settings for run in runs]))
         remarks += _repeats(members)
     used = set().union(*drawn.values())
-    remarks += [f"Left out {run.path}, which has no values to draw." for run in runs if run.path not in used]
+    lacked = " or ".join(dict.fromkeys(chosen))
+    remarks += [f"Left out {run.path}, which has no {lacked}." for run in runs if run.path not in used]
     y_label = "return" if is_mixed else _LABELS.get(chosen[0], printable(chosen[0]))
     units = {"updates" if run.counts_updates else _LABELS["env_steps"] for run in runs if run.path in used}
     x_label = " or ".join(sorted(units)) if against == "env_steps" else _LABELS[against]

@@ -37,10 +37,13 @@ def forecast(experiment: Experiment, spaces: Spaces, step_seconds: float, episod
             yield f"It will take up to {training:,} steps, and its evaluations more: no episode ended in this check."
         else:
             yield f"It will take up to {total:,} steps, with {evaluating:,} ({evaluating / total:.0%}) for evaluation."
-        yield (
-            f"That is {_rounded(total * step_seconds / 3600)} simulator hours. With a core for each, the envs need "
-            f"{duration(training_seconds)} for training and {duration(evaluating_seconds)} for evaluation."
-        )
+        if total * step_seconds < 1:
+            yield "That is under a second of simulator time."
+        else:
+            yield (
+                f"That is {duration(total * step_seconds)} of simulator time. With a core for each, the envs need "
+                f"{duration(training_seconds)} for training and {duration(evaluating_seconds)} for evaluation."
+            )
         warmup = getattr(getattr(experiment.policy.settings, "collect", None), "warmup_steps", 0)
         if 0 < training <= warmup and not experiment.policy.settings.sources.get(EXPERIENCE):
             yield f"It will learn nothing: policy.collect.warmup_steps, {warmup:,}, takes all the steps for training."
@@ -73,7 +76,7 @@ def _steps(experiment: Experiment, episode_steps: int) -> tuple[int, int] | None
 
 def _training_within(steps: int, every: float, each: int) -> int:
     """Return the training steps that fit into `steps`, with an evaluation of `each` after `every` so many."""
-    cycles = int(steps // (every + each))
+    cycles = int((steps - 1) // (every + each))  # an evaluation after the last step is already paid for
     return steps - cycles * each
 
 

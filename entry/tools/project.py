@@ -32,7 +32,7 @@ _PLAIN_FILES = {
         "# Only these go into the image, so that editing your code rebuilds nothing.\n"
         "*\n!apt-packages.txt\n!requirements.txt\n!docker/*.whl\n"
     ),
-    ".gitignore": "runs/\n.env\n.venv/\n__pycache__/\n",
+    ".gitignore": "runs/\nmlflow.db\n.env\n.venv/\n__pycache__/\n",
 }
 
 

@@ -49,7 +49,7 @@ def interval(statistic: Any, *groups: Scores) -> list[float] | None:
 
 def rank(paths: list[Path], metric: str | None) -> Json:
     """Return what `muster compare --json` prints. Groups are ranked and paired only with others of their env."""
-    comparison = compare(paths, metric, "env_steps")
+    comparison = compare(paths, metric and metric.removeprefix("-"), "env_steps")
     remarks = list(comparison.remarks)
     by_env: dict[str, dict[Path, str]] = defaultdict(dict)
     for label, folders in comparison.folders.items():
@@ -59,7 +59,7 @@ def rank(paths: list[Path], metric: str | None) -> Json:
             else:
                 by_env[comparison.envs[label]][path] = label.removesuffix(f" ({len(folders)} runs)")
     if not by_env:
-        raise ConfigError("\n".join(["No run has ended, so there is nothing to compare.", *remarks]))
+        raise ConfigError("\n".join(["No run can be ranked.", *remarks]))
 
     groups: list[Json] = []
     pairs: list[Json] = []
@@ -181,5 +181,7 @@ def _measures(folders: list[RunFolder], metric: str | None) -> Iterator[tuple[st
 
 
 def _last_value(folder: RunFolder, name: str) -> float | None:
+    """Return the last value of a metric, negated if its name has a leading "-"."""
+    sign, name = -1 if name.startswith("-") else 1, name.removeprefix("-")
     rows = map(parse_row, reversed(folder.metrics.read_bytes().splitlines()))
-    return next((row[name] for row in rows if isinstance(row.get(name), float | int)), None)
+    return next((sign * row[name] for row in rows if isinstance(row.get(name), float | int)), None)

@@ -79,6 +79,7 @@ def _progress(folder: RunFolder) -> Json:
     """Return a run's row, without what its config adds."""
     blank = dict.fromkeys(("stop_reason", "env", "algorithm", "env_steps", "updates", "score", "metric", "score_from"))
     row: Json = {"dir": str(folder.path), "state": "damaged", **blank, "settings": {}, "problems": []}
+    row["meets_constraints"] = None
     status: Status | None = None
     summary: Summary | None = None
     try:
@@ -103,6 +104,7 @@ def _progress(folder: RunFolder) -> Json:
         (status and status.episode_return, "episode_return", "training"),
     ]
     row["score"], row["metric"], row["score_from"] = next((each for each in scores if each[0] is not None), [None] * 3)
+    row["meets_constraints"] = summary and summary.meets_constraints
     return row | {"stop_reason": known.stop_reason, "env_steps": known.env_steps, "updates": known.updates}
 
 
@@ -142,6 +144,8 @@ def _cells(row: Json) -> list[str]:
     if row["score"] is not None:
         metric = "" if row["metric"] in ("eval_return", "episode_return") else f" {row['metric']}"
         score = f"{row['score']:,.5g}{metric}{_SCORE_REMARKS.get(row['score_from'], '')}"
+        if row["meets_constraints"] is False:
+            score += " (breaks a limit)"
     given = {key: json.dumps(value, ensure_ascii=False) for key, value in row["settings"].items()}
     shown = [f"{key}={text:.{_SHOWN_CHARACTERS}}" for key, text in given.items()][:_SHOWN_SETTINGS]
     more = f" and {len(given) - len(shown)} more" if len(given) > len(shown) else ""

@@ -40,7 +40,8 @@ def draw(
 ) -> None:
     panels: list[_Panel] = []
     for name, space in spaces.observation.items():
-        panels += _signals(name, space, np.array([each[name] for each in episode.observations]), is_action=False)
+        label = name if name == "observation" else f"observation {name}"
+        panels += _signals(label, space, np.array([each[name] for each in episode.observations]), is_action=False)
     parts = spaces.action.parts or [((), spaces.action)]
     for (route, space), column in zip(parts, episode.action_columns(spaces.action), strict=True):
         panels += _signals(f"action {path_of(route)}" if route else "action", space, column, is_action=True)

@@ -110,6 +110,8 @@ def test_set_changes_the_run_and_not_the_callers_dict():
         ("policy.learn.epochs=2.5", r"policy\.learn\.epochs: .*integer"),
         ("policy.learn.epochs=True", r"policy\.learn\.epochs: must be a number"),
         ("policy.learn=3", r"policy\.learn: should be a dict"),
+        ("tracking=mlflow", r"tracking: .* Write tracking=dict\(mlflow=dict\(\)\)"),
+        ("tracking.wandb=True", r"tracking\.wandb: .* Write tracking=dict\(wandb=dict\(\)\)"),
         ("policy.type=pop", r"policy\.type: 'pop' is not built in\. Use 'ppo'"),
         ("policy.type=nowhere:POLICY", r"policy\.type: cannot import"),
         ("env.id=None", r"env: give either id or factory"),

@@ -27,11 +27,17 @@ def test_it_adds_up_the_evaluations_and_knows_which_envs_step_at_once():
     inline, processes = said(dict(env_steps=30_000)), said(dict(env_steps=30_000), manager="process")
     assert "about 1,800 ms" in inline
     assert "25 simulators at once" in inline and "38,000 steps, with 8,000 (21%)" in inline
-    assert "19 simulator hours" in inline and "7 h 30 min for training and 4 h 0 min for evaluation" in inline
+    assert "19 h 0 min of simulator time" in inline and "7 h 30 min for training and 4 h 0 min for evaluation" in inline
+    assert "under a second of simulator time" in said(dict(env_steps=30_000), seconds=1e-5)
     assert "45 min 0 s for training and 48 min 0 s for evaluation" in processes
     assert "38,000 steps, with 8,000" in said(dict(simulator_steps=38_000))
     with pytest.raises(ConfigError, match="leaves nothing for training"):
         said(dict(simulator_steps=4000))
+
+
+@pytest.mark.parametrize("budget", [15_999, 16_000, 16_001, 28_000])
+def test_a_budget_that_ends_on_an_evaluation_is_forecast_in_full(budget):
+    assert f"up to {budget:,} steps" in said(dict(simulator_steps=budget))
 
 
 def test_only_a_slow_env_gets_advice_and_only_what_it_lacks():
@@ -56,8 +62,9 @@ def test_a_slow_env_gets_a_shorter_check_which_still_doubts_a_key_that_it_has_no
 
 def test_check_reports_every_step_that_it_took(tmp_path, capsys):
     env = dict(factory=Metered, kwargs=dict(meter=str(tmp_path / "meter")))
-    config = dict(env=env, policy=dict(type="ppo", constraints=dict(cost=1)), stop=dict(env_steps=5000))
+    config = dict(env=env, policy=dict(type="efficient_dqn", constraints=dict(cost=1)), stop=dict(env_steps=5000))
     assert check(ConfigSource.of(config)) == 0
     steps, resets = calls_in(tmp_path / "meter")
     output = capsys.readouterr().out
-    assert f"took {steps} simulator steps and {resets} resets" in output and "5,200 steps" in output
+    assert f"took {steps} simulator steps and {resets} resets" in output and "5,100 steps" in output
+    assert " 1 update and" in output

@@ -55,7 +55,8 @@ def test_groups_are_ranked_by_their_final_evaluations_with_a_verdict_for_each_pa
     assert [pair["verdict"] for pair in ranking["pairs"]] == ["too few seeds to tell"] * 2 + ["a clear difference"]
     assert ranking["pairs"][2]["probability"] == 7 / 8 and "has not run to its end" in describe(ranking)
     assert rank([tmp_path], "eval_return")["groups"][0]["iqm"] == -2.75
-    with pytest.raises(ConfigError, match="No run has ended"):
+    assert [group["iqm"] for group in rank([tmp_path], "-eval_return")["groups"]] == [55, 13.5, 2.75]
+    with pytest.raises(ConfigError, match=r"No run can be ranked.\n.* has not run to its end"):
         rank([tmp_path / "gamma-0.5"], None)
 
 

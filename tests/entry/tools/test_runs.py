@@ -51,6 +51,15 @@ def test_each_run_at_any_depth_has_its_outcome_and_the_settings_that_differ(trai
         runs("misspelt")
 
 
+def test_the_score_of_a_policy_that_breaks_its_constraints_is_marked(trained):
+    for name, meets in [("a", True), ("b", False)]:
+        copy(trained, name)
+        write_json(
+            Path("runs", name, "summary.json"), read_json(trained / "summary.json") | {"meets_constraints": meets}
+        )
+    assert ["(breaks a limit)" in line for line in runs().splitlines()[1:]] == [False, True]
+
+
 def test_a_live_run_is_told_from_its_copy_and_from_one_that_died(trained):
     with start(small_config(dict(id="CartPole-v1"), env_steps=None), dir="runs/live", serial=True) as run:
         next(run.metrics())
