@@ -79,7 +79,7 @@ class Commander:
             ledger.warnings = {topic: text for topic, text in ledger.warnings.items() if topic in _FIRST_FAILURES}
         for key, change in changes.items():
             ledger.changes.append(Change(env_steps=min(ledger.learned_steps, ledger.env_steps), key=key, change=change))
-            if key.startswith("policy."):
+            if not key.startswith("code:"):
                 self.notices.append(f"From here on, {key} is {change}.")
         if plan.eval_every_steps is None:
             ledger.evaluations_due = []

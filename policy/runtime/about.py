@@ -48,6 +48,8 @@ class Score(BaseModel):
     metric: str
     """`policy.eval.score`, whose value is `value`."""
     value: float | None
+    meets_constraints: bool | None = None
+    """Whether the mean costs kept to `policy.constraints`. None without those."""
 
 
 class About(BaseModel):
@@ -208,6 +210,7 @@ def _fresh_score(summary: dict[str, Any], snapshot: Snapshot) -> Score | None:
         episodes=len(final["seeds"]),
         metric=summary["eval_score"],
         value=summary["final_eval_score"],
+        meets_constraints=summary.get("meets_constraints"),
     )
 
 
@@ -223,7 +226,8 @@ def _score_text(score: Score) -> str:
         {} if score.metric == "eval_return" else {score.metric: score.value}
     )
     shown = " and ".join(f"{name} {number:.6g}" for name, number in numbers.items() if number is not None)
-    return f"{shown} over {score.episodes:,} episodes on fresh seeds"
+    breach = ", where it broke a limit of policy.constraints" if score.meets_constraints is False else ""
+    return f"{shown} over {score.episodes:,} episodes on fresh seeds{breach}"
 
 
 def _bounds_text(space: Space) -> str:

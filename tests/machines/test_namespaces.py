@@ -79,7 +79,7 @@ def test_own_code_trains_on_three_machines_and_a_cut_off_collector_comes_back(ma
         return len(list(spy_dir.glob("*.batch")))
 
     coordinator = on(hub, "coordinator", config, "--dir", disk / "run", "--host", "0.0.0.0")
-    code = wait_until(lambda: re.search(r"muster collector .* (--code \w{64})\n", coordinator.output))[1].split()
+    code = wait_until(lambda: re.search(r"--code \w{64}", coordinator.output))[0].split()
     learner = on(near, "learner", "--coordinator", url, *code)
     victim = on(far, "collector", "--coordinator", url, *code)
     wait_until(lambda: "Joined run" in victim.output)  # first, so that slot 0 is its own

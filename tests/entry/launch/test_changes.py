@@ -91,6 +91,12 @@ def test_a_collector_with_another_array_is_refused(tmp_path):
         assert turns.run().stop_reason == "env_steps"
 
 
+def test_a_resume_announces_a_setting_that_goes_back_to_the_configs_value(capsys):
+    train(config(128), dir="run", serial=True)
+    train(config(64), dir="run", serial=True, resume=True)
+    assert "From here on, stop.env_steps is 64, not 128." in "".join(capsys.readouterr())
+
+
 def test_a_key_that_a_stored_config_lacks_has_its_default():
     experiment = Experiment.parse(config())
     stored = json.loads(json.dumps(experiment.json))

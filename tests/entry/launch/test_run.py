@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -84,10 +86,15 @@ def test_no_process_outlives_a_killed_launcher(muster, tmp_path):
     wait_until(lambda: not any(map(is_running, family)))
 
 
+def is_supervisor(process):
+    with suppress(psutil.Error):  # git, which is asked for the code's commit, comes and goes
+        return any("launch.supervisor" in argument for argument in process.cmdline())
+
+
 @posix_only
 def test_nor_does_any_outlive_one_that_is_killed_as_the_run_starts(muster, tmp_path):
     command = muster("run", "cartpole_ppo", *ENDLESS)
-    (supervisor,) = wait_until(command.family)
+    (supervisor,) = wait_until(lambda: list(filter(is_supervisor, command.family())))
     supervisor.suspend()
     wait_until(lambda: command.process.num_threads() > 1)  # it is sending the run to the supervisor
     command.process.kill()

@@ -27,7 +27,8 @@ QUICK = {
 
 
 @pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"bc", "iql"}))
-def test_every_built_in_policy_that_learns_from_rewards_conforms(name):
+def test_every_built_in_policy_that_learns_from_rewards_conforms(name, monkeypatch):
+    monkeypatch.setattr("muster.entry.tools.conformance._COMPARED_VERSIONS", 4)  # the fewest with a plain update
     settings, actions = QUICK[name]
     check_conformance(dict(type=name) | settings, actions)
 

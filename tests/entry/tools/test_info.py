@@ -34,6 +34,9 @@ def test_a_run_has_its_fresh_score_and_provenance_and_only_its_best_policy_has_t
     shutil.copy("run/best.safetensors", "run/copied.safetensors")
     Path("run/final.safetensors").write_bytes(Snapshot(**vars(best) | dict(version=99)).to_bytes())
     assert all("none on fresh seeds" in info(f"run/{name}.safetensors") for name in ("copied", "final"))
+    assert "broke a limit" not in info("run")
+    Path("run/summary.json").write_text(json.dumps(summary | dict(meets_constraints=False)))
+    assert "broke a limit" in info("run")
     edits = [dict(final_eval=1), dict(final_eval=dict(version=best.version)), dict(final_eval_return="high")]
     for text in ("{", *(json.dumps(summary | edit) for edit in edits)):
         caplog.clear()
