@@ -1,12 +1,14 @@
 """Times one update of a learner, with drawing its minibatch: `python -m benchmarks.updates [ALGORITHM ...]`.
 
-The ways to update take turns. Compiling is not timed. `variant` is a user's declared subclass.
+The ways to update take turns. Compiling is not timed. `variant` is a user's declared subclass, and `published` is
+`efficient_sac` at the size of its paper, which is timed only if it is named.
 """
 
 import argparse
+import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import gymnasium
@@ -27,11 +29,15 @@ from muster.policy.runtime.configured import BUILT_IN
 from muster.policy.runtime.experiment import Experiment
 
 EFFICIENT = dict(type="efficient_sac", collect=dict(warmup_steps=0))
+PUBLISHED = EFFICIENT | dict(
+    model=dict(hidden=[256] * 4, critic_hidden=[512] * 4), learn=dict(batch_size=256, bins=101, actor_every_updates=3)
+)
 POLICIES = {
     "dqn": ("CartPole-v1", policy_for(WORKLOADS["dqn-cartpole"])),
     "ppo": ("CartPole-v1", policy_for(WORKLOADS["ppo-cartpole"])),
     "sac": ("Pendulum-v1", policy_for(WORKLOADS["sac-pendulum"])),
     "efficient_sac": ("Pendulum-v1", EFFICIENT),
+    "published": ("Pendulum-v1", PUBLISHED),
 }
 WAYS = {
     "plain": dict(tape=False),
@@ -41,7 +47,7 @@ WAYS = {
     "compiled": dict(compile=True),
     "compiled-bfloat16": dict(compile=True, precision="bfloat16"),
 }
-REQUIRED_OF_VARIANT, REQUIRED_OF_EFFICIENT_SAC = 0.8, 1.5
+VARIANT_TARGET, EFFICIENT_TARGET = 0.8, 1.5
 
 
 def variant_of(algorithm: str) -> object:
@@ -87,7 +93,7 @@ def learner(env_id: str, policy: dict, clock: Callable[[], float]) -> Callable[[
 def measure(algorithm: str, ways: list[str], turns: int, clock: Callable[[], float]) -> dict[str, float]:
     """Return each way's median seconds for an update."""
     env_id, policy = POLICIES[algorithm]
-    own = {way: WAYS[way] | ({"type": variant_of(algorithm)} if way == "variant" else {}) for way in ways}
+    own = {way: WAYS[way] | ({"type": variant_of(policy["type"])} if way == "variant" else {}) for way in ways}
     learners = {way: learner(env_id, policy | settings, clock) for way, settings in own.items()}
     for learn in learners.values():  # which records or compiles
         learn()
@@ -100,19 +106,17 @@ def turn(learn: Callable[[], float]) -> float:
     return statistics.median(learn() for _ in range(3))
 
 
-def report(algorithm: str, seconds: dict[str, float]) -> None:
-    print(f"| `{algorithm}` |", *(f"{1e6 * each:,.0f} |" for each in seconds.values()), end=" ")
-    if {"taped", "variant"} <= seconds.keys():
-        print(f"variant: {seconds['taped'] / seconds['variant']:.2f}x, required {REQUIRED_OF_VARIANT}x.", end=" ")
-    if "plain" in seconds:
-        required = f", required {REQUIRED_OF_EFFICIENT_SAC}x" if algorithm == "efficient_sac" else ""
-        print(f"Fastest: {seconds['plain'] / min(seconds.values()):.2f}x of plain{required}.", end=" ")
-    print("|", flush=True)
+def misses(algorithm: str, seconds: dict[str, float]) -> Iterator[str]:
+    if {"taped", "variant"} <= seconds.keys() and seconds["taped"] / seconds["variant"] < VARIANT_TARGET:
+        yield f"A variant of {algorithm} has under {VARIANT_TARGET} times the speed of the built-in."
+    speed_up = seconds.get("plain", math.inf) / min(seconds.values())
+    if algorithm == "efficient_sac" and speed_up < EFFICIENT_TARGET:
+        yield f"efficient_sac has at best {speed_up:.2f} times the speed of plain torch, and aims for {EFFICIENT_TARGET}."
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("algorithms", nargs="*", default=list(POLICIES), help=", ".join(POLICIES))
+    parser.add_argument("algorithms", nargs="*", default=list(POLICIES)[:-1], help=", ".join(POLICIES))
     parser.add_argument("--ways", nargs="+", choices=list(WAYS), default=list(WAYS))
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--threads", type=int, default=1)
@@ -121,10 +125,14 @@ def main() -> None:
     torch.set_num_threads(options.threads)
     keep_freed_memory()  # as a worker does
     clock = time.thread_time if options.cpu_time else time.perf_counter
-    print("| Microseconds |", *(f"{way} |" for way in options.ways), "Ratios |")
-    print("|---" * (len(options.ways) + 2) + "|")
+    print("| Microseconds |", *(f"{way} |" for way in options.ways))
+    print("|---" * (len(options.ways) + 1) + "|")
+    missed: list[str] = []
     for algorithm in options.algorithms:
-        report(algorithm, measure(algorithm, options.ways, options.turns, clock))
+        seconds = measure(algorithm, options.ways, options.turns, clock)
+        print(f"| `{algorithm}` |", *(f"{1e6 * each:,.0f} |" for each in seconds.values()), flush=True)
+        missed += misses(algorithm, seconds)
+    print(*missed, sep="\n")
 
 
 if __name__ == "__main__":
