@@ -111,7 +111,7 @@ def misses(algorithm: str, seconds: dict[str, float]) -> Iterator[str]:
         yield f"A variant of {algorithm} has under {VARIANT_TARGET} times the speed of the built-in."
     speed_up = seconds.get("plain", math.inf) / min(seconds.values())
     if algorithm == "efficient_sac" and speed_up < EFFICIENT_TARGET:
-        yield f"efficient_sac has at best {speed_up:.2f} times the speed of plain torch, and aims for {EFFICIENT_TARGET}."
+        yield f"efficient_sac has {speed_up:.2f} times the speed of plain torch, where it aims for {EFFICIENT_TARGET}."
 
 
 def main() -> None:
