@@ -70,7 +70,7 @@ def compare(paths: list[Path], metric: str | None, against: str) -> Comparison:
         try:
             folders |= {path.resolve(): path for path in _run_folders(given.expanduser())}
         except ConfigError as error:
-            if len(paths) == 1:
+            if len(paths) == 1 or not given.expanduser().exists():  # `runs/*` may match more than runs
                 raise
             remarks.append(f"Left out: {error}")
     for path in folders.values():

@@ -98,6 +98,13 @@ def test_a_bad_folder_is_named_and_left_out(file, damage, tmp_path):
     (bad / file).unlink()
     if damage:
         (bad / file).write_text(damage)
-    ranking = rank([good, bad, tmp_path / "misspelt"], None)
+    (tmp_path / "notes.txt").touch()
+    ranking = rank([good, bad, tmp_path / "notes.txt"], None)
     assert [group["runs"] for group in ranking["groups"]] == [[str(good)]]
-    assert str(bad) in describe(ranking) and "misspelt" in describe(ranking)
+    assert str(bad) in describe(ranking) and "notes.txt" in describe(ranking)
+
+
+def test_a_misspelt_folder_is_refused(tmp_path):
+    write_runs(tmp_path, 0.9, [1, 2])
+    with pytest.raises(ConfigError, match="gama-0.99 is not a folder"):
+        rank([tmp_path / "gamma-0.9", tmp_path / "gama-0.99"], None)
