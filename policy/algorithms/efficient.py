@@ -23,7 +23,6 @@ _MAX_ROUNDS_LEFT = 100
 
 class EfficientCollect(ReplayCollect):
     steps: Annotated[Count, MAY_CHANGE] = 16
-    warmup_steps: Annotated[int, Field(ge=0), MAY_CHANGE] = 500
     random_share: FractionSchedule = Schedule.constant(0.5)
     """The share of steps in long runs of one random action, until a sparse reward has been found."""
 

@@ -45,6 +45,7 @@ class ModelSettings(WithMemory):
 
 
 class CollectSettings(EfficientCollect):
+    warmup_steps: Annotated[int, Field(ge=0), MAY_CHANGE] = 500
     epsilon: FractionSchedule = Schedule(start=0.5, end=0.02, env_steps=10_000)
     """The chance of a random legal action. With `init_from` or `experience`, 0.02 throughout."""
 

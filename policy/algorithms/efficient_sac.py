@@ -1,6 +1,6 @@
 """Soft actor-critic for few env steps: normalized networks, categorical critics, and rewards scaled by the returns.
 
-The recipe is that of XQC (Palenicek et al. 2026), at a smaller size.
+The recipe is that of XQC (Palenicek et al. 2026), at a smaller size, and with more weight on recent steps.
 """
 
 from typing import Annotated
@@ -34,14 +34,14 @@ from muster.policy.networks.target import Target
 from muster.policy.networks.values import CategoricalValue
 from muster.policy.observations.normalizers import ReturnScale
 from muster.policy.replay.buffer import Replay, Sample
-from muster.policy.replay.rounds import replay_command
+from muster.policy.replay.rounds import BufferSettings, replay_command
 from muster.policy.settings import Width
 from muster.policy.state import SharedState
 from muster.policy.tape import tapeable, taped
 from muster.policy.tensors import Inputs, Tensors
 
 LOG_STD_RANGE = (-10.0, 2.0)
-ENTROPY_FOR_EACH_ENTRY = -0.5
+ENTROPY_FOR_EACH_ENTRY = -1 / 6
 RANDOM_STD = 2.0
 """The deviation of a random action before tanh. Most are then near a bound, where they move a system furthest."""
 
@@ -51,7 +51,13 @@ class ModelSettings(continuous.ModelSettings):
     critic_hidden: list[Width] | None = Field(default=[128, 128, 128])
 
 
+class RecentFirst(BufferSettings):
+    recency: Annotated[float, Field(ge=0, le=10), MAY_CHANGE] = 2.0
+
+
 class LearnSettings(EfficientLearn):
+    replay: RecentFirst = RecentFirst()
+    target_rate: Annotated[float, Field(gt=0, le=1), MAY_CHANGE] = 0.05
     updates_per_step: Annotated[Positive, MAY_CHANGE] = 2.0
     n_step: Annotated[Annotated[int, Field(ge=1, le=1000)] | None, MAY_CHANGE] = None
     critics: Annotated[int, Field(ge=1, le=32), Affects.ACTING] = 2
@@ -61,7 +67,7 @@ class LearnSettings(EfficientLearn):
     initial_temperature: Positive = 0.01
     """The weight of entropy against the scaled reward, at the start."""
     target_entropy: Annotated[float | None, MAY_CHANGE] = None
-    """The entropy that the temperature aims for. By default -0.5 for each entry of the action."""
+    """The entropy that the temperature aims for. By default -1/6 for each entry of the action."""
 
 
 class Settings(EfficientSettings):

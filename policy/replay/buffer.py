@@ -100,9 +100,9 @@ class Replay:
         return self._ring.size if self._ring.size > self._settings.learn.replay.size else 0
 
     def samples(self, command: Command) -> Iterator[Sample]:
-        """Yield a sample for each update of the round. Uniform transitions are drawn for many updates at once."""
+        """Yield a sample for each update of the round. Plain transitions are drawn for many updates at once."""
         left, size = self._state.context.updates_due(command), self._settings.learn.batch_size
-        is_plain = self._sampler.is_uniform and not (self._demonstrations or self._hindsight)
+        is_plain = self._sampler.is_plain and not (self._demonstrations or self._hindsight)
         at_once = max(1, _DRAW_BYTES // (size * self._step_bytes)) if is_plain and data_parallel.count() == 1 else 1
         while left:
             count = min(left, at_once)

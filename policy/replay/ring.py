@@ -42,6 +42,11 @@ class Ring:
     def filled(self) -> int:
         return min(self.written, self.size)
 
+    @property
+    def oldest(self) -> int:
+        """The number of the oldest row that is still held."""
+        return self.written - self.filled
+
     @classmethod
     def holding(cls, episodes: Fragment) -> "Ring":
         """Return a full ring of whole episodes, which shares their observations and does not copy them."""
@@ -100,7 +105,7 @@ class Ring:
 
     def grow(self, size: int) -> Array:
         """Make room for this many rows. Return the former place of each filled one, as the oldest now comes first."""
-        lost = self.written - self.filled
+        lost = self.oldest
         former = np.arange(lost, self.written) % self.size
         for name, column in self.columns.items():
             if lost:

@@ -30,6 +30,8 @@ class HindsightSettings(Section):
 class BufferSettings(Section):
     size: Annotated[int, Field(ge=1, le=10**9), MAY_CHANGE] = 100_000
     """Observations kept, or all of `policy.experience` if that has more. A resume may raise it, but not lower it."""
+    recency: Annotated[float, Field(ge=0, le=10), MAY_CHANGE] = 0.0
+    """A step's chance to be drawn grows with its rank, from oldest to newest, to this power. 0 draws all alike."""
     prioritized: bool = False
     """Draw steps by their last error (Schaul et al. 2016)."""
     priority_exponent: Annotated[float, Field(ge=0, le=10)] = 0.6

@@ -1,4 +1,4 @@
-"""Draws windows of consecutive steps from a ring, uniformly or by priority."""
+"""Draws windows of consecutive steps from a ring: uniformly, or by priority and by how recent they are."""
 
 from typing import NamedTuple
 
@@ -41,8 +41,8 @@ class Sampler:
 
     def __init__(self, ring: Ring, settings: BufferSettings, *, is_recurrent: bool, burn_in: int) -> None:
         self.tree, self.top_priority = SumTree(ring.size), 1.0
-        self.is_uniform = not settings.prioritized and not is_recurrent
-        """True for uniform sampling of single transitions, which skips the sum tree."""
+        self.is_plain = not settings.prioritized and not is_recurrent
+        """True for single transitions without priorities, which are drawn without the sum tree."""
         self._ring, self._settings, self._burn_in = ring, settings, burn_in
 
     def add(self, places: Array) -> None:
@@ -59,9 +59,9 @@ class Sampler:
         self.tree.set(np.arange(len(priorities)), priorities)
 
     def draw(self, count: int, importance_exponent: float) -> tuple[Array, Array]:
-        """Return the starts, and their importance weights, of which the largest is 1."""
+        """Return the starts, and the importance weights of their priorities, of which the largest is 1."""
         while self.tree.total > 0:
-            starts = self._draw_uniformly(count) if self.is_uniform else self.tree.draw(count)
+            starts = self._draw_plainly(count) if self.is_plain else self._draw_from_tree(count)
             is_whole = self._ring.has_history(starts)
             if is_whole.all():
                 weight = self.tree.weights[starts] ** -importance_exponent
@@ -81,10 +81,22 @@ class Sampler:
         self.top_priority = max(self.top_priority, float(priorities.max()))
         self.tree.set(starts, priorities)
 
-    def _draw_uniformly(self, count: int) -> Array:
-        """Draw starts uniformly. One large draw equals several small ones, as in the tree."""
-        starts = np.zeros(0, np.int64)
+    def _draw_plainly(self, count: int) -> Array:
+        """Draw starts by their recency alone. One large draw equals several small ones."""
+        ring, starts = self._ring, np.zeros(0, np.int64)
         while missing := count - len(starts):
-            places = (np.random.random(missing) * self._ring.filled).astype(np.int64)
+            ranks = np.random.random(missing) ** (1 / (1 + self._settings.recency)) * ring.filled
+            places = (ring.oldest + ranks.astype(np.int64)) % ring.filled
             starts = np.append(starts, places[self.tree.weights[places] > 0])
+        return starts
+
+    def _draw_from_tree(self, count: int) -> Array:
+        """Draw starts by their weights, and keep each with the chance that its recency gives it."""
+        ring, starts = self._ring, np.zeros(0, np.int64)
+        while missing := count - len(starts):
+            places = self.tree.draw(missing)
+            if self._settings.recency:
+                ranks = (places - ring.oldest) % ring.size + 1
+                places = places[np.random.random(missing) < (ranks / ring.filled) ** self._settings.recency]
+            starts = np.append(starts, places)
         return starts

@@ -106,5 +106,5 @@ def test_a_bad_folder_is_named_and_left_out(file, damage, tmp_path):
 
 def test_a_misspelt_folder_is_refused(tmp_path):
     write_runs(tmp_path, 0.9, [1, 2])
-    with pytest.raises(ConfigError, match="gama-0.99 is not a folder"):
+    with pytest.raises(ConfigError, match=r"gama-0\.99 is not a folder"):
         rank([tmp_path / "gamma-0.9", tmp_path / "gama-0.99"], None)

@@ -133,6 +133,20 @@ def test_prioritized_draws_follow_the_errors_and_their_weights_undo_that():
     torch.testing.assert_close(sample.weight, 1 / sample.action.float())
 
 
+@pytest.mark.parametrize("prioritized", [False, True])
+@pytest.mark.parametrize("steps", [99, 250])  # the second wraps around
+def test_recency_draws_steps_by_a_power_of_their_rank(prioritized, steps):
+    mode, world = learn_mode(batch_size=40_000, replay=dict(size=100, recency=2, prioritized=prioritized)), World()
+    for _ in range(steps):
+        world.feed(mode, [(0, ".", True)])
+
+    ranks = mode.replay.sample(COMMAND).action - (steps - 99)
+
+    assert ranks.min() >= 1 and ranks.max() == 99
+    for rank in (25, 50, 75):
+        assert (ranks <= rank).float().mean() == pytest.approx((rank / 99) ** 3, abs=0.01)
+
+
 def test_each_frame_of_a_stack_is_stored_once():
     mode = learn_mode(4, Space.box((84, 84), 0, 255, np.uint8), replay=dict(size=260))
     world = World(4, shape=(84, 84), dtype=np.uint8)
