@@ -183,12 +183,18 @@ def _read(path: Path, wanted: tuple[str, ...], seen: set[str]) -> _Run:
 
 
 def _title(run: _Run, all_kinds: list[_Run]) -> str:
-    """Return the config's name with the settings that tell it from its namesakes, or its folder if those are many."""
+    """Return the config's name with the settings that tell it from its namesakes.
+
+    If those are many, its algorithm tells it from them, or else its folder.
+    """
     namesakes = [other.settings for other in all_kinds if other.settings.get("name") == run.settings.get("name")]
     telling = [key for key, value in run.settings.items() if any(other.get(key) != value for other in namesakes)]
     name = run.settings.get("name", run.path.name).strip('"')
     if len(telling) > _SETTINGS_IN_A_LABEL:
-        return f"{name} as in {run.path}"
+        algorithms = [other.get("policy.type") for other in namesakes]
+        if "policy.type" not in telling or algorithms.count(run.settings["policy.type"]) > 1:
+            return f"{name} as in {run.path}"
+        telling = ["policy.type"]
     return ", ".join([name, *(f"{key}={run.settings[key]}" for key in telling)])
 
 

@@ -18,6 +18,7 @@ from muster.core.system.errors import ConfigError
 from muster.entry.cli import app
 from muster.entry.tools.comparison import compare
 from muster.entry.tools.plot import band, draw
+from muster.policy.runtime.experiment import Experiment
 from tests.support.runs import ROOT
 
 STORED = ROOT / "tests/formats/1/run"
@@ -75,6 +76,14 @@ def test_namesakes_that_differ_in_much_go_by_their_folder():
     (make_run("other") / "config.json").write_text(json.dumps(dict(name="sample", seed=0, env=dict(id="Other-v0"))))
     labels = list(compare([make_run("a"), Path("other")], None, "env_steps").groups)
     assert labels == ["sample as in a", 'sample, env.id="Other-v0"']
+
+
+def test_namesakes_of_different_algorithms_go_by_those():
+    for name in ("dqn", "ppo"):
+        config = dict(name="sample", seed=0, env=dict(id="CartPole-v1"), policy=dict(type=name))
+        (make_run(name) / "config.json").write_text(json.dumps(Experiment.parse(config).json))
+    labels = list(compare([Path("dqn"), Path("ppo")], None, "env_steps").groups)
+    assert labels == ['sample, policy.type="dqn"', 'sample, policy.type="ppo"']
 
 
 def test_runs_without_evaluations_show_their_training_return():
