@@ -14,7 +14,7 @@ FIXED = {
     "critic_warmup_batches trace_lambda rho_clip trace_clip n_step burn_in target_rate target_every_updates critics "
     "initial_temperature actor_every_updates elite_share held_out_share initial_updates expectile "
     "advantage_weight anchor_updates bins gap_weight magnet_weight magnet_rate",
-    "policy.learn.replay": "size priority_exponent demonstration_share",
+    "policy.learn.replay": "size recency priority_exponent demonstration_share",
 }
 """The numbers that built-in modes take from their settings alone, by section."""
 

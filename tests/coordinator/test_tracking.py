@@ -195,7 +195,7 @@ def test_the_keywords_are_those_of_the_libraries(mlflow, wandb):
         (dict(wandb=dict(settings=dict(api_key=KEY))), "WANDB_API_KEY"),
         (dict(wandb=dict(settings=dict(base_url=f"https://me:{KEY}@example.org"))), "environment"),
         (dict(mlflow=dict(tracking_uri="sqlite:///a.db")), "MLFLOW_TRACKING_URI"),
-        (dict(mlflow=True), "dictionary"),
+        (dict(mlflow=True), "should be a dict"),
     ],
 )
 def test_a_wrong_keyword_or_a_key_is_refused_without_being_shown(tracking, words):

@@ -47,7 +47,7 @@ def test_only_a_slow_env_gets_advice_and_only_what_it_lacks():
 
 
 def test_it_says_if_the_warm_up_takes_the_whole_budget():
-    warned = ["will learn nothing" in said(dict(simulator_steps=n), kind="efficient_sac") for n in (4500, 4600)]
+    warned = ["will learn nothing" in said(dict(simulator_steps=n), kind="efficient_sac") for n in (5000, 5100)]
     assert warned == [True, False]
 
 

@@ -73,9 +73,10 @@ def test_a_repeated_seed_is_pointed_out():
 
 
 def test_namesakes_that_differ_in_much_go_by_their_folder():
-    (make_run("other") / "config.json").write_text(json.dumps(dict(name="sample", seed=0, env=dict(id="Other-v0"))))
+    config = dict(name="sample", seed=0, env=dict(id="Other-v0"), policy=dict(type="dqn", gamma=0.5, tape=False))
+    (make_run("other") / "config.json").write_text(json.dumps(config))
     labels = list(compare([make_run("a"), Path("other")], None, "env_steps").groups)
-    assert labels == ["sample as in a", 'sample, env.id="Other-v0"']
+    assert labels == ["sample as in a", "sample as in other"]
 
 
 def test_namesakes_of_different_algorithms_go_by_those():
