@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from muster.core.data.archive import Array, Arrays
-from muster.core.data.fragment import End, Fragment, concatenate
+from muster.core.data.fragment import End, Fragment, concatenate, ends_of
 
 
 class _Half(NamedTuple):
@@ -18,7 +18,7 @@ class _Half(NamedTuple):
     record: Arrays
 
     def take(self, rows: Array) -> "_Half":
-        return _Half(*({name: column[rows] for name, column in table.items()} for table in self))
+        return _Half(*({name: column.take(rows, 0) for name, column in table.items()} for table in self))
 
 
 def _join(halves: list[_Half]) -> _Half:
@@ -86,10 +86,9 @@ class Recorder:
     def _cut_into_pieces(self, actions: _Half, results: _Half) -> Fragment:
         steps, count = results.columns, len(results.columns["step"])
         version = np.array(self._versions)[np.searchsorted(self._first_tickets, steps["ticket"], side="right") - 1]
-        flags = [steps.get("failed", np.False_), steps["terminated"], steps["truncated"]]
-        end = np.select(flags, [End.FAILED, End.TERMINATED, End.TRUNCATED], End.CUT)
+        end = ends_of(steps.get("failed", False), steps["terminated"], steps["truncated"])
         is_first = np.ones(count, bool)
-        is_first[1:] = (end[:-1] != End.CUT) | (np.diff(steps["stream"]) != 0) | (np.diff(steps["step"]) != 1)
+        is_first[1:] = (end[:-1] != End.CUT.value) | (np.diff(steps["stream"]) != 0) | (np.diff(steps["step"]) != 1)
         is_first[1:] |= version[1:] != version[:-1]
         if self._max_length is not None:
             index = np.arange(count)

@@ -7,7 +7,7 @@ import numpy as np
 from muster.collector.envs.checks import Arrivals
 from muster.core.config.settings import EnvSettings
 from muster.core.data.archive import Array
-from muster.core.data.fragment import End
+from muster.core.data.fragment import End, ends_of
 from muster.core.data.spaces import Spaces
 from muster.core.protocol.messages import Tallies
 
@@ -78,8 +78,7 @@ class EpisodeTally:
         columns = {f"{kind}_return": (self.returns[slots], ones), f"{kind}_length": (self.lengths[slots], ones)}
         for index, name in enumerate(names):
             columns[name] = finite_column(self._last[slots, index])
-        flags = [self.has_failed[slots], self.has_terminated[slots]]
-        return columns | end_columns(np.select(flags, [End.FAILED, End.TERMINATED], End.TRUNCATED), kind)
+        return columns | end_columns(ends_of(self.has_failed[slots], self.has_terminated[slots], True), kind)
 
     def longest(self, slots: Array) -> int:
         """Return the steps of the longest of these episodes that was not cut, or 0."""

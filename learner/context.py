@@ -137,7 +137,7 @@ class RunContext(Context):
         end, reward, info = steps.end, self._settings.shaped(steps.reward), steps.info
         if self._settings.ignore_termination:
             end = np.where(end == End.TERMINATED, End.TRUNCATED, end)
-        if End.FAILED in end:
+        if End.FAILED.value in end:
             end, failed = np.where(end == End.FAILED, End.TERMINATED, end), steps.failed
             reward[failed] = steps.reward[failed] * self._settings.reward_scale
             info = info | {key: np.where(failed, np.inf, info.get(key, np.nan)) for key in self._settings.constraints}

@@ -91,5 +91,5 @@ def _checksum(skeleton: Any, arrays: Arrays) -> int:
     checksum = zlib.crc32(json.dumps(skeleton).encode())
     for name, array in sorted(arrays.items()):
         checksum = zlib.crc32(f"{name} {array.dtype.str} {array.shape}".encode(), checksum)
-        checksum = zlib.crc32(array.reshape(-1).view(np.uint8).data, checksum)
+        checksum = zlib.crc32(array.data, checksum)
     return checksum

@@ -172,6 +172,12 @@ class Fragment:
 _PER_PIECE = ("length", "end", "stream", "first_step", "version", "memory")
 
 
+def ends_of(failed: Any, terminated: Any, truncated: Any) -> Array:
+    """Return each step's `End`, from flags of which the first that is set counts."""
+    ends = np.where(terminated, End.TERMINATED.value, np.where(truncated, End.TRUNCATED.value, End.CUT.value))
+    return np.where(failed, End.FAILED.value, ends)
+
+
 def ranges(starts: Array, lengths: Array) -> Array:
     """Concatenate `range(start, start + length)` for each pair."""
     offsets = np.cumsum(lengths) - lengths

@@ -13,7 +13,8 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
 from muster.policy.tape.calls import Call, address_of, tensors_in
-from muster.policy.tape.kernels import NotTapeable, Step, multiply_in_onednn, suits_onednn
+from muster.policy.tape.kernels import NotTapeable, multiply_in_onednn, suits_onednn
+from muster.policy.tape.numpy_kernels import Step
 from muster.policy.tape.recorder import Recording
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,8 @@ from muster.core.system.packages import is_built_in
 from muster.policy.tape import _recording
 from muster.policy.tape.buffers import in_shared_buffers
 from muster.policy.tape.calls import Call, address_of, tensors_in
-from muster.policy.tape.kernels import NotTapeable, Step, perform, step_for
+from muster.policy.tape.kernels import NotTapeable, perform, steps_for
+from muster.policy.tape.numpy_kernels import Step
 
 _REFUSED = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 
@@ -126,18 +127,18 @@ class Tape(Recording):
     """A recording that plays its operations one by one."""
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        self._step_at: dict[int, Step | None] = {}
+        self._steps_at: dict[int, list[Step]] = {}
         super().__init__(function, args, kwargs)
         untaped = {place: call for place, call in enumerate(self.calls) if not call.is_operation}
         kept = self.result_addresses | set(map(address_of, tensors_in(list(untaped.values()))))
         for place, call in in_shared_buffers(self.calls, kept).items():
-            self._step_at[place] = step_for(call.function, call.args, call.kwargs, call.result)
+            self._steps_at[place] = steps_for(call.function, call.args, call.kwargs, call.result)
         for place, call in untaped.items():
-            self._step_at[place] = self._untaped_step(call)
-        self._steps = [step for _, step in sorted(self._step_at.items()) if step is not None]
+            self._steps_at[place] = [self._untaped_step(call)]
+        self._steps = [step for place in sorted(self._steps_at) for step in self._steps_at[place]]
 
     def _perform(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        result, self._step_at[len(self.calls)] = perform(operation, args, kwargs)
+        result, self._steps_at[len(self.calls)] = perform(operation, args, kwargs)
         return result
 
 

@@ -7,9 +7,11 @@ from unittest.mock import Mock
 import pytest
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from muster.policy.tape import kernels
+from muster.policy.tape.numpy_kernels import KERNELS
 
 TYPES = [torch.float32] * 6 + [torch.float64, torch.int64, torch.bool, torch.uint8, torch.float16, torch.bfloat16]
 NUMBERS = [1, 1, 2, -1, 0, 0.5, -1.5, 0.1, 20, True]
@@ -95,7 +97,7 @@ def forms(key):
 
 
 def check(operation, seed):
-    """Records a call, gives its tensors new values, and plays it. Returns the step, unless torch refuses the call."""
+    """Records a call, gives its tensors new values, and plays it. Returns the steps, unless torch refuses the call."""
     torch.manual_seed(seed)
     draw, copy = Draw(operation, seed), partial(tree_map_only, Tensor, Tensor.clone)
     args, kwargs = draw.args, draw.kwargs
@@ -107,7 +109,7 @@ def check(operation, seed):
         return None
     call = f"{operation}(*{args}, **{kwargs}), seed {seed}"
     try:
-        result, step = kernels.perform(operation, tuple(args), kwargs)
+        result, steps = kernels.perform(operation, tuple(args), kwargs)
     except Exception as error:
         raise AssertionError(call) from error
     is_index = [argument.name == "index" for argument in operation._schema.arguments]
@@ -115,27 +117,34 @@ def check(operation, seed):
     torch.manual_seed(seed)
     expected = operation(*copy(args), **copy(kwargs))
     torch.manual_seed(seed)
-    step()
+    for step in steps:
+        step()
     torch.testing.assert_close(result, expected, equal_nan=True, msg=lambda text: f"{call}: {text}")
-    return step
+    return steps
+
+
+def is_in_torch(step):
+    function = getattr(step, "func", None)
+    owner = getattr(function, "__self__", None)
+    return function is kernels._redo or isinstance(function, OpOverload) or isinstance(owner, Tensor)
 
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 EXAMPLES = 120
 
 
-@pytest.mark.parametrize("key", kernels._KERNELS)
+@pytest.mark.parametrize("key", KERNELS)
 def test_a_numpy_kernel_matches_torch(key):
-    steps = [check(operation, seed) for operation in forms(key) for seed in range(EXAMPLES)]
-    assert sum(step is not None and step.func is kernels._KERNELS[key] for step in steps) >= 3
+    checked = [check(operation, seed) for operation in forms(key) for seed in range(EXAMPLES)]
+    assert sum(not is_in_torch(steps[0]) for steps in checked if steps) >= 3
 
 
 @pytest.mark.parametrize("key", [*kernels._WRITING_FORMS, "relu"])
 def test_a_large_operation_matches_torch(key, monkeypatch):
     monkeypatch.setattr(kernels, "_LARGE", 0)
     monkeypatch.setattr(kernels, "_THIN", -1)
-    steps = [check(operation, seed) for operation in forms(key) for seed in range(EXAMPLES)]
-    assert sum(step is not None and isinstance(step.func, type(forms(key)[0])) for step in steps) >= 3
+    checked = [check(operation, seed) for operation in forms(key) for seed in range(EXAMPLES)]
+    assert sum(isinstance(getattr(steps[0], "func", None), OpOverload) for steps in checked if steps) >= 3
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
