@@ -38,10 +38,12 @@ RESULTS = ROOT / "benchmarks" / "results" / "speed.json"
 PICTURE = ROOT / "docs" / "images" / "race.png"
 
 CARTPOLE, HOPPER = "solve-cartpole", "solve-hopper"
-REPEATS, CARTPOLE_SEEDS = 3, 5
+REPEATS, CARTPOLE_SEEDS, SBX_PATIENCE = 3, 5, 5
 PEERS = {"sb3": "SB3", "sbx": "SBX", "sample_factory": "Sample Factory", "rllib": "RLlib"}
 NAMES = PEERS | {"muster": "Muster", "muster-inline": "Muster, inline", "muster-1-thread": "Muster, one thread"}
 COMPILED = "muster-compiled"
+OWN_WAYS = {"muster": "", COMPILED: ", compiled", "muster-1-collector": ", one collector"}
+"""The ways to run Muster that get a line of their own, each with what is added to the workload's name."""
 OTHER_WAYS = {"sb3": "sb3-2-threads", "sbx": "sbx-1-core", "sample_factory": "sample_factory-serial"}
 _OWN_PYTHON = ("sbx", "sample_factory", "rllib")
 
@@ -126,12 +128,12 @@ def solve_cartpole() -> Json:
 
 
 def solve_hopper(python: str | None) -> Json:
-    """Muster's seconds for each seed, and how far each of SBX's algorithms gets in twice their median."""
+    """Muster's seconds for each seed, and how far each of SBX's algorithms gets in several times their median."""
     seconds = [seconds_to_solve("hopper_ppo", seed, HOPPER_RETURN, HOPPER_EPISODES, 20_000) for seed in range(REPEATS)]
-    peers = {}
+    peers, limit = {}, SBX_PATIENCE * median(seconds)
     for algorithm in ("SAC", "TQC", "CrossQ") if python else ():
         with tempfile.TemporaryDirectory() as folder:
-            took = timed(python, "benchmarks.contenders.sbx", "solve", algorithm, 2 * median(seconds), folder=folder)
+            took = timed(python, "benchmarks.contenders.sbx", "solve", algorithm, limit, folder=folder)
             peers[algorithm] = read_json(Path(folder, RESULT_FILE)) | {"seconds": took}
     return {"muster": seconds, "sbx": peers}
 
@@ -145,13 +147,13 @@ def table(results: Json) -> str:
     lines = ["| Workload | Muster's steps/s | Against | Theirs | Ratio |", "|---" * 5 + "|"]
     for name, workload in WORKLOADS.items():
         row = results.get(name, {})
-        for own in filter(row.get, ("muster", COMPILED)):
+        for own in filter(row.get, OWN_WAYS):
             peers = [peer for peer in (NAMES if own == "muster" else PEERS) if peer in row and peer != own]
             theirs = {NAMES[peer]: (median(row[peer]), ratio(row, own, peer)) for peer in peers}
             if workload.ideal:
                 theirs["The ideal"] = workload.ideal, median(row[own]) / workload.ideal
             cells = [
-                f"`{name}`" + (", compiled" if own == COMPILED else ""),
+                f"`{name}`{OWN_WAYS[own]}",
                 ", ".join(f"{rate:,.0f}" for rate in row[own]),
                 "; ".join(theirs),
                 "; ".join(f"{rate:,.0f}" for rate, _ in theirs.values()),
@@ -176,8 +178,8 @@ def misses(name: str, row: Json) -> Iterator[str]:
     for peer, target in workload.targets.items():
         if peer == "ideal":
             result = median(row["muster"]) / workload.ideal
-        elif peer in row:
-            result = max(ratio(row, own, peer) for own in ("muster", COMPILED) if own in row)
+        elif peer in row:  # SBX compiles, so against it Muster may too
+            result = max(ratio(row, own, peer) for own in ("muster", COMPILED if peer == "sbx" else "") if own in row)
         else:
             continue
         if result < target:

@@ -60,6 +60,8 @@ class Workload:
     ideal: float | None = None
     """Steps per second if nothing but the env's sleep took any time. Such envs get a process each."""
     manager: str = "inline"
+    collectors: int = 1
+    """Those that share Muster's envs. At its default of 8 envs in each, 16 are what it starts on two cores."""
 
     @property
     def epochs(self) -> int:
@@ -81,7 +83,8 @@ WORKLOADS = {
         **_PPO,
         env="CartPole-v1",
         round_updates=32,
-        rounds={"muster": 120, "sb3": 30, "sbx": 30, "sample_factory": 15, "rllib": 12},
+        collectors=2,
+        rounds={"muster": 120, "muster-1-collector": 120, "sb3": 30, "sbx": 30, "sample_factory": 15, "rllib": 12},
         targets={"sb3": 3, "sbx": 2.5, "sample_factory": 1},
     ),
     "ppo-cheetah": Workload(
@@ -89,7 +92,8 @@ WORKLOADS = {
         env="HalfCheetah-v5",
         normalize=True,
         round_updates=80,
-        rounds={"muster": 30, "sb3": 10, "sbx": 10, "rllib": 6},
+        collectors=2,
+        rounds={"muster": 50, "muster-1-collector": 50, "sb3": 10, "sbx": 10, "rllib": 6},
         targets={"sb3": 2.8, "sbx": 2.5},
     ),
     "dqn-cartpole": Workload(

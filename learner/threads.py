@@ -9,7 +9,7 @@ import torch
 from muster.policy.runtime.cores import MAX_THREADS, available_cores
 
 _WINDOW_SECONDS = 0.5
-_SPARE_LOAD = 0.25
+_SPARE_LOAD = 0.5
 """The most load from other processes on a core that counts as idle. One thread on a busy core delays all the others."""
 
 

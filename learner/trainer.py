@@ -26,7 +26,7 @@ from muster.learner.context import RunContext
 from muster.learner.private_state import PrivateState
 from muster.learner.warm_start import warm_start
 from muster.policy.contract import LearnMode
-from muster.policy.inspection.seeded import seeded
+from muster.policy.inspection.seeded import seed_all, seeded
 from muster.policy.learning.batch import PART_BYTES, Batch
 from muster.policy.learning.optimizer import Optimizer
 from muster.policy.runtime.experiment import Experiment
@@ -75,7 +75,8 @@ class Trainer:
         metrics: dict[str, float] = {}
         for group in self._groups:
             own = [each.groups[group] for each in fragments if group in each.groups]
-            with seeded(derive_seed(lesson.seed, group) if group else lesson.seed, self._device), _no_denormals():
+            seed_all(derive_seed(lesson.seed, group) if group else lesson.seed, self._device)
+            with _no_denormals():
                 if lesson.version == 0:
                     self._start(group)
                 if not (own or lesson.has_no_batch):

@@ -11,6 +11,7 @@ from muster.entry import train
 VARIANTS = {
     "inline": {"env": {"manager": "inline"}},
     "compiled": {"policy": {"compile": True}},
+    "1-collector": {},
     "1-thread": {"system": {"learner_threads": 1}},
 }
 
@@ -41,12 +42,13 @@ def measure(workload: Workload, seed: int, rounds: int) -> Measured:
     """With normalization, the first batch only fits the statistics. Its time counts, and its steps do not."""
     variant = sys.argv[4] if sys.argv[4:] else None
     untimed = COMPILING_ROUNDS if variant == "compiled" else 0
+    collectors = 1 if variant == "1-collector" else workload.collectors
     config = dict(
         seed=seed,
         env=env_for(workload),
         policy=policy_for(workload),
         stop=dict(env_steps=(untimed + rounds + workload.normalize) * workload.round_steps),
-        system=dict(collectors=1, envs_per_collector=workload.envs),
+        system=dict(collectors=collectors, envs_per_collector=workload.envs // collectors),
     )
     for section, changes in VARIANTS[variant].items() if variant else ():
         config[section] |= changes

@@ -76,22 +76,13 @@ class GymAdapter:
 
     def step(self, action: Any) -> Outcome:
         result = self.env.step(action)
-        if not isinstance(result, _SEQUENCES) or len(result) not in (4, 5):
-            given = f"{len(result)} values" if isinstance(result, _SEQUENCES) else show(result)
-            raise BadValue(
-                f"step returned {given}, not five: (observation, reward, terminated, truncated, info). "
-                "Four will do, as in the old Gym API."
-            )
-        info = result[-1] if type(result[-1]) is dict else _as_info(result[-1])
-        if len(result) == 5:
-            observation, reward, terminated, truncated, _ = result
-            if terminated is not False or truncated is not False:
-                terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
-        else:
-            observation, reward, done, _ = result
-            done = as_flag(done, "done")
-            truncated = done and _was_time_limit(info)
-            terminated = done and not truncated
+        if type(result) is not tuple or len(result) != 5:
+            result = _as_five(result)
+        observation, reward, terminated, truncated, info = result
+        if type(info) is not dict:
+            info = _as_info(info)
+        if terminated is not False or truncated is not False:
+            terminated, truncated = as_flag(terminated, "terminated"), as_flag(truncated, "truncated")
         self._steps += 1
         if self._info_log is not None:
             log_numbers(self._info_log, self._steps, info)
@@ -146,6 +137,22 @@ def _takes_seed(env: Any) -> bool:
         if "seed" not in parameters and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
             return False
     return True
+
+
+def _as_five(result: Any) -> Sequence[Any]:
+    """Return a step's result as Gymnasium gives it, also from the four values of the old Gym API."""
+    if not isinstance(result, _SEQUENCES) or len(result) not in (4, 5):
+        given = f"{len(result)} values" if isinstance(result, _SEQUENCES) else show(result)
+        raise BadValue(
+            f"step returned {given}, not five: (observation, reward, terminated, truncated, info). "
+            "Four will do, as in the old Gym API."
+        )
+    if len(result) == 5:
+        return result
+    observation, reward, done, info = result
+    info, done = _as_info(info), as_flag(done, "done")
+    truncated = done and _was_time_limit(info)
+    return observation, reward, done and not truncated, truncated, info
 
 
 def _was_time_limit(info: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Seeds the global generators of Python, NumPy and torch for the length of a block."""
+"""Seeds the global generators of Python, NumPy and torch."""
 
 import random
 from collections.abc import Iterator
@@ -14,13 +14,17 @@ def seed_torch(seed: int, device: torch.device | None = None) -> None:
     (torch.default_generator.manual_seed if is_cpu else torch.manual_seed)(seed)
 
 
-@contextmanager
-def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators for the block, and then restore the CPU's, for the envs of a serial run."""
-    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+def seed_all(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
     np.random.seed(seed)
     seed_torch(seed, device)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators for the block, and then restore the CPU's."""
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    seed_all(seed, device)
     try:
         yield
     finally:

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -87,7 +88,7 @@ class ConfiguredPolicy:
         """Parse the policy in a snapshot's whole config, with the `local` config's code."""
         return cls.parse(restore_code(for_acting(config["policy"]), local, ("policy",)))
 
-    @property
+    @cached_property
     def pacing(self) -> Pacing:
         return self.declaration.pacing(self.settings)
 

@@ -16,12 +16,15 @@ def available_cores() -> int:
 
 
 def fit_to_cores(system: SystemSettings, pacing: Pacing, cores: int) -> SystemSettings:
-    """Fill in the collectors and threads. A deterministic run is left as it is, as its layout decides its result."""
+    """Give each core a collector, as far as a batch has work for them, and the learners the cores that are left.
+
+    A deterministic run is left as it is, as its layout decides its result.
+    """
     if system.deterministic:
         return system
     given = system.model_fields_set
-    busy, each = (system.learners, _STEPS_PER_ENV) if pacing.unit.has_steps else (0, 1)
-    useful = min(cores - busy, pacing.size // (each * system.envs_per_collector))
+    each = _STEPS_PER_ENV if pacing.unit.has_steps else 1
+    useful = min(cores, pacing.size // (each * system.envs_per_collector))
     collectors = system.collectors if "collectors" in given else max(1, useful)
     free = (cores - max(1, collectors)) // system.learners
     threads = system.learner_threads if "learner_threads" in given else max(1, min(free, MAX_THREADS))

@@ -23,6 +23,7 @@ _OPTIONS = {
     "cpp_wrapper": True,  # one file to compile, and no Python between the loops
     "fallback_random": True,  # the random numbers of plain torch, which each task seeds
     "cpp.dynamic_threads": True,  # a learner's number of threads follows the idle cores
+    "pattern_matcher": False,  # which would join each product and its bias again
     "size_asserts": False,  # every tensor is the one that was recorded
     "compile_threads": 1,  # no pool of processes, which would outlive a killed learner
 }
@@ -101,6 +102,10 @@ class _Graph:
         function, (args, kwargs) = call.function, tree_map_only(Tensor, self._node, (call.args, call.kwargs))
         if not kwargs and suits_onednn(function, call.args):
             function, args = torch.ops.muster.product.default, (*args[-2:], args[0] if len(args) == 3 else None)
+        elif not kwargs and function is torch.ops.aten.addmm.default and call.result.dtype == torch.float32:
+            # The bias is then added in the activation's loop, and not copied into the product's buffer beforehand.
+            product = self._graph.call_function(torch.ops.aten.mm.default, tuple(args[1:]))
+            function, args = torch.ops.aten.add.Tensor, (product, args[0])
         node = self._graph.call_function(function, tuple(args), kwargs)
         if isinstance(call.result, Tensor):
             self._nodes[_key(call.result)] = node

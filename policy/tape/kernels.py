@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from muster.policy.tape.calls import Call
 from muster.policy.tape.numpy_kernels import KERNELS, Step, bind
 
-_LARGE = 8192
-"""From this many elements, torch's kernels make up for their overhead, and can use more threads."""
+_LARGE = 2**15
+"""From this many elements, torch's kernels make up for their overhead, and share the work among their threads."""
 _THIN = 8
 """Where a matrix product has no more rows or columns than this, torch takes up to four times as long as NumPy."""
 

@@ -31,7 +31,7 @@ def threads_under(monkeypatch):
 
 
 def test_threads_follow_the_idle_cores_up_and_down(threads_under):
-    assert threads_under([0.1, 0.5, 1.2, 3.0, 4.0, 0.0], cores=4) == [4, 3, 3, 1, 1, 4]
+    assert threads_under([0.1, 0.6, 1.4, 3.0, 4.0, 0.4], cores=4) == [4, 3, 3, 1, 1, 4]
 
 
 def test_threads_stay_between_those_of_the_config_and_four(threads_under):
