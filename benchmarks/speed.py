@@ -51,6 +51,8 @@ _ENVIRONMENT = {"PYTHONPATH": str(ROOT), "RAY_USAGE_STATS_ENABLED": "0", "RAY_EN
 """The last two keep Ray on loopback."""
 _RLLIB_EXCESS = 0.08
 """RLlib adds a row to a batch for each piece of an episode, which gives it an extra minibatch now and then."""
+_VECTOR_SHORTFALL = 0.01
+"""A batch keeps the last call of a vector env whole, so the run's last batch may have a minibatch less."""
 
 
 def run(python: str, module: str, *arguments: object, folder: str) -> None:
@@ -68,7 +70,8 @@ def measure(name: str, contender: str, seed: int, python: str) -> Measured:
         run(python, f"benchmarks.contenders.{module}", name, seed, rounds, *variant, folder=folder)
         measured = Measured(*json.loads(Path(folder, RESULT_FILE).read_text()))
     due = measured.env_steps * workload.round_updates / workload.round_steps
-    if abs(measured.updates / due - 1) > (_RLLIB_EXCESS if contender == "rllib" else 0):
+    slack = _RLLIB_EXCESS if contender == "rllib" else _VECTOR_SHORTFALL if workload.manager == "vector" else 0
+    if abs(measured.updates / due - 1) > slack:
         sys.exit(f"On {name}, {contender} took {measured.updates} gradient steps, where {due:.0f} were due.")
     return measured
 
@@ -94,7 +97,7 @@ def race(name: str, pythons: dict[str, str | None]) -> Json:
 def draw_race(runs: Json) -> None:
     from muster.entry.tools.plot import draw
 
-    curves = {NAMES[contender]: [np.transpose(one["curve"]) for one in own] for contender, own in runs.items()}
+    curves = {NAMES[name]: [np.transpose(one["curve"]) for one in own] for name, own in runs.items() if name in NAMES}
     draw(curves, PICTURE, "seconds of training", "return of training episodes, ppo-cartpole")
 
 

@@ -38,7 +38,9 @@ class Job:
         given = SystemSettings.model_validate(request.source.load().config.get("system", {}))
         experiment = experiment.with_system(learner_threads=given.learner_threads)
         if not experiment.settings.env.is_external:  # with external simulators, the cores do not set the collectors
-            collectors = fit_to_cores(given, experiment.policy.pacing, cores).collectors
+            pacing = experiment.policy.pacing
+            reserved = given.learners if pacing.unit.has_steps else 0  # in a job, a busy learner has a core to itself
+            collectors = fit_to_cores(given, pacing, cores - reserved).collectors
             experiment = experiment.with_system(collectors=collectors)
         return cls(experiment.json, experiment.layout, request.source, folder)
 

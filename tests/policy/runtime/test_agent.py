@@ -26,6 +26,7 @@ REMEMBERING = dict(model=dict(recurrent=dict(size=8)), preprocess=[dict(type="st
 
 
 def untrained(policy, observations=VECTOR, actions=CHOICES, count=1):
+    torch.manual_seed(0)
     configured, described = ConfiguredPolicy.parse(policy), Spaces.of(observations, actions, {})
     state, random = configured.build("learn", described)[0].state.dump(), np.random.default_rng(0)
     networks = (state[name] for name in ("network", "actor", "critics") if name in state)
