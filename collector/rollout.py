@@ -10,7 +10,6 @@ import numpy as np
 
 from muster.collector.actor import Actor
 from muster.collector.envs.checks import Arrivals
-from muster.collector.envs.generators import seed_generators
 from muster.collector.open_steps import OpenSteps
 from muster.collector.rows import Rows
 from muster.collector.tally import EpisodeTally, add_columns, end_columns, finite_column
@@ -31,7 +30,7 @@ from muster.core.protocol.messages import (
 )
 from muster.core.system.errors import ConfigError
 from muster.core.system.seeding import derive_seed
-from muster.policy.inspection.seeded import seed_torch
+from muster.policy.inspection.seeded import seed_all
 from muster.policy.runtime.experiment import Experiment
 from muster.policy.runtime.snapshot import read_snapshot
 from muster.worker.env_factory import longest_episode
@@ -152,9 +151,7 @@ class Rollout:
             for steps in self._open.values():
                 steps.recorder.set_version(task.version)
             job.sent_at = time.monotonic()
-        seed = derive_seed(task.seed, job.part) if job.part else task.seed
-        seed_generators(seed, ["random", "numpy"])
-        seed_torch(seed)
+        seed_all(derive_seed(task.seed, job.part) if job.part else task.seed)
         job.has_begun = True
         self._signals.stopwatch.lap("transfer")
 

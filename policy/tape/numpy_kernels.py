@@ -74,7 +74,7 @@ def _log_softmax(out: Array, x: Array, axis: int, _: bool) -> Steps:
 
 
 def _log_softmax_backward(out: Array, gradient: Array, result: Array, axis: int, _: object) -> Steps:
-    total = np.ascontiguousarray(gradient.sum(axis, keepdims=True))
+    total = np.empty_like(gradient.take([0], axis))
     yield from _sum(total, gradient, [axis], keep=True)
     yield bind(np.exp, out, result)
     yield bind(np.multiply, out, out, total)
